@@ -1,0 +1,55 @@
+"""Backends trust their caller: `ops` has checked the arguments and `plans` has chosen."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand, ScaleRule
+from fp8kit.checks import check_version
+from fp8kit.formats import Format
+from fp8kit.plans.plan import Plan
+
+
+class Backend(Protocol):
+    """What each backend's package exports. Outputs are allocated by the caller and not empty."""
+
+    def cast(self, x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
+        """Encode one-dimensional `x` into `out`."""
+
+    def quantize(
+        self, x: Tensor, data: Tensor, scale: Tensor, fmt: Format, rule: ScaleRule
+    ) -> None:
+        """Quantise `x`, [batch, rows, cols], into contiguous `data` and `scale`."""
+
+    def gemm(
+        self, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+    ) -> None:
+        """Write `a @ b.T + bias` to `out`, [M, N], of any strides."""
+
+
+@functools.cache
+def load_backend(name: str, device: torch.device) -> Backend:
+    """Import a backend on first use, so that `import fp8kit` does not need Triton."""
+    if name != "reference":
+        _check_triton(name, device)
+    return cast(Backend, importlib.import_module(f"fp8kit.backends.{name}"))
+
+
+def _check_triton(name: str, device: torch.device) -> None:
+    try:
+        import triton
+    except ModuleNotFoundError:
+        raise ImportError(
+            f"backend {name!r} needs Triton, which comes with PyTorch's CUDA and ROCm builds."
+        ) from None
+    check_version("Triton", triton.__version__, (3, 6))
+    if device.type != "cuda" and not triton.knobs.runtime.interpret:
+        raise ValueError(
+            f"backend {name!r} needs tensors on a GPU; got {device}. To run it on Triton's "
+            "interpreter, set TRITON_INTERPRET=1 before Python starts."
+        )

@@ -1,0 +1,41 @@
+"""The product in plain PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.blocks import spread
+from fp8kit.plans.plan import Plan
+
+
+def gemm(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+) -> None:
+    with _without_autocast(out.device.type):
+        if a.scale is not None and a.block_cols is None and b.block_cols is None:
+            # Bare codes are exact even if the user lets float32 products run in TF32 or bf16.
+            total = (a.data.float() @ b.data.float().T) * (_scales(a) * _scales(b).T)
+        else:
+            # Scaled values are not, and no such setting reaches float64.
+            total = (_values(a) @ _values(b).T).float()
+    out.copy_(total if bias is None else total + bias.float())
+
+
+def _scales(operand: Operand) -> Tensor:
+    assert operand.scale is not None
+    return spread(operand.scale, (operand.block_rows, operand.block_cols), operand.data.shape)
+
+
+def _values(operand: Operand) -> Tensor:
+    values = operand.data.double()
+    return values if operand.scale is None else values.mul_(_scales(operand))
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()

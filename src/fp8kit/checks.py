@@ -1,0 +1,41 @@
+"""Argument checks shared by the public calls. Each names the argument and what it needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT_DTYPES = (*OUTPUT_DTYPES, torch.float64)
+
+
+def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        choices = ", ".join([str(choice) for choice in allowed])
+        raise TypeError(f"{name} must be one of {choices}; got {dtype!r}.")
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}.")
+    if value.dtype not in dtypes:
+        check_dtype(f"{name}.dtype", value.dtype, dtypes)
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one.")
+
+
+def check_device(name: str, device: torch.device, other: str, needed: torch.device) -> None:
+    if device != needed:
+        raise ValueError(f"{name} must be on the same device as {other}, {needed}; got {device}.")
+
+
+def check_version(package: str, installed: str, oldest: tuple[int, int]) -> None:
+    """Compare major and minor only, so that vendor builds such as 2.11.0a0+rocm pass."""
+    if tuple(int(part) for part in re.findall(r"\d+", installed)[:2]) < oldest:
+        raise ImportError(
+            f"fp8kit needs {package} {oldest[0]}.{oldest[1]} or later; found {installed}. "
+            "Upgrade to a build that matches your GPU."
+        )

@@ -1,0 +1,84 @@
+"""Floats to FP8 codes and back, and the scale rule, in plain PyTorch.
+
+This defines the bytes that every backend must produce. PyTorch's own cast is used only on finite
+values in range, where all its versions agree.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp8kit.formats import FORMATS, LARGEST_SCALE, SMALLEST_SCALE, Format
+
+_MANTISSA_MASK = 0x7FFFFF
+
+
+def encode(x: Tensor, fmt: Format, *, saturate: bool = True) -> Tensor:
+    """Round once, to nearest even."""
+    x = _narrow_to_odd(x) if x.dtype == torch.float64 else x.float()
+    codes = x.clamp(-fmt.max_value, fmt.max_value).to(fmt.dtype).view(torch.uint8)
+    if not saturate:
+        overflow = _overflows(x.abs(), fmt)
+        codes = torch.where(overflow, codes + 1 if fmt.has_infinity else fmt.nan_code, codes)
+    return codes.masked_fill(x.isnan(), fmt.nan_code).view(fmt.dtype)
+
+
+def decode(data: Tensor) -> Tensor:
+    """The float32 value of each code."""
+    if not torch.compiler.is_compiling():
+        return data.float()
+    # Inductor hands FP8 types to Triton, which refuses those that the card lacks.
+    fmt = FORMATS[data.dtype]
+    codes = data.view(torch.uint8).int()
+    magnitude = codes & 0x7F
+    normal = (magnitude << (23 - fmt.mantissa_bits)) + ((127 - fmt.bias) << 23)
+    subnormal = magnitude * 2.0 ** (1 - fmt.bias - fmt.mantissa_bits)
+    values = torch.where(magnitude >> fmt.mantissa_bits == 0, subnormal, normal.view(torch.float32))
+    values = values.masked_fill(codes == 0x80 if fmt.fnuz else magnitude > fmt.max_code, math.nan)
+    if fmt.has_infinity:
+        values = values.masked_fill(magnitude == fmt.max_code + 1, math.inf)
+    return torch.where(codes > 0x7F, -values, values)
+
+
+def finite_magnitudes(x: Tensor) -> Tensor:
+    """|x|, with zero in the place of NaN and infinity."""
+    return x.abs().nan_to_num_(nan=0.0, posinf=0.0)
+
+
+def scale_for(amax: Tensor, fmt: Format) -> Tensor:
+    """The float32 scale that puts `amax` at the top of the format."""
+    amax32 = amax.float().clamp(max=LARGEST_SCALE)
+    # Dividing by a Python number would multiply by its reciprocal on a GPU.
+    scale = (amax32 / torch.full_like(amax32, fmt.top)).clamp(min=SMALLEST_SCALE)
+    return scale.masked_fill(amax == 0, 1.0)
+
+
+def is_usable_scale(scale: Tensor) -> Tensor:
+    return (scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE)
+
+
+def round_up_to_power_of_two(scale: Tensor) -> Tensor:
+    """Exact, unlike `ceil(log2(scale))`. Unusable scales stay as they are."""
+    rounded = ((scale.view(torch.int32) + _MANTISSA_MASK) & ~_MANTISSA_MASK).view(torch.float32)
+    return torch.where(is_usable_scale(scale), rounded, scale)
+
+
+def encode_quotient(x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+    """Encode `x / scale`. Finite overflow saturates; what was not finite becomes NaN."""
+    return encode((x / scale).masked_fill(~x.isfinite(), math.nan), fmt)
+
+
+def _overflows(magnitude: Tensor, fmt: Format) -> Tensor:
+    step = 2.0 ** ((fmt.max_code >> fmt.mantissa_bits) - fmt.bias - fmt.mantissa_bits)
+    midpoint = fmt.max_value + step / 2
+    return magnitude >= midpoint if fmt.max_code % 2 else magnitude > midpoint
+
+
+def _narrow_to_odd(x: Tensor) -> Tensor:
+    """float64 to float32, with the last bit set if inexact, so that no false tie appears."""
+    nearest = x.float()
+    truncated = nearest.view(torch.int32) - (nearest.double().abs() > x.abs()).int()
+    return (truncated | (nearest.double() != x).int()).view(torch.float32)

@@ -1,0 +1,133 @@
+"""gemm: the product of two QTensors."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends import load_backend
+from fp8kit.backends.arguments import Operand
+from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
+from fp8kit.ops.dispatch import detached, is_traced, on_device, situation
+from fp8kit.ops.operands import as_operand, check_operands, check_quantized, describe
+from fp8kit.plans.gemm import plan_gemm
+from fp8kit.tensor import QTensor
+
+
+def gemm(
+    a: QTensor,
+    b: QTensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    fast_accum: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, for `a` of shape [..., M, K] and `b` of [N, K], as a Linear stores it.
+
+    Sums, scales and bias are float32, and the result is rounded once. `fast_accum=True` lets sums
+    stay in the short accumulator of FP8 units, which is less accurate the longer K is. `out` takes
+    the result and must be of type `out_dtype`. There is no gradient: `linear` has one.
+    """
+    check_quantized("a", a)
+    check_quantized("b", b)
+    check_operands(a, b)
+    check_epilogue(b, bias, out_dtype)
+    if out is not None:
+        _check_out(out, (*a.shape[:-1], b.shape[0]), out_dtype, a.device)
+    return multiply(a, b, bias, out_dtype, fast_accum, out)
+
+
+def check_epilogue(b: QTensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
+    check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
+    if bias is None:
+        return
+    check_tensor("bias", bias, OUTPUT_DTYPES)
+    check_device("bias", bias.device, "the operands", b.device)
+    if bias.shape != (b.shape[0],):
+        raise ValueError(
+            f"bias must have shape {(b.shape[0],)}, one value for each output column; "
+            f"got {tuple(bias.shape)}."
+        )
+
+
+def multiply(
+    a: QTensor | Tensor,
+    b: QTensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`gemm` on checked arguments. `a` may also be activations that are not quantised."""
+    left, right = as_operand(a), as_operand(b)
+    bias = None if bias is None else detached(bias)
+    shape = (*a.shape[:-1], b.shape[0])
+    if is_traced(left.data, right.data, bias, out):
+        result: Tensor = _traced_gemm(*left, *right, bias, out_dtype, fast_accum).view(shape)
+        return result if out is None else out.copy_(result)
+
+    if out is not None and _can_write_directly(out, bias):
+        _run(left, right, bias, out, fast_accum)
+        torch.autograd.graph.increment_version(out)
+        return out
+    result = left.data.new_empty(shape, dtype=out_dtype)
+    _run(left, right, bias, result, fast_accum)
+    return result if out is None else out.copy_(result)
+
+
+def _check_out(
+    out: Tensor, shape: tuple[int, ...], out_dtype: torch.dtype, device: torch.device
+) -> None:
+    check_tensor("out", out, OUTPUT_DTYPES)
+    check_device("out", out.device, "the operands", device)
+    if out.dtype != out_dtype:
+        raise TypeError(f"out must be of type out_dtype, {out_dtype}; got {out.dtype}.")
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}; got {tuple(out.shape)}.")
+    if out.requires_grad:
+        raise ValueError("out must not require a gradient, since gemm has none; use linear.")
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if size > 1 and stride == 0 and out.numel():
+            raise ValueError(f"out must not repeat its elements; got strides {out.stride()}.")
+
+
+def _can_write_directly(out: Tensor, bias: Tensor | None) -> bool:
+    if bias is not None and bias.untyped_storage().data_ptr() == out.untyped_storage().data_ptr():
+        return False
+    return out.ndim <= 2 or out.is_contiguous()
+
+
+def _run(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool) -> None:
+    device, product = out.device, describe(a, b)
+    plan = plan_gemm(product, *situation(device))
+    backend = load_backend(plan.backend, device)
+    if product.m and product.n:
+        matrix = out if out.ndim == 2 else out.view(product.m, product.n)
+        with on_device(device):
+            backend.gemm(a, b, bias, matrix, plan, fast_accum)
+
+
+@torch.library.custom_op("fp8kit::gemm", mutates_args=())
+def _traced_gemm(
+    a: Tensor,
+    a_scale: Tensor | None,
+    a_block_rows: int | None,
+    a_block_cols: int | None,
+    b: Tensor,
+    b_scale: Tensor | None,
+    b_block_rows: int | None,
+    b_block_cols: int | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    out = a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
+    left = Operand(a, a_scale, a_block_rows, a_block_cols)
+    _run(left, Operand(b, b_scale, b_block_rows, b_block_cols), bias, out, fast_accum)
+    return out
+
+
+@_traced_gemm.register_fake
+def _(a, a_scale, a_rows, a_cols, b, b_scale, b_rows, b_cols, bias, out_dtype, fast_accum):  # type: ignore[no-untyped-def]
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)

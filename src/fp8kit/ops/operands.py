@@ -1,0 +1,70 @@
+"""The operands of a product: their checks, their plain form and what a planner needs of them."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.blocks import block_extents, spread
+from fp8kit.checks import check_device
+from fp8kit.ops.dispatch import detached
+from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.tensor import QTensor
+
+
+def check_quantized(name: str, value: object) -> None:
+    if not isinstance(value, QTensor):
+        raise TypeError(
+            f"{name} must be a QTensor, as fp8kit.quantize returns; got {type(value).__name__}."
+        )
+
+
+def check_operands(a: QTensor | Tensor, b: QTensor, a_name: str = "a", b_name: str = "b") -> None:
+    a_shape, b_shape = a.shape, b.shape
+    if len(a_shape) < 1 or len(b_shape) != 2 or a_shape[-1] != b_shape[1]:
+        raise ValueError(
+            f"{a_name} must have shape (..., M, K) and {b_name} (N, K); got {tuple(a_shape)} and "
+            f"{tuple(b_shape)}. If {b_name} is (K, N), transpose it before quantizing."
+        )
+    check_device(b_name, b.device, a_name, a.device)
+
+
+def as_operand(tensor: QTensor | Tensor) -> Operand:
+    """Fold the leading dimensions into rows."""
+    if isinstance(tensor, Tensor):
+        return Operand(_as_matrix(detached(tensor)), None, None, None)
+    data, scale = detached(tensor.unshuffle().data), detached(tensor.scale)
+    if tensor.block == "tensor":
+        return Operand(_as_matrix(data), scale.view(1, 1), None, None)
+
+    *row_extents, block_cols = block_extents(tensor.block, data.shape)
+    block_rows = row_extents[0] if data.ndim == 2 else 1
+    if data.ndim > 2 and any([extent != 1 for extent in row_extents]):  # noqa: C419 (for Dynamo)
+        # Blocks restart in each matrix of the batch, so give every row its own scale.
+        scale = spread(scale, row_extents, data.shape).expand(*data.shape[:-1], -1)
+    if block_cols is not None and 0 < data.shape[-1] <= block_cols:
+        block_cols = None
+    return Operand(_as_matrix(data), _as_matrix(scale), block_rows, block_cols)
+
+
+def describe(a: Operand, b: Operand) -> Product:
+    m, k = a.data.shape
+    return Product(m, b.data.shape[0], k, _layout(a), _layout(b))
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _layout(operand: Operand) -> OperandLayout:
+    data = operand.data
+    row_stride, col_stride = data.stride()
+    cols = data.shape[1]
+    aligned = (
+        col_stride == 1 and row_stride >= cols and (data.data_ptr() | row_stride | cols) % 16 == 0
+    )
+    return OperandLayout(data.dtype, operand.block_rows, operand.block_cols, aligned)

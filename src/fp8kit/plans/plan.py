@@ -1,0 +1,68 @@
+"""What a planner is told about a product, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from fp8kit.blocks import Extent
+
+# Where a kernel applies scales: once after the sum, to each step's partial sum, or, when blocks
+# are narrower than any step, to each element before it is multiplied.
+Scaling = Literal["epilogue", "step", "element"]
+
+
+class OperandLayout(NamedTuple):
+    dtype: torch.dtype  # a format, or the type of unquantised activations
+    block_rows: Extent
+    block_cols: Extent
+    aligned: bool  # K is contiguous, and K and every row's address are multiples of 16
+
+
+class Product(NamedTuple):
+    """`[m, k] @ [n, k].T`."""
+
+    m: int
+    n: int
+    k: int
+    a: OperandLayout
+    b: OperandLayout
+
+    @property
+    def block_depths(self) -> list[int]:
+        """For each operand whose scale changes along K, how often it does."""
+        return [side.block_cols for side in (self.a, self.b) if side.block_cols is not None]
+
+
+class Tile(NamedTuple):
+    """One program's share of the output, and how much of K it takes in a step."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a product runs. `backend`, `fp8_units` and `reason` are stable; the rest may change."""
+
+    backend: str
+    fp8_units: bool
+    reason: str
+    kernel: str
+    tile: Tile | None = None
+    splits: int = 1  # parts of K that are summed separately
+    scaling: Scaling = "epilogue"
+    operand_dtype: torch.dtype | None = None  # what operands are decoded to, if they are
+
+    def __str__(self) -> str:
+        text = f"{self.backend} backend, {self.kernel} kernel"
+        if self.tile is not None:
+            text += f", tile {self.tile.m}x{self.tile.n}x{self.tile.k}"
+        if self.splits > 1:
+            text += f", K split {self.splits} ways"
+        return f"{text}: {self.reason}"

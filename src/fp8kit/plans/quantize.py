@@ -1,0 +1,44 @@
+"""Tiles for the quantising kernel. They never depend on the number of rows."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from fp8kit.blocks import Extent
+
+_USUAL_ELEMENTS = 4096
+_MOST_ELEMENTS = 32768  # what one program holds in registers
+_ELEMENTS_PER_WARP = 1024
+
+
+class QuantizeTile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    holds_block: bool  # if not, a first pass over the input has to find each block's maximum
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
+    """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
+    width = min(cols, block_cols or cols)
+    if block_rows is not None:
+        tile_rows, tile_cols = _power_of_two(block_rows), _power_of_two(width)
+        if tile_rows * tile_cols <= _MOST_ELEMENTS:
+            if block_cols == 1:
+                tile_cols = min(128, max(1, _USUAL_ELEMENTS // tile_rows))
+            if block_rows == 1:
+                tile_rows = min(64, max(1, _USUAL_ELEMENTS // 2 // tile_cols))
+            return _tile(tile_rows, tile_cols, holds_block=True)
+    tile_cols = 128 if block_cols == 1 else min(_power_of_two(width), _USUAL_ELEMENTS)
+    return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)
+
+
+def _tile(rows: int, cols: int, holds_block: bool) -> QuantizeTile:
+    warps = min(16, max(4, rows * cols // _ELEMENTS_PER_WARP))
+    return QuantizeTile(rows, cols, warps, holds_block)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

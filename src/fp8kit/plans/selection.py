@@ -1,0 +1,64 @@
+"""Which backend serves a device, and how users override that."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from fp8kit.devices import Architecture
+
+BACKENDS = ("reference", "portable", "hopper")
+
+
+class Preference(NamedTuple):
+    backend: str | None = None
+    fp8_units: bool = True
+
+
+_preference: ContextVar[Preference | None] = ContextVar("fp8kit_preference", default=None)
+
+
+@contextlib.contextmanager
+def use_backend(name: str, *, fp8_units: bool = True) -> Iterator[None]:
+    """Run this thread's calls on one backend. `FP8KIT_BACKEND=name` does so for a process.
+
+    `fp8_units=False` takes the path of a card without FP8 units: operands decoded to 16 bits.
+    """
+    _check_name("name", name)
+    token = _preference.set(Preference(name, fp8_units))
+    try:
+        yield
+    finally:
+        _preference.reset(token)
+
+
+def current_preference() -> Preference:
+    preference = _preference.get()
+    if preference is not None:
+        return preference
+    name = os.environ.get("FP8KIT_BACKEND") or None
+    if name is not None:
+        _check_name("FP8KIT_BACKEND", name)
+    return Preference(name)
+
+
+def backends_for(architecture: Architecture) -> tuple[str, ...]:
+    """The backends that serve an architecture, its default first."""
+    if architecture.name == "sm90":
+        return "hopper", "portable", "reference"
+    return ("portable", "reference") if architecture.gpu else ("reference",)
+
+
+def select_backend(architecture: Architecture, preference: Preference) -> str:
+    served = backends_for(architecture)
+    if preference.backend == "hopper" and "hopper" not in served:
+        raise ValueError(f"backend 'hopper' needs an sm90 GPU; got {architecture.name}.")
+    return preference.backend or served[0]
+
+
+def _check_name(argument: str, name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"{argument} must be one of {', '.join(BACKENDS)}; got {name!r}.")

@@ -1,0 +1,59 @@
+"""Recipes: how a layer's weight and input are scaled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fp8kit.blocks import Block, checked_block
+from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE
+
+
+def check_positive_float32(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}.")
+    if not SMALLEST_SCALE <= value <= LARGEST_SCALE:
+        raise ValueError(f"{name} must be a positive, finite, normal float32; got {value!r}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The blocks of a layer's weight and input.
+
+    `input_block=None` leaves the input as it is. `pow2` rounds every scale up to a power of two.
+    `amax_limit` caps the magnitude that sets an input's scale, so that outliers saturate.
+    """
+
+    weight_block: Block = "row"
+    input_block: Block | None = "row"
+    pow2: bool = False
+    amax_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight_block", checked_block(self.weight_block, "weight_block"))
+        if self.input_block is not None:
+            object.__setattr__(self, "input_block", checked_block(self.input_block, "input_block"))
+        if self.amax_limit is not None:
+            check_positive_float32("amax_limit", self.amax_limit)
+
+
+RECIPES = {
+    "rowwise": Recipe("row", "row"),
+    "tensorwise": Recipe("tensor", "tensor"),
+    "blockwise": Recipe((128, 128), (1, 128)),
+    "weight_only": Recipe("row", None),
+}
+
+
+def checked_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, str) and recipe in RECIPES:
+        return RECIPES[recipe]
+    raise ValueError(f"recipe must be a Recipe or one of {', '.join(RECIPES)}; got {recipe!r}.")
+
+
+def input_block_for(weight_block: Block) -> Block:
+    """The input block that goes with a weight's when no recipe is given."""
+    if isinstance(weight_block, tuple):
+        return 1, weight_block[1]
+    return "tensor" if weight_block == "tensor" else "row"

@@ -1,0 +1,193 @@
+"""QTensor: FP8 codes with their scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fp8kit import preshuffle
+from fp8kit.blocks import Block, block_extents, block_max, checked_block, checked_scale, spread
+from fp8kit.checks import FLOAT_DTYPES, check_dtype, check_tensor
+from fp8kit.encoding import (
+    decode,
+    encode_quotient,
+    finite_magnitudes,
+    is_usable_scale,
+    scale_for,
+)
+from fp8kit.formats import FORMATS, FP8_DTYPES, Format, dtype_name, format_of
+
+
+class QTensor:
+    """FP8 `data` and float32 `scale`, standing for `data * scale`, one scale for each `block`.
+
+    It is a pytree node, not a Tensor. `shape` is needed only for preshuffled data that is padded.
+    """
+
+    def __init__(
+        self,
+        data: Tensor,
+        scale: Tensor,
+        block: Block,
+        *,
+        preshuffled: bool = False,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        check_tensor("data", data, FP8_DTYPES)
+        if preshuffled or shape is not None:
+            shape = tuple(data.shape if shape is None else shape)
+            stored = preshuffle.padded_shape(shape) if preshuffled else shape
+            if data.shape != stored:
+                raise ValueError(
+                    f"data must have shape {stored} for shape={shape} and "
+                    f"preshuffled={preshuffled}; got {tuple(data.shape)}."
+                )
+        self.data = data
+        self.block = checked_block(block)
+        self.preshuffled = preshuffled
+        self._unpadded_shape = shape if preshuffled else None
+        self.scale = checked_scale(scale, self.block, self.shape, data.device)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape if self._unpadded_shape is None else torch.Size(self._unpadded_shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def mT(self) -> QTensor:
+        """The last two dimensions swapped, with the block to match. A view unless preshuffled."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs 2 or more dimensions; got shape {tuple(self.shape)}.")
+        block = self.block
+        if block == "row" or (block == "outer" and self.ndim == 2):
+            block = "column"
+        elif block == "column":
+            block = "row"
+        elif isinstance(block, tuple):
+            block = (block[1], block[0])
+        scale = self.scale if block == "tensor" else self.scale.mT
+        return QTensor(self.unshuffle().data.mT, scale, block)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """`data * scale`. A finite code that `dtype` cannot hold becomes its largest value."""
+        check_dtype("dtype", dtype, FLOAT_DTYPES)
+        codes = decode(self.unshuffle().data).to(torch.promote_types(dtype, torch.float32))
+        # The clamp below would pass an infinite scale off as a finite value.
+        scale = self.scale.masked_fill(self.scale.isinf(), math.nan)
+        values = codes * self._spread(scale)
+        largest = torch.finfo(dtype).max
+        clamped = values.clamp(-largest, largest)
+        if FORMATS[self.dtype].has_infinity:
+            clamped = torch.where(codes.isinf(), values, clamped)
+        return clamped.to(dtype)
+
+    def to(self, device: torch.device | str | int) -> QTensor:
+        """The same codes and scales on another device."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(
+                f"device must be a torch.device, a string or an index; got {device!r}. "
+                "To change the type, use to_format or dequantize."
+            )
+        data, scale = self.data.to(device), self.scale.to(device)
+        return QTensor(data, scale, self.block, preshuffled=self.preshuffled, shape=self.shape)
+
+    def to_format(self, dtype: torch.dtype) -> QTensor:
+        """The same values in another format.
+
+        Between an OCP format and its FNUZ twin the bytes stay and the scale doubles or halves,
+        which loses nothing. A block for which that is impossible, and every block going between
+        E4M3 and E5M2, is quantised again from its values.
+        """
+        source, target = FORMATS[self.dtype], format_of(dtype)
+        if source is target:
+            return self
+        if self.preshuffled:
+            return self.unshuffle().to_format(dtype).preshuffle()
+        values = self.dequantize()
+        scale = scale_for(self._block_max(finite_magnitudes(values)), target)
+        codes = encode_quotient(values, self._spread(scale), target).view(torch.uint8)
+        if source.kind == target.kind:
+            twin_codes, twinless = _twin_codes(self.data, target)
+            twin_scale = self.scale * (2.0 if target.fnuz else 0.5)
+            keeps_bytes = (self._block_max(twinless.byte()) == 0) & is_usable_scale(twin_scale)
+            codes = torch.where(self._spread(keeps_bytes), twin_codes, codes)
+            scale = torch.where(keeps_bytes, twin_scale, scale)
+        return QTensor(codes.view(dtype), scale, self.block)
+
+    def preshuffle(self) -> QTensor:
+        """The codes in AITER's (16, 16) layout, padded with zeros where the shape needs it."""
+        if self.preshuffled:
+            return self
+        data = preshuffle.shuffle(self.data)
+        return QTensor(data, self.scale, self.block, preshuffled=True, shape=self.shape)
+
+    def unshuffle(self) -> QTensor:
+        """The codes in ordinary order."""
+        if not self.preshuffled:
+            return self
+        return QTensor(preshuffle.unshuffle(self.data, self.shape), self.scale, self.block)
+
+    def __repr__(self) -> str:
+        layout = ", preshuffled=True" if self.preshuffled else ""
+        return (
+            f"QTensor(shape={tuple(self.shape)}, dtype={dtype_name(self.dtype)}, "
+            f"block={self.block!r}, device='{self.device}'{layout})"
+        )
+
+    def _spread(self, per_block: Tensor) -> Tensor:
+        return spread(per_block, block_extents(self.block, self.shape), self.shape)
+
+    def _block_max(self, values: Tensor) -> Tensor:
+        return block_max(values, block_extents(self.block, self.shape)).reshape(self.scale.shape)
+
+
+def _twin_codes(data: Tensor, target: Format) -> tuple[Tensor, Tensor]:
+    """The bytes with -0, NaN and infinity moved, and which finite codes `target` lacks."""
+    codes = data.view(torch.uint8)
+    finite = decode(data).isfinite()
+    twinless = finite & ((codes & 0x7F) > target.max_code)
+    return codes.masked_fill(codes == 0x80, 0).masked_fill(~finite, target.nan_code), twinless
+
+
+def _flatten(tensor: QTensor) -> tuple[list[Any], Any]:
+    return [tensor.data, tensor.scale], (tensor.block, tensor._unpadded_shape)
+
+
+def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
+    (data, scale), context = _flatten(tensor)
+    return [(pytree.GetAttrKey("data"), data), (pytree.GetAttrKey("scale"), scale)], context
+
+
+def _unflatten(leaves: Iterable[Any], context: Any) -> QTensor:
+    # No checks: tree_map may put anything in the leaves' place.
+    tensor = QTensor.__new__(QTensor)
+    tensor.data, tensor.scale = leaves
+    tensor.block, tensor._unpadded_shape = context
+    tensor.preshuffled = tensor._unpadded_shape is not None
+    return tensor
+
+
+pytree.register_pytree_node(
+    QTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="fp8kit.QTensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([QTensor])
