@@ -29,7 +29,7 @@ def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> Quantize
             if block_cols == 1:
                 tile_cols = min(128, max(1, _USUAL_ELEMENTS // tile_rows))
             if block_rows == 1:
-                tile_rows = min(64, max(1, _USUAL_ELEMENTS // 2 // tile_cols))
+                tile_rows = min(64, max(1, _USUAL_ELEMENTS // tile_cols))
             return _tile(tile_rows, tile_cols, holds_block=True)
     tile_cols = 128 if block_cols == 1 else min(_power_of_two(width), _USUAL_ELEMENTS)
     return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)

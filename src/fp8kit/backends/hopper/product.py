@@ -1,0 +1,23 @@
+"""Runs the Hopper kernel that a plan names, with K split if it says so."""
+
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.backends.hopper.persistent import persistent_product
+from fp8kit.backends.hopper.skinny import skinny_product
+from fp8kit.backends.portable.split_sums import allocate_parts, sum_parts
+from fp8kit.plans.plan import Plan
+
+_KERNELS = {"skinny": skinny_product, "persistent": persistent_product}
+
+
+def gemm(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+) -> None:
+    launch = _KERNELS[plan.kernel]
+    if plan.splits == 1:
+        launch(a, b, bias, out, plan, fast_accum)
+    else:
+        parts = allocate_parts(out, plan.splits)
+        launch(a, b, None, parts, plan, fast_accum)
+        sum_parts(parts, bias, out)

@@ -1,0 +1,93 @@
+"""Strided matrices and scales as kernel arguments, and the loads that every product shares."""
+
+import functools
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.backends.portable.floats import round_to, to_float32
+
+_constant = functools.cache(tl.constexpr)
+
+
+class Matrix(NamedTuple):
+    ptr: Tensor
+    row_stride: int
+    col_stride: int
+
+
+class Scales(NamedTuple):
+    ptr: Tensor
+    row_stride: int
+    col_stride: int
+    block_rows: tl.constexpr
+    block_cols: tl.constexpr
+
+
+class Vector(NamedTuple):
+    ptr: Tensor
+    stride: int
+
+
+def matrix_argument(tensor: Tensor) -> Matrix:
+    return Matrix(tensor, *tensor.stride())
+
+
+def scales_argument(operand: Operand) -> Scales | None:
+    """A block that spans an axis gets stride 0 there, so that no argument depends on M."""
+    if operand.scale is None:
+        return None
+    row_stride, col_stride = operand.scale.stride()
+    return Scales(
+        operand.scale,
+        row_stride if operand.block_rows else 0,
+        col_stride if operand.block_cols else 0,
+        _constant(operand.block_rows or 1),
+        _constant(operand.block_cols or 1),
+    )
+
+
+def vector_argument(tensor: Tensor | None) -> Vector | None:
+    return None if tensor is None else Vector(tensor, tensor.stride(0))
+
+
+@triton.jit
+def offset(index, stride):
+    """`index * stride` can pass 2**31."""
+    return index.to(tl.int64) * stride
+
+
+@triton.jit
+def scale_pointers(scales, rows, row_count):
+    """Where each row's scales start. Rows past the end borrow the last row's."""
+    blocks = tl.minimum(rows, row_count - 1) // scales.block_rows
+    return scales.ptr + offset(blocks, scales.row_stride)
+
+
+@triton.jit
+def scale_offset(scales, k):
+    return offset(k // scales.block_cols, scales.col_stride)
+
+
+@triton.jit
+def load_bias(bias, cols, N):
+    return to_float32(tl.load(bias.ptr + offset(tl.minimum(cols, N - 1), bias.stride)))
+
+
+@triton.jit
+def store_tile(out, values, rows, cols, M, N):
+    """`rows` and `cols` broadcast against `values`."""
+    pointers = out.ptr + offset(rows, out.row_stride) + offset(cols, out.col_stride)
+    tl.store(pointers, round_to(values, out.ptr.dtype.element_ty), mask=(rows < M) & (cols < N))
+
+
+@triton.jit
+def banded_tile(index, tile_rows, tile_cols, BAND: tl.constexpr):
+    """A tile's row and column. Tiles go down bands of rows, so neighbours share operands in L2."""
+    first_row = index // (BAND * tile_cols) * BAND
+    height = tl.minimum(tile_rows - first_row, BAND)
+    within = index - first_row * tile_cols
+    return first_row + within % height, within // height

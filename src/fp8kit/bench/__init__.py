@@ -1,0 +1,1 @@
+"""Benchmarks: fp8kit and its peers, timed in one run, with every result checked."""

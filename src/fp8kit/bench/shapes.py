@@ -1,0 +1,32 @@
+"""The shapes that `fp8kit bench` runs, as (M, N, K) for products."""
+
+from __future__ import annotations
+
+import re
+
+Shape = tuple[int, ...]
+
+_TOKENS = (1, 32, 64, 128, 192, 256, 320, 512, 1024, 2048, 4096, 8192, 16384)
+
+# The layer shapes that AMD's AITER publishes its FP8 figures for.
+STANDARD_PRODUCTS: tuple[Shape, ...] = (
+    *((m, 1280, 8192) for m in _TOKENS),
+    *((m, 8192, 1024) for m in _TOKENS),
+    *((m, 7424, 8192) for m in (16, 32, 48, 64, 4096, 5120, 8192)),
+)
+SMALL_PRODUCTS: tuple[Shape, ...] = ((4, 64, 128), (16, 1024, 1024), (128, 512, 1024))
+
+STANDARD_ACTIVATIONS: tuple[Shape, ...] = ((32, 7168), (16384, 7168))
+SMALL_ACTIVATIONS: tuple[Shape, ...] = ((32, 7168),)
+
+
+def parse_shape(text: str, axes: str) -> Shape:
+    """'16x4096x4096' or '16,4096,4096' as one positive size for each letter of `axes`."""
+    parts = re.split(r"\s*[x,]\s*", text.strip().lower())
+    if len(parts) != len(axes) or not all(part.isdecimal() and int(part) for part in parts):
+        example = "x".join(["16", "4096", "4096"][: len(axes)])
+        raise ValueError(
+            f"a shape must be {'x'.join(axes)} in positive integers, such as {example}; "
+            f"got {text!r}."
+        )
+    return tuple(int(part) for part in parts)

@@ -1,0 +1,85 @@
+"""The time of one call.
+
+On a GPU each entrant is captured in a graph over copies of its inputs that together exceed L2.
+The graphs are replayed in turn, so that all see the same clocks, and the median is taken.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fp8kit.blocks import ceil_div
+
+Call = Callable[[], Tensor]
+
+ROUNDS = 9
+_ROTATED_BYTES = 160 << 20
+_FEWEST_COPIES, _MOST_COPIES = 2, 24
+
+
+def input_copies(input_bytes: int, device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return max(_FEWEST_COPIES, min(_MOST_COPIES, ceil_div(_ROTATED_BYTES, input_bytes)))
+
+
+def describe_method(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"device time from graph replays over rotating inputs, median of {ROUNDS} rounds"
+    return f"wall time on the CPU, median of {ROUNDS} calls; it says nothing about any GPU"
+
+
+def race(
+    entrants: Mapping[str, Sequence[Call]], device: torch.device
+) -> dict[str, tuple[float, Tensor]]:
+    """For each entrant, microseconds a call, and what its last call gave while it was timed."""
+    timer = _GraphTimer if device.type == "cuda" else _WallTimer
+    timers = {name: timer(calls) for name, calls in entrants.items()}
+    rounds = [{name: each.measure() for name, each in timers.items()} for _ in range(ROUNDS)]
+    return {
+        name: (statistics.median(times[name] for times in rounds), each.result)
+        for name, each in timers.items()
+    }
+
+
+class _GraphTimer:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.count = len(calls)
+        self.graph = torch.cuda.CUDAGraph()
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            calls[0]()  # compiles, and makes the libraries' workspaces, outside the capture
+            self.graph.capture_begin()
+            try:
+                for call in calls[:-1]:
+                    call()
+                self.result = calls[-1]()
+            finally:
+                self.graph.capture_end()
+        torch.cuda.current_stream().wait_stream(side)
+
+    def measure(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.graph.replay()  # keeps the device busy while the timed replay is queued
+        start.record()
+        self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / self.count
+
+
+class _WallTimer:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.call = calls[-1]
+        self.result = self.call()
+
+    def measure(self) -> float:
+        start = time.perf_counter()
+        self.result = self.call()
+        return (time.perf_counter() - start) * 1e6

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+import fp8kit  # noqa: E402
+
+KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
+ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")
+ON_REFERENCE_GPU = pytest.param(("reference", True, "cuda"), id="reference-gpu", marks=pytest.mark.gpu)
+ON_PORTABLE = pytest.param(("portable", True, KERNEL_DEVICE), id="portable")
+ON_DECODED = pytest.param(("portable", False, "cuda"), id="decoded", marks=pytest.mark.gpu)
+ON_HOPPER = pytest.param(("hopper", True, "cuda"), id="hopper", marks=pytest.mark.hopper)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("hopper") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs an sm90 GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[ON_REFERENCE, ON_REFERENCE_GPU, ON_PORTABLE, ON_DECODED, ON_HOPPER])
+def device(request):
+    """Runs a test on every backend, and gives the device for its tensors."""
+    backend, fp8_units, device = request.param
+    with fp8kit.use_backend(backend, fp8_units=fp8_units):
+        yield device
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def default_device(request):
+    """Runs a test on each device, with the backend that users get there."""
+    return request.param
