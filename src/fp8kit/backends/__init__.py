@@ -24,7 +24,7 @@ class Backend(Protocol):
     def quantize(
         self, x: Tensor, data: Tensor, scale: Tensor, fmt: Format, rule: ScaleRule
     ) -> None:
-        """Quantise `x`, [batch, rows, cols], into contiguous `data` and `scale`."""
+        """Quantise `x`, [batch, rows, cols], into `data` and `scale`."""
 
     def gemm(
         self, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool

@@ -14,6 +14,7 @@ from fp8kit.blocks import (
     Extent,
     block_counts,
     block_extents,
+    ceil_div,
     checked_block,
     checked_scale,
     scale_shape,
@@ -90,7 +91,13 @@ def _allocate(
     x: Tensor, dtype: torch.dtype, block_rows: Extent, block_cols: Extent, *_: object
 ) -> tuple[Tensor, Tensor]:
     counts = block_counts(x.shape, (1, block_rows, block_cols))
-    return x.new_empty(x.shape, dtype=dtype), x.new_empty(counts, dtype=torch.float32)
+    data = x.new_empty(x.shape, dtype=dtype)
+    if block_rows != 1 or block_cols is None:
+        return data, x.new_empty(counts, dtype=torch.float32)
+    # A product reads one column of these scales at each step, a tenth faster if it is contiguous.
+    # Its stride is a multiple of 16, so that Triton compiles nothing new for a new number of rows.
+    stride = ceil_div(counts[1], 16) * 16
+    return data, x.new_empty_strided(counts, (stride * counts[2], 1, stride), dtype=torch.float32)
 
 
 def _quantize(

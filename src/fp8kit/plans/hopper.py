@@ -6,6 +6,7 @@ from fp8kit.devices import Architecture
 from fp8kit.plans.plan import Plan, Product, Tile
 
 STEP = 128
+SLAB = 64
 
 
 def hopper_obstacle(product: Product) -> str | None:

@@ -1,7 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it ends.
 
-Until `wait_for_inputs` returns, a kernel must neither read nor write global memory. Prefetching
-into L2 is allowed, since later writes pass through L2 too.
+Until `wait_for_inputs` returns, a kernel must neither read nor write global memory.
 """
 
 import triton

@@ -218,7 +218,7 @@ def quantize(x: Tensor, data: Tensor, scale: Tensor, fmt: Format, rule: ScaleRul
     elif tile.holds_block:
         stages, known = ("whole",), None
     else:
-        stages, known = ("measure", "measured"), _batch_argument(torch.zeros_like(scale))
+        stages, known = ("measure", "measured"), _batch_argument(scale.new_zeros(scale.shape))
     for stage in stages:
         _quantize[(x.shape[0] * rows.tiles * cols.tiles,)](
             _batch_argument(x),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.operands import (
+    Matrix,
     load_bias,
     matrix_argument,
     offset,
@@ -27,6 +28,11 @@ _PARTS_IN_FLIGHT = 8
 def allocate_parts(out: Tensor, splits: int) -> Tensor:
     """The parts, one below the other, as a [splits * M, N] matrix."""
     return out.new_empty((splits * out.shape[0], out.shape[1]), dtype=torch.float32)
+
+
+@triton.jit
+def part_of(parts, split, M):
+    return Matrix(parts.ptr + offset(split * M, parts.row_stride), parts.row_stride, parts.col_stride)
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
