@@ -15,7 +15,9 @@ import fp8kit  # noqa: E402
 
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")
-ON_REFERENCE_GPU = pytest.param(("reference", True, "cuda"), id="reference-gpu", marks=pytest.mark.gpu)
+ON_REFERENCE_GPU = pytest.param(
+    ("reference", True, "cuda"), id="reference-gpu", marks=pytest.mark.gpu
+)
 ON_PORTABLE = pytest.param(("portable", True, KERNEL_DEVICE), id="portable")
 ON_DECODED = pytest.param(("portable", False, "cuda"), id="decoded", marks=pytest.mark.gpu)
 ON_HOPPER = pytest.param(("hopper", True, "cuda"), id="hopper", marks=pytest.mark.hopper)

@@ -57,12 +57,16 @@ def expected_codes(x, dtype, saturate=True):
 def block_slices(shape, block):
     """The scales' shape, and each block's slices in the scales' order."""
     rank = len(shape)
-    spans = {
-        "tensor": [None] * rank,
-        "row": [1] * (rank - 1) + [None],
-        "column": [1] * (rank - 2) + [None, 1],
-        "outer": [1] + [None] * (rank - 1),
-    }.get(block) if isinstance(block, str) else [1] * (rank - 2) + list(block)
+    spans = (
+        {
+            "tensor": [None] * rank,
+            "row": [1] * (rank - 1) + [None],
+            "column": [1] * (rank - 2) + [None, 1],
+            "outer": [1] + [None] * (rank - 1),
+        }.get(block)
+        if isinstance(block, str)
+        else [1] * (rank - 2) + list(block)
+    )
     axes = [
         [slice(None)] if span is None else [slice(i, i + span) for i in range(0, size, span)]
         for size, span in zip(shape, spans, strict=True)

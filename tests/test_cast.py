@@ -3,8 +3,20 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FORMATS, INF, NAN,
-    assert_same, code_values, codes_of, every_value, expected_codes, from_codes, name_of,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FORMATS,
+    INF,
+    NAN,
+    assert_same,
+    code_values,
+    codes_of,
+    every_value,
+    expected_codes,
+    from_codes,
+    name_of,
 )
 
 import fp8kit

@@ -1,8 +1,20 @@
 import pytest
 import torch
 from support import (
-    BLOCKS, E4M3, E4M3FNUZ, E5M2, FORMATS, INF, NAN,
-    assert_product, assert_same, exact_operand, from_codes, inside_nans, name_of, random_operand,
+    BLOCKS,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    FORMATS,
+    INF,
+    NAN,
+    assert_product,
+    assert_same,
+    exact_operand,
+    from_codes,
+    inside_nans,
+    name_of,
+    random_operand,
 )
 
 import fp8kit
@@ -142,7 +154,9 @@ def test_nothing_beyond_the_operands_is_read(device, m, k, padding):
 @few_and_many_rows
 def test_scales_bias_and_out_may_be_strided(device, blocks, m):
     a, b = (
-        QTensor(side.data, torch.stack([side.scale.T * NAN, side.scale.T], -1)[..., 1].T, side.block)
+        QTensor(
+            side.data, torch.stack([side.scale.T * NAN, side.scale.T], -1)[..., 1].T, side.block
+        )
         for side in operands(m, 144, 272, device, blocks)
     )
     bias = torch.randn(144, 3, device=device, dtype=torch.bfloat16)[:, 1]

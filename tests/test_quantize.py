@@ -1,8 +1,21 @@
 import pytest
 import torch
 from support import (
-    BLOCKS, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FORMATS, INF, NAN,
-    assert_same, block_slices, code_values, codes_of, every_value, expected_quantization, name_of,
+    BLOCKS,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FORMATS,
+    INF,
+    NAN,
+    assert_same,
+    block_slices,
+    code_values,
+    codes_of,
+    every_value,
+    expected_quantization,
+    name_of,
 )
 
 import fp8kit

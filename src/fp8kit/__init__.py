@@ -6,7 +6,11 @@ from fp8kit.checks import check_version
 
 check_version("PyTorch", torch.__version__, (2, 11))
 
+# ruff: noqa: E402 (an old PyTorch should meet the check above, not an error in these)
+from fp8kit import nn
 from fp8kit.devices import fp8_dtype
+from fp8kit.integrations.convert import quantize_model
+from fp8kit.nn.functional import linear
 from fp8kit.ops.cast import cast
 from fp8kit.ops.explain import explain
 from fp8kit.ops.gemm import gemm
@@ -17,3 +21,18 @@ from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "QTensor",
+    "Recipe",
+    "cast",
+    "explain",
+    "fp8_dtype",
+    "gemm",
+    "linear",
+    "nn",
+    "quantize",
+    "quantize_model",
+    "use_backend",
+]

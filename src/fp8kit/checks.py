@@ -23,7 +23,8 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> Non
         raise TypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}.")
     if value.dtype not in dtypes:
         check_dtype(f"{name}.dtype", value.dtype, dtypes)
-    if value.layout != torch.strided or value.is_nested:
+    # Dynamo forbids reading `layout` in a backward pass.
+    if not torch.compiler.is_compiling() and (value.layout != torch.strided or value.is_nested):
         raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one.")
 
 

@@ -52,8 +52,10 @@ def checked_recipe(recipe: Recipe | str) -> Recipe:
     raise ValueError(f"recipe must be a Recipe or one of {', '.join(RECIPES)}; got {recipe!r}.")
 
 
-def input_block_for(weight_block: Block) -> Block:
-    """The input block that goes with a weight's when no recipe is given."""
+def recipe_for(weight_block: Block) -> Recipe:
+    """The recipe that goes with a weight's block when none is given."""
     if isinstance(weight_block, tuple):
-        return 1, weight_block[1]
-    return "tensor" if weight_block == "tensor" else "row"
+        return Recipe(weight_block, (1, weight_block[1]))
+    if weight_block == "row":
+        return RECIPES["rowwise"]
+    return Recipe(weight_block, "tensor" if weight_block == "tensor" else "row")

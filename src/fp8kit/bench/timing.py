@@ -9,13 +9,13 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from fp8kit.blocks import ceil_div
 
-Call = Callable[[], Tensor]
+Call = Callable[[], Any]
 
 ROUNDS = 9
 _ROTATED_BYTES = 160 << 20
@@ -36,7 +36,7 @@ def describe_method(device: torch.device) -> str:
 
 def race(
     entrants: Mapping[str, Sequence[Call]], device: torch.device
-) -> dict[str, tuple[float, Tensor]]:
+) -> dict[str, tuple[float, Any]]:
     """For each entrant, microseconds a call, and what its last call gave while it was timed."""
     timer = _GraphTimer if device.type == "cuda" else _WallTimer
     timers = {name: timer(calls) for name, calls in entrants.items()}

@@ -1,12 +1,62 @@
-"""Plans for the two Hopper kernels."""
+"""Plans for the two Hopper kernels: the candidate with the lowest estimated time wins."""
 
 from __future__ import annotations
 
-from fp8kit.devices import Architecture
-from fp8kit.plans.plan import Plan, Product, Tile
+from collections.abc import Iterator
+from typing import NamedTuple
 
-STEP = 128
-SLAB = 64
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import Architecture
+from fp8kit.plans.plan import Plan, Product, Scaling, Tile
+
+STEP = 128  # of K, between two additions to the float32 total
+SLAB = 64  # rows of one matrix instruction
+
+
+class Candidate(NamedTuple):
+    kernel: str
+    tile: Tile
+    step_us: float  # what one step costs an SM
+
+
+def _skinny(rows: int, stages: int, step_us: float) -> Candidate:
+    return Candidate("skinny", Tile(rows, SLAB, STEP, 4, stages), step_us)
+
+
+def _persistent(rows: int, cols: int, stages: int, step_us: float) -> Candidate:
+    return Candidate("persistent", Tile(rows, cols, STEP, 4 * rows // SLAB, stages), step_us)
+
+
+# The costs here are a least-squares fit of `_estimate_us` to timings on an H100 SXM. Tiles up to
+# 64x64 leave half an SM's shared memory free, so that the next kernel can start beside them.
+CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
+    "epilogue": (
+        _skinny(16, 8, 0.172),
+        _skinny(32, 8, 0.173),
+        _skinny(64, 6, 0.200),
+        _persistent(64, 64, 6, 0.178),
+        _persistent(128, 64, 8, 0.211),
+        _persistent(192, 64, 6, 0.307),
+        _persistent(128, 128, 6, 0.375),
+        _persistent(192, 128, 4, 0.537),
+    ),
+    "step": (
+        _skinny(16, 8, 0.214),
+        _skinny(32, 8, 0.247),
+        _persistent(64, 64, 6, 0.206),
+        _persistent(128, 64, 8, 0.280),
+        _persistent(192, 64, 6, 0.412),
+        _persistent(128, 128, 5, 0.420),
+        _persistent(192, 128, 4, 0.580),
+    ),
+}
+_START_US = {"skinny": 1.55, "persistent": 2.0}
+_MEMORY_BYTES_PER_US = 2.8e6
+_OUTPUTS_PER_US = 15.6e3  # that one SM scales and stores
+_SUM_START_US, _PART_BYTES_PER_US = 1.04, 2.3e6
+
+_MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 16, 4
+_MOST_SKINNY_ROWS = 320
 
 
 def hopper_obstacle(product: Product) -> str | None:
@@ -25,7 +75,43 @@ def hopper_obstacle(product: Product) -> str | None:
 
 
 def plan_hopper(product: Product, architecture: Architecture) -> Plan:
-    scaling = "step" if product.block_depths else "epilogue"
-    if product.m <= 64:
-        return Plan("hopper", True, "", "skinny", Tile(16, 64, 256, 4, 4), 2, scaling)
-    return Plan("hopper", True, "", "persistent", Tile(128, 128, 128, 8, 5), 1, scaling)
+    scaling: Scaling = "step" if product.block_depths else "epilogue"
+    candidate, splits = min(
+        _options(product, scaling, architecture.processors),
+        key=lambda option: _estimate_us(product, *option, architecture.processors),
+    )
+    reason = "aligned OCP operands on sm90's FP8 units, in the tile with the lowest estimated time"
+    return Plan("hopper", True, reason, candidate.kernel, candidate.tile, splits, scaling)
+
+
+def _options(
+    product: Product, scaling: Scaling, processors: int
+) -> Iterator[tuple[Candidate, int]]:
+    skinny_rows = 16 if product.m <= 16 else 32 if product.m <= 32 else 64
+    most_splits = min(_MOST_SPLITS, ceil_div(product.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
+    for candidate in CANDIDATES[scaling]:
+        # K is split only to fill SMs that would be idle. Each takes two skinny programs.
+        program_counts = [0, 2 * processors // 3, processors]
+        if candidate.kernel == "skinny":
+            if candidate.tile.m != skinny_rows or product.m > _MOST_SKINNY_ROWS:
+                continue
+            program_counts.append(2 * processors)
+        tiles = max(1, _tile_count(product, candidate.tile))
+        for programs in program_counts:
+            yield candidate, max(1, min(programs // tiles, most_splits))
+
+
+def _tile_count(product: Product, tile: Tile) -> int:
+    return ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
+
+
+def _estimate_us(product: Product, candidate: Candidate, splits: int, processors: int) -> float:
+    m, n, k, tile = product.m, product.n, product.k, candidate.tile
+    waves = ceil_div(_tile_count(product, tile) * splits, processors)
+    multiplying = waves * ceil_div(ceil_div(k, STEP), splits) * candidate.step_us
+    reading = (m + n) * k / _MEMORY_BYTES_PER_US
+    # The two overlap, but not perfectly: a little more than the larger.
+    main_loop: float = (multiplying**3 + reading**3) ** (1 / 3)
+    storing = waves * tile.m * tile.n / _OUTPUTS_PER_US
+    summing = _SUM_START_US + 4 * splits * m * n / _PART_BYTES_PER_US if splits > 1 else 0
+    return _START_US[candidate.kernel] + main_loop + storing + summing

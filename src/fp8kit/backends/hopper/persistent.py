@@ -44,7 +44,6 @@ from fp8kit.plans.plan import Plan
 # An SM has 512 registers for each thread of a warp group. For each number of consumers: what all
 # groups start with, then what a consumer and a feeder hold after they trade.
 _REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
-IN_FLIGHT, TURNS, BAND = 1, 1, 8
 
 
 @gluon.jit
@@ -121,7 +120,9 @@ def _persistent_product(
     staging = ()
     if TMA_STORE:
         staging = (
-            gl.allocate_shared_memory(out.dtype, [CONFIG.consumers, SLAB, CONFIG.tile_n], out.layout),
+            gl.allocate_shared_memory(
+                out.dtype, [CONFIG.consumers, SLAB, CONFIG.tile_n], out.layout
+            ),
         )
     sizes = (M, N, K, splits)
     wait_for_inputs(True)
@@ -148,8 +149,7 @@ def persistent_product(
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[0], plan.tile
     consumers, scale_steps = tile.m // hopper.SLAB, plan.scaling == "step"
-    fast_accum = fast_accum and not scale_steps
-    config = Config(consumers, tile.n, tile.stages, scale_steps, fast_accum, 1 if fast_accum else IN_FLIGHT, bool(TURNS and consumers > 1), BAND)
+    config = Config(consumers, tile.n, tile.stages, scale_steps, fast_accum and not scale_steps)
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
     by_tma = _suits_tma_store(out)
     work = ceil_div(m, tile.m) * ceil_div(n, tile.n) * plan.splits

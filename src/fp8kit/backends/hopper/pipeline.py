@@ -35,9 +35,6 @@ class Config:
     stages: int
     scale_steps: bool
     fast_accum: bool
-    steps_in_flight: int  # each needs a scratch accumulator
-    turns: bool
-    band: int
 
 
 class Ring(NamedTuple):
@@ -56,7 +53,9 @@ def allocate_ring(a, b, CONFIG: gl.constexpr):
     scales = ()
     if CONFIG.scale_steps:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        scales = gl.allocate_shared_memory(gl.float32, [STAGES * (CONFIG.consumers + 1), SLAB], PLAIN)
+        scales = gl.allocate_shared_memory(
+            gl.float32, [STAGES * (CONFIG.consumers + 1), SLAB], PLAIN
+        )
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -80,7 +79,7 @@ def locate_work(work, sizes, CONFIG: gl.constexpr):
     tile_rows, tile_cols = gl.cdiv(M, TILE_M), gl.cdiv(N, CONFIG.tile_n)
     split = work // (tile_rows * tile_cols)
     tile = work - split * tile_rows * tile_cols
-    tile_row, tile_col = banded_tile(tile, tile_rows, tile_cols, CONFIG.band)
+    tile_row, tile_col = banded_tile(tile, tile_rows, tile_cols, 8)
     steps = gl.cdiv(K, STEP)
     first_k, last_k = split * steps // splits * STEP, (split + 1) * steps // splits * STEP
     return tile_row * TILE_M, tile_col * CONFIG.tile_n, split, first_k, last_k
@@ -141,7 +140,7 @@ def feed_scales(a_scales, b_scales, ring, sizes, CONFIG: gl.constexpr):
 def _turn_barrier(ACTION: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr):
     """Consumers start their products in turn. Left alone they fall into step, share the tensor
     cores, and then leave them idle together. Gluon has no named barriers, hence the PTX."""
-    if CONFIG.turns:
+    if CONFIG.consumers > 1:
         BARRIER: gl.constexpr = _FIRST_TURN_BARRIER + WHO % CONFIG.consumers
         gl.inline_asm_elementwise(
             f"bar.{ACTION} {BARRIER}, 256; // $0 is unused", "=r", [], gl.int32, False, 1
@@ -201,13 +200,18 @@ def consume_tile(
     ring, stage, phase, depth, MMA: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr
 ):
     """One consumer's sums over `depth` of K, and where it then stands in the ring."""
-    IN_FLIGHT: gl.constexpr = CONFIG.steps_in_flight
+    # Three consumers keep the tensor cores busy. Fewer have the registers to start two steps each.
+    IN_FLIGHT: gl.constexpr = 1 if CONFIG.consumers == 3 or CONFIG.fast_accum else 2
     total = gl.full((SLAB, CONFIG.tile_n), 0.0, gl.float32, MMA)
     # Carried through the loop, so that ptxas keeps each in the same registers and does not spill.
     scratch = (total,) * IN_FLIGHT
     for _ in range(depth // (STEP * IN_FLIGHT)):
-        total, scratch, stage, phase = _consume_steps(total, scratch, ring, stage, phase, WHO, CONFIG)
+        total, scratch, stage, phase = _consume_steps(
+            total, scratch, ring, stage, phase, WHO, CONFIG
+        )
     if IN_FLIGHT == 2:  # noqa: SIM102 (the first test is made at compile time)
         if depth // STEP % 2 == 1:
-            total, _last, stage, phase = _consume_steps(total, (scratch[0],), ring, stage, phase, WHO, CONFIG)
+            total, _last, stage, phase = _consume_steps(
+                total, (scratch[0],), ring, stage, phase, WHO, CONFIG
+            )
     return total, stage, phase

@@ -32,7 +32,9 @@ def allocate_parts(out: Tensor, splits: int) -> Tensor:
 
 @triton.jit
 def part_of(parts, split, M):
-    return Matrix(parts.ptr + offset(split * M, parts.row_stride), parts.row_stride, parts.col_stride)
+    return Matrix(
+        parts.ptr + offset(split * M, parts.row_stride), parts.row_stride, parts.col_stride
+    )
 
 
 @triton.jit(do_not_specialize=["M", "splits"])

@@ -1,0 +1,3 @@
+from fp8kit.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""`fp8kit bench quantize`: our quantiser beside the same steps in eager PyTorch."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fp8kit.bench.results import Measurement, ShapeResult
+from fp8kit.bench.shapes import Shape
+from fp8kit.bench.timing import input_copies, race
+from fp8kit.blocks import Block
+from fp8kit.devices import fp8_dtype
+from fp8kit.formats import FORMATS
+from fp8kit.ops.quantize import quantize
+from fp8kit.tensor import QTensor
+from fp8kit.verify import oracle
+
+BYTES_PER_ELEMENT = 3  # two read, one written
+_TOLERANCE = 2**-4  # half a step of E4M3
+
+_BLOCKS: dict[str, Block] = {
+    "fp8kit row": "row",
+    "fp8kit 1x128": (1, 128),
+    "fp8kit tensor": "tensor",
+}
+PAIRS = (("fp8kit row", "torch row"),)
+
+
+def measure(shape: Shape, device: torch.device) -> ShapeResult:
+    generator = torch.Generator(device).manual_seed(0)
+    copies = [
+        torch.randn(shape, device=device, dtype=torch.bfloat16, generator=generator)
+        for _ in range(input_copies(2 * shape[0] * shape[1], device))
+    ]
+    calls = {
+        name: [functools.partial(quantize, x, block=block) for x in copies]
+        for name, block in _BLOCKS.items()
+    }
+    calls["torch row"] = [functools.partial(_eager_rowwise, x) for x in copies]
+    found = {}
+    for name, (microseconds, result) in race(calls, device).items():
+        error = oracle.relative_error(oracle.values(result), oracle.values(copies[-1]))
+        found[name] = Measurement(microseconds, error, error <= _TOLERANCE)
+    return ShapeResult(shape, found)
+
+
+def _eager_rowwise(x: Tensor) -> QTensor:
+    dtype = fp8_dtype(x.device)
+    scale = x.abs().amax(1, keepdim=True).float() / FORMATS[dtype].top
+    return QTensor((x / scale).to(dtype), scale, "row")

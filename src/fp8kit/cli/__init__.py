@@ -1,0 +1,27 @@
+"""The `fp8kit` command. Each command parses, calls and prints."""
+
+from __future__ import annotations
+
+import torch
+import typer
+
+from fp8kit.cli import bench, demo, info
+from fp8kit.cli.output import fail
+
+app = typer.Typer(
+    help="One FP8 stack for every GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(info.info)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    try:
+        app(prog_name="fp8kit")
+    except (ValueError, ImportError, OSError, torch.OutOfMemoryError) as error:
+        fail(str(error))

@@ -1,0 +1,150 @@
+"""fp8kit bench."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.progress import track
+
+from fp8kit.bench import gemm, quantize, shapes
+from fp8kit.bench.results import Measurement, ShapeResult, compare
+from fp8kit.bench.shapes import Shape
+from fp8kit.bench.timing import describe_method
+from fp8kit.cli.info import describe_device, versions
+from fp8kit.cli.output import (
+    JsonFlag,
+    best_device,
+    fail,
+    print_json,
+    progress_console,
+    report_console,
+    require_extra,
+    table,
+)
+
+app = typer.Typer(help="Time fp8kit beside its peers.", no_args_is_help=True)
+
+
+@app.command("gemm")
+def bench_gemm(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MxNxK", help="A shape of your own; may be repeated."),
+    ] = None,
+    as_json: JsonFlag = False,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a chart into this file.")] = None,
+) -> None:
+    """Products, beside bf16 and PyTorch's FP8 ones.
+
+    It runs the 33 standard shapes on a GPU, and a few small ones without.
+    """
+    device = best_device()
+    defaults = shapes.STANDARD_PRODUCTS if device.type == "cuda" else shapes.SMALL_PRODUCTS
+    chosen = [shapes.parse_shape(text, "MNK") for text in shape] if shape else defaults
+    if plot is not None:
+        require_extra("matplotlib", "plot", "--plot")
+        from fp8kit.bench.plot import check_plot_path, plot_speedups
+
+        check_plot_path(plot)
+    results = _run(gemm.measure, chosen, device)
+    _report(results, gemm.PAIRS, "MNK", device, as_json)
+    if plot is not None:
+        plot_speedups(results, f"FP8 products on {describe_device(device)['name']}", plot)
+    _fail_if_wrong(results)
+
+
+@app.command("quantize")
+def bench_quantize(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MxK", help="A shape of your own; may be repeated."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Quantising bf16, beside eager PyTorch."""
+    device = best_device()
+    defaults = shapes.STANDARD_ACTIVATIONS if device.type == "cuda" else shapes.SMALL_ACTIVATIONS
+    chosen = [shapes.parse_shape(text, "MK") for text in shape] if shape else defaults
+    results = _run(quantize.measure, chosen, device)
+    _report(results, quantize.PAIRS, "MK", device, as_json, quantize.BYTES_PER_ELEMENT)
+    _fail_if_wrong(results)
+
+
+def _run(
+    measure: Callable[[Shape, torch.device], ShapeResult],
+    chosen: Sequence[Shape],
+    device: torch.device,
+) -> list[ShapeResult]:
+    console, results = progress_console(), []
+    for shape in track(
+        chosen, "Timing", console=console, transient=True, disable=not console.is_terminal
+    ):
+        results.append(measure(shape, device))
+        torch.cuda.empty_cache()  # each graph had a memory pool of its own
+    return results
+
+
+def _report(
+    results: Sequence[ShapeResult],
+    pairs: Sequence[tuple[str, str]],
+    axes: str,
+    device: torch.device,
+    as_json: bool,
+    bytes_per_element: int = 0,
+) -> None:
+    comparisons, card = compare(results, pairs), describe_device(device)
+    if as_json:
+        print_json(
+            {
+                "device": card,
+                "versions": versions(),
+                "method": describe_method(device),
+                "results": [asdict(result) for result in results],
+                "comparisons": [asdict(comparison) for comparison in comparisons],
+            }
+        )
+        return
+
+    times = table(*axes, *results[0].entrants, numeric=True)
+    for result in results:
+        moved = bytes_per_element * math.prod(result.shape)
+        cells = [_cell(measurement, moved) for measurement in result.entrants.values()]
+        times.add_row(*map(str, result.shape), *cells)
+    ratios = table("ours", "against", "shapes", "geometric mean", "worst", "worst shape")
+    for each in comparisons:
+        ratios.add_row(
+            each.ours,
+            each.peer,
+            str(each.shapes),
+            f"{each.geometric_mean:.2f}x",
+            f"{each.worst:.2f}x",
+            "x".join(map(str, each.worst_shape)),
+        )
+    console = report_console()
+    console.print(f"{card['name']}: microseconds a call; {describe_method(device)}.")
+    console.print(times, ratios)
+    console.print("Each timed result was checked against float64. --json has errors and reasons.")
+
+
+def _cell(measurement: Measurement, bytes_moved: int) -> str:
+    if measurement.microseconds is None:
+        return "refused"
+    if not measurement.correct:
+        return "WRONG"
+    rate = f" ({bytes_moved / measurement.microseconds / 1e3:.0f} GB/s)" if bytes_moved else ""
+    return f"{measurement.microseconds:.1f}{rate}"
+
+
+def _fail_if_wrong(results: Sequence[ShapeResult]) -> None:
+    for result in results:
+        for name, measurement in result.entrants.items():
+            if name.startswith("fp8kit") and not measurement.correct:
+                fail(
+                    f"{name} gave a wrong result on {result.shape}: error {measurement.error:.2g}."
+                )

@@ -1,0 +1,131 @@
+"""fp8kit demo."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fp8kit.cli.output import (
+    JsonFlag,
+    best_device,
+    print_json,
+    progress_console,
+    report_console,
+    require_extra,
+    table,
+)
+from fp8kit.devices import fp8_dtype
+from fp8kit.formats import dtype_name
+from fp8kit.integrations.convert import quantize_model
+from fp8kit.nn import Linear
+from fp8kit.recipes import RECIPES, checked_recipe
+from fp8kit.verify.plan_log import count_plans
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def demo(
+    model: Annotated[str, typer.Argument(help="A name on the Hub, or a folder.")] = DEFAULT_MODEL,
+    recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
+    prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
+    text: Annotated[
+        Path | None, typer.Option(help="A UTF-8 file to measure perplexity on.")
+    ] = None,
+    new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 32,
+    as_json: JsonFlag = False,
+) -> None:
+    """Quantise a language model and compare it with the original."""
+    checked_recipe(recipe)
+    if not prompt.strip():
+        raise ValueError("--prompt must not be empty.")
+    passage = None if text is None else _read_text(text)
+    require_extra("transformers", "transformers", "fp8kit demo")
+    report = _run(model, recipe, prompt, passage, new_tokens)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"--text must be a UTF-8 file; '{path}' is not.") from None
+
+
+def _run(name: str, recipe: str, prompt: str, text: str | None, new_tokens: int) -> dict[str, Any]:
+    device = best_device()
+    with progress_console().status("Loading the model") as status:
+        from fp8kit.verify import language_model  # imports transformers
+
+        language_model.silence_logs()
+        model, tokenizer = language_model.load(name)
+        tokens = language_model.tokenize(
+            tokenizer, language_model.sample_text() if text is None else text
+        )
+        stored_dtype = model.dtype
+        # Most CPUs are far slower in 16 bits. Sizes still count the stored type.
+        model = model.float() if device.type == "cpu" else model.to(device)
+
+        def measure() -> dict[str, Any]:
+            return {
+                "bytes": language_model.weight_bytes(model, stored_dtype),
+                "perplexity": language_model.perplexity(model, tokens),
+                "answer": language_model.answer(model, tokenizer, prompt, new_tokens),
+            }
+
+        status.update("Running the original")
+        before = measure()
+        status.update("Running it in FP8")
+        quantize_model(model, recipe=recipe)
+        with count_plans(model) as calls:
+            after = measure()
+    return {
+        "model": name,
+        "device": str(device),
+        "recipe": recipe,
+        "stored_dtype": dtype_name(stored_dtype),
+        "format": dtype_name(fp8_dtype(device)),
+        "layers": sum(isinstance(module, Linear) for module in model.modules()),
+        "tokens": len(tokens),
+        "prompt": prompt,
+        "before": before,
+        "after": after,
+        "ran_on": [
+            {"backend": backend, "kernel": kernel, "calls": count}
+            for (backend, kernel), count in calls.most_common()
+        ],
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    before, after = report["before"], report["after"]
+
+    def change(key: str) -> str:
+        return f"({after[key] / before[key] - 1:+.1%})"
+
+    rows = table("", f"before ({report['stored_dtype']})", f"after ({report['format']})")
+    rows.add_row(
+        "size",
+        f"{before['bytes'] / 1e6:.0f} MB",
+        f"{after['bytes'] / 1e6:.0f} MB {change('bytes')}",
+    )
+    rows.add_row(
+        "perplexity",
+        f"{before['perplexity']:.2f}",
+        f"{after['perplexity']:.2f} {change('perplexity')}",
+    )
+    rows.add_row("answer", before["answer"], after["answer"])
+    console = report_console()
+    console.print(f"{report['model']}: {report['layers']} layers in FP8, {report['recipe']} recipe")
+    console.print(f"Prompt: {report['prompt']}")
+    console.print(rows)
+    console.print(f"Perplexity is over {report['tokens']} tokens.")
+    for each in report["ran_on"]:
+        console.print(
+            f"{each['calls']} products ran on {report['device']}: "
+            f"{each['backend']} backend, {each['kernel']} kernel."
+        )

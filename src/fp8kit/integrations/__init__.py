@@ -1,0 +1,1 @@
+"""Putting fp8kit's layers into other people's models."""

@@ -1,0 +1,71 @@
+"""Which of a model's layers get converted."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+import torch
+from torch.nn import Module, Parameter
+
+from fp8kit.integrations.transformers_models import is_conv1d, output_heads
+
+Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
+
+_HEAD_NAMES = ("lm_head", "head", "classifier", "score", "qa_outputs", "embed_out")
+
+
+def select_layers(model: Module, skip: Skip, convert_head: bool) -> dict[Module, list[str]]:
+    """Each layer to convert, with every name that it has in `model`."""
+    named = list(model.named_modules(remove_duplicate=False))
+    is_skipped = _skip_rule(skip, [name for name, _ in named])
+    heads = _heads(model)
+    owners = Counter(
+        id(parameter) for module in model.modules() for parameter in module.parameters(False)
+    )
+    layers: dict[Module, list[str]] = {}
+    for name, module in named:
+        if _is_plain_linear(module):
+            layers.setdefault(module, []).append(name)
+    return {
+        layer: names
+        for layer, names in layers.items()
+        if (convert_head if layer in heads else owners[id(layer.weight)] == 1)
+        and not any(is_skipped(name, layer) for name in names)
+    }
+
+
+def _is_plain_linear(module: Module) -> bool:
+    """A subclass with its own `forward`, or a computed weight, does more than we would."""
+    if type(module).forward is not torch.nn.Linear.forward and not is_conv1d(module):
+        return False
+    return type(module._parameters.get("weight")) is Parameter
+
+
+def _heads(model: Module) -> set[Module]:
+    roots = output_heads(model)
+    roots += [child for name, child in model.named_children() if name in _HEAD_NAMES]
+    return {module for root in roots for module in root.modules()}
+
+
+def _skip_rule(skip: Skip, names: list[str]) -> Callable[[str, Module], bool]:
+    if callable(skip) and not isinstance(skip, (type, Module)):
+        return skip
+    patterns = [] if skip is None else [skip] if not isinstance(skip, Iterable) else skip
+    patterns = [skip] if isinstance(skip, str) else list(patterns)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                "skip must be names or patterns, or a function of (name, module); "
+                f"got {pattern!r:.80}."
+            )
+        if not any(_matches(name, pattern) for name in names):
+            warnings.warn(f"skip pattern {pattern!r} matches no module.", stacklevel=4)
+    return lambda name, _: any(_matches(name, pattern) for pattern in patterns)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whole parts of the dotted name, so "mlp" takes all below an `mlp` and "1" is not "11"."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")

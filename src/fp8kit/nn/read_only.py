@@ -1,0 +1,119 @@
+"""A float view of an FP8 weight, for code that reads `layer.weight` itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+_aten = torch.ops.aten
+
+# Calls that reach for a tensor's memory, which this one does not have, to read it.
+_READS_MEMORY = {Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__format__}
+_SHARES_MEMORY_WITH_NUMPY = {Tensor.numpy, Tensor.__array__}
+
+
+def refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "The weight of an fp8kit.nn.Linear is read-only: a change would not reach its FP8 codes. "
+        "Change the float layer, then convert it again."
+    )
+
+
+class ReadOnlyWeight(Tensor):
+    """Holds no data: `read` makes the values when they are needed.
+
+    `F.linear` goes to `project`, if there is one. Writes raise, through views and `.data` too.
+    """
+
+    _is_hf_initialized = True  # or transformers would initialise it
+    read: Callable[[], Tensor]
+    project: Callable[[Tensor, Tensor | None], Tensor] | None
+
+    @staticmethod
+    def create(
+        read: Callable[[], Tensor],
+        project: Callable[[Tensor, Tensor | None], Tensor] | None,
+        shape: Sequence[int],
+        **options: Any,
+    ) -> ReadOnlyWeight:
+        weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(ReadOnlyWeight, shape, **options)
+        weight.read, weight.project = read, project
+        return weight
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            project = getattr(named["weight"], "project", None)
+            if project is not None:
+                return project(_values(named["input"]), named.get("bias"))
+        if func in _READS_MEMORY:
+            return func(args[0].read(), *args[1:], **kwargs)
+        if func in _SHARES_MEMORY_WITH_NUMPY:
+            array = func(args[0].read(), *args[1:], **kwargs)
+            array.flags.writeable = False
+            return array
+        if func is Tensor.data_ptr:
+            raise RuntimeError("This weight has no float memory; use .clone() or layer.qweight.")
+        if _changes_attribute(func, args, kwargs):
+            refuse_write()
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        _refuse_if_written(func, args, kwargs)
+        first = args[0] if args else None
+        if func in (_aten.detach.default, _aten.alias.default):
+            return _view_of(first, first, first.read, first.project)
+        plain_args, plain_kwargs = pytree.tree_map(_values, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        if not isinstance(first, ReadOnlyWeight):
+            return result
+
+        def guard(output: Tensor) -> Tensor:
+            is_view = output.untyped_storage() is plain_args[0].untyped_storage()
+            return _view_of(first, output, lambda: output, None) if is_view else output
+
+        return pytree.tree_map_only(Tensor, guard, result)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"ReadOnlyWeight({self.read()})"
+
+
+def _values(value: Any) -> Any:
+    return value.read() if isinstance(value, ReadOnlyWeight) else value
+
+
+def _view_of(base: Tensor, like: Tensor, read: Callable[[], Tensor], project: Any) -> Tensor:
+    # PyTorch ties a view's version counter to its base's, so both need the same mode.
+    with torch.inference_mode(base.is_inference()):
+        return ReadOnlyWeight.create(
+            read,
+            project,
+            like.shape,
+            strides=like.stride(),
+            storage_offset=like.storage_offset(),
+            dtype=like.dtype,
+            device=like.device,
+        )
+
+
+def _changes_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func is Tensor.requires_grad_ or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+        return bool(args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
+    return bool(func == Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
+def _refuse_if_written(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            if any(isinstance(leaf, ReadOnlyWeight) for leaf in pytree.tree_leaves(value)):
+                refuse_write()

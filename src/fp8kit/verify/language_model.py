@@ -1,0 +1,87 @@
+"""Loading a causal language model, and measuring what quantising does to it."""
+
+from __future__ import annotations
+
+import logging
+import math
+from importlib import resources
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fp8kit.nn import Linear
+
+_LONGEST_WINDOW = 1024
+
+
+def sample_text() -> str:
+    """Some pages of general English, written by a model for this package."""
+    return resources.files("fp8kit.verify").joinpath("sample_text.txt").read_text("utf-8")
+
+
+def silence_logs() -> None:
+    """transformers and the Hub's client report progress and each retry on standard error."""
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+
+
+def load(name: str) -> tuple[Any, Any]:
+    """A model, in the type that it was saved in, and its tokenizer."""
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+        return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
+    except Exception as error:  # the Hub, its HTTP client and each file reader have their own
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise ValueError(
+            f"cannot load {name!r} as a causal language model; check the name and the network. "
+            f"({cause})"
+        ) from error
+
+
+def weight_bytes(model: torch.nn.Module, float_dtype: torch.dtype) -> int:
+    """Codes and scales as they are, and other parameters as `float_dtype` would hold them."""
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    parameters = sum(
+        each.numel() * (1 if each.element_size() == 1 else float_dtype.itemsize)
+        for each in model.parameters()
+    )
+    return parameters + sum(layer.weight_scale.nbytes for layer in layers)
+
+
+def tokenize(tokenizer: Any, text: str) -> Tensor:
+    tokens: Tensor = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
+    if len(tokens) < 2:
+        raise ValueError(f"the text must have 2 or more tokens; got {len(tokens)}.")
+    return tokens
+
+
+@torch.no_grad()
+def perplexity(model: Any, tokens: Tensor) -> float:
+    """Over windows that overlap by one token, so that each token is predicted once."""
+    window = min(_LONGEST_WINDOW, getattr(model.config, "max_position_embeddings", _LONGEST_WINDOW))
+    total = 0.0
+    for start in range(0, len(tokens) - 1, window):
+        piece = tokens[start : start + window + 1].to(model.device)
+        logits = model(piece[None, :-1], use_cache=False).logits[0].float()
+        total += float(torch.nn.functional.cross_entropy(logits, piece[1:], reduction="sum"))
+    return math.exp(total / (len(tokens) - 1))
+
+
+@torch.no_grad()
+def answer(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
+    """The greedy reply, through the model's chat template if it has one."""
+    if tokenizer.chat_template:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            return_tensors="pt",
+            return_dict=True,
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    output = model.generate(**inputs.to(model.device), max_new_tokens=new_tokens, do_sample=False)
+    reply = output[0, inputs["input_ids"].shape[1] :]
+    return str(tokenizer.decode(reply, skip_special_tokens=True)).strip()

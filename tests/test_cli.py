@@ -1,0 +1,156 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fp8kit
+from fp8kit import cli
+from fp8kit.bench import gemm as gemm_bench
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fp8kit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def python(*arguments, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=inherited | environment, capture_output=True, text=True, timeout=300
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
+def assert_one_line(outcome, expected):
+    code, out, err = outcome
+    assert (code, out) == (1, "")
+    assert err.count("\n") == 1
+    assert err.startswith("error: ")
+    assert expected in err
+
+
+def test_importing_needs_only_pytorch():
+    code, out, _ = python("-c", "import sys, fp8kit; print(*sys.modules)")
+    assert code == 0
+    assert not {"triton", "transformers", "onnx", "matplotlib", "typer", "rich"} & set(out.split())
+
+
+def test_portable_on_a_cpu_says_that_it_needs_the_interpreter():
+    code, _, err = python(
+        "-c", "import fp8kit, torch; fp8kit.quantize(torch.ones(2))", FP8KIT_BACKEND="portable"
+    )
+    assert code == 1
+    assert "needs tensors on a GPU; got cpu" in err
+
+
+def test_info(run):
+    code, out, _ = run("info", "--json")
+    report = json.loads(out)
+    assert code == 0
+    assert report["versions"]["fp8kit"] == fp8kit.__version__
+    assert len(report["devices"]) == torch.cuda.device_count() + 1
+    assert report["devices"][-1]["formats"] == ["e4m3fn", "e5m2"]
+    assert report["devices"][-1]["backends"] == ["reference"]
+    assert "e4m3fn, e5m2" in run("info")[1]
+
+
+def test_bench_gemm_checks_times_and_plots(run, tmp_path):
+    chart = tmp_path / "chart.png"
+    code, out, _ = run(
+        "bench", "gemm", "--shape", "4x64x128", "--shape", "3, 50, 100", "--json", "--plot", chart
+    )
+    report = json.loads(out)
+    assert code == 0
+    assert [result["shape"] for result in report["results"]] == [[4, 64, 128], [3, 50, 100]]
+    assert ("CPU" in report["method"]) != torch.cuda.is_available()
+    for result in report["results"]:
+        for name in ("fp8kit row", "fp8kit block", "bf16"):
+            assert result["entrants"][name]["microseconds"] > 0
+            assert 0 < result["entrants"][name]["error"] < 3e-3
+    refused = report["results"][1]["entrants"]["torch block"]
+    assert refused["microseconds"] is None
+    assert refused["note"]
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_fails_on_a_wrong_result_and_gives_it_no_ratio(run, monkeypatch):
+    wrong = gemm_bench._Entrant("row", lambda a, b: fp8kit.gemm(a, b) * 1.02)
+    monkeypatch.setitem(gemm_bench._ENTRANTS, "fp8kit row", wrong)
+    code, out, err = run("bench", "gemm", "--shape", "4x64x128")
+    assert code == 1
+    assert "WRONG" in out
+    assert out.count("fp8kit row") == 1
+    assert "fp8kit row gave a wrong result" in err
+
+
+def test_bench_quantize(run):
+    code, out, _ = run("bench", "quantize", "--shape", "8x256")
+    assert (code, out.count("GB/s")) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (("bench", "gemm", "--shape", "4x64"), "must be MxNxK"),
+        (("bench", "gemm", "--shape", "0x64x64"), "positive integers"),
+        (("bench", "gemm", "--plot", "chart.doc"), "--plot must end in an image type"),
+        (("bench", "gemm", "--plot", "no/folder/chart.png"), "folder that exists"),
+        (("demo", "--recipe", "fast"), "recipe must be"),
+        (("demo", "--text", "no-such-file"), "no-such-file"),
+    ],
+)
+def test_bad_options_give_one_line(run, arguments, expected):
+    assert_one_line(run(*arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("package", "arguments"),
+    [("transformers", ("demo",)), ("matplotlib", ("bench", "gemm", "--plot", "chart.png"))],
+)
+def test_a_missing_extra_gives_one_line(run, monkeypatch, package, arguments):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert_one_line(run(*arguments), f"pip install {package}")
+
+
+def test_a_folder_that_is_no_model_gives_one_line(run, tmp_path):
+    assert_one_line(run("demo", tmp_path), f"cannot load '{tmp_path}'")
+
+
+def test_no_network_gives_one_line(tmp_path):
+    with socket.socket() as closed:  # bound but not listening, so it refuses every connection
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        outcome = python(
+            "-m",
+            "fp8kit",
+            "demo",
+            HF_ENDPOINT=endpoint,
+            HF_HUB_CACHE=str(tmp_path),
+            NO_PROXY="127.0.0.1",
+        )
+    assert_one_line(outcome, "check the name and the network")
+
+
+@pytest.mark.download
+def test_the_demo_shrinks_a_real_model_and_keeps_its_quality(run):
+    code, out, _ = run("demo", "--json", "--new-tokens", 8)
+    report = json.loads(out)
+    before, after = report["before"], report["after"]
+    assert code == 0
+    assert after["bytes"] < 0.62 * before["bytes"]
+    assert before["perplexity"] != after["perplexity"]
+    assert after["perplexity"] < 1.05 * before["perplexity"]
+    assert "Paris" in before["answer"]
+    assert "Paris" in after["answer"]
+    assert sum(each["calls"] for each in report["ran_on"]) >= report["layers"] == 210

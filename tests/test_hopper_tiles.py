@@ -1,0 +1,57 @@
+"""Every tile that a Hopper plan can name, on ragged shapes. `make memcheck` runs this file too."""
+
+import pytest
+import torch
+from support import E4M3, E5M2, NAN, assert_product, random_operand
+
+import fp8kit
+import fp8kit.ops.gemm
+from fp8kit.plans.hopper import CANDIDATES
+
+pytestmark = pytest.mark.hopper
+BLOCKS = {"epilogue": ("row", "row"), "step": ((1, 128), (128, 128))}
+
+
+@pytest.fixture(
+    params=[(scaling, each) for scaling, candidates in CANDIDATES.items() for each in candidates],
+    ids=lambda param: f"{param[0]}-{param[1].kernel}-{param[1].tile.m}x{param[1].tile.n}",
+)
+def check(request, monkeypatch):
+    scaling, candidate = request.param
+
+    def check(shape, splits=1, out_dtype=torch.bfloat16, formats=(E4M3, E4M3), **options):
+        plan = fp8kit.Plan("hopper", True, "", candidate.kernel, candidate.tile, splits, scaling)
+        monkeypatch.setattr(fp8kit.ops.gemm, "plan_gemm", lambda *_: plan)
+        m, n, k = shape
+        a, b = (
+            random_operand((rows, k), block, dtype, "cuda")
+            for rows, block, dtype in zip((m, n), BLOCKS[scaling], formats, strict=True)
+        )
+        bias = torch.randn(n, device="cuda")
+        outs = [torch.full((m, n), NAN, device="cuda", dtype=out_dtype) for _ in range(2)]
+        for out in outs:
+            fp8kit.gemm(a, b, bias=bias, out_dtype=out_dtype, out=out, **options)
+        assert_product(outs[0], a, b, bias, 2e-3 if options else 6e-4)
+        assert torch.equal(*outs)
+
+    return check
+
+
+def test_ragged_edges_with_aligned_output_rows(check):
+    for shape in [(1, 8, 400), (67, 200, 144), (333, 136, 1424), (2053, 2056, 400)]:
+        check(shape)
+
+
+def test_ragged_edges_with_unaligned_output_rows(check):
+    for shape in [(1, 3, 400), (67, 201, 144), (2053, 2057, 1424)]:
+        check(shape, out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("splits", [2, 11])
+def test_uneven_splits(check, splits):
+    for shape in [(1, 3, 1424), (333, 777, 1424)]:
+        check(shape, splits, torch.float16)
+
+
+def test_fast_accumulation_of_mixed_formats(check):
+    check((333, 136, 400), formats=(E5M2, E4M3), fast_accum=True)

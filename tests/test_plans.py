@@ -1,0 +1,129 @@
+import random
+import threading
+
+import pytest
+import torch
+from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
+
+import fp8kit
+from fp8kit import QTensor, explain
+
+
+def operand(rows, k, block="row", dtype=E4M3):
+    data = torch.empty(rows, k, dtype=dtype, device="meta")
+    return QTensor(data, torch.empty((), device="meta"), block)
+
+
+def plan(m, n, k, target, blocks=("row", "row"), dtype=E4M3):
+    return explain(operand(m, k, blocks[0], dtype), operand(n, k, blocks[1], dtype), target=target)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "backend", "fp8_units"),
+    [
+        ("gfx942", E4M3FNUZ, "portable", True),
+        ("gfx942:sramecc+:xnack-", E4M3FNUZ, "portable", True),
+        ("gfx950", E4M3, "portable", True),
+        ("gfx1201", E4M3, "portable", True),
+        ("gfx90a", E4M3, "portable", False),
+        ("gfx1100", E4M3, "portable", False),
+        ("sm80", E4M3, "portable", False),
+        ("sm89", E4M3, "portable", True),
+        ("sm90", E4M3, "hopper", True),
+        ("sm_90a", E4M3, "hopper", True),
+        ("sm120", E4M3, "portable", True),
+        ("gfx9999", E4M3, "portable", False),
+        ("cpu", E4M3, "reference", False),
+        (torch.device("cpu"), E4M3, "reference", False),
+    ],
+)
+def test_each_target_has_its_format_and_its_path(target, dtype, backend, fp8_units):
+    assert fp8kit.fp8_dtype(target) == dtype
+    assert fp8kit.fp8_dtype(target, "e5m2") == (E5M2 if dtype == E4M3 else E5M2FNUZ)
+    chosen = plan(64, 256, 256, target, dtype=dtype)
+    assert (chosen.backend, chosen.fp8_units) == (backend, fp8_units)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "fp8_units", "reason"),
+    [
+        (lambda: plan(8, 256, 100, "sm90"), True, "no multiple of 16"),
+        (lambda: plan(8, 256, 256, "sm90", ((1, 32), "row")), True, "no multiple of 128"),
+        (lambda: plan(8, 256, 256, "sm90", ("row", (1, 128))), True, "no multiple of 128 rows"),
+        (lambda: plan(8, 256, 256, "sm90", ("column", "row")), False, "float32"),
+        (lambda: plan(8, 256, 256, "sm90", dtype=E4M3FNUZ), False, "do not read e4m3fnuz"),
+        (lambda: plan(8, 256, 256, "gfx942"), False, "do not read e4m3fn"),
+        (lambda: plan(8, 256, 256, "gfx9999"), False, "gfx9999 has no FP8 units"),
+    ],
+)
+def test_a_slower_path_says_why(chosen, fp8_units, reason):
+    assert (chosen().backend, chosen().fp8_units) == ("portable", fp8_units)
+    assert reason in chosen().reason
+
+
+@pytest.mark.parametrize("blocks", [("row", "row"), ((1, 128), (128, 128))])
+def test_hopper_has_a_kernel_for_few_rows_and_one_for_many(blocks):
+    few, many = plan(1, 1280, 8192, "sm90", blocks), plan(8192, 1280, 8192, "sm90", blocks)
+    assert (few.kernel, many.kernel, many.splits) == ("skinny", "persistent", 1)
+    assert few.splits > 1
+
+
+def test_every_part_of_a_split_has_work_and_the_parts_stay_small():
+    generator = random.Random(0)
+    for _ in range(500):
+        m, n, k = (int(2 ** generator.uniform(0, 16)) for _ in range(3))
+        chosen = plan(m, n, k * 16, "sm90")
+        assert 1 <= chosen.splits <= -(-k * 16 // 128)
+        assert chosen.splits == 1 or 4 * chosen.splits * m * n <= 64 << 20
+
+
+def test_use_backend_nests_and_restores():
+    def backend():
+        return plan(8, 256, 256, "sm90").backend
+
+    with fp8kit.use_backend("portable"):
+        with pytest.raises(KeyError), fp8kit.use_backend("reference"):
+            raise KeyError(backend())
+        assert backend() == "portable"
+    assert backend() == "hopper"
+
+
+def test_fp8_units_can_be_switched_off():
+    with fp8kit.use_backend("hopper", fp8_units=False):
+        chosen = plan(8, 256, 256, "sm90")
+    assert (chosen.backend, chosen.fp8_units) == ("portable", False)
+
+
+def test_one_threads_choice_does_not_reach_another():
+    entered, leave = threading.Event(), threading.Event()
+
+    def hold():
+        with fp8kit.use_backend("reference"):
+            entered.set()
+            leave.wait(60)
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    entered.wait(60)
+    backend = plan(8, 256, 256, "sm90").backend
+    leave.set()
+    thread.join()
+    assert backend == "hopper"
+
+
+def test_the_environment_chooses_for_the_process(monkeypatch):
+    monkeypatch.setenv("FP8KIT_BACKEND", "portable")
+    assert plan(8, 256, 256, "sm90").backend == "portable"
+    with fp8kit.use_backend("hopper"):
+        assert plan(8, 256, 256, "sm90").backend == "hopper"
+    monkeypatch.setenv("FP8KIT_BACKEND", "fastest")
+    with pytest.raises(ValueError, match=r"FP8KIT_BACKEND must be one of .*got 'fastest'"):
+        fp8kit.quantize(torch.ones(2, 2))
+
+
+def test_a_forced_backend_that_cannot_serve_raises():
+    with (
+        fp8kit.use_backend("hopper"),
+        pytest.raises(ValueError, match="needs an sm90 GPU; got cpu"),
+    ):
+        fp8kit.quantize(torch.ones(2, 2))

@@ -1,0 +1,115 @@
+import pytest
+import torch
+import transformers
+from support import (
+    E4M3,
+    FORMATS,
+    RECIPES,
+    assert_same,
+    codes_of,
+    from_codes,
+    name_of,
+    random_operand,
+)
+from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensorMode
+
+import fp8kit
+from fp8kit import QTensor
+from fp8kit.verify import oracle
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def test_operators_give_the_same_bits_compiled(default_device):
+    def chain(x, weight, bias, out):
+        quantized = fp8kit.quantize(x, block=(1, 128), pow2=True)
+        static = fp8kit.quantize(x, block="outer", scale=0.25)
+        fp8kit.gemm(static, weight, out=out)
+        return fp8kit.cast(x, E4M3), quantized, fp8kit.gemm(quantized, weight, bias=bias)
+
+    x, bias = torch.randn(2, 9, 272, device=default_device), torch.randn(144, device=default_device)
+    weight = random_operand((144, 272), (128, 128), device=default_device)
+    outs = torch.zeros(2, 2, 9, 144, device=default_device, dtype=torch.bfloat16)
+    codes, quantized, result = torch.compile(chain, fullgraph=True)(x, weight, bias, outs[0])
+    expected_codes, expected_quantized, expected = chain(x, weight, bias, outs[1])
+    assert_same(codes_of(codes), codes_of(expected_codes))
+    assert_same(quantized.dequantize(), expected_quantized.dequantize())
+    assert_same(result, expected)
+    assert_same(outs[0], outs[1])
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=name_of)
+def test_dequantize_is_exact_compiled(default_device, dtype):
+    tensor = QTensor(
+        from_codes(range(256), dtype, default_device),
+        torch.tensor(0.5, device=default_device),
+        "tensor",
+    )
+    result = torch.compile(lambda q: q.dequantize(), fullgraph=True)(tensor)
+    assert_same(result, oracle.code_values(dtype) * 0.5)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_layer_compiles_forward_and_backward_for_any_batch(default_device, recipe):
+    layer = fp8kit.nn.Linear.from_float(
+        torch.nn.Linear(272, 144, device=default_device), recipe=recipe
+    )
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for rows in (5, 300):
+        x = torch.randn(2, rows, 272, device=default_device, requires_grad=True)
+        result, expected = compiled(x), layer(x)
+        assert_same(result.detach(), expected.detach())
+        gradients = [
+            torch.autograd.grad(y.square().sum(), (x, layer.bias)) for y in (result, expected)
+        ]
+        for actual, wanted in zip(*gradients, strict=True):
+            assert oracle.relative_error(actual, wanted.double()) < 1e-5
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_new_batch_size_traces_nothing_new(recipe):
+    layer, counter = (
+        fp8kit.nn.Linear.from_float(torch.nn.Linear(272, 144), recipe=recipe),
+        CompileCounter(),
+    )
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    with torch.no_grad():
+        for rows in (5, 16, 33, 300):
+            compiled(torch.randn(2, rows, 272))
+    assert counter.frame_count == 1
+
+
+def test_a_model_that_reads_its_weights_compiles_whole():
+    config = transformers.T5Config(d_model=64, d_ff=128, dropout_rate=0)
+    block = fp8kit.quantize_model(transformers.models.t5.modeling_t5.T5DenseActDense(config))
+    x = torch.randn(3, 64)
+    assert_same(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))
+
+
+def test_a_converted_model_exports():
+    model, x = (
+        fp8kit.quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 16))),
+        torch.randn(3, 32),
+    )
+    with torch.no_grad():
+        assert_same(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_fake_tensors_give_shapes():
+    with FakeTensorMode():
+        result = fp8kit.linear(torch.empty(2, 5, 256), fp8kit.quantize(torch.empty(16, 256)))
+    assert result.shape == (2, 5, 16)
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_replays_with_new_inputs():
+    model = fp8kit.quantize_model(torch.nn.Sequential(torch.nn.Linear(8192, 256, device="cuda")))
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(4):
+            x = torch.randn(3, 8192, device="cuda")
+            assert_same(compiled(x), model(x))
