@@ -119,7 +119,7 @@ def main(target, workload):
         while compiled:
             kernel = compiled.pop()
             if kernel.hash not in report:
-                matrix = re.findall(r"\b(?:v_mfma|v_wmma|\w*MMA\b)[\w.]*", assembly(kernel))
+                matrix = re.findall(r"\b(?:v_mfma|v_wmma|\w+MMA\b)[\w.]*", assembly(kernel))
                 report[kernel.hash] = {
                     "case": case,
                     "name": kernel.name,

@@ -18,7 +18,9 @@ ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")
 ON_REFERENCE_GPU = pytest.param(
     ("reference", True, "cuda"), id="reference-gpu", marks=pytest.mark.gpu
 )
-ON_PORTABLE = pytest.param(("portable", True, KERNEL_DEVICE), id="portable")
+ON_PORTABLE = pytest.param(
+    ("portable", True, KERNEL_DEVICE), id="portable", marks=[pytest.mark.gpu] * HAS_GPU
+)
 ON_DECODED = pytest.param(("portable", False, "cuda"), id="decoded", marks=pytest.mark.gpu)
 ON_HOPPER = pytest.param(("hopper", True, "cuda"), id="hopper", marks=pytest.mark.hopper)
 

@@ -89,6 +89,7 @@ def test_one_format_casts_to_another_by_value(device, dtype):
     "view",
     [lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[:, 1], lambda x: x[2, 3], lambda x: x[:0]],
 )
+@pytest.mark.ragged
 def test_views_keep_their_shape_and_values(device, view):
     x = view(torch.randn(5, 7, device=device))
     assert_same(codes_of(fp8kit.cast(x, E4M3)), expected_codes(x.cpu(), E4M3))

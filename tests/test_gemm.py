@@ -75,6 +75,7 @@ def test_every_code_keeps_its_value(device, dtype):
     ids=name_of,
 )  # fmt: skip
 @row_and_block_scales
+@pytest.mark.ragged
 def test_shapes_from_empty_to_odd(device, shape, blocks):
     a, b = operands(*shape, device, blocks)
     bias = torch.randn(shape[1], device=device)
@@ -86,6 +87,7 @@ def test_k_of_zero_gives_zeros(device):
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=name_of)
+@pytest.mark.ragged
 def test_leading_dimensions_are_a_batch(device, block):
     a = random_operand((2, 3, 7, 144), block, device=device)
     b = random_operand((16, 144), device=device)
@@ -152,6 +154,7 @@ def test_nothing_beyond_the_operands_is_read(device, m, k, padding):
 
 @row_and_block_scales
 @few_and_many_rows
+@pytest.mark.ragged
 def test_scales_bias_and_out_may_be_strided(device, blocks, m):
     a, b = (
         QTensor(
@@ -194,6 +197,7 @@ def test_the_bias_may_be_a_row_of_out(device):
 
 @pytest.mark.parametrize("block", ["row", "column", (128, 128)], ids=name_of)
 @pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ], ids=name_of)
+@pytest.mark.ragged
 def test_transposed_operands(device, block, dtype):
     a = random_operand((272, 48), block, dtype, device).mT
     b = random_operand((272, 144), block, dtype, device).mT

@@ -1,4 +1,4 @@
-"""Every tile that a Hopper plan can name, on ragged shapes. `make memcheck` runs this file too."""
+"""Every tile that a Hopper plan can name, on ragged shapes."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ import fp8kit
 import fp8kit.ops.gemm
 from fp8kit.plans.hopper import CANDIDATES
 
-pytestmark = pytest.mark.hopper
+pytestmark = [pytest.mark.hopper, pytest.mark.ragged]
 BLOCKS = {"epilogue": ("row", "row"), "step": ((1, 128), (128, 128))}
 
 

@@ -47,11 +47,13 @@ def sample_shape(block):
 
 @each_block
 @pytest.mark.parametrize("pow2", [False, True])
+@pytest.mark.ragged
 def test_codes_and_scales_are_exact_for_every_block(device, block, pow2):
     assert_quantizes(uneven(sample_shape(block), device), E4M3, block, pow2)
 
 
 @each_block
+@pytest.mark.ragged
 def test_given_scales_of_any_strides_are_used(device, block):
     x = uneven(sample_shape(block), device)
     scale = (torch.rand((*block_slices(x.shape, block)[0], 2), device=device) + 0.01)[..., 1]
@@ -98,6 +100,7 @@ def test_the_quotient_is_correctly_rounded_under_scales_of_every_size(device, dt
     ],
     ids=name_of,
 )
+@pytest.mark.ragged
 def test_odd_shapes_and_blocks(device, shape, block):
     assert_quantizes(uneven(shape, device, torch.bfloat16), E4M3, block)
 

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
@@ -53,8 +54,11 @@ def _heads(model: Module) -> set[Module]:
 def _skip_rule(skip: Skip, names: list[str]) -> Callable[[str, Module], bool]:
     if callable(skip) and not isinstance(skip, (type, Module)):
         return skip
-    patterns = [] if skip is None else [skip] if not isinstance(skip, Iterable) else skip
-    patterns = [skip] if isinstance(skip, str) else list(patterns)
+    patterns: list[Any] = []
+    if skip is not None:
+        patterns = (
+            list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+        )
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(

@@ -69,7 +69,7 @@ class ReadOnlyWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         _refuse_if_written(func, args, kwargs)
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if func in (_aten.detach.default, _aten.alias.default):
             return _view_of(first, first, first.read, first.project)
         plain_args, plain_kwargs = pytree.tree_map(_values, (args, kwargs))
@@ -83,7 +83,7 @@ class ReadOnlyWeight(Tensor):
 
         return pytree.tree_map_only(Tensor, guard, result)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({self.read()})"
 
 

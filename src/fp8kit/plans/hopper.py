@@ -78,7 +78,7 @@ def plan_hopper(product: Product, architecture: Architecture) -> Plan:
     scaling: Scaling = "step" if product.block_depths else "epilogue"
     candidate, splits = min(
         _options(product, scaling, architecture.processors),
-        key=lambda option: _estimate_us(product, *option, architecture.processors),
+        key=lambda option: _estimate_us(product, architecture.processors, *option),
     )
     reason = "aligned OCP operands on sm90's FP8 units, in the tile with the lowest estimated time"
     return Plan("hopper", True, reason, candidate.kernel, candidate.tile, splits, scaling)
@@ -105,7 +105,7 @@ def _tile_count(product: Product, tile: Tile) -> int:
     return ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
 
 
-def _estimate_us(product: Product, candidate: Candidate, splits: int, processors: int) -> float:
+def _estimate_us(product: Product, processors: int, candidate: Candidate, splits: int) -> float:
     m, n, k, tile = product.m, product.n, product.k, candidate.tile
     waves = ceil_div(_tile_count(product, tile) * splits, processors)
     multiplying = waves * ceil_div(ceil_div(k, STEP), splits) * candidate.step_us

@@ -163,7 +163,7 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
     STEPS: gl.constexpr = len(scratch)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, total.type.layout)
     stages, scales, pending = (), (), ()
-    for i in gl.static_range(STEPS):
+    for _ in gl.static_range(STEPS):
         mbarrier.wait(ring.filled.index(stage), phase)
         if CONFIG.scale_steps:
             a_scale = _scale_slot(ring, stage, WHO, CONFIG).load(BY_ROW)
