@@ -14,7 +14,7 @@ demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
 test: $(VENV)/.fp8kit-dev
-	$(BIN)/python -m pytest -q -n $(JOBS)
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
 lint: $(VENV)/.fp8kit-dev
 	$(BIN)/ruff check .

@@ -82,6 +82,13 @@ def test_shapes_from_empty_to_odd(device, shape, blocks):
     assert_product(product(a, b, bias=bias), a, b, bias)
 
 
+def test_the_bound_holds_on_a_single_output_whose_terms_cancel(device):
+    a, b = operands(1, 64, 1024, device)
+    smallest = int((oracle.product(a, b) / b.scale.T).abs().argmin())
+    b = QTensor(b.data[smallest : smallest + 1], b.scale[smallest : smallest + 1], "row")
+    assert_product(product(a, b), a, b)
+
+
 def test_k_of_zero_gives_zeros(device):
     assert_same(product(*operands(3, 5, 0, device)), torch.zeros(3, 5))
 
@@ -115,11 +122,12 @@ def test_sums_of_positive_data_do_not_drift(device):
     assert_product(product(a, b), a, b, tolerance=1e-3)
 
 
-def test_small_terms_survive_a_large_one(device):
-    a = exact_operand([[256] + [1] * 4096 + [0] * 15], device)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_small_terms_survive_a_large_one(device, rows):
+    a = exact_operand([[256] + [1] * 4096 + [0] * 15] * rows, device)
     # Hopper's FP8 units may drop what shares its run of 128 with the large term, but no more.
     allowed_loss = 127 if fp8kit.explain(a, a).fp8_units else 0
-    assert 69632 - allowed_loss <= product(a, a).item() <= 69632
+    assert 69632 - allowed_loss <= product(a, a)[-1, -1].item() <= 69632
 
 
 @few_and_many_rows

@@ -38,18 +38,19 @@ def check(request, monkeypatch):
 
 
 def test_ragged_edges_with_aligned_output_rows(check):
-    for shape in [(1, 8, 400), (67, 200, 144), (333, 136, 1424), (2053, 2056, 400)]:
+    for shape in [(1, 72, 400), (67, 200, 144), (333, 136, 1424), (2053, 2056, 400)]:
         check(shape)
 
 
-def test_ragged_edges_with_unaligned_output_rows(check):
-    for shape in [(1, 3, 400), (67, 201, 144), (2053, 2057, 1424)]:
-        check(shape, out_dtype=torch.float32)
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_ragged_edges_with_unaligned_output_rows(check, out_dtype):
+    for shape in [(1, 67, 400), (67, 201, 144), (2053, 2057, 1424)]:
+        check(shape, out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize("splits", [2, 11])
 def test_uneven_splits(check, splits):
-    for shape in [(1, 3, 1424), (333, 777, 1424)]:
+    for shape in [(1, 67, 1424), (333, 777, 1424)]:
         check(shape, splits, torch.float16)
 
 

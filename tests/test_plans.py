@@ -52,6 +52,7 @@ def test_each_target_has_its_format_and_its_path(target, dtype, backend, fp8_uni
         (lambda: plan(8, 256, 256, "sm90", ("row", (1, 128))), True, "no multiple of 128 rows"),
         (lambda: plan(8, 256, 256, "sm90", ("column", "row")), False, "float32"),
         (lambda: plan(8, 256, 256, "sm90", dtype=E4M3FNUZ), False, "do not read e4m3fnuz"),
+        (lambda: plan(1, 15, 256, "sm90"), False, "fewer than 16 outputs"),
         (lambda: plan(8, 256, 256, "gfx942"), False, "do not read e4m3fn"),
         (lambda: plan(8, 256, 256, "gfx9999"), False, "gfx9999 has no FP8 units"),
     ],
@@ -66,6 +67,12 @@ def test_hopper_has_a_kernel_for_few_rows_and_one_for_many(blocks):
     few, many = plan(1, 1280, 8192, "sm90", blocks), plan(8192, 1280, 8192, "sm90", blocks)
     assert (few.kernel, many.kernel, many.splits) == ("skinny", "persistent", 1)
     assert few.splits > 1
+
+
+@pytest.mark.parametrize("blocks", [("row", "row"), ((1, 128), (128, 128))])
+def test_large_products_get_wide_tiles(blocks):
+    for m in range(2048, 16384, 256):
+        assert plan(m, 1280, 8192, "sm90", blocks).tile.n == 128
 
 
 def test_every_part_of_a_split_has_work_and_the_parts_stay_small():

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from fp8kit.formats import FORMATS, LARGEST_SCALE, SMALLEST_SCALE, Format
+from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE, Format
 
 _MANTISSA_MASK = 0x7FFFFF
 
@@ -28,19 +28,17 @@ def encode(x: Tensor, fmt: Format, *, saturate: bool = True) -> Tensor:
 
 def decode(data: Tensor) -> Tensor:
     """The float32 value of each code."""
-    if not torch.compiler.is_compiling():
-        return data.float()
-    # Inductor hands FP8 types to Triton, which refuses those that the card lacks.
-    fmt = FORMATS[data.dtype]
-    codes = data.view(torch.uint8).int()
-    magnitude = codes & 0x7F
-    normal = (magnitude << (23 - fmt.mantissa_bits)) + ((127 - fmt.bias) << 23)
-    subnormal = magnitude * 2.0 ** (1 - fmt.bias - fmt.mantissa_bits)
-    values = torch.where(magnitude >> fmt.mantissa_bits == 0, subnormal, normal.view(torch.float32))
-    values = values.masked_fill(codes == 0x80 if fmt.fnuz else magnitude > fmt.max_code, math.nan)
-    if fmt.has_infinity:
-        values = values.masked_fill(magnitude == fmt.max_code + 1, math.inf)
-    return torch.where(codes > 0x7F, -values, values)
+    values: Tensor = (_traced_decode if torch.compiler.is_compiling() else _decode)(data.detach())
+    return values
+
+
+def _decode(data: Tensor) -> Tensor:
+    return data.to(torch.float32, memory_format=torch.contiguous_format)
+
+
+# Opaque, because Inductor would hand the format to Triton, which refuses those that a card lacks.
+_traced_decode = torch.library.custom_op("fp8kit::decode", _decode, mutates_args=())
+_traced_decode.register_fake(_decode)
 
 
 def finite_magnitudes(x: Tensor) -> Tensor:

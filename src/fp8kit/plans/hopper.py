@@ -31,31 +31,31 @@ def _persistent(rows: int, cols: int, stages: int, step_us: float) -> Candidate:
 # 64x64 leave half an SM's shared memory free, so that the next kernel can start beside them.
 CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
     "epilogue": (
-        _skinny(16, 8, 0.172),
-        _skinny(32, 8, 0.173),
-        _skinny(64, 6, 0.200),
-        _persistent(64, 64, 6, 0.178),
-        _persistent(128, 64, 8, 0.211),
-        _persistent(192, 64, 6, 0.307),
-        _persistent(128, 128, 6, 0.375),
-        _persistent(192, 128, 4, 0.537),
+        _skinny(16, 8, 0.183),
+        _skinny(32, 8, 0.197),
+        _skinny(64, 6, 0.203),
+        _persistent(64, 64, 6, 0.165),
+        _persistent(128, 64, 8, 0.181),
+        _persistent(192, 64, 6, 0.250),
+        _persistent(128, 128, 6, 0.325),
+        _persistent(192, 128, 4, 0.509),
     ),
     "step": (
-        _skinny(16, 8, 0.214),
-        _skinny(32, 8, 0.247),
-        _persistent(64, 64, 6, 0.206),
-        _persistent(128, 64, 8, 0.280),
-        _persistent(192, 64, 6, 0.412),
-        _persistent(128, 128, 5, 0.420),
-        _persistent(192, 128, 4, 0.580),
+        _skinny(16, 8, 0.227),
+        _skinny(32, 8, 0.274),
+        _persistent(64, 64, 6, 0.200),
+        _persistent(128, 64, 8, 0.267),
+        _persistent(192, 64, 6, 0.387),
+        _persistent(128, 128, 5, 0.395),
+        _persistent(192, 128, 4, 0.561),
     ),
 }
-_START_US = {"skinny": 1.55, "persistent": 2.0}
-_MEMORY_BYTES_PER_US = 2.8e6
-_OUTPUTS_PER_US = 15.6e3  # that one SM scales and stores
-_SUM_START_US, _PART_BYTES_PER_US = 1.04, 2.3e6
+_START_US = {"skinny": 1.53, "persistent": 2.14}
+_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.75e6, 12.4e6
+_OUTPUTS_PER_US = 18.5e3  # that one SM scales and stores
+_SUM_START_US, _PART_BYTES_PER_US = 1.02, 2.14e6
 
-_MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 16, 4
+_MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
 _MOST_SKINNY_ROWS = 320
 
 
@@ -109,9 +109,10 @@ def _estimate_us(product: Product, processors: int, candidate: Candidate, splits
     m, n, k, tile = product.m, product.n, product.k, candidate.tile
     waves = ceil_div(_tile_count(product, tile) * splits, processors)
     multiplying = waves * ceil_div(ceil_div(k, STEP), splits) * candidate.step_us
+    fetching = _tile_count(product, tile) * (tile.m + tile.n) * k / _L2_BYTES_PER_US
     reading = (m + n) * k / _MEMORY_BYTES_PER_US
-    # The two overlap, but not perfectly: a little more than the larger.
-    main_loop: float = (multiplying**3 + reading**3) ** (1 / 3)
+    # The three overlap, but not perfectly: a little more than the largest.
+    main_loop: float = (multiplying**4 + fetching**4 + reading**4) ** (1 / 4)
     storing = waves * tile.m * tile.n / _OUTPUTS_PER_US
     summing = _SUM_START_US + 4 * splits * m * n / _PART_BYTES_PER_US if splits > 1 else 0
     return _START_US[candidate.kernel] + main_loop + storing + summing

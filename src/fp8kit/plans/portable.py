@@ -11,6 +11,9 @@ from fp8kit.plans.plan import Plan, Product, Scaling, Tile
 
 # Deepest first. Sums leave the FP8 units every 128 of K, and their instructions are 32 deep.
 _STEP_DEPTHS = (128, 64, 32)
+# A short accumulator errs in proportion to the terms. In a result of very few elements the terms
+# may happen to cancel in all of them, which leaves the error large beside the result.
+_FEWEST_OUTPUTS = 16
 _FLOAT32_TILE = Tile(64, 64, 32, warps=8, stages=2)
 
 
@@ -52,6 +55,8 @@ def fp8_units_obstacle(
     for side in (product.a, product.b):
         if FORMATS[side.dtype].fnuz != architecture.fnuz:
             return f"the FP8 units of {architecture.name} do not read {dtype_name(side.dtype)}"
+    if architecture.short_accumulator and 0 < product.m * product.n < _FEWEST_OUTPUTS:
+        return f"the FP8 units could miss the error bound on fewer than {_FEWEST_OUTPUTS} outputs"
     return None
 
 

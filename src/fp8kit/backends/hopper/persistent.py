@@ -58,6 +58,17 @@ def _store_by_tma(out, buffer, result, row, col):
 
 
 @gluon.jit
+def _store_by_threads(out, result, row, col, M, N):
+    if out.ptr.dtype.element_ty != gl.float32:
+        # As they come from the tensor cores, a warp's 16-bit results are scattered over 8 rows.
+        ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+        result = gl.convert_layout(result.to(out.ptr.dtype.element_ty), ALONG_ROWS)
+    rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, result.type.layout))
+    cols = col + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
+    store_tile(out, result, rows[:, None], cols[None, :], M, N)
+
+
+@gluon.jit
 def _consume(
     a_scales, b_scales, bias, out, staging, ring, sizes, WHO: gl.constexpr, CONFIG: gl.constexpr
 ):
@@ -72,11 +83,10 @@ def _consume(
     for work in range(gl.program_id(0), work_count(sizes, CONFIG), gl.num_programs(0)):
         row, col, split, first_k, last_k = locate_work(work, sizes, CONFIG)
         row += WHO * SLAB
-        rows = row + gl.arange(0, SLAB, BY_ROW)
         # Fetched before the products to hide their latency, one to a thread to spare registers.
         thread_cols = col + gl.arange(0, CONFIG.tile_n, BY_THREAD)
         if not CONFIG.scale_steps:
-            row_scales = gl.load(scale_pointers(a_scales, rows, M))
+            row_scales = gl.load(scale_pointers(a_scales, row + gl.arange(0, SLAB, BY_ROW), M))
             col_scales = gl.load(scale_pointers(b_scales, thread_cols, N))
         if bias is not None:
             biases = load_bias(bias, thread_cols, N)
@@ -90,8 +100,7 @@ def _consume(
         if len(staging):
             _store_by_tma(out, staging[0].index(WHO), result, row, col)
         else:
-            cols = col + gl.arange(0, CONFIG.tile_n, BY_COL)
-            store_tile(part_of(out, split, M), result, rows[:, None], cols[None, :], M, N)
+            _store_by_threads(part_of(out, split, M), result, row, col, M, N)
     if WHO == 0:
         wait_for_turn(WHO, CONFIG)  # takes the last turn, so that no barrier is left half met
     if len(staging):

@@ -1,0 +1,15 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    monkeypatch.chdir(tmp_path)
+    for example in examples:
+        exec(example, {})
