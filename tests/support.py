@@ -5,6 +5,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 from fp8kit import QTensor
@@ -18,6 +19,8 @@ BLOCKS = ["tensor", "row", "column", "outer", (1, 128), (128, 128), (1, 32), (3,
 RECIPES = ["rowwise", "tensorwise", "blockwise", "weight_only"]
 NAN, INF = math.nan, math.inf
 PRODUCT_TOLERANCE = 6e-4
+ROW, BLOCKWISE = ("row", "row"), ((1, 128), (128, 128))
+row_and_block_scales = pytest.mark.parametrize("blocks", [ROW, BLOCKWISE], ids=["row", "block"])
 
 
 def name_of(value):

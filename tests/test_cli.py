@@ -106,6 +106,7 @@ def test_bench_quantize(run):
         (("bench", "gemm", "--shape", "0x64x64"), "positive integers"),
         (("bench", "gemm", "--plot", "chart.doc"), "--plot must end in an image type"),
         (("bench", "gemm", "--plot", "no/folder/chart.png"), "folder that exists"),
+        (("bench", "quantize", "--shape", "100000000x100000000"), "out of memory"),
         (("demo", "--recipe", "fast"), "recipe must be"),
         (("demo", "--text", "no-such-file"), "no-such-file"),
     ],
@@ -140,6 +141,13 @@ def test_no_network_gives_one_line(tmp_path):
             NO_PROXY="127.0.0.1",
         )
     assert_one_line(outcome, "check the name and the network")
+
+
+@pytest.mark.download
+def test_a_prompt_that_is_too_long_gives_one_line(run, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("A short text.")
+    assert_one_line(run("demo", "--text", text, "--prompt", "word " * 9000), "must fit the model's")
 
 
 @pytest.mark.download

@@ -28,6 +28,12 @@ def saved_and_loaded(layer):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+def adopted(tensor):
+    other = torch.zeros(1)
+    other.data = tensor
+    return other
+
+
 def snapshot(layer):
     state = layer.state_dict().items()
     return {
@@ -109,6 +115,9 @@ def test_it_moves_to_a_gpu_and_back_unchanged():
         lambda w: torch.tensor(w.detach().cpu().numpy()),
         lambda w: torch.empty(16, 32).copy_(w),
         copy.deepcopy,
+        torch.from_dlpack,
+        lambda w: adopted(w.data),
+        lambda w: adopted(w.T).T,
     ],
 )
 def test_weight_reads_as_the_dequantized_values(mode, read):
@@ -160,6 +169,13 @@ def test_loading_converts_the_encoding_once_and_in_place():
         assert_same(target.weight_scale, 2 * source.weight_scale)
         assert_same(target(x), source(x))
     assert state["weight_data"].dtype == E4M3
+
+
+def test_loading_into_a_layer_leaves_the_qtensor_that_it_was_made_from():
+    qweight = random_operand((16, 32))
+    before = oracle.values(qweight)
+    Linear(qweight).load_state_dict(static_layer().state_dict())
+    assert_same(oracle.values(qweight), before)
 
 
 def test_a_static_input_scale_is_loaded_into_a_dynamic_layer():

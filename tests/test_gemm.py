@@ -2,12 +2,14 @@ import pytest
 import torch
 from support import (
     BLOCKS,
+    BLOCKWISE,
     E4M3,
     E4M3FNUZ,
     E5M2,
     FORMATS,
     INF,
     NAN,
+    ROW,
     assert_product,
     assert_same,
     exact_operand,
@@ -15,14 +17,13 @@ from support import (
     inside_nans,
     name_of,
     random_operand,
+    row_and_block_scales,
 )
 
 import fp8kit
 from fp8kit import QTensor
 from fp8kit.verify import oracle
 
-ROW, BLOCKWISE = ("row", "row"), ((1, 128), (128, 128))
-row_and_block_scales = pytest.mark.parametrize("blocks", [ROW, BLOCKWISE], ids=["row", "block"])
 few_and_many_rows = pytest.mark.parametrize("m", [5, 300])
 
 

@@ -5,11 +5,13 @@ import torch
 from support import (
     E4M3,
     RECIPES,
+    ROW,
     assert_product,
     assert_same,
     codes_of,
     exact_operand,
     random_operand,
+    row_and_block_scales,
 )
 
 import fp8kit
@@ -17,8 +19,6 @@ from fp8kit import QTensor
 from fp8kit.verify import oracle
 
 pytestmark = pytest.mark.gpu
-ROW, BLOCKWISE = ("row", "row"), ((1, 128), (128, 128))
-row_and_block_scales = pytest.mark.parametrize("blocks", [ROW, BLOCKWISE], ids=["row", "block"])
 
 
 @pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable"], autouse=True)
@@ -99,7 +99,7 @@ def test_a_graph_survives_larger_calls_and_sees_new_inputs():
     graph.replay()
     assert_same(result, torch.full((1, 16), 4096))
     fp8kit.gemm(*operands(512, 1280, 8192))
-    for value in (2, 0.5):  # a smaller one too: a maximum left from before must not count
+    for value in (2, 2**-20):  # a smaller one too: a maximum left from before must not count
         x.fill_(value)
         for _ in range(100):
             result.zero_()

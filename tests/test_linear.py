@@ -13,6 +13,7 @@ from support import (
     name_of,
     random_operand,
 )
+from torch.autograd import forward_ad
 
 import fp8kit
 from fp8kit import QTensor, Recipe
@@ -106,6 +107,13 @@ def test_autocast_sets_the_output_type(default_device):
         result = fp8kit.linear(x, weight)
     assert result.dtype == torch.bfloat16
     assert_same(result, fp8kit.linear(x, weight, out_dtype=torch.bfloat16))
+
+
+def test_forward_mode_gradients_are_refused_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(TypeError, match="no forward-mode gradient"):
+        fp8kit.linear(
+            forward_ad.make_dual(torch.ones(2, 8), torch.ones(2, 8)), random_operand((4, 8))
+        )
 
 
 def test_unaligned_sizes_work_forward_and_backward(device):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -166,6 +167,10 @@ def test_the_result_does_not_follow_later_changes_to_a_given_scale(device):
     result = quantized([[3, 4], [5, 6]], device, scale=scale)
     scale.mul_(2)
     assert result.dequantize().tolist() == [[3, 4], [5, 6]]
+
+
+def test_a_numpy_number_is_a_scale():
+    assert quantized([[3]], "cpu", scale=np.float32(0.5)).scale.item() == 0.5
 
 
 def test_amax_limit_saturates_outliers(device):

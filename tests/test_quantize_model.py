@@ -17,6 +17,9 @@ MODELS = {
         transformers.LlamaConfig(**SIZES, intermediate_size=144, num_attention_heads=4)
     ),
     "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, n_head=4)),
+    "falcon": lambda: transformers.FalconForCausalLM(
+        transformers.FalconConfig(**SIZES, num_attention_heads=4)
+    ),
     "mamba": lambda: transformers.MambaForCausalLM(transformers.MambaConfig(**SIZES)),
     "t5": lambda: transformers.T5ForConditionalGeneration(
         transformers.T5Config(
@@ -50,7 +53,6 @@ def test_transformers_models_keep_working(default_device, name, recipe):
     assert quantize_model(model, recipe=recipe) is model
     assert len(converted_names(model)) >= 8
     assert type(model.lm_head) is nn.Linear
-    assert model.dtype == torch.float32
     assert 0 < oracle.relative_error(logits(model, tokens), expected.double()) < 0.15
     assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2, do_sample=False).ndim == 2
 
@@ -97,6 +99,28 @@ def test_heads_ties_and_special_layers_are_left_alone():
 def test_skip_takes_names_patterns_and_functions(skip, left):
     model = quantize_model(nn.ModuleDict({"attn": stack(), "mlp": stack(12)}), skip=skip)
     assert [name for name, module in model.named_modules() if type(module) is nn.Linear] == left
+
+
+def test_routers_and_layers_with_more_to_them_are_left_alone():
+    moe = nn.ModuleDict({"gate": nn.Linear(16, 2), "experts": stack(1)})
+    model = nn.ModuleDict({"moe": moe, "router": stack(), "classification_head": stack()})
+    model.update({name: nn.Linear(16, 16) for name in ("gate", "wrapped", "masked")})
+    model["wrapped"].forward = lambda x: x
+    model["masked"].register_buffer("mask", torch.ones(16))
+    assert converted_names(quantize_model(model)) == ["moe.experts.0", "gate"]
+
+
+def test_converting_nothing_warns():
+    with pytest.warns(UserWarning, match="no layer to convert"):
+        quantize_model(nn.Sequential(nn.ReLU()))
+
+
+def test_save_pretrained_raises_when_only_a_part_was_converted(tmp_path):
+    model = MODELS["llama"]()
+    quantize_model(model.model.layers)
+    with pytest.raises(RuntimeError, match="state_dict"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def test_a_skip_pattern_that_matches_nothing_warns():

@@ -83,7 +83,18 @@ def test_a_new_batch_size_traces_nothing_new(recipe):
     assert counter.frame_count == 1
 
 
-def test_a_model_that_reads_its_weights_compiles_whole():
+def test_the_weights_values_can_be_read_and_the_result_changed_in_place():
+    layer, x = fp8kit.nn.Linear.from_float(torch.nn.Linear(32, 16)), torch.randn(3, 32)
+
+    def both(x):
+        return layer.weight * 1, layer(x).relu_()
+
+    weight, result = torch.compile(both, fullgraph=True, backend="aot_eager")(x)
+    assert_same(weight, oracle.values(layer.qweight))
+    assert_same(result, layer(x).relu())
+
+
+def test_a_model_that_reads_its_weights_type_compiles_whole():
     config = transformers.T5Config(d_model=64, d_ff=128, dropout_rate=0)
     block = fp8kit.quantize_model(transformers.models.t5.modeling_t5.T5DenseActDense(config))
     x = torch.randn(3, 64)

@@ -42,8 +42,12 @@ ARCHITECTURES = {
             processors=132,
         ),
         Architecture("sm100", fp8_units=True, exact_convert=True, processors=148),
+        Architecture("sm103", fp8_units=True, exact_convert=True, processors=148),
         Architecture(
             "sm120", fp8_units=True, exact_convert=True, short_accumulator=True, processors=170
+        ),
+        Architecture(
+            "sm121", fp8_units=True, exact_convert=True, short_accumulator=True, processors=48
         ),
         Architecture("gfx90a", processors=104),
         Architecture("gfx942", fp8_units=True, fnuz=True, processors=304),

@@ -23,5 +23,10 @@ app.add_typer(bench.app, name="bench")
 def main() -> None:
     try:
         app(prog_name="fp8kit")
-    except (ValueError, ImportError, OSError, torch.OutOfMemoryError) as error:
+    except (ValueError, ImportError, OSError) as error:
         fail(str(error))
+    except RuntimeError as error:
+        # On a CPU, running out of memory has no class of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        fail(f"out of memory: {error}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +28,10 @@ def quantize_model(
 ) -> Model:
     """Replace each `torch.nn.Linear` and GPT-2 `Conv1D` with an FP8 layer, in place.
 
-    The output head is left alone unless `convert_head` is set, and so are other layers whose
-    weight is tied or computed, and subclasses with a `forward` of their own. `skip` leaves more:
-    it holds names or patterns such as "layers.0" and "*_proj", or is a function of (name, module).
+    The output head is left alone unless `convert_head` is set, and so are experts' routers, other
+    layers whose weight is tied or computed, and layers with a `forward` or state of their own.
+    `skip` leaves more: it holds names or patterns such as "layers.0" and "*_proj", or is a
+    function of (name, module).
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
@@ -37,6 +39,8 @@ def quantize_model(
     if dtype is not None:
         format_of(dtype)
     layers = select_layers(model, skip, convert_head)
+    if not layers and not any(isinstance(module, Linear) for module in model.modules()):
+        warnings.warn("quantize_model found no layer to convert.", stacklevel=2)
     for layer, names in layers.items():  # all checks first, so that a refusal changes nothing
         check_tensor(f"{names[0] or 'model'}.weight", layer.weight, OUTPUT_DTYPES)
         if transformers_models.is_offloaded(layer):

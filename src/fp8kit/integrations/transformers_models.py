@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
 
 from fp8kit.nn import Linear
+from fp8kit.nn.layer_state import refuse_save_pretrained
 
 
 def is_conv1d(module: Module) -> bool:
     """GPT-2's linear layer, which stores its weight as [K, N]."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return _is_transformers_class(module, "Conv1D")
+
+
+def is_linear_in_disguise(module: Module) -> bool:
+    """Layers with a `forward` of their own that is known to be a plain product."""
+    return is_conv1d(module) or _is_transformers_class(module, "FalconLinear")
 
 
 def output_heads(model: Module) -> list[Module]:
@@ -39,18 +44,15 @@ def guard_converted(model: Module) -> None:
         layers = [module for module in each.modules() if isinstance(module, Linear)]
         if not layers:
             continue
-        each.save_pretrained = _refuse_to_save
+        each.save_pretrained = refuse_save_pretrained  # before it writes any file
         if each.dtype == layers[0].weight_data.dtype:
             # `dtype` is that of the first float parameter, and a module's own come first.
             marker = layers[0].weight_scale.new_empty(0, dtype=layers[0].compute_dtype)
             each.register_parameter("dtype_marker", Parameter(marker, requires_grad=False))
 
 
-def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "transformers would load this model's FP8 layers back as random weights. Save "
-        "model.state_dict(), and load that into a model converted in the same way."
-    )
+def _is_transformers_class(module: Module, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
 
 def _pretrained_models(model: torch.nn.Module) -> list[Any]:

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from fp8kit.checks import FLOAT_DTYPES, OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
 from fp8kit.nn.functional import linear
-from fp8kit.nn.layer_state import adapt_state
+from fp8kit.nn.layer_state import adapt_state, is_inside_save_pretrained, refuse_save_pretrained
 from fp8kit.nn.read_only import ReadOnlyWeight, refuse_write
 from fp8kit.ops.gemm import check_epilogue
 from fp8kit.ops.operands import check_quantized
@@ -66,7 +66,7 @@ class Linear(torch.nn.Linear):
         self.register_parameter(
             "bias", None if bias is None else Parameter(bias.detach().clone(), bias.requires_grad)
         )
-        self.weight_data = Parameter(qweight.unshuffle().data.contiguous(), requires_grad=False)
+        self.weight_data = Parameter(_dense_copy(qweight.unshuffle().data), requires_grad=False)
         self.register_buffer("weight_scale", _dense_copy(qweight.scale))
         self.register_buffer(
             "input_scale", None if input_scale is None else _dense_copy(input_scale)
@@ -113,13 +113,8 @@ class Linear(torch.nn.Linear):
         if torch.compiler.is_compiling():
             # Dynamo cannot make the subclass; it drops these values again if nothing reads them.
             return self._dequantized()
-        data = self.weight_data
         return ReadOnlyWeight.create(
-            self._dequantized,
-            self._project,
-            data.shape,
-            dtype=self.compute_dtype,
-            device=data.device,
+            self._dequantized, self._project, self.weight_data, self.compute_dtype
         )
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
@@ -170,6 +165,11 @@ class Linear(torch.nn.Linear):
         self.compute_dtype = compute_dtype
         return self
 
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if is_inside_save_pretrained():
+            refuse_save_pretrained()
+        super()._save_to_state_dict(*args, **kwargs)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
@@ -179,5 +179,5 @@ class Linear(torch.nn.Linear):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _dense_copy(scale: Tensor) -> Tensor:
-    return scale.detach().clone(memory_format=torch.contiguous_format)
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

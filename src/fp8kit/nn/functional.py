@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import format_of
+from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm import check_epilogue, multiply
 from fp8kit.ops.operands import check_operands, check_quantized
 from fp8kit.ops.quantize import given_scale, quantize
@@ -43,6 +46,8 @@ def linear(
         format_of(dtype)
     recipe = recipe_for(weight.block) if recipe is None else checked_recipe(recipe)
 
+    if _has_tangent(x) or _has_tangent(bias):
+        raise TypeError("x and bias must not be dual tensors: linear has no forward-mode gradient.")
     if isinstance(x, Tensor) and x.ndim == 1:  # blocks are laid over matrices
         return linear(
             x[None],
@@ -54,16 +59,13 @@ def linear(
             out_dtype=out_dtype,
         )[0]
 
-    operand = quantize_input(x, recipe, dtype, input_scale)
+    result = multiply(quantize_input(x, recipe, dtype, input_scale), weight, bias, out_dtype)
     source = x if isinstance(x, Tensor) else None
-    needs_gradient = (source is not None and source.requires_grad) or (
-        bias is not None and bias.requires_grad
-    )
-    if needs_gradient and torch.is_grad_enabled():
-        quantized = operand if isinstance(operand, QTensor) else None
-        result: Tensor = _FrozenProduct.apply(source, bias, quantized, weight, out_dtype)
-        return result
-    return multiply(operand, weight, bias, out_dtype)
+    if torch.is_grad_enabled() and (_needs_gradient(source) or _needs_gradient(bias)):
+        weight = weight.unshuffle()
+        codes, scale = detached(weight.data), detached(weight.scale)
+        result = _AttachGradients.apply(source, bias, result, codes, scale, weight.block)
+    return result
 
 
 def quantize_input(
@@ -94,31 +96,43 @@ def _natural_dtype(x: Tensor | QTensor) -> torch.dtype:
     return x.dtype
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """The gradient passes straight through the rounding of the input."""
+def _has_tangent(value: object) -> bool:
+    if not isinstance(value, Tensor) or torch.compiler.is_compiling():
+        return False
+    return forward_ad.unpack_dual(value).tangent is not None
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
+
+
+class _AttachGradients(torch.autograd.Function):
+    """Gives a finished product its gradients, which pass straight through the input's rounding.
+
+    The product is made outside, because Dynamo in PyTorch 2.11 fails on its dynamic shapes here.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor | None,
         bias: Tensor | None,
-        quantized_x: QTensor | None,
-        weight: QTensor,
-        out_dtype: torch.dtype,
+        result: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        block: Block,
     ) -> Tensor:
-        weight = weight.unshuffle()
-        ctx.save_for_backward(weight.data, weight.scale)
-        ctx.block = weight.block
-        operand = x if quantized_x is None else quantized_x
-        assert operand is not None
-        return multiply(operand, weight, bias, out_dtype)
+        ctx.save_for_backward(codes, scale)
+        ctx.block = block
+        # A new tensor, so that it may be changed in place. Inductor drops the copy.
+        return result.clone() if torch.compiler.is_compiling() else result.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            data, scale = ctx.saved_tensors
-            grad_x = grad @ QTensor(data, scale, ctx.block).dequantize(grad.dtype)
+            codes, scale = ctx.saved_tensors
+            grad_x = grad @ QTensor(codes, scale, ctx.block).dequantize(grad.dtype)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-        return grad_x, grad_bias, None, None, None
+        return grad_x, grad_bias, None, None, None, None

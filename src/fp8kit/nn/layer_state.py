@@ -1,8 +1,10 @@
-"""Checks on a frozen layer's entries in a state dict, which PyTorch would cast silently."""
+"""Checks on a frozen layer's entries in a state dict, which others would misread silently."""
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+import traceback
+from typing import Any, NoReturn
 
 import torch
 
@@ -48,6 +50,22 @@ def adapt_state(
         ratio = FORMATS[data.dtype].top / FORMATS[current.dtype].top
         state[input_key] = _scale(state, input_key, torch.Size()) * ratio
     state[data_key], state[scale_key] = loaded.data, loaded.scale
+
+
+def is_inside_save_pretrained() -> bool:
+    """A layer cannot see the model that holds it, and transformers has no hook for this."""
+    return any(
+        frame.f_code.co_name == "save_pretrained"
+        and frame.f_globals.get("__name__") == "transformers.modeling_utils"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
+def refuse_save_pretrained(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        "transformers would load this model's FP8 layers back as random weights. Save "
+        "model.state_dict(), and load that into a model converted in the same way."
+    )
 
 
 def _scale(state: dict[str, Any], key: str, shape: torch.Size) -> torch.Tensor:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+Projection = Callable[[Tensor, Tensor | None], Tensor]
+
 _aten = torch.ops.aten
 
 # Calls that reach for a tensor's memory, which this one does not have, to read it.
-_READS_MEMORY = {Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__format__}
+_READS_MEMORY = {
+    Tensor.tolist,
+    Tensor.__deepcopy__,
+    Tensor.__reduce_ex__,
+    Tensor.__format__,
+    Tensor.__dlpack__,
+}
 _SHARES_MEMORY_WITH_NUMPY = {Tensor.numpy, Tensor.__array__}
 
 
@@ -24,23 +32,22 @@ def refuse_write() -> NoReturn:
 
 
 class ReadOnlyWeight(Tensor):
-    """Holds no data: `read` makes the values when they are needed.
+    """`read` makes the values when they are needed, so asking for the dtype costs nothing.
 
     `F.linear` goes to `project`, if there is one. Writes raise, through views and `.data` too.
     """
 
     _is_hf_initialized = True  # or transformers would initialise it
     read: Callable[[], Tensor]
-    project: Callable[[Tensor, Tensor | None], Tensor] | None
+    project: Projection | None
 
     @staticmethod
     def create(
-        read: Callable[[], Tensor],
-        project: Callable[[Tensor, Tensor | None], Tensor] | None,
-        shape: Sequence[int],
-        **options: Any,
+        read: Callable[[], Tensor], project: Projection, like: Tensor, dtype: torch.dtype
     ) -> ReadOnlyWeight:
-        weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(ReadOnlyWeight, shape, **options)
+        weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(
+            ReadOnlyWeight, like.shape, dtype=dtype, device=like.device
+        )
         weight.read, weight.project = read, project
         return weight
 
@@ -71,7 +78,7 @@ class ReadOnlyWeight(Tensor):
         _refuse_if_written(func, args, kwargs)
         first: Any = args[0] if args else None
         if func in (_aten.detach.default, _aten.alias.default):
-            return _view_of(first, first, first.read, first.project)
+            return _view_of(first, first.read(), first.project)
         plain_args, plain_kwargs = pytree.tree_map(_values, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if not isinstance(first, ReadOnlyWeight):
@@ -79,7 +86,7 @@ class ReadOnlyWeight(Tensor):
 
         def guard(output: Tensor) -> Tensor:
             is_view = output.untyped_storage() is plain_args[0].untyped_storage()
-            return _view_of(first, output, lambda: output, None) if is_view else output
+            return _view_of(first, output, None) if is_view else output
 
         return pytree.tree_map_only(Tensor, guard, result)
 
@@ -91,18 +98,16 @@ def _values(value: Any) -> Any:
     return value.read() if isinstance(value, ReadOnlyWeight) else value
 
 
-def _view_of(base: Tensor, like: Tensor, read: Callable[[], Tensor], project: Any) -> Tensor:
+def _view_of(base: Tensor, values: Tensor, project: Projection | None) -> Tensor:
+    """Unlike the weight itself, a view has memory: `other.data = view` takes that directly."""
     # PyTorch ties a view's version counter to its base's, so both need the same mode.
     with torch.inference_mode(base.is_inference()):
-        return ReadOnlyWeight.create(
-            read,
-            project,
-            like.shape,
-            strides=like.stride(),
-            storage_offset=like.storage_offset(),
-            dtype=like.dtype,
-            device=like.device,
+        alias = values.new_empty(0).set_(
+            values.untyped_storage(), values.storage_offset(), values.shape, values.stride()
         )
+        view = Tensor._make_subclass(ReadOnlyWeight, alias)
+    view.read, view.project = lambda: values, project
+    return view
 
 
 def _changes_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

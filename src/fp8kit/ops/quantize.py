@@ -70,7 +70,7 @@ def given_scale(name: str, scale: Tensor | float, x: Tensor, block: Block, pow2:
         check_positive_float32(name, scale)
         if pow2 and scale > _LARGEST_POWER_OF_TWO:
             raise ValueError(f"{name} must be at most 2^127 with pow2=True; got {scale!r}.")
-        scale = torch.full((), scale, dtype=torch.float32, device=x.device)
+        scale = torch.full((), float(scale), dtype=torch.float32, device=x.device)
     return checked_scale(detached(scale), block, x.shape, x.device, name)
 
 

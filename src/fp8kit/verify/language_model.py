@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 from importlib import resources
 from typing import Any
 
@@ -58,10 +59,15 @@ def tokenize(tokenizer: Any, text: str) -> Tensor:
     return tokens
 
 
+def _context_length(model: Any) -> int:
+    length = getattr(model.config, "max_position_embeddings", None) or 0
+    return length if length > 0 else sys.maxsize
+
+
 @torch.no_grad()
 def perplexity(model: Any, tokens: Tensor) -> float:
     """Over windows that overlap by one token, so that each token is predicted once."""
-    window = min(_LONGEST_WINDOW, getattr(model.config, "max_position_embeddings", _LONGEST_WINDOW))
+    window = min(_LONGEST_WINDOW, _context_length(model))
     total = 0.0
     for start in range(0, len(tokens) - 1, window):
         piece = tokens[start : start + window + 1].to(model.device)
@@ -82,6 +88,12 @@ def answer(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
         )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
+    length, longest = inputs["input_ids"].shape[1], _context_length(model)
+    if length + new_tokens > longest:
+        raise ValueError(
+            f"the prompt and the answer must fit the model's {longest} tokens; "
+            f"got {length} and {new_tokens}."
+        )
     output = model.generate(**inputs.to(model.device), max_new_tokens=new_tokens, do_sample=False)
     reply = output[0, inputs["input_ids"].shape[1] :]
     return str(tokenizer.decode(reply, skip_special_tokens=True)).strip()

@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fp8kit.backends.hopper.gluon_names import async_load, barrier, tma_load
 from fp8kit.backends.portable.operands import banded_tile, scale_offset, scale_pointers
+from fp8kit.backends.portable.split_sums import range_of_part
 from fp8kit.plans import hopper
 
 STEP = gl.constexpr(hopper.STEP)
@@ -80,8 +81,7 @@ def locate_work(work, sizes, CONFIG: gl.constexpr):
     split = work // (tile_rows * tile_cols)
     tile = work - split * tile_rows * tile_cols
     tile_row, tile_col = banded_tile(tile, tile_rows, tile_cols, 8)
-    steps = gl.cdiv(K, STEP)
-    first_k, last_k = split * steps // splits * STEP, (split + 1) * steps // splits * STEP
+    first_k, last_k = range_of_part(split, splits, K, STEP)
     return tile_row * TILE_M, tile_col * CONFIG.tile_n, split, first_k, last_k
 
 

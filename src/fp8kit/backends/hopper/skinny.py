@@ -20,7 +20,7 @@ from fp8kit.backends.portable.operands import (
     store_tile,
     vector_argument,
 )
-from fp8kit.backends.portable.split_sums import part_of
+from fp8kit.backends.portable.split_sums import part_of, range_of_part
 from fp8kit.blocks import ceil_div
 from fp8kit.plans import hopper
 from fp8kit.plans.plan import Plan
@@ -49,9 +49,7 @@ def _skinny_product(
     rows = tl.program_id(0) % tile_rows * TILE_M + tl.arange(0, TILE_M)
     first_col = tl.program_id(0) // tile_rows * TILE_N
     cols = first_col + tl.arange(0, TILE_N)
-    steps = tl.cdiv(K, STEP)
-    first_k = split * steps // splits * STEP
-    last_k = (split + 1) * steps // splits * STEP
+    first_k, last_k = range_of_part(split, splits, K, STEP)
 
     depth = tl.arange(0, STEP)
     # Columns past the end repeat the last one; their results are never stored.

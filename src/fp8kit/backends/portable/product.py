@@ -83,7 +83,7 @@ def _tiled_product(
         a_scale_rows = scale_pointers(a_scales, rows, M)
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for step in range(tl.cdiv(K, TILE_K)):
+    for step in range(K // TILE_K + tl.cdiv(K % TILE_K, TILE_K)):  # K + TILE_K can pass 2**31
         k = tl.cast(step, tl.int64) * TILE_K
         inside = (depth < tl.minimum(K - k, TILE_K).to(tl.int32))[None, :]
         a_tile = _load_operand(a_pointers + k * a.col_stride, inside, A_FORMAT, DOT_TYPE)

@@ -31,6 +31,13 @@ def allocate_parts(out: Tensor, splits: int) -> Tensor:
 
 
 @triton.jit
+def range_of_part(split, splits, K, STEP: tl.constexpr):
+    """Whole steps, shared out as evenly as they can be. The last may pass the end of K."""
+    steps = (K + STEP - 1) // STEP
+    return split * steps // splits * STEP, (split + 1) * steps // splits * STEP
+
+
+@triton.jit
 def part_of(parts, split, M):
     return Matrix(
         parts.ptr + offset(split * M, parts.row_stride), parts.row_stride, parts.col_stride
