@@ -6,7 +6,6 @@ from support import E4M3, INF, NAN, random_operand
 
 import fp8kit
 from fp8kit import QTensor, Recipe, cast, explain, gemm, linear, quantize, quantize_model
-from fp8kit.checks import check_version
 
 X, ONE = torch.ones(4, 8), torch.ones(())
 A, B = random_operand((4, 8)), random_operand((6, 8))
@@ -76,7 +75,6 @@ CASES = [
     (lambda: quantize_model("gpt2"), TypeError, "model must be a torch.nn.Module; got str"),
     (lambda: quantize_model(torch.nn.ReLU(), recipe="x"), ValueError, "recipe .*got 'x'"),
     (lambda: quantize_model(torch.nn.ReLU(), skip=[3]), TypeError, "skip must be names.*got 3"),
-    (lambda: check_version("PyTorch", "2.9.1", (2, 11)), ImportError, "2.11 or later; found 2.9.1"),
 ]
 
 

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from fp8kit.checks import check_version
+
+try:
+    import tomllib
+except ModuleNotFoundError:  # on Python 3.10, pytest brings it under this name
+    import tomli as tomllib
+
+
+def test_no_requirement_can_replace_a_users_pytorch_or_triton():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())[
+        "project"
+    ]
+    for lines in (project["dependencies"], *project["optional-dependencies"].values()):
+        for requirement in map(Requirement, lines):
+            assert "triton" not in requirement.name
+            assert requirement.name != "torch" or not requirement.specifier
+
+
+def test_vendor_builds_pass_the_version_check_and_old_ones_do_not():
+    check_version("PyTorch", "2.11.0a0+rocm7.1.git1234", (2, 11))
+    with pytest.raises(ImportError, match=r"2\.11 or later; found 2\.9\.1"):
+        check_version("PyTorch", "2.9.1+rocm7.1", (2, 11))
