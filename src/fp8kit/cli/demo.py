@@ -24,12 +24,13 @@ from fp8kit.recipes import RECIPES, checked_recipe
 from fp8kit.verify.plan_log import count_plans
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QUESTION, _OPENING = "What is the capital of France?", "The capital of France is"
 
 
 def demo(
     model: Annotated[str, typer.Argument(help="A name on the Hub, or a folder.")] = DEFAULT_MODEL,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
-    prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
+    prompt: Annotated[str | None, typer.Option(help="What to ask, or to continue.")] = None,
     text: Annotated[
         Path | None, typer.Option(help="A UTF-8 file to measure perplexity on.")
     ] = None,
@@ -38,7 +39,7 @@ def demo(
 ) -> None:
     """Quantise a language model and compare it with the original."""
     checked_recipe(recipe)
-    if not prompt.strip():
+    if prompt is not None and not prompt.strip():
         raise ValueError("--prompt must not be empty.")
     passage = None if text is None else _read_text(text)
     require_extra("transformers", "transformers", "fp8kit demo")
@@ -56,7 +57,9 @@ def _read_text(path: Path) -> str:
         raise ValueError(f"--text must be a UTF-8 file; '{path}' is not.") from None
 
 
-def _run(name: str, recipe: str, prompt: str, text: str | None, new_tokens: int) -> dict[str, Any]:
+def _run(
+    name: str, recipe: str, prompt: str | None, text: str | None, new_tokens: int
+) -> dict[str, Any]:
     device = best_device()
     with progress_console().status("Loading the model") as status:
         from fp8kit.verify import language_model  # imports transformers
@@ -66,6 +69,7 @@ def _run(name: str, recipe: str, prompt: str, text: str | None, new_tokens: int)
         tokens = language_model.tokenize(
             tokenizer, language_model.sample_text() if text is None else text
         )
+        request = prompt or (_QUESTION if tokenizer.chat_template else _OPENING)
         stored_dtype = model.dtype
         # Most CPUs are far slower in 16 bits. Sizes still count the stored type.
         model = model.float() if device.type == "cpu" else model.to(device)
@@ -74,7 +78,7 @@ def _run(name: str, recipe: str, prompt: str, text: str | None, new_tokens: int)
             return {
                 "bytes": language_model.weight_bytes(model, stored_dtype),
                 "perplexity": language_model.perplexity(model, tokens),
-                "answer": language_model.answer(model, tokenizer, prompt, new_tokens),
+                "answer": language_model.answer(model, tokenizer, request, new_tokens),
             }
 
         status.update("Running the original")
@@ -91,7 +95,7 @@ def _run(name: str, recipe: str, prompt: str, text: str | None, new_tokens: int)
         "format": dtype_name(fp8_dtype(device)),
         "layers": sum(isinstance(module, Linear) for module in model.modules()),
         "tokens": len(tokens),
-        "prompt": prompt,
+        "prompt": request,
         "before": before,
         "after": after,
         "ran_on": [

@@ -48,7 +48,15 @@ def _cast(
 def cast(x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
     exact_convert = architecture_of(x.device).exact_convert
     _cast[(ceil_div(x.numel(), _CAST_TILE),)](
-        x, out.view(torch.uint8), x.numel(), x.stride(0), fmt, saturate, exact_convert, _CAST_TILE
+        x,
+        out.view(torch.uint8),
+        x.numel(),
+        x.stride(0),
+        fmt,
+        saturate,
+        exact_convert,
+        _CAST_TILE,
+        enable_fp_fusion=False,
     )
 
 

@@ -84,5 +84,6 @@ def sum_parts(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
         TILE=_TILE,
         IN_FLIGHT=_PARTS_IN_FLIGHT,
         DEPENDENT=dependent,
+        enable_fp_fusion=False,
         **launch_options(dependent),
     )
