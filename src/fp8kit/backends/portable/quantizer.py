@@ -196,8 +196,8 @@ def _quantize(
             quotient = tl.where(_is_usable(scale), quotient, nan())
         encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)
         tl.store(_pointers(codes, batch, row, col), encoded, mask=inside)
-        leads_block = (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0)
-        tl.store(_pointers(scales, batch, row_block, col_block), scale, block_exists & leads_block)
+        if (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0):
+            tl.store(_pointers(scales, batch, row_block, col_block), scale, mask=block_exists)
 
 
 class _Axis(NamedTuple):
