@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +26,14 @@ row_and_block_scales = pytest.mark.parametrize("blocks", [ROW, BLOCKWISE], ids=[
 
 def name_of(value):
     return str(value).removeprefix("torch.").removeprefix("float8_").replace(" ", "")
+
+
+each_format = pytest.mark.parametrize("dtype", FORMATS, ids=name_of)
+each_block = pytest.mark.parametrize("block", BLOCKS, ids=name_of)
+
+
+def environment_without_interpreter():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
 def codes_of(data):

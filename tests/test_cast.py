@@ -7,12 +7,12 @@ from support import (
     E4M3FNUZ,
     E5M2,
     E5M2FNUZ,
-    FORMATS,
     INF,
     NAN,
     assert_same,
     code_values,
     codes_of,
+    each_format,
     every_value,
     expected_codes,
     from_codes,
@@ -21,8 +21,6 @@ from support import (
 
 import fp8kit
 from fp8kit.verify import oracle
-
-each_format = pytest.mark.parametrize("dtype", FORMATS, ids=name_of)
 
 
 @each_format

@@ -1,11 +1,11 @@
 import json
-import os
 import socket
 import subprocess
 import sys
 
 import pytest
 import torch
+from support import environment_without_interpreter
 
 import fp8kit
 from fp8kit import cli
@@ -24,7 +24,7 @@ def run(monkeypatch, capsys):
 
 
 def python(*arguments, **environment):
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    inherited = environment_without_interpreter()
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, env=inherited | environment, capture_output=True, text=True, timeout=300

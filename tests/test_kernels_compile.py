@@ -1,13 +1,13 @@
 """Every kernel compiles for one target of each family, to the instructions that it should."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support import environment_without_interpreter
 
 SHARED_MEMORY = {"sm90": 227, "sm80": 163, "sm89": 99, "sm100": 227, "gfx950": 160}
 # The matrix instruction for the card's own format, and for operands decoded to float16.
@@ -26,7 +26,7 @@ INSTRUCTIONS = {
 
 def compile_report(target, workload):
     """One process for each target: in Triton 3.6 the first target's FP8 converters stick."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = environment_without_interpreter()
     script = Path(__file__).with_name("compile_only.py")
     done = subprocess.run(
         [sys.executable, script, target, workload], env=environment, capture_output=True, text=True

@@ -2,27 +2,24 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    BLOCKS,
     E4M3,
     E4M3FNUZ,
     E5M2,
     E5M2FNUZ,
-    FORMATS,
     INF,
     NAN,
     assert_same,
     block_slices,
     code_values,
     codes_of,
+    each_block,
+    each_format,
     every_value,
     expected_quantization,
     name_of,
 )
 
 import fp8kit
-
-each_format = pytest.mark.parametrize("dtype", FORMATS, ids=name_of)
-each_block = pytest.mark.parametrize("block", BLOCKS, ids=name_of)
 
 
 def quantized(rows, device, **options):

@@ -3,7 +3,6 @@ import io
 import pytest
 import torch
 from support import (
-    BLOCKS,
     E4M3,
     E4M3FNUZ,
     E5M2,
@@ -13,6 +12,7 @@ from support import (
     NAN,
     assert_same,
     codes_of,
+    each_block,
     from_codes,
     name_of,
     random_operand,
@@ -21,8 +21,6 @@ from torch.utils import _pytree as pytree
 
 from fp8kit import QTensor
 from fp8kit.verify import oracle
-
-each_block = pytest.mark.parametrize("block", BLOCKS, ids=name_of)
 
 
 def each_code_alone(dtype, device):

@@ -95,5 +95,5 @@ def answer(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
             f"got {length} and {new_tokens}."
         )
     output = model.generate(**inputs.to(model.device), max_new_tokens=new_tokens, do_sample=False)
-    reply = output[0, inputs["input_ids"].shape[1] :]
+    reply = output[0, length:]
     return str(tokenizer.decode(reply, skip_special_tokens=True)).strip()

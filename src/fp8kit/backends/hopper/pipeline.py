@@ -80,7 +80,7 @@ def locate_work(work, sizes, CONFIG: gl.constexpr):
     tile_rows, tile_cols = gl.cdiv(M, TILE_M), gl.cdiv(N, CONFIG.tile_n)
     split = work // (tile_rows * tile_cols)
     tile = work - split * tile_rows * tile_cols
-    tile_row, tile_col = banded_tile(tile, tile_rows, tile_cols, 8)
+    tile_row, tile_col = banded_tile(tile, tile_rows, tile_cols)
     first_k, last_k = range_of_part(split, splits, K, STEP)
     return tile_row * TILE_M, tile_col * CONFIG.tile_n, split, first_k, last_k
 

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE
+
 # The interpreter truncates when it makes bfloat16, and its fma rounds twice.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-LARGEST = tl.constexpr(3.4028234663852886e38)
-SMALLEST_NORMAL = tl.constexpr(2.0**-126)
+LARGEST = tl.constexpr(LARGEST_SCALE)
+SMALLEST_NORMAL = tl.constexpr(SMALLEST_SCALE)
 
 
 @triton.jit

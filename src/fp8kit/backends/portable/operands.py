@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.floats import round_to, to_float32
 
+_BAND = tl.constexpr(8)  # rows of tiles
 _constant = functools.cache(tl.constexpr)
 
 
@@ -85,9 +86,9 @@ def store_tile(out, values, rows, cols, M, N):
 
 
 @triton.jit
-def banded_tile(index, tile_rows, tile_cols, BAND: tl.constexpr):
+def banded_tile(index, tile_rows, tile_cols):
     """A tile's row and column. Tiles go down bands of rows, so neighbours share operands in L2."""
-    first_row = index // (BAND * tile_cols) * BAND
-    height = tl.minimum(tile_rows - first_row, BAND)
+    first_row = index // (_BAND * tile_cols) * _BAND
+    height = tl.minimum(tile_rows - first_row, _BAND)
     within = index - first_row * tile_cols
     return first_row + within % height, within // height

@@ -66,7 +66,7 @@ def _tiled_product(
     TILE_K: tl.constexpr,
 ):
     tile_rows, tile_cols = (M - 1) // TILE_M + 1, (N - 1) // TILE_N + 1
-    tile_row, tile_col = banded_tile(tl.program_id(0), tile_rows, tile_cols, 8)
+    tile_row, tile_col = banded_tile(tl.program_id(0), tile_rows, tile_cols)
     rows = offset(tile_row, TILE_M) + tl.arange(0, TILE_M)
     cols = offset(tile_col, TILE_N) + tl.arange(0, TILE_N)
     depth = tl.arange(0, TILE_K)
