@@ -1,0 +1,19 @@
+"""AITER's FP8 calls, for any format and device."""
+
+from fp8kit.compat.aiter import dtypes
+from fp8kit.compat.aiter.a8w8 import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_bpreshuffle
+from fp8kit.compat.aiter.hipblaslt import hipb_create_extension, hipb_destroy_extension, hipb_mm
+from fp8kit.compat.aiter.shuffle import shuffle_weight
+from fp8kit.compat.aiter.tuned_gemm import tgemm
+
+__all__ = [
+    "dtypes",
+    "gemm_a8w8",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_bpreshuffle",
+    "hipb_create_extension",
+    "hipb_destroy_extension",
+    "hipb_mm",
+    "shuffle_weight",
+    "tgemm",
+]

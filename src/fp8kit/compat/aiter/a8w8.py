@@ -1,0 +1,148 @@
+"""The gemm_a8w8 family: FP8 activations `XQ` [M, K] by FP8 weights `WQ` [N, K]."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.blocks import checked_scale, scale_shape
+from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype
+from fp8kit.compat.aiter.shuffle import check_shuffled
+from fp8kit.compat.arguments import (
+    bias_vector,
+    check_matrix,
+    check_not_shuffled,
+    check_pair,
+    check_scale,
+)
+from fp8kit.ops.gemm import gemm
+from fp8kit.preshuffle import padded_shape
+from fp8kit.tensor import QTensor
+
+_INPUT_BLOCK = (1, 128)
+_WEIGHT_BLOCK = (128, 128)
+
+
+def gemm_a8w8(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    splitK: int | None = None,
+) -> Tensor:
+    """`(XQ * x_scale) @ (WQ * w_scale).T + bias`, for scales [M, 1] and [N, 1].
+
+    `splitK` is ignored: the plan picks the split.
+    """
+    _check_types(XQ, WQ, x_scale, w_scale, dtype)
+    check_pair("XQ", XQ, "WQ", WQ, k_axis=1)
+    check_not_shuffled("WQ", WQ, "gemm_a8w8_bpreshuffle reads shuffled weights.")
+    x = QTensor(XQ, _row_scales("x_scale", x_scale, *XQ.shape), "row")
+    weight = QTensor(WQ, _row_scales("w_scale", w_scale, *WQ.shape), "row")
+    return gemm(x, weight, bias=bias_vector(bias, WQ.shape[0], XQ.device), out_dtype=dtype)
+
+
+def gemm_a8w8_bpreshuffle(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    check: bool = False,
+) -> Tensor:
+    """`gemm_a8w8` for a `WQ` from `shuffle_weight`, whose K may be padded with zeros.
+
+    `check` is ignored: arguments are always checked.
+    """
+    _check_types(XQ, WQ, x_scale, w_scale, dtype)
+    check_device("WQ", WQ.device, "XQ", XQ.device)
+    check_shuffled("WQ", WQ)
+    _check_padded_depth(XQ, WQ)
+    (m, k), (n, stored_k) = XQ.shape, WQ.shape
+    x_scale, w_scale = _row_scales("x_scale", x_scale, m, k), _row_scales("w_scale", w_scale, n, k)
+    bias = bias_vector(bias, n, XQ.device)
+
+    if padded_shape((n, k)) != (n, stored_k):
+        # Spare tiles cannot be sliced off the weight without a copy, and XQ is the smaller one.
+        XQ = torch.nn.functional.pad(XQ.view(torch.uint8), (0, stored_k - k)).view(XQ.dtype)
+    weight = QTensor(WQ, w_scale, "row", preshuffled=True, shape=(n, XQ.shape[1]))
+    return gemm(QTensor(XQ, x_scale, "row"), weight, bias=bias, out_dtype=dtype)
+
+
+def gemm_a8w8_blockscale(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    isBpreshuffled: bool = False,
+) -> Tensor:
+    """`XQ @ WQ.T` with scales [M, K/128] and [N/128, K/128], rounding up.
+
+    With `isBpreshuffled`, `WQ` is from `shuffle_weight` and `x_scale` may also be [K/128, M].
+    """
+    _check_types(XQ, WQ, x_scale, w_scale, dtype)
+    check_pair("XQ", XQ, "WQ", WQ, k_axis=1)
+    if isBpreshuffled:
+        check_shuffled("WQ", WQ)
+        x_scale = _with_rows_first(x_scale, XQ)
+    else:
+        check_not_shuffled("WQ", WQ, "Pass isBpreshuffled=True.")
+    x_scale = checked_scale(x_scale, _INPUT_BLOCK, XQ.shape, XQ.device, "x_scale")
+    w_scale = checked_scale(w_scale, _WEIGHT_BLOCK, WQ.shape, XQ.device, "w_scale")
+    weight = QTensor(WQ, w_scale, _WEIGHT_BLOCK, preshuffled=bool(isBpreshuffled))
+    return gemm(QTensor(XQ, x_scale, _INPUT_BLOCK), weight, out_dtype=dtype)
+
+
+def _check_types(
+    XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype
+) -> None:
+    check_matrix("XQ", XQ)
+    check_matrix("WQ", WQ)
+    check_scale("x_scale", x_scale, XQ.device)
+    check_scale("w_scale", w_scale, XQ.device)
+    check_dtype("dtype", dtype, OUTPUT_DTYPES)
+
+
+def _check_padded_depth(XQ: Tensor, WQ: Tensor) -> None:
+    k, stored_k = XQ.shape[1], WQ.shape[1]
+    if k > stored_k:
+        raise ValueError(
+            f"XQ must have shape (M, K) and WQ (N, K), or a longer K if it is padded; "
+            f"got {tuple(XQ.shape)} and {tuple(WQ.shape)}."
+        )
+    unpadded_k = getattr(WQ, "aiter_original_k", 0)
+    if k < unpadded_k:
+        raise ValueError(
+            f"XQ must have K = {unpadded_k}, as WQ had before its padding; got {tuple(XQ.shape)}."
+        )
+
+
+def _row_scales(name: str, scale: Tensor, rows: int, k: int) -> Tensor:
+    if scale.numel() == 1 or scale.shape == (rows, 1):
+        return scale
+    # AITER reads any vector as row scales. On a square matrix one could as well lie along K.
+    if rows != k and scale.numel() == rows and scale.shape[-1] == rows:
+        return scale.reshape(rows, 1)
+    raise ValueError(
+        f"{name} must have shape {(rows, 1)}, one scale for each row, or one element; "
+        f"got {tuple(scale.shape)}."
+    )
+
+
+def _with_rows_first(x_scale: Tensor, XQ: Tensor) -> Tensor:
+    """AITER's kernel for shuffled weights takes [K/128, M], and its others [M, K/128]."""
+    m, blocks = scale_shape(_INPUT_BLOCK, XQ.shape)
+    if x_scale.shape != (blocks, m):
+        return x_scale
+    if m != blocks:
+        return x_scale.mT
+    if x_scale.mT.is_contiguous():  # its shape and its memory then say the same
+        return x_scale
+    raise ValueError(
+        f"x_scale of shape {(m, m)} could be (M, K/128) or (K/128, M) with isBpreshuffled. Pass "
+        "(M, K/128) stored by column: s.T.contiguous().T for the first, or s.T for the second."
+    )
