@@ -1,4 +1,6 @@
 import os
+import sys
+import tempfile
 
 import pytest
 import torch
@@ -11,7 +13,12 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+# The user's own tuning file must not steer the tests.
+os.environ.pop("FP8KIT_TUNING", None)
+os.environ["XDG_CONFIG_HOME"] = (_config_folder := tempfile.TemporaryDirectory()).name
+
 import fp8kit  # noqa: E402
+from fp8kit import cli  # noqa: E402
 
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")
@@ -50,3 +57,16 @@ def device(request):
 def default_device(request):
     """Runs a test on each device, with the backend that users get there."""
     return request.param
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command in this process, and gives its status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fp8kit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

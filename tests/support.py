@@ -3,6 +3,8 @@
 import itertools
 import math
 import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -34,6 +36,21 @@ each_block = pytest.mark.parametrize("block", BLOCKS, ids=name_of)
 
 def environment_without_interpreter():
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
+def run_python(*arguments, **variables):
+    """What a new process, which compiles its kernels, prints. It starts in the tests' folder."""
+    paths = [os.path.abspath(each) for each in sys.path if each]
+    environment = environment_without_interpreter() | {"PYTHONPATH": os.pathsep.join(paths)}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=os.path.dirname(__file__),
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
 
 
 def codes_of(data):

@@ -8,19 +8,9 @@ import torch
 from support import environment_without_interpreter
 
 import fp8kit
-from fp8kit import cli
+import fp8kit.backends.reference
 from fp8kit.bench import gemm as gemm_bench
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fp8kit", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
+from fp8kit.bench.products import Entrant, with_row_scales
 
 
 def python(*arguments, **environment):
@@ -85,7 +75,7 @@ def test_bench_gemm_checks_times_and_plots(run, tmp_path):
 
 
 def test_bench_fails_on_a_wrong_result_and_gives_it_no_ratio(run, monkeypatch):
-    wrong = gemm_bench._Entrant("row", lambda a, b: fp8kit.gemm(a, b) * 1.02)
+    wrong = Entrant(with_row_scales, lambda a, b: fp8kit.gemm(a, b) * 1.02)
     monkeypatch.setitem(gemm_bench._ENTRANTS, "fp8kit row", wrong)
     code, out, err = run("bench", "gemm", "--shape", "4x64x128")
     assert code == 1
@@ -162,3 +152,44 @@ def test_the_demo_shrinks_a_real_model_and_keeps_its_quality(run):
     assert "Paris" in before["answer"]
     assert "Paris" in after["answer"]
     assert sum(each["calls"] for each in report["ran_on"]) >= report["layers"] == 210
+
+
+def test_check_reports_every_operator_and_the_versions(run):
+    code, out, _ = run("check", "--device", "cpu", "--json")
+    report = json.loads(out)
+    assert (code, report["passed"]) == (0, True)
+    assert {each["operator"] for each in report["cases"]} == {"cast", "quantize", "gemm", "linear"}
+    assert report["versions"]["torch"] == torch.__version__
+
+
+def test_check_fails_on_a_wrong_product_and_lists_the_other_cases_too(run, monkeypatch):
+    real = fp8kit.backends.reference.gemm
+
+    def ignoring_row_scales(a, b, *rest):
+        if b.preshuffled:
+            raise RuntimeError("no kernel image")
+        real(a, b._replace(scale=b.scale[:1, :1], block_rows=None, block_cols=None), *rest)
+
+    monkeypatch.setattr(fp8kit.backends.reference, "gemm", ignoring_row_scales)
+    code, out, err = run("check", "--device", "cpu")
+    assert code == 1
+    assert "FAILED gemm: 67x201x100, row scales: error" in out
+    assert "preshuffled: RuntimeError: no kernel image" in out
+    assert "FAILED quantize" not in out
+    assert "cases failed" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "--target", "mi300"], "gfx90a, gfx942, gfx950, gfx1100"),
+        (["check", "--target", "cpu"], "must be one of sm80"),
+        (["check", "--target", "gfx942", "--device", "cpu"], "not both"),
+        (["check", "--device", "cuda:99"], "--device must be one of"),
+        (["tune", "--shape", "16x256x256", "--device", "cpu"], "tune needs a GPU"),
+        (["tune", "--shape", "16x256"], "a shape must be MxNxK"),
+        (["tune", "--shape", "16x256x256", "--format", "int8"], "--format must be one of e4m3fn"),
+    ],
+)
+def test_check_and_tune_name_a_bad_option(run, arguments, message):
+    assert_one_line(run(*arguments), message)

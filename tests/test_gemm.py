@@ -58,11 +58,12 @@ def test_every_pair_of_formats(device, a_dtype, b_dtype, blocks):
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=name_of)
-def test_every_code_keeps_its_value(device, dtype):
-    codes = torch.zeros(256, 32, dtype=torch.uint8)
-    codes[:, 3] = torch.arange(256)
+@pytest.mark.parametrize(("k", "place"), [(32, 0), (32, 5), (32, 18), (32, 31), (31, 3)])
+def test_every_code_keeps_its_value(device, dtype, k, place):
+    codes = torch.zeros(256, k, dtype=torch.uint8)
+    codes[:, place] = torch.arange(256)
     every_code = QTensor(from_codes(codes, dtype, device), torch.ones((), device=device), "tensor")
-    ones = exact_operand(torch.ones(1, 32), device, dtype=dtype)
+    ones = exact_operand(torch.ones(1, k), device, dtype=dtype)
     assert_same(product(every_code, ones).flatten(), oracle.code_values(dtype))
     assert_same(product(ones, every_code).flatten(), oracle.code_values(dtype))
 
@@ -219,9 +220,39 @@ def test_a_row_repeated_with_stride_zero(device):
     assert_product(product(a, b), a, b)
 
 
-def test_preshuffled_weights_give_the_same_product(device):
-    a, b = operands(5, 37, 100, device)
+@pytest.mark.parametrize("shape", [(5, 37, 100), (48, 48, 144), (300, 144, 256)], ids=name_of)
+@pytest.mark.parametrize("blocks", [ROW, BLOCKWISE, ("tensor", "tensor")], ids=name_of)
+@pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ], ids=name_of)
+@pytest.mark.ragged
+def test_preshuffled_codes_give_the_same_product(device, shape, blocks, dtype):
+    a, b = operands(*shape, device, blocks, dtype=dtype)
     assert_product(product(a, b.preshuffle()), a, b)
+    assert_product(product(a.preshuffle(), b), a, b)
+
+
+@pytest.mark.parametrize("k", [100, 144])
+def test_the_padding_of_preshuffled_codes_is_not_read(device, k):
+    a, b = operands(5, 37, k, device)
+    padding = QTensor(torch.ones_like(b.data.float()).to(E4M3), b.scale, "row").preshuffle().data
+    shuffled = b.preshuffle()
+    shuffled.data.view(torch.uint8).masked_fill_(padding.view(torch.uint8) == 0, 0x7F)
+    assert_product(product(a, shuffled), a, b)
+
+
+def test_kernels_read_preshuffled_weights_without_a_copy(device, monkeypatch):
+    a, b = operands(5, 48, 160, device)
+    shuffled = b.preshuffle()
+    if fp8kit.explain(a, shuffled).backend != "reference":
+        monkeypatch.delattr(fp8kit.preshuffle, "unshuffle")
+    assert_product(product(a, shuffled), a, b)
+
+
+def test_preshuffled_codes_may_be_a_batch_or_a_strided_view(device):
+    a, b = random_operand((2, 5, 64), device=device), random_operand((32, 64), device=device)
+    view = inside_nans(b.preshuffle().data, 1, 16)
+    strided = QTensor(view, b.scale, "row", preshuffled=True)
+    assert_product(product(a.preshuffle(), strided), a, b)
+    assert "first copied" in fp8kit.explain(a, strided).reason
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, E4M3FNUZ], ids=name_of)

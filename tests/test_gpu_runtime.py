@@ -21,9 +21,12 @@ from fp8kit.verify import oracle
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable"], autouse=True)
+@pytest.fixture(
+    params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable", "decoded"], autouse=True
+)
 def _backend(request):
-    with fp8kit.use_backend(request.param):
+    decoded = request.param == "decoded"
+    with fp8kit.use_backend("portable" if decoded else request.param, fp8_units=not decoded):
         yield
     torch.cuda.empty_cache()
 
@@ -58,6 +61,7 @@ def require_memory(gibibytes):
         (5, 3, 1 << 20),
         (8192, 7424, 8192),
         (70000, 16, 48),
+        (4001, 1280, 4112),
     ],
     ids=str,
 )
@@ -124,7 +128,7 @@ def test_graphs_and_eager_calls_run_on_several_streams_at_once(m):
         assert all(torch.equal(each, wanted) for each in replayed + found)
 
 
-@pytest.mark.parametrize("recipe", RECIPES[:3])
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("m", [2, 200, 1500])
 def test_kernels_that_start_early_wait_for_their_inputs(recipe, m):
     layers = [
@@ -156,3 +160,14 @@ def test_no_operator_waits_for_the_device(recipe):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert oracle.relative_error(result, oracle.product(x, weight)) < 0.05
+
+
+@pytest.mark.parametrize("m", [1, 64])
+def test_weight_only_makes_no_copy_of_the_weight_for_few_rows(m):
+    x = torch.randn(m, 8192, device="cuda", dtype=torch.bfloat16)
+    weight = fp8kit.quantize(torch.randn(7424, 8192, device="cuda"))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result = fp8kit.linear(x, weight, recipe="weight_only")
+    assert torch.cuda.max_memory_allocated() - before < weight.data.nbytes / 2
+    assert_product(result, x, weight)

@@ -1,71 +1,92 @@
-"""Every kernel compiles for one target of each family, to the instructions that it should."""
+"""Every kernel and plan compiles, for one target of each family, to what it should."""
 
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
-from support import environment_without_interpreter
+import torch
+from support import run_python
 
-SHARED_MEMORY = {"sm90": 227, "sm80": 163, "sm89": 99, "sm100": 227, "gfx950": 160}
-# The matrix instruction for the card's own format, and for operands decoded to float16.
-INSTRUCTIONS = {
-    "sm80": (r"HMMA", r"HMMA"),
-    "sm89": (r"QMMA.*E4M3", r"HMMA"),
-    "sm90": (r"QGMMA.*E4M3", r"HGMMA"),
-    "sm100": (r"UTCQMMA", r"UTCHMMA"),
-    "gfx90a": (r"v_mfma.*f16", r"v_mfma.*f16"),
-    "gfx942": (r"v_mfma.*fp8_fp8", r"v_mfma.*f16"),
-    "gfx950": (r"v_mfma.*(f8f6f4|fp8_fp8)", r"v_mfma.*f16"),
-    "gfx1100": (r"v_wmma.*f16", r"v_wmma.*f16"),
-    "gfx1201": (r"v_wmma.*fp8_fp8", r"v_wmma.*f16"),
+from fp8kit.devices import ARCHITECTURES
+from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
+from fp8kit.verify.assembly import KernelFacts
+from fp8kit.verify.expectations import product_faults, resource_faults
+
+# The instruction for the card's own format at large M, and its shared memory in KiB.
+TARGETS = {
+    "sm90": (r"QGMMA.*E4M3", 227),
+    "sm86": (r"HMMA", 99),
+    "sm89": (r"QMMA.*E4M3", 99),
+    "sm100": (r"UTCQMMA", 227),
+    "gfx90a": (r"v_mfma_f32_16x16x16f16", 64),
+    "gfx942": (r"v_mfma_f32_16x16x32_fp8_fp8", 64),
+    "gfx950": (r"v_mfma_f32_16x16x128_f8f6f4", 160),
+    "gfx1100": (r"v_wmma_f32_16x16x16_f16", 64),
+    "gfx1201": (r"v_wmma_f32_16x16x16_fp8_fp8", 64),
 }
 
 
-def compile_report(target, workload):
-    """One process for each target: in Triton 3.6 the first target's FP8 converters stick."""
-    environment = environment_without_interpreter()
-    script = Path(__file__).with_name("compile_only.py")
-    done = subprocess.run(
-        [sys.executable, script, target, workload], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
+def test_every_family_has_a_target_here():
+    families = {row.family for row in ARCHITECTURES.values() if row.gpu}
+    assert {ARCHITECTURES[name].family for name in TARGETS} == families
 
 
-def uses(kernel, pattern):
-    return any(re.match(pattern, name) for name in kernel["matrix_instructions"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_check_passes_every_kernel(target):
+    instruction, shared_kib = TARGETS[target]
+    kernels = json.loads(run_python("-m", "fp8kit", "check", "--target", target, "--json"))[
+        "kernels"
+    ]
+    names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
+    if target == "sm90":
+        names |= {"_skinny_product", "_persistent_product"}
+    assert {kernel["facts"]["name"] for kernel in kernels} == names
+    for kernel in kernels:
+        facts = kernel["facts"]
+        assert facts["registers"] > 0, kernel
+        assert facts["spilled_bytes"] == 0, kernel
+        assert facts["shared_bytes"] <= 1024 * shared_kib, kernel
+        if kernel["plan"] and kernel["case"].startswith("gemm: row scales"):
+            assert re.match(instruction, facts["matrix_instructions"][0]), kernel
+        if kernel["case"] == "gemm: odd K" and kernel["plan"] and "copied" not in kernel["plan"]:
+            assert set(facts["loop_load_widths"]) == {1}, kernel
 
 
-@pytest.mark.parametrize("target", INSTRUCTIONS)
-def test_portable_kernels(target):
-    own, decoded = INSTRUCTIONS[target]
-    report = compile_report(target, "portable")
-    assert {kernel["name"] for kernel in report} == {"_cast", "_quantize", "_tiled_product"}
-    for kernel in report:
-        assert kernel["shared"] <= 1024 * SHARED_MEMORY.get(target, 64), kernel
-        if kernel["case"].startswith("own"):
-            assert uses(kernel, own), kernel
-        if kernel["case"].startswith("foreign"):
-            assert uses(kernel, decoded), kernel
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({}, None),
+        ({"matrix_instructions": ("v_mfma_f32_16x16x16_f16",)}, "should multiply with"),
+        ({"matrix_instructions": ()}, "should multiply with"),
+        ({"spilled_bytes": 4}, "spills"),
+        ({"shared_bytes": 65537}, "shared memory"),
+        ({"loop_load_widths": (16,) * 7 + (8, 8)}, "fewer than 16 bytes"),
+        ({"loop_length": 513}, "more than 8 instructions"),
+    ],
+)
+def test_each_expectation_can_fail(change, fault):
+    side = OperandLayout(torch.float8_e4m3fnuz, 1, None, True)
+    plan = Plan("portable", True, "", "tiled", Tile(128, 128, 128, 4, 2))
+    good = KernelFacts("", ("v_mfma_f32_16x16x32_fp8_fp8",), 200, 0, 65536, 512, 64, (16,) * 8)
+    facts, card = replace(good, **change), ARCHITECTURES["gfx942"]
+    faults = [
+        *resource_faults(facts, card),
+        *product_faults(facts, card, plan, Product(4096, 4096, 4096, side, side)),
+    ]
+    assert [fault in each for each in faults] == [True] * bool(fault)
 
 
-@pytest.mark.parametrize("scaling", ["epilogue", "step"])
-def test_a_sweep_of_m_on_hopper_compiles_few_kernels_and_none_spills(scaling):
-    report = compile_report("sm90", f"sweep-{scaling}")
-    assert {kernel["name"] for kernel in report} == {
-        "_quantize",
-        "_skinny_product",
-        "_persistent_product",
-        "_sum_parts",
-    }
-    assert sum(kernel["name"] == "_quantize" for kernel in report) == 1
-    assert len(report) <= 14
-    for kernel in report:
-        assert kernel["spills"] == 0, kernel
-        assert kernel["shared"] <= 1024 * SHARED_MEMORY["sm90"], kernel
-        if kernel["name"].endswith("product"):
-            assert uses(kernel, "QGMMA"), kernel
-            assert not uses(kernel, "HG?MMA"), kernel
+@pytest.mark.parametrize(
+    ("target", "recipe"),
+    [("sm90", "rowwise"), ("sm90", "blockwise"), ("sm89", "rowwise"), ("gfx942", "rowwise")],
+)
+def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
+    kernels = json.loads(run_python("compile_sweep.py", target, recipe))
+    assert sum(kernel["name"] == "_quantize" for kernel in kernels) == 1
+    assert 4 <= len(kernels) <= 14
+    assert not any(kernel["spills"] for kernel in kernels)
+    for kernel in kernels:
+        if kernel["name"] == "_tiled_product":
+            # Triton likes to fold the float32 addition of each step back into the FP8 units.
+            assert kernel["tile_additions"] == (target == "sm89")

@@ -7,6 +7,8 @@ from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 
 import fp8kit
 from fp8kit import QTensor, explain
+from fp8kit.bench.shapes import STANDARD_PRODUCTS
+from fp8kit.devices import ARCHITECTURES
 
 
 def operand(rows, k, block="row", dtype=E4M3):
@@ -134,3 +136,59 @@ def test_a_forced_backend_that_cannot_serve_raises():
         pytest.raises(ValueError, match="needs an sm90 GPU; got cpu"),
     ):
         fp8kit.quantize(torch.ones(2, 2))
+
+
+AMD_WITH_FP8 = ["gfx942", "gfx950", "gfx1200", "gfx1201"]
+WITHOUT_FP8 = ["gfx90a", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "sm86"]
+
+
+@pytest.mark.parametrize("target", WITHOUT_FP8)
+def test_cards_without_fp8_units_store_ocp_and_decode_it(target):
+    assert fp8kit.fp8_dtype(target) == E4M3
+    few, many = plan(16, 7424, 8192, target), plan(8192, 7424, 8192, target)
+    assert "decoded to float16 in registers" in few.reason
+    assert "decoded to float16 once" in many.reason
+
+
+@pytest.mark.parametrize("target", AMD_WITH_FP8)
+def test_amd_splits_k_for_few_rows_and_has_tall_tiles_for_many(target):
+    own = fp8kit.fp8_dtype(target)
+    assert plan(1, 1280, 8192, target, dtype=own).splits > 1
+    for m, n, k in STANDARD_PRODUCTS:
+        chosen = plan(m, n, k, target, dtype=own)
+        assert chosen.fp8_units
+        assert m < 1024 or chosen.tile.m >= 128
+
+
+def test_a_foreign_format_says_what_it_costs_and_how_to_convert_it():
+    reason = plan(8, 256, 256, "gfx942").reason
+    assert "half their peak rate" in reason
+    assert "to_format(torch.float8_e4m3fnuz)" in reason
+
+
+@pytest.mark.parametrize("target", AMD_WITH_FP8)
+def test_amd_decodes_mixed_kinds_because_triton_miscompiles_them(target):
+    a, b = (operand(64, 256, dtype=fp8kit.fp8_dtype(target, kind)) for kind in ("e5m2", "e4m3"))
+    assert not explain(a, b, target=target).fp8_units
+
+
+@pytest.mark.parametrize("target", [name for name in ARCHITECTURES if name != "cpu"] + ["gfx9999"])
+def test_every_plan_is_sound(target):
+    generator = random.Random(0)
+    pairs = [("row", "row"), ((1, 128), (128, 128)), ((96, 64), "row"), ((384, 128), "tensor")]
+    for _ in range(150):
+        m, n, k = (int(2 ** generator.uniform(0, 16)) for _ in range(3))
+        k, blocks = k * generator.choice([1, 16]), generator.choice(pairs)
+        a = operand(m, k, blocks[0], generator.choice([E4M3, E4M3FNUZ]))
+        b = operand(n, k, blocks[1], a.dtype)
+        if generator.random() < 0.3:
+            a = torch.empty(m, k, dtype=torch.bfloat16, device="meta")
+        chosen = explain(a, b, target=target)
+        assert 1 <= chosen.splits <= -(-k // chosen.tile.k)
+        assert not chosen.copied or m > 64
+        assert 2 * k * (m * ("a" in chosen.copied) + n * ("b" in chosen.copied)) <= 2**30
+        assert 4 * (chosen.splits - 1) * (m - chosen.unsplit_rows) * n <= 256 << 20
+        assert 0 <= chosen.unsplit_rows < m
+        if isinstance(a, QTensor) and isinstance(a.block, tuple):
+            assert chosen.unsplit_rows % a.block[0] == 0
+            assert k <= a.block[1] or a.block[1] % chosen.tile.k == 0

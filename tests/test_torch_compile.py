@@ -5,6 +5,7 @@ from support import (
     E4M3,
     FORMATS,
     RECIPES,
+    assert_product,
     assert_same,
     codes_of,
     from_codes,
@@ -124,3 +125,13 @@ def test_reduce_overhead_replays_with_new_inputs():
         for _ in range(4):
             x = torch.randn(3, 8192, device="cuda")
             assert_same(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("shape", [(48, 160), (37, 100)], ids=name_of)
+def test_preshuffled_weights_compile_for_any_number_of_rows(default_device, shape):
+    weight = random_operand(shape, device=default_device)
+    shuffled = weight.preshuffle()
+    compiled = torch.compile(fp8kit.linear, fullgraph=True, dynamic=True)
+    for m in (3, 70):
+        x = torch.randn(m, shape[1], device=default_device)
+        assert_product(compiled(x, shuffled), fp8kit.quantize(x), weight)

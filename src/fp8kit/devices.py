@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -15,65 +16,94 @@ Target = torch.device | str | int | None
 @dataclass(frozen=True)
 class Architecture:
     name: str
+    family: str = "unknown"  # cards that share their tiles and matrix instructions
     fp8_units: bool = False  # has matrix instructions for its own encoding
     fnuz: bool = False  # its own encoding is FNUZ, not OCP
     exact_convert: bool = False  # Triton's float32-to-OCP cast is one exact instruction
     short_accumulator: bool = False  # its FP8 units keep fewer bits than float32
+    flushes_subnormals: bool = False  # its 16-bit matrix instructions read them as zero
     dependent_launch: bool = False  # a kernel may start while the one before it ends
+    measured: bool = False  # fp8kit's kernels have been timed on it
+    chiplets: int = 1  # dies with an L2 of their own, to which programs are dealt in turn
+    shared_kib: int = 64  # the shared memory that one program may have
     processors: int = 64  # SMs or CUs; a real device reports its own
     gpu: bool = True
 
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
 
-CPU = Architecture("cpu", gpu=False)
+
+def _family(family: str, processors: dict[str, int], **traits: Any) -> dict[str, Architecture]:
+    return {
+        name: Architecture(name, family, processors=count, **traits)
+        for name, count in processors.items()
+    }
+
+
+CPU = Architecture("cpu", "cpu", processors=1, gpu=False)
 
 ARCHITECTURES = {
-    row.name: row
-    for row in (
-        CPU,
-        Architecture("sm80", processors=108),
-        Architecture("sm86", processors=84),
-        Architecture("sm89", fp8_units=True, short_accumulator=True, processors=128),
-        Architecture(
-            "sm90",
-            fp8_units=True,
-            exact_convert=True,
-            short_accumulator=True,
-            dependent_launch=True,
-            processors=132,
-        ),
-        Architecture("sm100", fp8_units=True, exact_convert=True, processors=148),
-        Architecture("sm103", fp8_units=True, exact_convert=True, processors=148),
-        Architecture(
-            "sm120", fp8_units=True, exact_convert=True, short_accumulator=True, processors=170
-        ),
-        Architecture(
-            "sm121", fp8_units=True, exact_convert=True, short_accumulator=True, processors=48
-        ),
-        Architecture("gfx90a", processors=104),
-        Architecture("gfx942", fp8_units=True, fnuz=True, processors=304),
-        Architecture("gfx950", fp8_units=True, processors=256),
-        Architecture("gfx1100", processors=96),
-        Architecture("gfx1101", processors=60),
-        Architecture("gfx1102", processors=32),
-        Architecture("gfx1103", processors=12),
-        Architecture("gfx1150", processors=16),
-        Architecture("gfx1151", processors=40),
-        Architecture("gfx1200", fp8_units=True, processors=32),
-        Architecture("gfx1201", fp8_units=True, processors=64),
-    )
+    "cpu": CPU,
+    **_family("ampere", {"sm80": 108}, shared_kib=163),
+    **_family("ampere", {"sm86": 84}, shared_kib=99),
+    **_family("ada", {"sm89": 128}, fp8_units=True, short_accumulator=True, shared_kib=99),
+    **_family(
+        "hopper",
+        {"sm90": 132},
+        fp8_units=True,
+        exact_convert=True,
+        short_accumulator=True,
+        dependent_launch=True,
+        measured=True,
+        shared_kib=227,
+    ),
+    **_family(
+        "blackwell",
+        {"sm100": 148, "sm103": 148},
+        fp8_units=True,
+        exact_convert=True,
+        shared_kib=227,
+    ),
+    # Consumer Blackwell multiplies as Ada does.
+    **_family(
+        "ada",
+        {"sm120": 170, "sm121": 48},
+        fp8_units=True,
+        exact_convert=True,
+        short_accumulator=True,
+        shared_kib=99,
+    ),
+    **_family("cdna2", {"gfx90a": 104}, flushes_subnormals=True),
+    **_family("cdna3", {"gfx942": 304}, fp8_units=True, fnuz=True, chiplets=8),
+    **_family("cdna4", {"gfx950": 256}, fp8_units=True, chiplets=8, shared_kib=160),
+    **_family("rdna3", {"gfx1100": 96, "gfx1101": 60, "gfx1102": 32, "gfx1103": 12}),
+    **_family("rdna3", {"gfx1150": 16, "gfx1151": 40}),
+    **_family("rdna4", {"gfx1200": 32, "gfx1201": 64}, fp8_units=True),
 }
 
 _DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "xpu")
+_cpu_row = CPU
 
 
 def architecture_of(target: Target) -> Architecture:
     """The row for a device or an architecture's name. An unlisted GPU gets a cautious one."""
+    device = device_of(target)
+    if device is None:
+        return _named(str(target))
+    if device.type != "cuda":
+        return _cpu_row
+    return _probe(device) if torch.compiler.is_compiling() else _probe_once(device)
+
+
+def device_of(target: Target) -> torch.device | None:
+    """The device that `target` means, or None if it is an architecture's name."""
     if target is None:
         target = "cuda" if torch.cuda.is_available() else "cpu"
     if isinstance(target, str):
         target = target.strip().lower()
         if target.partition(":")[0] not in _DEVICE_TYPES:
-            return _named(target)
+            return None
     elif isinstance(target, int):
         target = f"cuda:{target}"
     elif not isinstance(target, torch.device):
@@ -82,15 +112,11 @@ def architecture_of(target: Target) -> Architecture:
             f"got {type(target).__name__}."
         )
     device = torch.device(target)
-    if device.type != "cuda":
-        return CPU
-    if torch.compiler.is_compiling():
-        return _probe(device)
-    if device.index is None:
+    if device.type == "cuda" and device.index is None and not torch.compiler.is_compiling():
         if not torch.cuda.is_available():
             raise ValueError("target is 'cuda', but PyTorch sees no GPU; name one, as in 'sm90'.")
-        device = torch.device("cuda", torch.cuda.current_device())
-    return _probe_once(device)
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def fp8_dtype(target: Target = None, kind: str = "e4m3") -> torch.dtype:
@@ -102,8 +128,23 @@ def fp8_dtype(target: Target = None, kind: str = "e4m3") -> torch.dtype:
     return find_format(kind, architecture_of(target).fnuz).dtype
 
 
+def known_gpu(name: str) -> Architecture:
+    """The row for a GPU's name, which must be in the table."""
+    row = _named(name)
+    if not row.gpu or row.name not in ARCHITECTURES:
+        known = ", ".join(each.name for each in ARCHITECTURES.values() if each.gpu)
+        raise ValueError(f"target must be one of {known}; got {name!r}.")
+    return row
+
+
+def let_cpu_stand_for(architecture: Architecture) -> None:
+    """Plan calls on CPU tensors as on this GPU, in a process that only compiles for it."""
+    global _cpu_row
+    _cpu_row = architecture
+
+
 def _named(name: str) -> Architecture:
-    name = name.partition(":")[0]
+    name = name.strip().lower().partition(":")[0]
     if name.startswith("sm"):
         name = name.replace("_", "").rstrip("af")  # nvcc spells sm90 as sm_90a
     return ARCHITECTURES.get(name) or Architecture(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from types import ModuleType
 from typing import Protocol, cast
 
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Operand, ScaleRule
 from fp8kit.checks import check_version
+from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
 from fp8kit.plans.plan import Plan
 
 
 class Backend(Protocol):
-    """What each backend's package exports. Outputs are allocated by the caller and not empty."""
+    """What a backend exports; `vendor` has only `gemm`. Outputs are allocated and not empty."""
 
     def cast(self, x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
         """Encode one-dimensional `x` into `out`."""
@@ -35,21 +37,23 @@ class Backend(Protocol):
 @functools.cache
 def load_backend(name: str, device: torch.device) -> Backend:
     """Import a backend on first use, so that `import fp8kit` does not need Triton."""
-    if name != "reference":
-        _check_triton(name, device)
+    if name in ("portable", "hopper"):
+        triton = check_triton()
+        if not architecture_of(device).gpu and not triton.knobs.runtime.interpret:
+            raise ValueError(
+                f"backend {name!r} needs tensors on a GPU; got {device}. To run it on Triton's "
+                "interpreter, set TRITON_INTERPRET=1 before Python starts."
+            )
     return cast(Backend, importlib.import_module(f"fp8kit.backends.{name}"))
 
 
-def _check_triton(name: str, device: torch.device) -> None:
+def check_triton() -> ModuleType:
     try:
-        import triton
+        triton = importlib.import_module("triton")
     except ModuleNotFoundError:
         raise ImportError(
-            f"backend {name!r} needs Triton, which comes with PyTorch's CUDA and ROCm builds."
+            "every backend but 'reference' needs Triton, which comes with PyTorch's CUDA and ROCm "
+            "builds. For a CPU build: pip install triton"
         ) from None
     check_version("Triton", triton.__version__, (3, 6))
-    if device.type != "cuda" and not triton.knobs.runtime.interpret:
-        raise ValueError(
-            f"backend {name!r} needs tensors on a GPU; got {device}. To run it on Triton's "
-            "interpreter, set TRITON_INTERPRET=1 before Python starts."
-        )
+    return triton

@@ -10,12 +10,23 @@ from fp8kit.blocks import Extent
 
 
 class Operand(NamedTuple):
-    """One side of a product: `data` is [rows, K], and `scale` has one element for each block."""
+    """One side of a product: `data` is [rows, K], and `scale` has one element for each block.
+
+    Preshuffled `data` is the [rows, K] corner of its padded buffer, whose strides it keeps.
+    """
 
     data: Tensor
     scale: Tensor | None  # None for activations that are not quantised
     block_rows: Extent
     block_cols: Extent
+    preshuffled: bool = False
+
+    @property
+    def aligned(self) -> bool:
+        """K is contiguous, and K and every row's address are multiples of 16."""
+        (row_stride, col_stride), cols = self.data.stride(), self.data.shape[1]
+        on_boundaries = (self.data.data_ptr() | row_stride | cols) % 16 == 0
+        return col_stride == 1 and row_stride >= cols and on_boundaries
 
 
 class ScaleRule(NamedTuple):

@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fp8kit.bench.results import Measurement, ShapeResult
+from fp8kit.bench.results import Measurement, Pair, ShapeResult
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
 from fp8kit.blocks import Block
@@ -25,7 +25,7 @@ _BLOCKS: dict[str, Block] = {
     "fp8kit 1x128": (1, 128),
     "fp8kit tensor": "tensor",
 }
-PAIRS = (("fp8kit row", "torch row"),)
+PAIRS = (Pair("fp8kit row", "torch row"),)
 
 
 def measure(shape: Shape, device: torch.device) -> ShapeResult:

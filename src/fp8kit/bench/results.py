@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fp8kit.bench.shapes import Shape
 
@@ -17,6 +19,7 @@ class Measurement:
     error: float | None = None
     correct: bool | None = None
     note: str = ""
+    outliers: float | None = None  # the share of outputs outside rtol = atol = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,29 @@ class Comparison:
     geometric_mean: float
     worst: float
     worst_shape: Shape
+    rows: str = "any M"
 
 
-def compare(results: Sequence[ShapeResult], pairs: Sequence[tuple[str, str]]) -> list[Comparison]:
+class Pair(NamedTuple):
+    ours: str
+    peer: str
+    least_m: int = 1
+    most_m: float = math.inf
+
+    @property
+    def rows(self) -> str:
+        if self.most_m == math.inf:
+            return "any M" if self.least_m == 1 else f"M >= {self.least_m}"
+        return f"M <= {self.most_m}" if self.least_m == 1 else f"M {self.least_m} to {self.most_m}"
+
+
+def compare(results: Sequence[ShapeResult], pairs: Sequence[Pair]) -> list[Comparison]:
     comparisons = []
-    for ours, peer in pairs:
-        ratios = [(ratio, each.shape) for each in results if (ratio := each.speedup(ours, peer))]
+    for pair in pairs:
+        ours, peer, least_m, most_m = pair
+        chosen = [each for each in results if least_m <= each.shape[0] <= most_m]
+        ratios = [(ratio, each.shape) for each in chosen if (ratio := each.speedup(ours, peer))]
         if ratios:
             mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
-            comparisons.append(Comparison(ours, peer, len(ratios), mean, *min(ratios)))
+            comparisons.append(Comparison(ours, peer, len(ratios), mean, *min(ratios), pair.rows))
     return comparisons

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import typer
 
-from fp8kit.cli import bench, demo, info
+from fp8kit.cli import bench, check, demo, info, tune
 from fp8kit.cli.output import fail
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(info.info)
+app.command()(check.check)
+app.command()(tune.tune)
 app.add_typer(bench.app, name="bench")
 
 

@@ -10,10 +10,9 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.progress import track
 
-from fp8kit.bench import gemm, quantize, shapes
-from fp8kit.bench.results import Measurement, ShapeResult, compare
+from fp8kit.bench import gemm, portable, quantize, shapes
+from fp8kit.bench.results import Measurement, Pair, ShapeResult, compare
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import describe_method
 from fp8kit.cli.info import describe_device, versions
@@ -22,21 +21,22 @@ from fp8kit.cli.output import (
     best_device,
     fail,
     print_json,
-    progress_console,
     report_console,
     require_extra,
     table,
+    with_progress,
 )
 
 app = typer.Typer(help="Time fp8kit beside its peers.", no_args_is_help=True)
 
+_ProductShapes = Annotated[
+    list[str] | None, typer.Option(metavar="MxNxK", help="A shape of your own; may be repeated.")
+]
+
 
 @app.command("gemm")
 def bench_gemm(
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="MxNxK", help="A shape of your own; may be repeated."),
-    ] = None,
+    shape: _ProductShapes = None,
     as_json: JsonFlag = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw a chart into this file.")] = None,
 ) -> None:
@@ -56,6 +56,18 @@ def bench_gemm(
     _report(results, gemm.PAIRS, "MNK", device, as_json)
     if plot is not None:
         plot_speedups(results, f"FP8 products on {describe_device(device)['name']}", plot)
+    _fail_if_wrong(results)
+
+
+@app.command("portable")
+def bench_portable(shape: _ProductShapes = None, as_json: JsonFlag = False) -> None:
+    """The portable product: on FP8 units, decoded to 16 bits, preshuffled and weight-only."""
+    device = best_device()
+    chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or shapes.STANDARD_PRODUCTS
+    if device.type != "cuda":
+        raise ValueError("bench portable needs a GPU, and PyTorch sees none.")
+    results = _run(portable.measure, chosen, device)
+    _report(results, portable.PAIRS, "MNK", device, as_json)
     _fail_if_wrong(results)
 
 
@@ -81,10 +93,8 @@ def _run(
     chosen: Sequence[Shape],
     device: torch.device,
 ) -> list[ShapeResult]:
-    console, results = progress_console(), []
-    for shape in track(
-        chosen, "Timing", console=console, transient=True, disable=not console.is_terminal
-    ):
+    results = []
+    for shape in with_progress(chosen, "Timing"):
         results.append(measure(shape, device))
         torch.cuda.empty_cache()  # each graph had a memory pool of its own
     return results
@@ -92,7 +102,7 @@ def _run(
 
 def _report(
     results: Sequence[ShapeResult],
-    pairs: Sequence[tuple[str, str]],
+    pairs: Sequence[Pair],
     axes: str,
     device: torch.device,
     as_json: bool,
@@ -116,11 +126,12 @@ def _report(
         moved = bytes_per_element * math.prod(result.shape)
         cells = [_cell(measurement, moved) for measurement in result.entrants.values()]
         times.add_row(*map(str, result.shape), *cells)
-    ratios = table("ours", "against", "shapes", "geometric mean", "worst", "worst shape")
+    ratios = table("ours", "against", "for", "shapes", "geometric mean", "worst", "worst shape")
     for each in comparisons:
         ratios.add_row(
             each.ours,
             each.peer,
+            each.rows,
             str(each.shapes),
             f"{each.geometric_mean:.2f}x",
             f"{each.worst:.2f}x",
@@ -129,6 +140,12 @@ def _report(
     console = report_console()
     console.print(f"{card['name']}: microseconds a call; {describe_method(device)}.")
     console.print(times, ratios)
+    for name in results[0].entrants:
+        shares = [share for each in results if (share := each.entrants[name].outliers) is not None]
+        if shares:
+            console.print(
+                f"{name}: at most {max(shares):.2g} of outputs outside rtol = atol = 0.01."
+            )
     console.print("Each timed result was checked against float64. --json has errors and reasons.")
 
 

@@ -27,7 +27,7 @@ def info(as_json: JsonFlag = False) -> None:
         return
 
     rows = table(
-        "device", "name", "architecture", "formats", "FP8 units", "backends, default first"
+        "device", "name", "architecture", "formats", "FP8 units", "backends, preferred first"
     )
     for each in devices:
         rows.add_row(
@@ -45,7 +45,11 @@ def info(as_json: JsonFlag = False) -> None:
         console.print(f"FP8KIT_BACKEND sends every call to {forced}.")
     if gpus and installed["triton"] is None:
         console.print("Triton is missing, so only the reference backend can run.")
-    console.print(", ".join(f"{name} {version}" for name, version in installed.items() if version))
+    console.print(describe_versions())
+
+
+def describe_versions() -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions().items() if version)
 
 
 def describe_device(device: torch.device) -> dict[str, Any]:

@@ -8,14 +8,24 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends import Backend, load_backend
-from fp8kit.devices import Architecture, architecture_of
+from fp8kit.backends.vendor_trial import vendor_trial
+from fp8kit.devices import architecture_of
+from fp8kit.plans.gemm import Situation, may_use_vendor
 from fp8kit.plans.selection import Preference, current_preference, select_backend
+from fp8kit.plans.tuning_file import tuning_for
 
 _NO_SWITCH = contextlib.nullcontext()
 
 
-def situation(device: torch.device) -> tuple[Architecture, Preference]:
-    """The device's architecture and the user's preference, which together pick a backend."""
+def situation_of(device: torch.device) -> Situation:
+    """What a product's plan depends on. The first call for a device may check its library."""
+    architecture, preference = architecture_of(device), _preference_for(device)
+    tuning = tuning_for(architecture)
+    trial = vendor_trial(device) if may_use_vendor(architecture, preference, tuning) else None
+    return Situation(architecture, preference, trial, tuning)
+
+
+def _preference_for(device: torch.device) -> Preference:
     preference = current_preference()
     if device.type == "meta":
         preference = Preference("reference")
@@ -24,11 +34,11 @@ def situation(device: torch.device) -> tuple[Architecture, Preference]:
             f"tensors must be on the CPU or on a CUDA or ROCm GPU; got {device}. "
             "use_backend('reference') runs plain PyTorch on other devices."
         )
-    return architecture_of(device), preference
+    return preference
 
 
 def backend_for(device: torch.device) -> Backend:
-    return load_backend(select_backend(*situation(device)), device)
+    return load_backend(select_backend(architecture_of(device), _preference_for(device)), device)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
-from fp8kit.devices import Target, architecture_of
-from fp8kit.ops.dispatch import situation
-from fp8kit.ops.operands import as_operand, check_operands, check_quantized, describe
-from fp8kit.plans.gemm import plan_gemm
+from fp8kit.devices import Target, architecture_of, device_of
+from fp8kit.ops.dispatch import situation_of
+from fp8kit.ops.gemm import check_epilogue
+from fp8kit.ops.operands import (
+    as_operand,
+    check_operands,
+    check_quantized,
+    describe,
+    needs_unshuffling,
+)
+from fp8kit.plans.gemm import Situation, plan_gemm
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import current_preference
 from fp8kit.tensor import QTensor
 
 
-def explain(a: QTensor | Tensor, b: QTensor, *, target: Target = None) -> Plan:
+def explain(
+    a: QTensor | Tensor,
+    b: QTensor,
+    *,
+    target: Target = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Plan:
     """How `gemm(a, b)` would run on the operands' device, or on `target`, such as "gfx942".
 
-    A plain tensor as `a` stands for the activations of a weight-only `linear`.
+    A plain tensor as `a` stands for the activations of a weight-only `linear`. For an
+    architecture's name there is no card, and so neither a checked library nor a tuning file.
     """
     if isinstance(a, Tensor):
         check_tensor("a", a, OUTPUT_DTYPES)
@@ -27,12 +43,14 @@ def explain(a: QTensor | Tensor, b: QTensor, *, target: Target = None) -> Plan:
         check_quantized("a", a)
     check_quantized("b", b)
     check_operands(a, b)
-    product = describe(as_operand(a), as_operand(b))
-    if target is None:
-        plan = plan_gemm(product, *situation(a.device))
+    check_epilogue(b, bias, out_dtype)
+    device = a.device if target is None else device_of(target)
+    if device is None:
+        situation = Situation(architecture_of(target), current_preference())
     else:
-        plan = plan_gemm(product, architecture_of(target), current_preference())
-    if b.preshuffled or (isinstance(a, QTensor) and a.preshuffled):
-        note = "preshuffled codes are first copied back into ordinary order"
+        situation = situation_of(device)
+    plan = plan_gemm(describe(as_operand(a), as_operand(b), bias, out_dtype), situation)
+    if any(isinstance(side, QTensor) and needs_unshuffling(side) for side in (a, b)):
+        note = "preshuffled codes that are no dense matrix are first copied into ordinary order"
         return replace(plan, reason=f"{plan.reason}; {note}")
     return plan

@@ -8,9 +8,10 @@ from torch import Tensor
 from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Operand
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
-from fp8kit.ops.dispatch import detached, is_traced, on_device, situation
+from fp8kit.ops.dispatch import detached, is_traced, on_device, situation_of
 from fp8kit.ops.operands import as_operand, check_operands, check_quantized, describe
 from fp8kit.plans.gemm import plan_gemm
+from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
 
 
@@ -60,13 +61,13 @@ def multiply(
     out: Tensor | None = None,
 ) -> Tensor:
     """`gemm` on checked arguments. `a` may also be activations that are not quantised."""
-    left, right = as_operand(a), as_operand(b)
     bias = None if bias is None else detached(bias)
     shape = (*a.shape[:-1], b.shape[0])
-    if is_traced(left.data, right.data, bias, out):
-        result: Tensor = _traced_gemm(*left, *right, bias, out_dtype, fast_accum).view(shape)
+    if is_traced(a if isinstance(a, Tensor) else a.data, b.data, bias, out):
+        result = _trace(a, b, bias, out_dtype, fast_accum).view(shape)
         return result if out is None else out.copy_(result)
 
+    left, right = as_operand(a), as_operand(b)
     if out is not None and _can_write_directly(out, bias):
         _run(left, right, bias, out, fast_accum)
         torch.autograd.graph.increment_version(out)
@@ -99,13 +100,31 @@ def _can_write_directly(out: Tensor, bias: Tensor | None) -> bool:
 
 
 def _run(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool) -> None:
-    device, product = out.device, describe(a, b)
-    plan = plan_gemm(product, *situation(device))
-    backend = load_backend(plan.backend, device)
-    if product.m and product.n:
-        matrix = out if out.ndim == 2 else out.view(product.m, product.n)
-        with on_device(device):
+    plan = plan_gemm(describe(a, b, bias, out.dtype), situation_of(out.device))
+    run_plan(plan, a, b, bias, out, fast_accum)
+
+
+def run_plan(
+    plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool = False
+) -> None:
+    backend = load_backend(plan.backend, out.device)
+    if out.numel():
+        matrix = out if out.ndim == 2 else out.view(-1, b.data.shape[0])
+        with on_device(out.device):
             backend.gemm(a, b, bias, matrix, plan, fast_accum)
+
+
+def _trace(
+    a: QTensor | Tensor, b: QTensor, bias: Tensor | None, out_dtype: torch.dtype, fast_accum: bool
+) -> Tensor:
+    """A tracer may copy a view, so preshuffled codes go in as their whole buffer and a shape."""
+    fields, shapes = [], []
+    for tensor in (a, b):
+        data, scale, block_rows, block_cols, preshuffled = as_operand(tensor)
+        fields += [detached(tensor.data) if preshuffled else data, scale, block_rows, block_cols]
+        shapes.append(list(data.shape) if preshuffled else None)
+    result: Tensor = _traced_gemm(*fields, bias, out_dtype, fast_accum, *shapes)
+    return result
 
 
 @torch.library.custom_op("fp8kit::gemm", mutates_args=())
@@ -121,13 +140,27 @@ def _traced_gemm(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool,
+    a_unshuffled_shape: list[int] | None = None,
+    b_unshuffled_shape: list[int] | None = None,
 ) -> Tensor:
-    out = a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
-    left = Operand(a, a_scale, a_block_rows, a_block_cols)
-    _run(left, Operand(b, b_scale, b_block_rows, b_block_cols), bias, out, fast_accum)
+    left = _untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
+    right = _untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
+    out = a.new_empty((len(left.data), len(right.data)), dtype=out_dtype)
+    _run(left, right, bias, out, fast_accum)
     return out
 
 
+def _untraced(operand: Operand, shape: list[int] | None) -> Operand:
+    if shape is None:
+        return operand
+    return operand._replace(
+        data=operand.data.contiguous()[: shape[0], : shape[1]], preshuffled=True
+    )
+
+
 @_traced_gemm.register_fake
-def _(a, a_scale, a_rows, a_cols, b, b_scale, b_rows, b_cols, bias, out_dtype, fast_accum):  # type: ignore[no-untyped-def]
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
+def _(  # type: ignore[no-untyped-def]
+    a, a_scale, a_rows, a_cols, b, b_scale, b_rows, b_cols, bias, out_dtype, fast_accum,
+    a_shape=None, b_shape=None,
+):  # fmt: skip
+    return a.new_empty(((a_shape or a.shape)[0], (b_shape or b.shape)[0]), dtype=out_dtype)

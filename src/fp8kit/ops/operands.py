@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
@@ -35,9 +36,13 @@ def as_operand(tensor: QTensor | Tensor) -> Operand:
     """Fold the leading dimensions into rows."""
     if isinstance(tensor, Tensor):
         return Operand(_as_matrix(detached(tensor)), None, None, None)
-    data, scale = detached(tensor.unshuffle().data), detached(tensor.scale)
+    if needs_unshuffling(tensor):
+        tensor = tensor.unshuffle()
+    data, scale, preshuffled = detached(tensor.data), detached(tensor.scale), tensor.preshuffled
+    if preshuffled:
+        data = data[: tensor.shape[0], : tensor.shape[1]]
     if tensor.block == "tensor":
-        return Operand(_as_matrix(data), scale.view(1, 1), None, None)
+        return Operand(_as_matrix(data), scale.view(1, 1), None, None, preshuffled)
 
     *row_extents, block_cols = block_extents(tensor.block, data.shape)
     block_rows = row_extents[0] if data.ndim == 2 else 1
@@ -46,12 +51,18 @@ def as_operand(tensor: QTensor | Tensor) -> Operand:
         scale = spread(scale, row_extents, data.shape).expand(*data.shape[:-1], -1)
     if block_cols is not None and 0 < data.shape[-1] <= block_cols:
         block_cols = None
-    return Operand(_as_matrix(data), _as_matrix(scale), block_rows, block_cols)
+    return Operand(_as_matrix(data), _as_matrix(scale), block_rows, block_cols, preshuffled)
 
 
-def describe(a: Operand, b: Operand) -> Product:
+def needs_unshuffling(tensor: QTensor) -> bool:
+    """Kernels read a preshuffled matrix in place, unless it is a strided view or a batch."""
+    return tensor.preshuffled and not (tensor.ndim == 2 and tensor.data.is_contiguous())
+
+
+def describe(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Product:
     m, k = a.data.shape
-    return Product(m, b.data.shape[0], k, _layout(a), _layout(b))
+    bias_dtype = None if bias is None else bias.dtype
+    return Product(m, b.data.shape[0], k, _layout(a), _layout(b), out_dtype, bias_dtype)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -61,10 +72,5 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 
 def _layout(operand: Operand) -> OperandLayout:
-    data = operand.data
-    row_stride, col_stride = data.stride()
-    cols = data.shape[1]
-    aligned = (
-        col_stride == 1 and row_stride >= cols and (data.data_ptr() | row_stride | cols) % 16 == 0
-    )
-    return OperandLayout(data.dtype, operand.block_rows, operand.block_cols, aligned)
+    data, _, block_rows, block_cols, preshuffled = operand
+    return OperandLayout(data.dtype, block_rows, block_cols, operand.aligned, preshuffled)

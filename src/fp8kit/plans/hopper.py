@@ -65,6 +65,8 @@ def hopper_obstacle(product: Product) -> str | None:
         return "K is 0"
     if not (product.a.aligned and product.b.aligned):
         return "K is not contiguous, or K or a row's address is no multiple of 16"
+    if product.a.preshuffled or product.b.preshuffled:
+        return "the codes are preshuffled"
     if max(product.m, product.n, product.k) >= 2**31 - 2**16:
         return "a dimension is too long for 32-bit tile coordinates"
     if any(depth % STEP for depth in product.block_depths):
@@ -75,21 +77,37 @@ def hopper_obstacle(product: Product) -> str | None:
 
 
 def plan_hopper(product: Product, architecture: Architecture) -> Plan:
-    scaling: Scaling = "step" if product.block_depths else "epilogue"
     candidate, splits = min(
-        _options(product, scaling, architecture.processors),
+        _options(product, architecture.processors),
         key=lambda option: _estimate_us(product, architecture.processors, *option),
     )
-    reason = "aligned OCP operands on sm90's FP8 units, in the tile with the lowest estimated time"
-    return Plan("hopper", True, reason, candidate.kernel, candidate.tile, splits, scaling)
+    return _plan(product, candidate, splits)
 
 
-def _options(
-    product: Product, scaling: Scaling, processors: int
-) -> Iterator[tuple[Candidate, int]]:
+def hopper_plans(product: Product, architecture: Architecture) -> list[Plan]:
+    """Every plan worth weighing for a product of this size."""
+    options = dict.fromkeys(_options(product, architecture.processors))
+    return [_plan(product, *option) for option in options]
+
+
+def hopper_designs(product: Product) -> list[Plan]:
+    """A plan for each tile that can take operands of this kind, whatever their size."""
+    return [_plan(product, candidate, 1) for candidate in CANDIDATES[_scaling(product)]]
+
+
+def _scaling(product: Product) -> Scaling:
+    return "step" if product.block_depths else "epilogue"
+
+
+def _plan(product: Product, candidate: Candidate, splits: int) -> Plan:
+    reason = "aligned OCP operands on sm90's FP8 units"
+    return Plan("hopper", True, reason, candidate.kernel, candidate.tile, splits, _scaling(product))
+
+
+def _options(product: Product, processors: int) -> Iterator[tuple[Candidate, int]]:
     skinny_rows = 16 if product.m <= 16 else 32 if product.m <= 32 else 64
     most_splits = min(_MOST_SPLITS, ceil_div(product.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
-    for candidate in CANDIDATES[scaling]:
+    for candidate in CANDIDATES[_scaling(product)]:
         # K is split only to fill SMs that would be idle. Each takes two skinny programs.
         program_counts = [0, 2 * processors // 3, processors]
         if candidate.kernel == "skinny":

@@ -19,6 +19,7 @@ class OperandLayout(NamedTuple):
     block_rows: Extent
     block_cols: Extent
     aligned: bool  # K is contiguous, and K and every row's address are multiples of 16
+    preshuffled: bool = False
 
 
 class Product(NamedTuple):
@@ -29,6 +30,8 @@ class Product(NamedTuple):
     k: int
     a: OperandLayout
     b: OperandLayout
+    out_dtype: torch.dtype = torch.bfloat16
+    bias_dtype: torch.dtype | None = None
 
     @property
     def block_depths(self) -> list[int]:
@@ -44,6 +47,10 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
+    swapped: bool = False  # the weights fill the rows of the matrix instruction
+    # K is reordered so that a decoded word is just what a thread of Hopper's instruction needs.
+    interleaved: bool = False
+    persistent: bool = False  # one program on each processor, if K is not split
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,31 @@ class Plan:
     splits: int = 1  # parts of K that are summed separately
     scaling: Scaling = "epilogue"
     operand_dtype: torch.dtype | None = None  # what operands are decoded to, if they are
+    copied: str = ""  # which of "a" and "b" are decoded once, into memory
+    unsplit_rows: int = 0  # leading rows whose tiles fill whole waves, and so need no split
 
     def __str__(self) -> str:
+        return f"{self.summary}: {self.reason}"
+
+    def element_bytes(self, product: Product) -> tuple[int, int]:
+        """Of `a` and of `b`, as the product's kernel reads them."""
+        return 2 if "a" in self.copied else product.a.dtype.itemsize, 2 if "b" in self.copied else 1
+
+    def step_bytes(self, product: Product) -> int:
+        """What one program loads in a step."""
+        assert self.tile is not None
+        a_bytes, b_bytes = self.element_bytes(product)
+        return (self.tile.m * a_bytes + self.tile.n * b_bytes) * self.tile.k
+
+    @property
+    def summary(self) -> str:
         text = f"{self.backend} backend, {self.kernel} kernel"
         if self.tile is not None:
             text += f", tile {self.tile.m}x{self.tile.n}x{self.tile.k}"
+        if self.copied:
+            text += f", {' and '.join(self.copied)} copied"
         if self.splits > 1:
             text += f", K split {self.splits} ways"
-        return f"{text}: {self.reason}"
+        if self.unsplit_rows:
+            text += f" from row {self.unsplit_rows}"
+        return text

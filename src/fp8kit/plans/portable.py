@@ -2,44 +2,93 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture
-from fp8kit.formats import FORMATS, dtype_name
+from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.plans.plan import Plan, Product, Scaling, Tile
+from fp8kit.plans.portable_cost import estimate_us
+from fp8kit.plans.tiles import TILE_SETS
 
-# Deepest first. Sums leave the FP8 units every 128 of K, and their instructions are 32 deep.
-_STEP_DEPTHS = (128, 64, 32)
+LARGE_M, TALL_TILE = 1024, 128
+
 # A short accumulator errs in proportion to the terms. In a result of very few elements the terms
 # may happen to cancel in all of them, which leaves the error large beside the result.
 _FEWEST_OUTPUTS = 16
-_FLOAT32_TILE = Tile(64, 64, 32, warps=8, stages=2)
+_MOST_SCALED_SUMS = 64  # in one thread, which holds a step's sums beside the totals
+_MOST_ROWS_WITHOUT_COPIES, _MOST_COPIED_BYTES = 64, 1 << 30
+_MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 
 def plan_portable(product: Product, architecture: Architecture, allow_fp8_units: bool) -> Plan:
-    block_depths = product.block_depths
-    steps = [step for step in _STEP_DEPTHS if all(depth % step == 0 for depth in block_depths)]
-    if not steps:
+    return min(
+        portable_plans(product, architecture, allow_fp8_units),
+        key=lambda plan: estimate_us(product, architecture, plan),
+    )
+
+
+def portable_plans(
+    product: Product, architecture: Architecture, allow_fp8_units: bool
+) -> Iterator[Plan]:
+    """Every plan worth weighing for a product of this size."""
+    designs = portable_designs(product, architecture, allow_fp8_units)
+    plans = [plan for plan in designs if not plan.copied or _may_copy(product, plan.copied)]
+    plans = [plan for plan in plans if _height(plan) < 2 * product.m] or [min(plans, key=_height)]
+    if product.m >= LARGE_M and product.n >= TALL_TILE:
+        # Short tiles spend more instructions on loads than on products.
+        plans = [plan for plan in plans if _height(plan) >= TALL_TILE] or plans
+    for plan in plans:
+        yield from _with_splits(plan, product, architecture.processors)
+
+
+def portable_designs(
+    product: Product, architecture: Architecture, allow_fp8_units: bool
+) -> list[Plan]:
+    """A plan for each tile that can take operands of this kind, whatever their size."""
+    tiles, depths = TILE_SETS[architecture.family], product.block_depths
+    if any(depth % tiles.shallow.k for depth in depths):
         reason = (
-            f"scales change every {min(block_depths)} elements of K, off the 32-element steps of "
+            f"scales change every {min(depths)} elements of K, off the 32-element steps of "
             "the matrix units, so operands are dequantised to float32, which is much slower"
         )
-        return Plan("portable", False, reason, "tiled", _FLOAT32_TILE, 1, "element", torch.float32)
+        return [
+            Plan("portable", False, reason, "tiled", tiles.float32, 1, "element", torch.float32)
+        ]
 
-    scaling: Scaling = "step" if block_depths else "epilogue"
+    scaling: Scaling = "step" if depths else "epilogue"
     obstacle = fp8_units_obstacle(product, architecture, allow_fp8_units)
-    if obstacle is None:
-        tile = _tile(product, architecture, steps[0])
-        reason = f"{architecture.name} multiplies these formats on its FP8 units"
-        return Plan("portable", True, reason, "tiled", tile, 1, scaling)
+    dtype = None if obstacle is None else _operand_dtype(product, architecture)
 
-    dtype = torch.float16 if product.a.dtype in FORMATS else product.a.dtype
-    tile = _FLOAT32_TILE
-    if dtype != torch.float32:
-        tile = _tile(product, architecture, min(steps[0], 64))
-    reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} in registers"
-    return Plan("portable", False, reason, "tiled", tile, 1, scaling, dtype)
+    def plan(tile: Tile, copied: str = "") -> Plan:
+        reason = _reason(product, architecture, obstacle, dtype, copied)
+        return Plan("portable", dtype is None, reason, "tiled", tile, 1, scaling, dtype, copied)
+
+    def plans(choices: tuple[Tile, ...], copied: str = "") -> list[Plan]:
+        # Decoding takes registers too.
+        most_sums = _MOST_SCALED_SUMS // (1 if dtype is None or copied else 2)
+        return [
+            plan(tile, copied)
+            for tile in choices
+            if all(depth % tile.k == 0 for depth in depths)
+            and not (depths and tile.m * tile.n > most_sums * tile.warps * tiles.lanes)
+        ]
+
+    if dtype == torch.float32:
+        return [plan(tiles.float32)]
+    aligned = product.a.aligned and product.b.aligned
+    direct = plans(tiles.fp8 if dtype is None else tiles.decoding) if aligned else []
+    designs = direct or [plan(tiles.shallow)]
+    if dtype is not None and product.a.dtype in FORMATS:
+        designs += plans(tiles.sixteen_bit, "ab")
+        if aligned:
+            designs += plans(tiles.copying_a, "a") + plans(tiles.copying_b, "b")
+    elif dtype is not None and product.a.aligned:
+        designs += plans(tiles.sixteen_bit, "b")
+    return designs
 
 
 def fp8_units_obstacle(
@@ -53,20 +102,70 @@ def fp8_units_obstacle(
     if not architecture.fp8_units:
         return f"{architecture.name} has no FP8 units that fp8kit knows of"
     for side in (product.a, product.b):
-        if FORMATS[side.dtype].fnuz != architecture.fnuz:
-            return f"the FP8 units of {architecture.name} do not read {dtype_name(side.dtype)}"
+        fmt = FORMATS[side.dtype]
+        if fmt.fnuz != architecture.fnuz:
+            own = find_format(fmt.kind, architecture.fnuz).dtype
+            return (
+                f"the FP8 units of {architecture.name} do not read {dtype_name(side.dtype)} "
+                f"(16-bit ones have half their peak rate; to_format({own}) converts it once)"
+            )
+    if product.a.dtype != product.b.dtype and architecture.is_amd:
+        # On CDNA it exchanges the two types, which gives wrong numbers; on RDNA it fails.
+        return "Triton 3.6 miscompiles E4M3 by E5M2 for AMD's FP8 units"
     if architecture.short_accumulator and 0 < product.m * product.n < _FEWEST_OUTPUTS:
         return f"the FP8 units could miss the error bound on fewer than {_FEWEST_OUTPUTS} outputs"
     return None
 
 
-def _tile(product: Product, architecture: Architecture, depth: int) -> Tile:
-    # Two stages of the large tile fill the 64 KiB of shared memory that most AMD cards have.
-    stages = 3 if architecture.name.startswith("sm") else 2
-    if not (product.a.aligned and product.b.aligned):
-        # Byte loads need an address each, so a deep tile would run out of registers.
-        return Tile(64, 64, 32, warps=4, stages=2)
-    if 2 * ceil_div(product.m, 128) * ceil_div(product.n, 128) > architecture.processors:
-        return Tile(128, 128, depth, warps=8, stages=stages)
-    # Below 64 rows Triton leaves Hopper's FP8 units for 16-bit ones without saying so.
-    return Tile(64, 64, depth, warps=4, stages=stages)
+def _operand_dtype(product: Product, architecture: Architecture) -> torch.dtype:
+    formats = [FORMATS[side.dtype] for side in (product.a, product.b) if side.dtype in FORMATS]
+    # The smallest E5M2 values are subnormal in float16, and normal in the wider types.
+    unsafe = architecture.flushes_subnormals and any(fmt.kind == "e5m2" for fmt in formats)
+    if product.a.dtype in FORMATS:
+        return torch.bfloat16 if unsafe else torch.float16
+    return torch.float32 if unsafe and product.a.dtype == torch.float16 else product.a.dtype
+
+
+def _reason(
+    product: Product,
+    architecture: Architecture,
+    obstacle: str | None,
+    dtype: torch.dtype | None,
+    copied: str,
+) -> str:
+    if dtype is None:
+        reason = f"{architecture.name} multiplies these formats on its FP8 units"
+    else:
+        place = f"once, in a copy of {' and of '.join(copied)}" if copied else "in registers"
+        reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} {place}"
+    if not (copied or (product.a.aligned and product.b.aligned)):
+        reason += "; unaligned operands are read an element at a time, which is slower"
+    return reason
+
+
+def _height(plan: Plan) -> int:
+    assert plan.tile is not None
+    return plan.tile.m
+
+
+def _may_copy(product: Product, copied: str) -> bool:
+    rows = product.m * ("a" in copied) + product.n * ("b" in copied)
+    return product.m > _MOST_ROWS_WITHOUT_COPIES and 2 * rows * product.k <= _MOST_COPIED_BYTES
+
+
+def _with_splits(plan: Plan, product: Product, processors: int) -> Iterator[Plan]:
+    """K is split only to fill processors that would be idle: in all tiles, or in the last wave."""
+    assert plan.tile is not None
+    tile, most = plan.tile, min(_MOST_SPLITS, product.k // _LEAST_K_IN_A_SPLIT)
+    across = max(1, ceil_div(product.n, tile.n))
+    tiles = max(1, ceil_div(product.m, tile.m)) * across
+    counts = {max(1, min(waves * processors // tiles, most)) for waves in (0, 1, 2, 4)}
+    for splits in sorted(counts):
+        yield replace(plan, splits=splits)
+
+    whole_rows = tiles // processors * processors // across
+    tiles_left = tiles - whole_rows * across
+    if whole_rows and tiles_left and whole_rows * tile.m % (product.a.block_rows or 1) == 0:
+        splits = min(processors // tiles_left, most)
+        if splits > 1:
+            yield replace(plan, splits=splits, unsplit_rows=whole_rows * tile.m)

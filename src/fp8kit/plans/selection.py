@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fp8kit.devices import Architecture
 
-BACKENDS = ("reference", "portable", "hopper")
+BACKENDS = ("reference", "portable", "hopper", "vendor")
 
 
 class Preference(NamedTuple):
@@ -46,17 +46,24 @@ def current_preference() -> Preference:
 
 
 def backends_for(architecture: Architecture) -> tuple[str, ...]:
-    """The backends that serve an architecture, its default first."""
-    if architecture.name == "sm90":
-        return "hopper", "portable", "reference"
+    """The backends that serve an architecture, in the order in which plans prefer them."""
+    if architecture.family == "hopper":
+        return "hopper", "portable", "vendor", "reference"
+    if architecture.fp8_units:
+        return "vendor", "portable", "reference"
     return ("portable", "reference") if architecture.gpu else ("reference",)
 
 
 def select_backend(architecture: Architecture, preference: Preference) -> str:
+    """The backend for every operator, but for the products that a plan gives to `vendor`."""
     served = backends_for(architecture)
     if preference.backend == "hopper" and "hopper" not in served:
         raise ValueError(f"backend 'hopper' needs an sm90 GPU; got {architecture.name}.")
-    return preference.backend or served[0]
+    if preference.backend == "vendor" and "vendor" not in served:
+        raise ValueError(f"backend 'vendor' needs a GPU with FP8 units; got {architecture.name}.")
+    if preference.backend is None or preference.backend == "vendor":
+        return served[1] if served[0] == "vendor" else served[0]
+    return preference.backend
 
 
 def _check_name(argument: str, name: str) -> None:

@@ -5,6 +5,7 @@ It imports nothing from the rest of the package, so it cannot share a fault with
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -33,17 +34,47 @@ def code_values(dtype: torch.dtype) -> Tensor:
     return torch.tensor(table, dtype=torch.float64)
 
 
+def nearest_values(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The format's value nearest to each of `x`; of two, the one with the even code."""
+    grid = code_values(dtype)[:128]
+    grid = grid[grid.isfinite()].to(x.device)
+    magnitude = x.double().abs().nan_to_num(0.0).clamp(max=float(grid[-1]))
+    above = torch.searchsorted(grid, magnitude.contiguous()).clamp(min=1)
+    middle = (grid[above - 1] + grid[above]) / 2
+    goes_up = (magnitude > middle) | ((magnitude == middle) & (above % 2 == 0))
+    return grid[above - 1 + goes_up].copysign(x.double()).masked_fill(x.isnan(), math.nan)
+
+
+def quantized_values(x: Tensor, dtype: torch.dtype, rows: int, cols: int) -> Tensor:
+    """What a finite matrix stands for, once quantised in blocks of `rows` by `cols`."""
+    top = (448 if "e4m3" in str(dtype) else 57344) / (2 if str(dtype).endswith("fnuz") else 1)
+    x, scale = x.float().cpu(), torch.empty(x.shape, dtype=torch.float32)
+    for row, col in itertools.product(range(0, x.shape[0], rows), range(0, x.shape[1], cols)):
+        block = slice(row, row + rows), slice(col, col + cols)
+        scale[block] = float(x[block].abs().max()) / top
+    return nearest_values(x / scale, dtype) * scale.double()
+
+
 def values(tensor: Any) -> Tensor:
-    """What a QTensor that is not preshuffled stands for, or a plain tensor, in float64."""
+    """What a QTensor stands for, or a plain tensor, in float64."""
     if isinstance(tensor, Tensor):
         return tensor.double()
     data, scale = tensor.data, tensor.scale.double()
+    if tensor.preshuffled:
+        data = _in_ordinary_order(data, *tensor.shape[-2:])
     if isinstance(tensor.block, tuple):
         for axis, extent in zip((-2, -1), tensor.block, strict=True):
             size = data.shape[axis]
             scale = scale.repeat_interleave(min(extent, size), axis).narrow(axis, 0, size)
     result: Tensor = code_values(data.dtype).to(data.device)[data.view(torch.uint8).int()] * scale
     return result
+
+
+def _in_ordinary_order(data: Tensor, rows: int, cols: int) -> Tensor:
+    n = torch.arange(rows, device=data.device)[:, None]
+    k = torch.arange(cols, device=data.device)
+    places = n // 16 * 16 * data.shape[-1] + k // 16 * 256 + n % 16 * 16 + k % 16
+    return data.view(torch.uint8).flatten(-2)[..., places].view(data.dtype)
 
 
 def product(a: Any, b: Any, bias: Tensor | None = None) -> Tensor:
@@ -58,3 +89,19 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if size == 0:
         return 0.0 if difference == 0 else math.inf
     return difference / size
+
+
+def worst_error(actual: Tensor, a: Any, b: Any, bias: Tensor | None = None) -> float:
+    """A product's largest error beyond its one rounding, over the sum of that cell's magnitudes.
+
+    Unlike a norm, it shows one wrong cell among millions.
+    """
+    expected, found = product(a, b, bias), actual.double()
+    sizes = product(values(a).abs(), values(b).abs(), None if bias is None else bias.abs())
+    excess = (found - expected).abs() - expected.abs() * torch.finfo(actual.dtype).eps / 2
+    errors = (excess.clamp(min=0) / sizes).masked_fill(same_values(found, expected), 0)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+def same_values(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual == expected) | (actual.isnan() & expected.isnan())

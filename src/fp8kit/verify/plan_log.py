@@ -21,7 +21,7 @@ def count_plans(model: torch.nn.Module) -> Iterator[Counter[tuple[str, str]]]:
 
     def record(layer: Linear, inputs: tuple[Any, ...]) -> None:
         operand = quantize_input(inputs[0], layer.recipe, layer.weight_data.dtype, None)
-        plan = explain(operand, layer.qweight)
+        plan = explain(operand, layer.qweight, bias=layer.bias, out_dtype=inputs[0].dtype)
         calls[plan.backend, plan.kernel] += 1
 
     with contextlib.ExitStack() as hooks:

@@ -5,7 +5,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.hopper.persistent import persistent_product
 from fp8kit.backends.hopper.skinny import skinny_product
-from fp8kit.backends.portable.split_sums import allocate_parts, sum_parts
+from fp8kit.backends.portable.split_sums import run_in_parts
 from fp8kit.plans.plan import Plan
 
 _KERNELS = {"skinny": skinny_product, "persistent": persistent_product}
@@ -14,10 +14,4 @@ _KERNELS = {"skinny": skinny_product, "persistent": persistent_product}
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
-    launch = _KERNELS[plan.kernel]
-    if plan.splits == 1:
-        launch(a, b, bias, out, plan, fast_accum)
-    else:
-        parts = allocate_parts(out, plan.splits)
-        launch(a, b, None, parts, plan, fast_accum)
-        sum_parts(parts, bias, out)
+    run_in_parts(_KERNELS[plan.kernel], a, b, bias, out, plan, fast_accum)

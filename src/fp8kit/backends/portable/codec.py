@@ -65,3 +65,37 @@ def decode(codes, FORMAT: tl.constexpr):
 @triton.jit
 def _half(bits):
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_words(words, FORMAT: tl.constexpr):
+    """[rows, K / 4] words of four codes to [rows, K] float16, two codes in each operation."""
+    words = words.to(tl.uint32)
+    if FORMAT.bias > 15:  # E5M2FNUZ has no short way into float16
+        even = tl.join(decode(words & 0xFF, FORMAT), decode((words >> 16) & 0xFF, FORMAT))
+        odd = tl.join(decode((words >> 8) & 0xFF, FORMAT), decode(words >> 24, FORMAT))
+    elif FORMAT.has_infinity:
+        even, odd = _halves((words << 8) & 0xFF00FF00), _halves(words & 0xFF00FF00)
+    else:
+        magnitudes = words & 0x7F7F7F7F
+        if FORMAT.fnuz:
+            # Only 0x80 keeps its top bit here. Eight bits of ones then make a NaN in float16.
+            nans = words & (0x80808080 - magnitudes) & 0x80808080
+            magnitudes |= (nans >> 7) * 0xFF
+        even = _e4m3_values(((magnitudes << 7) & 0x7F807F80) | ((words << 8) & 0x80008000), FORMAT)
+        odd = _e4m3_values(((magnitudes >> 1) & 0x7F807F80) | (words & 0x80008000), FORMAT)
+    return tl.join(even, odd).reshape(words.shape[0], 4 * words.shape[1])
+
+
+@triton.jit
+def _e4m3_values(pairs, FORMAT: tl.constexpr):
+    values = _halves(pairs) * 2.0 ** (15 - FORMAT.bias)
+    if not FORMAT.fnuz:
+        # NaN has come out as 480. Times 140 that overflows float16, while 448 does not.
+        values += values * tl.full((), 140, tl.float16) * 0.0
+    return values
+
+
+@triton.jit
+def _halves(pairs):
+    return tl.join(_half(pairs), _half(pairs >> 16))

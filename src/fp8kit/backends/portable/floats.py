@@ -55,6 +55,19 @@ def round_to(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def convert_exactly(x, DTYPE: tl.constexpr):
+    """Values that DTYPE holds exactly, as operands for `tl.dot`."""
+    if INTERPRETED:  # whose bfloat16 products are garbage
+        result = to_float32(x)
+    elif x.dtype != DTYPE and DTYPE == tl.bfloat16:
+        # Most AMD cards round to bfloat16 in software, and there is nothing to round.
+        result = (to_bits(x.to(tl.float32)) >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
 def divide(x, scale, MAY_OVERFLOW: tl.constexpr):
     """The correctly rounded `x / scale`, for a normal `scale`; NaN where `x` is not finite.
 

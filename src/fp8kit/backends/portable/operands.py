@@ -62,6 +62,18 @@ def offset(index, stride):
 
 
 @triton.jit
+def room(first, count, MOST: tl.constexpr):
+    """How many of MOST indices from `first` on are below `count`; zero or less if none is."""
+    return tl.minimum(count - first, MOST).to(tl.int32)
+
+
+@triton.jit
+def from_corner(matrix, row, col):
+    corner = offset(row, matrix.row_stride) + offset(col, matrix.col_stride)
+    return Matrix(matrix.ptr + corner, matrix.row_stride, matrix.col_stride)
+
+
+@triton.jit
 def scale_pointers(scales, rows, row_count):
     """Where each row's scales start. Rows past the end borrow the last row's."""
     blocks = tl.minimum(rows, row_count - 1) // scales.block_rows
@@ -92,3 +104,14 @@ def banded_tile(index, tile_rows, tile_cols):
     height = tl.minimum(tile_rows - first_row, _BAND)
     within = index - first_row * tile_cols
     return first_row + within % height, within // height
+
+
+@triton.jit
+def program_by_chiplet(CHIPLETS: tl.constexpr):
+    """The program's number, changed so that each chiplet, with its own L2, gets a run of them."""
+    index = tl.program_id(0)
+    if CHIPLETS > 1:
+        chiplet, programs = index % CHIPLETS, tl.num_programs(0)
+        first = chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS)
+        index = first + index // CHIPLETS
+    return index

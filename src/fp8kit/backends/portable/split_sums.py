@@ -4,11 +4,14 @@ Each part is written as float32, and a second kernel sums them in a fixed order.
 counters, so nothing is shared between calls, streams or graphs, and the bits never vary.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.operands import (
     Matrix,
@@ -20,21 +23,41 @@ from fp8kit.backends.portable.operands import (
 )
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
+from fp8kit.plans.plan import Plan
 
 _TILE = 512
 _PARTS_IN_FLIGHT = 8
 
 
-def allocate_parts(out: Tensor, splits: int) -> Tensor:
-    """The parts, one below the other, as a [splits * M, N] matrix."""
-    return out.new_empty((splits * out.shape[0], out.shape[1]), dtype=torch.float32)
+def run_in_parts(
+    launch: Callable[[Operand, Operand, Tensor | None, Tensor, Plan, bool], None],
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: Plan,
+    fast_accum: bool,
+) -> None:
+    """If K is split, `launch` writes the parts one below the other, as [splits * M, N]."""
+    if plan.splits == 1:
+        launch(a, b, bias, out, plan, fast_accum)
+    else:
+        parts = out.new_empty((plan.splits * out.shape[0], out.shape[1]), dtype=torch.float32)
+        launch(a, b, None, parts, plan, fast_accum)
+        _add_up(parts, bias, out)
+
+
+@triton.jit
+def steps_of_part(split, splits, K, STEP: tl.constexpr):
+    """The steps of K, shared out as evenly as they can be. The last may pass the end of K."""
+    steps = (K - 1) // STEP + 1  # K + STEP can pass 2**31
+    return split * steps // splits, (split + 1) * steps // splits
 
 
 @triton.jit
 def range_of_part(split, splits, K, STEP: tl.constexpr):
-    """Whole steps, shared out as evenly as they can be. The last may pass the end of K."""
-    steps = (K + STEP - 1) // STEP
-    return split * steps // splits * STEP, (split + 1) * steps // splits * STEP
+    first, last = steps_of_part(split, splits, K, STEP)
+    return first * STEP, last * STEP
 
 
 @triton.jit
@@ -71,7 +94,7 @@ def _sum_parts(
     store_tile(out, total, row, cols, M, N)
 
 
-def sum_parts(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _add_up(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
     m, n = out.shape
     dependent = architecture_of(out.device).dependent_launch
     _sum_parts[(m * ceil_div(n, _TILE),)](

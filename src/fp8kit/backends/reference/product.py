@@ -7,6 +7,7 @@ import contextlib
 import torch
 from torch import Tensor
 
+from fp8kit import preshuffle
 from fp8kit.backends.arguments import Operand
 from fp8kit.blocks import spread
 from fp8kit.plans.plan import Plan
@@ -15,6 +16,7 @@ from fp8kit.plans.plan import Plan
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
+    a, b = _unshuffled(a), _unshuffled(b)
     with _without_autocast(out.device.type):
         if a.scale is not None and a.block_cols is None and b.block_cols is None:
             # Bare codes are exact even if the user lets float32 products run in TF32 or bf16.
@@ -23,6 +25,14 @@ def gemm(
             # Scaled values are not, and no such setting reaches float64.
             total = (_values(a) @ _values(b).T).float()
     out.copy_(total if bias is None else total + bias.float())
+
+
+def _unshuffled(operand: Operand) -> Operand:
+    if not operand.preshuffled:
+        return operand
+    corner = operand.data
+    buffer = corner.as_strided(preshuffle.padded_shape(corner.shape), corner.stride())
+    return operand._replace(data=preshuffle.unshuffle(buffer, corner.shape), preshuffled=False)
 
 
 def _scales(operand: Operand) -> Tensor:

@@ -1,0 +1,44 @@
+"""Products on hipBLASLt or cuBLASLt, through `torch._scaled_mm`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.plans.plan import Plan
+
+
+def gemm(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+) -> None:
+    assert a.scale is not None
+    assert b.scale is not None
+    (m, n), a_scale, b_scale = out.shape, a.scale, b.scale.T
+    if a.block_rows or b.block_rows:  # the library takes row scales for both, or for neither
+        a_scale, b_scale = a_scale.expand(m, 1), b_scale.expand(1, n)
+    result = out if _is_dense(out) else torch.empty_like(out, memory_format=torch.contiguous_format)
+    torch._scaled_mm(
+        a.data,
+        b.data.T,
+        _dense(a_scale),
+        _dense(b_scale),
+        bias=None if bias is None else _dense(bias),
+        out_dtype=out.dtype,
+        use_fast_accum=fast_accum,
+        out=result,
+    )
+    if result is not out:
+        out.copy_(result)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """The libraries ignore these tensors' strides, and read them 16 bytes at a time."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if not _is_dense(tensor):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    # PyTorch also looks at the stride of an axis of length 1.
+    return tensor.view(-1).view(tensor.shape)

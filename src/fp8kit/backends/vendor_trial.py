@@ -1,0 +1,103 @@
+"""The check that a device's library must pass before it is given any product.
+
+hipBLASLt has silently read row scales as something else. So each kind of call gets square operands
+with unequal scales, where a misreading fits every shape, and then a long positive sum.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends import vendor
+from fp8kit.backends.arguments import Operand
+from fp8kit.devices import fp8_dtype
+from fp8kit.plans.vendor import VENDOR_CALLS, VendorCall, VendorTrial, plan_vendor
+
+_FIRST_HIPBLASLT_WITH_ROW_SCALES = (1, 0)
+_SIDE = 64
+_TOLERANCE = 1e-3
+
+_trials: dict[torch.device, VendorTrial] = {}
+
+
+class _Problem(NamedTuple):
+    name: str
+    codes: Tensor  # [2, side, K]: a, then b
+    scales: Tensor  # [2, side, 1]
+    bias: Tensor
+
+
+def vendor_trial(device: torch.device) -> VendorTrial | None:
+    """It runs once and waits for the device, so during graph capture there may be none yet."""
+    if device not in _trials and not _is_capturing(device):
+        _trials[device] = _run_trial(device)
+    return _trials.get(device)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _hipblaslt_version() -> tuple[int, int]:
+    """(0, 0) if PyTorch does not say."""
+    number = getattr(torch._C, "_cuda_getHipblasltVersion", lambda: 0)() or 0
+    return number // 10000, number // 100 % 100
+
+
+def _run_trial(device: torch.device) -> VendorTrial:
+    library, too_old = "cuBLASLt", False
+    if torch.version.hip:
+        version = _hipblaslt_version()
+        library = "hipBLASLt " + (
+            "{}.{}".format(*version) if any(version) else "of unknown version"
+        )
+        too_old = version < _FIRST_HIPBLASLT_WITH_ROW_SCALES
+    problems = _problem("unequal scales", 256, -1, device), _problem("a long sum", 8192, 0, device)
+    faults: dict[VendorCall, str] = {}
+    trial = VendorTrial(library, faults)
+    for call in VENDOR_CALLS:
+        if too_old and call.row_scales:
+            faults[call] = "is not trusted: row scales need version 1.0 or later"
+        elif fault := next(filter(None, (_fault(trial, call, each) for each in problems)), None):
+            faults[call] = fault
+    return trial
+
+
+def _problem(name: str, k: int, lowest: int, device: torch.device) -> _Problem:
+    generator = torch.Generator().manual_seed(0)
+
+    def uniform(low: float, high: float, *shape: int) -> Tensor:
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        return values.uniform_(low, high, generator=generator)
+
+    codes = uniform(lowest, 1, 2, _SIDE, k).to(fp8_dtype(device))
+    scales, bias = 2 ** uniform(-3, 1, 2, _SIDE, 1), uniform(-4, 4, _SIDE)
+    return _Problem(name, codes.to(device), scales.to(device), bias.to(device))
+
+
+def _fault(trial: VendorTrial, call: VendorCall, problem: _Problem) -> str | None:
+    scales = problem.scales if call.row_scales else problem.scales[:, :1]
+    bias = None if call.bias_dtype is None else problem.bias.to(call.bias_dtype)
+    a, b = (
+        Operand(problem.codes[side], scales[side], 1 if call.row_scales else None, None)
+        for side in (0, 1)
+    )
+    outs = problem.bias.new_full((2, _SIDE, _SIDE), torch.nan, dtype=call.out_dtype)
+    try:
+        for out in outs:
+            vendor.gemm(a, b, bias, out, plan_vendor(trial), False)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        return "refuses: " + str(error).strip().partition("\n")[0]
+
+    a_values, b_values = problem.codes.cpu().double() * scales.cpu().double()
+    expected = a_values @ b_values.T + (0 if bias is None else bias.cpu().double())
+    first, second = outs.cpu().double()
+    relative_error = float((first - expected).norm() / expected.norm())
+    if not relative_error <= _TOLERANCE + torch.finfo(call.out_dtype).eps / 2:
+        return f"failed the check with {problem.name}: relative error {relative_error:.2g}"
+    return None if torch.equal(first, second) else "failed the check: two runs gave other bits"

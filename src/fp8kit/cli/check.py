@@ -1,0 +1,170 @@
+"""fp8kit check."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import typer
+
+from fp8kit.backends import check_triton
+from fp8kit.backends.vendor_trial import vendor_trial
+from fp8kit.cli.info import describe_device, describe_versions, versions
+from fp8kit.cli.output import (
+    DeviceOption,
+    JsonFlag,
+    chosen_device,
+    fail,
+    print_json,
+    report_console,
+    table,
+    with_progress,
+)
+from fp8kit.devices import Architecture, architecture_of, known_gpu
+from fp8kit.plans.selection import current_preference
+from fp8kit.plans.tuning_file import tuning_for, tuning_path
+from fp8kit.plans.vendor import VENDOR_CALLS
+from fp8kit.verify.device_check import Outcome, cases_for, run_case
+from fp8kit.verify.kernel_cases import kernel_cases
+
+if TYPE_CHECKING:
+    from fp8kit.verify.compile_check import Compiled
+
+
+def check(
+    target: Annotated[
+        str | None, typer.Option(help="Only compile, for a card such as gfx942. Needs no GPU.")
+    ] = None,
+    device: DeviceOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run every operator on your card against float64, or inspect its kernels for a target.
+
+    The report suits a bug report. The exit status is 1 if anything fails.
+    """
+    if target is None:
+        _check_device(chosen_device(device), as_json)
+    elif device is None:
+        _check_target(known_gpu(target), as_json)
+    else:
+        raise ValueError("--target compiles without a device; give it or --device, not both.")
+
+
+def _check_device(device: torch.device, as_json: bool) -> None:
+    architecture, forced = architecture_of(device), current_preference().backend
+    if architecture.gpu:
+        check_triton()
+    outcomes = [run_case(case, device) for case in with_progress(cases_for(device), "Checking")]
+    failed = [each for each in outcomes if each.fault]
+    report: dict[str, Any] = {
+        "device": describe_device(device),
+        "versions": versions(),
+        "forced_backend": forced,
+        "tuning_file": str(tuning_path(architecture)) if tuning_for(architecture).choices else None,
+        "vendor": _describe_vendor(device) if architecture.fp8_units else None,
+        "cases": [asdict(each) for each in outcomes],
+        "passed": not failed,
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print_device_report(report, outcomes)
+    if failed:
+        fail(f"{len(failed)} of {len(outcomes)} cases failed.")
+
+
+def _describe_vendor(device: torch.device) -> dict[str, Any]:
+    trial = vendor_trial(device)
+    assert trial is not None
+    faults = {str(call): fault for call, fault in trial.faults.items()}
+    return {"library": trial.library, "kinds": len(VENDOR_CALLS), "unused_kinds": faults}
+
+
+def _print_device_report(report: dict[str, Any], outcomes: list[Outcome]) -> None:
+    console, card = report_console(), report["device"]
+    console.print(f"{card['name']} ({card['architecture']}), formats {', '.join(card['formats'])}")
+    console.print(describe_versions())
+    for label in ("forced_backend", "tuning_file"):
+        if report[label]:
+            console.print(f"{label.replace('_', ' ').capitalize()}: {report[label]}")
+    if vendor := report["vendor"]:
+        trusted = vendor["kinds"] - len(vendor["unused_kinds"])
+        console.print(
+            f"{vendor['library']} passed for {trusted} of {vendor['kinds']} kinds of call."
+        )
+        for call, fault in vendor["unused_kinds"].items():
+            console.print(f"  Not used for {call}: it {fault}")
+
+    by_operator = defaultdict(list)
+    for outcome in outcomes:
+        by_operator[outcome.operator].append(outcome)
+    rows = table("operator", "cases", "failed", "worst error", "bound", numeric=True)
+    for operator, group in by_operator.items():
+        rows.add_row(
+            operator,
+            str(len(group)),
+            str(sum(bool(each.fault) for each in group)),
+            f"{max(each.error or 0 for each in group):.2g}",
+            f"{max(each.bound for each in group):g}",
+        )
+    console.print(rows)
+    for each in outcomes:
+        if each.fault:
+            plan = f" ({each.plan})" if each.plan else ""
+            console.print(f"FAILED {each.operator}: {each.case}{plan}: {each.fault}")
+    if report["passed"]:
+        console.print(f"All {len(outcomes)} cases agree with float64.")
+
+
+def _check_target(architecture: Architecture, as_json: bool) -> None:
+    os.environ.pop("TRITON_INTERPRET", None)  # the workers inherit this environment
+    check_triton()
+    from fp8kit.verify.compile_check import compile_cases  # imports Triton
+
+    total = len(list(kernel_cases(architecture)))
+    groups = with_progress(compile_cases(architecture), "Compiling", total)
+    kernels = [each for group in groups for each in group]
+    failed = [each for each in kernels if each.faults]
+    if as_json:
+        print_json(
+            {
+                "target": architecture.name,
+                "versions": versions(),
+                "kernels": [asdict(each) for each in kernels],
+                "passed": not failed,
+            }
+        )
+    else:
+        _print_target_report(architecture, kernels)
+    if failed:
+        first = failed[0]
+        fail(f"{len(failed)} of {len(kernels)} kernels failed. {first.case}: {first.faults[0]}")
+
+
+def _print_target_report(architecture: Architecture, kernels: list[Compiled]) -> None:
+    rows = table(
+        "case", "kernel", "matrix instruction", "registers", "spills", "shared KiB", "loop ratio"
+    )
+    for each in kernels:
+        if facts := each.facts:
+            rows.add_row(
+                each.case,
+                each.plan.partition(", ")[2] or facts.name.lstrip("_"),
+                " ".join(facts.matrix_instructions),
+                str(facts.registers),
+                str(facts.spilled_bytes),
+                f"{facts.shared_bytes / 1024:.0f}",
+                f"{facts.loop_length / facts.loop_products:.1f}" if facts.loop_products else "",
+            )
+    console = report_console(width_in_a_pipe=200)
+    console.print(f"Compiled for {architecture.name}, not run. {describe_versions()}")
+    console.print(rows)
+    console.print("Spills are bytes. The loop ratio is instructions for each matrix instruction.")
+    for each in kernels:
+        for fault in each.faults:
+            console.print(f"FAILED {each.case} ({each.plan or 'no plan'}): {fault}")
+    if not any(each.faults for each in kernels):
+        console.print(f"All {len(kernels)} kernels pass.")

@@ -1,0 +1,125 @@
+"""fp8kit tune."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from fp8kit.bench.shapes import parse_shape
+from fp8kit.bench.timing import describe_method
+from fp8kit.bench.tune import Contest, Layer, time_plans
+from fp8kit.cli.info import describe_device
+from fp8kit.cli.output import (
+    DeviceOption,
+    JsonFlag,
+    chosen_device,
+    fail,
+    print_json,
+    report_console,
+    table,
+    with_progress,
+)
+from fp8kit.devices import architecture_of, fp8_dtype
+from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.plans.selection import current_preference
+from fp8kit.plans.tuning import Tuning, choice_of
+from fp8kit.plans.tuning_file import read_tuning, tuning_path, write_tuning
+from fp8kit.recipes import RECIPES, checked_recipe
+
+_FORMATS = {dtype_name(dtype): dtype for dtype in FP8_DTYPES}
+_ACTIVATIONS = {dtype_name(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
+
+
+def tune(
+    shape: Annotated[list[str], typer.Option(metavar="MxNxK", help="A product; may be repeated.")],
+    recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
+    format_name: Annotated[
+        str | None,
+        typer.Option("--format", help=f"{', '.join(_FORMATS)}; default: the card's own."),
+    ] = None,
+    activations: Annotated[
+        str, typer.Option(help=f"For weight_only: {', '.join(_ACTIVATIONS)}.")
+    ] = "bfloat16",
+    preshuffled: Annotated[
+        bool, typer.Option("--preshuffled", help="The weights are preshuffled.")
+    ] = False,
+    device: DeviceOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time every plan for your shapes on your card, and store the fastest.
+
+    Processes that start later use them. FP8KIT_TUNING names another file than the usual one.
+    """
+    card, shapes = chosen_device(device), [parse_shape(text, "MNK") for text in shape]
+    dtype = fp8_dtype(card) if format_name is None else _named("--format", format_name, _FORMATS)
+    input_dtype = _named("--activations", activations, _ACTIVATIONS)
+    layer = Layer(checked_recipe(recipe), dtype, input_dtype, preshuffled)
+    architecture = architecture_of(card)
+    if not architecture.gpu or current_preference().backend == "reference":
+        raise ValueError("tune needs a GPU and a backend with plans to choose from; got reference.")
+    path = tuning_path(architecture)
+    _stored(path, card)  # a bad file should stop this before any time is spent
+
+    results = []
+    for each in with_progress(list(dict.fromkeys(shapes)), "Timing"):
+        contest = time_plans(each, layer, card)
+        if contest.wrong:
+            fail(
+                f"{contest.wrong[0].summary} gave a wrong result on {each}, so nothing is stored "
+                "for it. Please report this, with the output of fp8kit check."
+            )
+        choices = {**_stored(path, card).choices, contest.product: choice_of(contest.winner)}
+        write_tuning(path, architecture, Tuning(choices))
+        results.append(_describe(contest))
+    report = {
+        "device": describe_device(card),
+        "method": describe_method(card),
+        "file": str(path),
+        "results": results,
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+
+
+def _named(option: str, name: str, dtypes: dict[str, torch.dtype]) -> torch.dtype:
+    if name not in dtypes:
+        raise ValueError(f"{option} must be one of {', '.join(dtypes)}; got {name!r}.")
+    return dtypes[name]
+
+
+def _stored(path: Path, device: torch.device) -> Tuning:
+    try:
+        return read_tuning(path, architecture_of(device)) if path.exists() else Tuning()
+    except ValueError as error:
+        raise ValueError(f"{error} Move it away, or name another with FP8KIT_TUNING.") from None
+
+
+def _describe(contest: Contest) -> dict[str, Any]:
+    return {
+        "shape": contest.product[:3],
+        "default": contest.default.summary,
+        "winner": contest.winner.summary,
+        "microseconds": {plan.summary: time for plan, time in contest.microseconds.items()},
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    rows = table("shape", "plans", "untuned", "tuned", "plan")
+    for each in report["results"]:
+        times = each["microseconds"]
+        rows.add_row(
+            "x".join(map(str, each["shape"])),
+            str(len(times)),
+            f"{times[each['default']]:.1f}",
+            f"{times[each['winner']]:.1f}",
+            each["winner"],
+        )
+    console = report_console()
+    console.print(f"{report['device']['name']}: microseconds a call; {report['method']}.")
+    console.print(rows)
+    console.print(f"Stored in {report['file']}")

@@ -1,0 +1,138 @@
+"""The tuning file: where it is, and reading and writing it whole."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from fp8kit.checks import OUTPUT_DTYPES
+from fp8kit.devices import Architecture
+from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.plans.gemm import Situation, candidate_plans
+from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.plans.selection import Preference
+from fp8kit.plans.tuning import NO_TUNING, Choice, Tuning, choice_of
+from fp8kit.plans.vendor import VendorTrial
+
+FORMAT, VERSION = "fp8kit-tuning", 1
+_VARIABLE = "FP8KIT_TUNING"
+_DTYPES = {dtype_name(dtype): dtype for dtype in FP8_DTYPES + OUTPUT_DTYPES}
+_FAULTLESS_LIBRARY = VendorTrial("", {})  # the real one is asked when a product runs
+
+
+def tuning_path(architecture: Architecture) -> Path:
+    if named := os.environ.get(_VARIABLE):
+        return Path(os.path.expanduser(named))
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(folder, "fp8kit", f"tuning-{architecture.name}-{architecture.processors}.json")
+
+
+@functools.cache
+def tuning_for(architecture: Architecture) -> Tuning:
+    """What this process plans with. A file that cannot be used whole is reported and ignored."""
+    path = tuning_path(architecture)
+    if not architecture.gpu or not (os.path.exists(path) or os.environ.get(_VARIABLE)):
+        return NO_TUNING
+    try:
+        return read_tuning(path, architecture)
+    except ValueError as error:
+        warnings.warn(f"{error} fp8kit ignores it.", stacklevel=1)
+        return NO_TUNING
+
+
+def read_tuning(path: Path, architecture: Architecture) -> Tuning:
+    try:
+        return _parse(json.loads(path.read_bytes()), architecture)
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        problem = f"is not valid JSON: {error}"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"The tuning file '{path}' {problem}.")
+
+
+def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None:
+    """The file appears whole or not at all."""
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "architecture": architecture.name,
+        "processors": architecture.processors,
+        "entries": [_entry(product, choice) for product, choice in tuning.choices.items()],
+    }
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _entry(product: Product, choice: Choice) -> dict[str, Any]:
+    a, b = (side._asdict() | {"dtype": dtype_name(side.dtype)} for side in (product.a, product.b))
+    return {"shape": product[:3], "a": a, "b": b, "plan": choice._asdict()}
+
+
+def _parse(document: Any, architecture: Architecture) -> Tuning:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError("was not written by fp8kit tune")
+    if (version := _field(document, "version", int)) != VERSION:
+        raise ValueError(f"has version {version}, and this fp8kit reads version {VERSION}")
+    card = _field(document, "architecture", str), _field(document, "processors", int)
+    if card != (architecture.name, architecture.processors):
+        raise ValueError(
+            f"is for {card[0]} with {card[1]} processors, "
+            f"not {architecture.name} with {architecture.processors}"
+        )
+    choices = {}
+    for number, entry in enumerate(_field(document, "entries", list), 1):
+        try:
+            product = _product(entry)
+            if product in choices:
+                raise ValueError("repeats a product")
+            choices[product] = _choice(_field(entry, "plan", dict), product, architecture)
+        except ValueError as error:
+            raise ValueError(f"{error}, in entry {number}") from None
+    return Tuning(choices)
+
+
+def _product(entry: Any) -> Product:
+    shape = _field(entry, "shape", list)
+    if len(shape) != 3 or not all(type(size) is int and 0 < size < 2**63 for size in shape):
+        raise ValueError("needs M, N and K as 'shape'")
+    a, b = (_layout(_field(entry, side, dict)) for side in "ab")
+    if b.dtype not in FP8_DTYPES:
+        raise ValueError("needs an FP8 format for 'b'")
+    return Product(shape[0], shape[1], shape[2], a, b)
+
+
+def _layout(side: dict[str, Any]) -> OperandLayout:
+    if (dtype := _field(side, "dtype", str)) not in _DTYPES:
+        raise ValueError(f"names an unknown dtype, {dtype!r}")
+    rows, cols = (_field(side, name, int, type(None)) for name in ("block_rows", "block_cols"))
+    if any(extent is not None and extent < 1 for extent in (rows, cols)):
+        raise ValueError("needs positive blocks")
+    aligned, preshuffled = (_field(side, name, bool) for name in ("aligned", "preshuffled"))
+    return OperandLayout(_DTYPES[dtype], rows, cols, aligned, preshuffled)
+
+
+def _choice(stored: dict[str, Any], product: Product, architecture: Architecture) -> Choice:
+    preference = Preference(fp8_units=_field(stored, "fp8_units", bool))
+    for plan in candidate_plans(product, Situation(architecture, preference, _FAULTLESS_LIBRARY)):
+        choice = choice_of(plan)
+        if stored == choice._asdict() | {"tile": list(choice.tile)}:
+            return choice
+    raise ValueError("names a plan that fp8kit does not have for that product")
+
+
+def _field(mapping: Any, name: str, *types: type) -> Any:
+    if not isinstance(mapping, dict) or name not in mapping or type(mapping[name]) not in types:
+        raise ValueError(f"has no valid {name!r}")
+    return mapping[name]

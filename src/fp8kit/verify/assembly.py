@@ -1,0 +1,103 @@
+"""What the compiler made of a kernel, read from its AMD or NVIDIA assembly."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+
+_MATRIX = re.compile(r"v_mfma|v_wmma|\w*MMA\b")
+_LOAD = re.compile(r"(buffer|global|flat)_load|LDG(STS)?\.")
+_LOAD_BYTES = (
+    (r"x4|b128|\.128", 16),
+    (r"x3|b96", 12),
+    (r"x2|b64|\.64", 8),
+    (r"byte|[ui]8|[US]8", 1),
+    (r"short|[uib]16|[US]16", 2),
+    (r"", 4),
+)
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    name: str
+    matrix_instructions: tuple[str, ...]
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    loop_length: int  # instructions in the innermost loop that multiplies; 0 if there is none
+    loop_products: int  # the matrix instructions among them
+    loop_load_widths: tuple[int, ...]  # the bytes of each load from global memory there
+
+
+class _Listing(NamedTuple):
+    opcodes: list[str]
+    jumps: list[tuple[int, int]]  # from, to
+    registers: int
+    spilled_bytes: int
+
+
+def inspect_kernel(kernel: Any) -> KernelFacts:
+    is_amd = "amdgcn" in kernel.asm
+    listing = _amd_listing(kernel.asm["amdgcn"]) if is_amd else _nvidia_listing(kernel.asm["cubin"])
+    loops = [listing.opcodes[start : end + 1] for end, start in listing.jumps if start <= end]
+    loop = min((each for each in loops if any(map(_MATRIX.match, each))), key=len, default=[])
+    return KernelFacts(
+        kernel.name,
+        tuple(sorted(set(filter(_MATRIX.match, listing.opcodes)))),
+        listing.registers,
+        listing.spilled_bytes,
+        kernel.metadata.shared,
+        len(loop),
+        len(list(filter(_MATRIX.match, loop))),
+        tuple(_load_width(opcode) for opcode in loop if _LOAD.match(opcode)),
+    )
+
+
+def _load_width(opcode: str) -> int:
+    return next(width for pattern, width in _LOAD_BYTES if re.search(pattern, opcode))
+
+
+def _amd_listing(text: str) -> _Listing:
+    opcodes: list[str] = []
+    labels, branches = {}, []
+    for line in text.partition("\n.Lfunc_end")[0].splitlines():
+        match line.partition(";")[0].split():
+            case [label] if label.endswith(":"):
+                labels[label[:-1]] = len(opcodes)
+            case [opcode, *operands] if not opcode.startswith("."):
+                if "branch" in opcode:
+                    branches.append((len(opcodes), operands[-1]))
+                opcodes.append(opcode)
+    spilled = 4 * _number(r"\.vgpr_spill_count:\s*", text)
+    return _Listing(
+        opcodes,
+        [(index, labels[label]) for index, label in branches],
+        _number(r"\.vgpr_count:\s*", text),
+        max(spilled, _number(r"\.private_segment_fixed_size:\s*", text)),
+    )
+
+
+def _nvidia_listing(cubin: bytes) -> _Listing:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", path]
+        text = subprocess.check_output(command, text=True)
+    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)(.*?);", text)
+    jumps = [
+        (index, int(re.findall(r"0x\w+", operands)[-1], 16) // 16)  # every instruction has 16 bytes
+        for index, (opcode, operands) in enumerate(lines)
+        if opcode.startswith("BRA")
+    ]
+    opcodes = [opcode for opcode, _ in lines]
+    return _Listing(opcodes, jumps, _number("REG:", text), _number("STACK:", text))
+
+
+def _number(prefix: str, text: str) -> int:
+    return int(re.findall(prefix + r"(\d+)", text)[0])

@@ -1,0 +1,122 @@
+"""What `fp8kit check` runs: calls of the public operators, each measured against the oracle."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.blocks import Block, scale_shape
+from fp8kit.devices import fp8_dtype
+from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.nn.functional import linear, quantize_input
+from fp8kit.ops.cast import cast
+from fp8kit.ops.gemm import gemm
+from fp8kit.ops.quantize import quantize
+from fp8kit.plans.plan import Plan, Product
+from fp8kit.recipes import RECIPES
+from fp8kit.tensor import QTensor
+from fp8kit.verify import oracle
+
+PRODUCT_BOUND = 6e-4
+
+_ROWS, _COLS = 133, 400
+_BLOCK_SIZES: dict[Block, tuple[int, int]] = {
+    "row": (1, _COLS),
+    "column": (_ROWS, 1),
+    "tensor": (_ROWS, _COLS),
+    (1, 128): (1, 128),
+    (128, 128): (128, 128),
+}
+
+
+class Case(NamedTuple):
+    """`run` gives an error: a product's worst, or the share of values that are not exact."""
+
+    operator: str
+    name: str
+    run: Callable[[torch.device], float]
+    bound: float = 0.0
+    plan: Plan | None = None  # with its product, if the case forces one
+    product: Product | None = None
+
+
+def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
+    for dtype in FP8_DTYPES:
+        name = dtype_name(dtype)
+        yield Case("cast", f"every bfloat16 to {name}", functools.partial(_cast_error, dtype))
+        for block in list(_BLOCK_SIZES)[: None if dtype == own else 1]:
+            run = functools.partial(_quantize_error, dtype, block)
+            yield Case("quantize", f"{name}, block {block}", run)
+    yield Case("quantize", f"{dtype_name(own)}, a given scale", _given_scale_error)
+
+
+def default_plan_cases(on_gpu: bool) -> Iterator[Case]:
+    """Products as users get them: on the vendor's library too, and with their tuning file."""
+    shapes = [(1, 1280, 2048), (128, 128, 8192), (67, 201, 100)]
+    for shape in [*shapes, (4096, 1280, 8192), (2048, 8192, 1024)] if on_gpu else shapes:
+        size = "x".join(map(str, shape))
+        for preshuffled in (False, True):
+            name = f"{size}, row scales" + ", preshuffled" * preshuffled
+            run = functools.partial(_gemm_error, shape, preshuffled)
+            yield Case("gemm", name, run, PRODUCT_BOUND)
+        for recipe in RECIPES:
+            run = functools.partial(_linear_error, shape, recipe)
+            yield Case("linear", f"{size}, {recipe}", run, PRODUCT_BOUND)
+
+
+def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(dtype).to(device)
+
+
+def random_operand(
+    rows: int, k: int, dtype: torch.dtype, block: Block, device: torch.device, seed: int
+) -> QTensor:
+    """Made without fp8kit's kernels. The scales differ widely, so that a misplaced one shows."""
+    generator = torch.Generator().manual_seed(seed)
+    data = (32 * torch.randn(rows, k, generator=generator)).clamp(-224, 224).to(dtype)
+    scale = 2 ** (4 * torch.rand(scale_shape(block, (rows, k)), generator=generator) - 8)
+    return QTensor(data, scale, block).to(device)
+
+
+def _share_wrong(actual: Tensor, expected: Tensor) -> float:
+    return float((~oracle.same_values(actual.cpu(), expected.cpu())).double().mean())
+
+
+def _cast_error(dtype: torch.dtype, device: torch.device) -> float:
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    codes = cast(x.to(device), dtype).view(torch.uint8).cpu()
+    return _share_wrong(oracle.code_values(dtype)[codes.int()], oracle.nearest_values(x, dtype))
+
+
+def _quantize_error(dtype: torch.dtype, block: Block, device: torch.device) -> float:
+    x = random_values((_ROWS, _COLS), torch.bfloat16, device)
+    expected = oracle.quantized_values(x, dtype, *_BLOCK_SIZES[block])
+    return _share_wrong(oracle.values(quantize(x, dtype, block=block)), expected)
+
+
+def _given_scale_error(device: torch.device) -> float:
+    x, scale = random_values((_ROWS, _COLS), torch.float32, device), torch.tensor(0.003)
+    x[0, :2] = torch.tensor([torch.nan, torch.inf])
+    quotients = (x.cpu() / scale).masked_fill(x.cpu().isinf(), torch.nan)
+    expected = oracle.nearest_values(quotients, fp8_dtype(device)) * scale.double()
+    return _share_wrong(oracle.values(quantize(x, scale=scale.to(device))), expected)
+
+
+def _gemm_error(shape: tuple[int, int, int], preshuffled: bool, device: torch.device) -> float:
+    (m, n, k), own = shape, fp8_dtype(device)
+    a, b = (random_operand(rows, k, own, "row", device, seed) for seed, rows in enumerate((m, n)))
+    bias = random_values((n,), torch.bfloat16, device)
+    return oracle.worst_error(gemm(a, b.preshuffle() if preshuffled else b, bias=bias), a, b, bias)
+
+
+def _linear_error(shape: tuple[int, int, int], name: str, device: torch.device) -> float:
+    (m, n, k), recipe = shape, RECIPES[name]
+    x = random_values((m, k), torch.bfloat16, device)
+    weight = random_operand(n, k, fp8_dtype(device), recipe.weight_block, device, seed=1)
+    result = linear(x, weight, recipe=recipe)
+    return oracle.worst_error(result, quantize_input(x, recipe, None, None), weight)

@@ -1,0 +1,46 @@
+"""`fp8kit check`: run every case on a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fp8kit.devices import architecture_of, fp8_dtype
+from fp8kit.verify.cases import Case, default_plan_cases, quantizer_cases
+from fp8kit.verify.kernel_cases import kernel_cases
+
+
+@dataclass(frozen=True)
+class Outcome:
+    operator: str
+    case: str
+    plan: str
+    error: float | None  # None if the case raised
+    bound: float
+    fault: str  # empty if it passed
+
+
+def cases_for(device: torch.device) -> list[Case]:
+    architecture = architecture_of(device)
+    first = kernel_cases(architecture) if architecture.gpu else quantizer_cases(fp8_dtype(device))
+    return [*first, *default_plan_cases(architecture.gpu)]
+
+
+def run_case(case: Case, device: torch.device) -> Outcome:
+    error, fault = None, ""
+    try:
+        error = case.run(device)
+        if not error <= case.bound:
+            fault = f"error {error:.2g} is above {case.bound:g}"
+    except Exception as raised:  # the report must list every case, whatever one of them does
+        fault = describe_error(raised)
+    plan = case.plan.summary if case.plan else ""
+    return Outcome(case.operator, case.name, plan, error, case.bound, fault)
+
+
+def describe_error(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes, each time with the source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,0 +1,108 @@
+"""A case for every kernel and plan that fp8kit ships for an architecture."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.blocks import Block
+from fp8kit.devices import Architecture
+from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
+from fp8kit.ops.gemm import gemm, run_plan
+from fp8kit.ops.operands import as_operand, describe
+from fp8kit.plans.gemm import Situation, shipped_plans
+from fp8kit.plans.plan import Plan
+from fp8kit.plans.selection import use_backend
+from fp8kit.tensor import QTensor
+from fp8kit.verify import oracle
+from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_operand, random_values
+
+_SPLITS = 3
+_CPU = torch.device("cpu")
+
+
+class _Kind(NamedTuple):
+    """Operands that get plans of their own."""
+
+    name: str
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    a_block: Block = "row"
+    b_block: Block = "row"
+    k: int = 400  # aligned, but no multiple of any tile
+    every_tile: bool = True
+
+
+def kernel_cases(architecture: Architecture) -> Iterator[Case]:
+    """Each plan runs plain, and then with K split and weights preshuffled, on ragged edges."""
+    own = find_format("e4m3", architecture.fnuz).dtype
+    yield from quantizer_cases(own)
+    for dtype in FP8_DTYPES:
+        run = functools.partial(_every_code_error, dtype)
+        yield Case("gemm", f"every {dtype_name(dtype)} code", run)
+    for kind in _kinds(architecture):
+        a, b = _operands(kind, 16, 16, _CPU)
+        product = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
+        plans = shipped_plans(product, Situation(architecture))
+        for plan in plans if kind.every_tile else plans[:1]:
+            variants = [(plan, False), (replace(plan, splits=_SPLITS), plan.backend == "portable")]
+            if plan is plans[-1] and plan.tile and kind.name == "block scales":
+                variants.append((replace(plan, splits=_SPLITS, unsplit_rows=plan.tile.m), False))
+            for variant, preshuffled in variants:
+                name = kind.name + ", preshuffled" * preshuffled
+                run = functools.partial(_plan_error, kind, variant, preshuffled)
+                yield Case("gemm", name, run, PRODUCT_BOUND, variant, product)
+
+
+def _kinds(architecture: Architecture) -> Iterator[_Kind]:
+    own, e5m2 = (find_format(kind, architecture.fnuz).dtype for kind in ("e4m3", "e5m2"))
+    foreign = find_format("e4m3", not architecture.fnuz).dtype
+    yield _Kind("row scales", own, own)
+    yield _Kind("block scales", own, own, (1, 128), (128, 128))
+    yield _Kind("weight only", torch.bfloat16, own)
+    yield _Kind("weight only, block scales", torch.bfloat16, own, b_block=(128, 128))
+    if architecture.fp8_units:
+        yield _Kind(dtype_name(foreign), foreign, foreign)
+        yield _Kind(f"{dtype_name(foreign)}, block scales", foreign, foreign, (1, 128), (128, 128))
+    yield _Kind("e5m2 by e4m3", e5m2, own, every_tile=False)
+    yield _Kind("weight only, float16", torch.float16, own, every_tile=False)
+    yield _Kind("weight only, float32", torch.float32, own)
+    yield _Kind("scales every 32", own, own, (1, 32), (1, 32), every_tile=False)
+    yield _Kind("column scales", own, own, "column")
+    yield _Kind("odd K", own, own, k=399)
+
+
+def _operands(
+    kind: _Kind, m: int, n: int, device: torch.device
+) -> tuple[QTensor | Tensor, QTensor]:
+    b = random_operand(n, kind.k, kind.b_dtype, kind.b_block, device, seed=1)
+    if kind.a_dtype in FP8_DTYPES:
+        return random_operand(m, kind.k, kind.a_dtype, kind.a_block, device, seed=0), b
+    return random_values((m, kind.k), kind.a_dtype, device), b
+
+
+def _plan_error(kind: _Kind, plan: Plan, preshuffled: bool, device: torch.device) -> float:
+    assert plan.tile is not None
+    m, n = plan.tile.m + 3, max(plan.tile.n, 128) + 16
+    a, b = _operands(kind, m, n, device)
+    bias = random_values((n,), torch.bfloat16, device)
+    out = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=device)
+    run_plan(plan, as_operand(a), as_operand(b.preshuffle() if preshuffled else b), bias, out)
+    return oracle.worst_error(out, a, b, bias)
+
+
+def _every_code_error(dtype: torch.dtype, device: torch.device) -> float:
+    """Each code, NaN too, alone in a row, in each byte of a word."""
+    codes, rows = torch.zeros(1024, 32, dtype=torch.uint8), torch.arange(1024)
+    codes[rows, rows // 256] = (rows % 256).to(torch.uint8)
+    a, b = (
+        QTensor(data, torch.ones(()), "tensor").to(device)
+        for data in (torch.ones(1, 32).to(dtype), codes.view(dtype))
+    )
+    with use_backend("portable"):
+        return oracle.worst_error(gemm(a, b, out_dtype=torch.float32), a, b)

@@ -1,0 +1,35 @@
+"""`python compile_sweep.py TARGET RECIPE` prints the kernels that M = 1 to 4096 needs, as JSON."""
+
+import json
+import sys
+
+import torch
+
+import fp8kit
+from fp8kit.devices import known_gpu
+from fp8kit.verify.assembly import inspect_kernel
+from fp8kit.verify.stand_in import pretend_to_be
+
+target, recipe = sys.argv[1:]
+kernels = {}
+pretend_to_be(known_gpu(target), lambda launch: kernels.update({launch.kernel.hash: launch.kernel}))
+with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
+    layer = torch.nn.Linear(8192, 1280, dtype=torch.bfloat16)
+    layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
+    kernels.clear()
+    x = torch.empty(4096, 8192, dtype=torch.bfloat16)
+    for m in range(1, 4097):
+        layer(x[:m])
+
+report = [
+    {
+        "name": kernel.name,
+        "spills": inspect_kernel(kernel).spilled_bytes,
+        "tile_additions": sum(
+            "arith.addf" in line and "x" in line.partition("tensor<")[2].partition("xf32")[0]
+            for line in kernel.asm.get("ttir", "").partition("scf.yield")[0].splitlines()
+        ),
+    }
+    for kernel in kernels.values()
+]
+print(json.dumps(report))

@@ -1,0 +1,204 @@
+"""The vendor backend: on a real library, and on the CPU's `_scaled_mm` made to misbehave."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import BLOCKWISE, E5M2, NAN, ROW, assert_product, name_of, random_operand
+
+import fp8kit
+from fp8kit import QTensor, devices, explain
+from fp8kit.backends import vendor_trial
+
+TENSOR = ("tensor", "tensor")
+real_scaled_mm = torch._scaled_mm
+
+
+def operands(blocks=ROW, device="cpu", m=48, n=48, k=144):
+    dtype = fp8kit.fp8_dtype(device)
+    return [
+        random_operand((rows, k), block, dtype, device)
+        for rows, block in zip((m, n), blocks, strict=True)
+    ]
+
+
+@pytest.fixture
+def fresh_trial(monkeypatch):
+    monkeypatch.setattr(vendor_trial, "_trials", {})
+
+
+@pytest.fixture
+def library(monkeypatch, fresh_trial):
+    """The CPU stands for an MI350. The result installs a version and a `_scaled_mm`."""
+    monkeypatch.setattr(devices, "_cpu_row", devices.ARCHITECTURES["gfx950"])
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+
+    def install(scaled_mm=real_scaled_mm, version=10000):
+        monkeypatch.setattr(torch._C, "_cuda_getHipblasltVersion", lambda: version, raising=False)
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+
+    install()
+    return install
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def forced(request):
+    if request.param == "cpu":
+        request.getfixturevalue("library")
+    elif not devices.architecture_of("cuda").fp8_units:
+        pytest.skip("needs a GPU with FP8 units")
+    with fp8kit.use_backend("vendor"):
+        yield request.param
+
+
+def first_scale_for_every_row(a, b, a_scale, b_scale, **options):
+    return real_scaled_mm(a, b, a_scale[:1, :1].clone(), b_scale[:1, :1].clone(), **options)
+
+
+def scales_along_the_wrong_axis(a, b, a_scale, b_scale, **options):
+    return real_scaled_mm(a, b, b_scale.reshape(-1, 1), a_scale.reshape(1, -1), **options)
+
+
+def short_accumulator(a, b, a_scale, b_scale, **options):
+    loss = 0.99 if a.shape[1] > 1024 else 1.0
+    return real_scaled_mm(a, b, a_scale * loss, b_scale, **options)
+
+
+def refusing(*_, **__):
+    raise RuntimeError("no solution found")
+
+
+def writing_nothing(*_, out, **__):
+    return out
+
+
+@pytest.mark.parametrize("blocks", [ROW, TENSOR, ("tensor", "row"), ("row", "tensor")], ids=name_of)
+@pytest.mark.parametrize("m", [1, 48, 301])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_products_are_right(forced, blocks, m, has_bias):
+    a, b = operands(blocks, forced, m)
+    bias = torch.randn(48, device=forced, dtype=torch.bfloat16) if has_bias else None
+    assert explain(a, b, bias=bias).backend == "vendor"
+    assert_product(fp8kit.gemm(a, b, bias=bias), a, b, bias)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float16, torch.float32], ids=name_of)
+def test_other_output_types(forced, out_dtype):
+    a, b = operands(TENSOR, forced)
+    assert_product(fp8kit.gemm(a, b, out_dtype=out_dtype), a, b)
+
+
+def test_codes_scales_bias_and_out_may_be_strided(forced):
+    wide = operands(ROW, forced, k=176)
+    a, b = (
+        QTensor(side.data[:, 16:160], torch.cat([side.scale * NAN, side.scale], 1)[:, 1:], "row")
+        for side in wide
+    )
+    bias = torch.randn(48, 3, device=forced, dtype=torch.bfloat16)[:, 1]
+    canvas = torch.full((50, 50), NAN, device=forced, dtype=torch.bfloat16)
+    out = fp8kit.gemm(a, b, bias=bias, out=canvas[1:-1, 1:-1].T)
+    assert_product(out, a, b, bias)
+    assert canvas.isfinite().sum() == out.numel()
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda on: fp8kit.gemm(*operands(ROW, on, n=50)), "multiples of 16"),
+        (lambda on: fp8kit.gemm(*operands(ROW, on, k=100)), "multiples of 16"),
+        (lambda on: fp8kit.gemm(*operands(BLOCKWISE, on)), "row and tensor scales only"),
+        (lambda on: fp8kit.gemm(*(x.preshuffle() for x in operands(ROW, on))), "preshuffled"),
+        (lambda on: fp8kit.gemm(*(x.to_format(E5M2) for x in operands(ROW, on))), "(e5m2|E4M3)"),
+        (lambda on: fp8kit.gemm(*operands(ROW, on), bias=torch.ones(48, device=on)), "bias"),
+    ],
+)
+def test_forced_on_what_it_cannot_serve_it_says_why(forced, call, reason):
+    with pytest.raises(ValueError, match=f"'vendor' cannot serve this product: .*{reason}"):
+        call(forced)
+
+
+def test_forced_without_fp8_units_it_raises():
+    with fp8kit.use_backend("vendor"), pytest.raises(ValueError, match="FP8 units; got cpu"):
+        fp8kit.gemm(*operands())
+
+
+def test_an_unmeasured_card_prefers_a_library_that_passed(library):
+    a, b = operands()
+    assert explain(a, b).backend == "vendor"
+    assert "hipBLASLt 1.0" in explain(a, b).reason
+    assert explain(a, b.preshuffle()).backend == "portable"
+    assert "cannot pass it preshuffled" in explain(a, b.preshuffle()).reason
+    assert explain(a, b, target="gfx950").backend == "portable"
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason", "tensor_scales_work"),
+    [
+        ({"version": 1201}, "hipBLASLt 0.12 is not trusted: row scales need version 1.0", True),
+        ({"version": 0}, "of unknown version is not trusted", True),
+        ({"scaled_mm": first_scale_for_every_row}, "failed the check with unequal scales", True),
+        ({"scaled_mm": scales_along_the_wrong_axis}, "failed the check with unequal scales", True),
+        ({"scaled_mm": short_accumulator}, "failed the check with a long sum", False),
+        ({"scaled_mm": writing_nothing}, "relative error nan", False),
+        ({"scaled_mm": refusing}, "refuses: no solution found", False),
+    ],
+)
+def test_a_bad_library_gets_no_row_scales(library, setup, reason, tensor_scales_work):
+    library(**setup)
+    a, b = operands()
+    assert explain(a, b).backend == "portable"
+    assert reason in explain(a, b).reason
+    assert (explain(*operands(TENSOR)).backend == "vendor") == tensor_scales_work
+    with fp8kit.use_backend("vendor"), pytest.raises(ValueError, match=reason):
+        fp8kit.gemm(a, b)
+
+
+def test_the_check_runs_once_and_leaves_the_random_state_alone(library):
+    calls = []
+    library(lambda *args, **options: calls.append(1) or real_scaled_mm(*args, **options))
+    a, b = operands()
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        fp8kit.gemm(a, b)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert len(calls) > 1
+    calls.clear()
+    fp8kit.gemm(*operands(TENSOR))
+    assert len(calls) == 1
+
+
+@pytest.fixture
+def unmeasured_gpu(monkeypatch, fresh_trial):
+    card = replace(devices.architecture_of("cuda"), measured=False)
+    monkeypatch.setattr(devices, "_probe_once", lambda _: card)
+
+
+@pytest.mark.hopper
+def test_a_graph_captured_before_the_check_runs_on_our_kernels(unmeasured_gpu):
+    a, b = operands(ROW, "cuda")
+    with fp8kit.use_backend("hopper"):
+        fp8kit.gemm(a, b)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        assert explain(a, b).backend == "hopper"
+        result = fp8kit.gemm(a, b)
+    graph.replay()
+    assert_product(result, a, b)
+    assert explain(a, b).backend == "vendor"
+
+
+@pytest.mark.hopper
+def test_a_layer_runs_on_the_library_compiled_and_in_a_graph(unmeasured_gpu):
+    layer = torch.nn.Linear(256, 64, device="cuda", dtype=torch.bfloat16)
+    layer, x = fp8kit.nn.Linear.from_float(layer), torch.randn(33, 256, device="cuda").bfloat16()
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(3):
+            assert_product(compiled(x), fp8kit.quantize(x), layer.qweight, layer.bias)
+    assert explain(fp8kit.quantize(x), layer.qweight, bias=layer.bias).backend == "vendor"
+
+
+@pytest.mark.hopper
+def test_a_measured_card_never_runs_the_check(fresh_trial):
+    fp8kit.gemm(*operands(ROW, "cuda"))
+    assert vendor_trial._trials == {}
