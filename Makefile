@@ -4,16 +4,19 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+# It builds the CPU model of AMD's instructions, and must read the IR of Triton's own LLVM.
+export CLANG ?= clang-22
 
 BIN := $(VENV)/bin
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint memcheck
+.PHONY: demo test lint memcheck clang
 
 demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
-test: $(VENV)/.fp8kit-dev
+test: $(VENV)/.fp8kit-dev clang
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
 lint: $(VENV)/.fp8kit-dev
@@ -26,6 +29,12 @@ lint: $(VENV)/.fp8kit-dev
 memcheck: $(VENV)/.fp8kit-dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 		$(BIN)/python -m pytest -q -m "ragged and (gpu or hopper)"
+
+clang:
+	@command -v $(CLANG) >/dev/null || { \
+		echo "Installing $(CLANG) with apt. To use one that you have: make test CLANG=/path/to/clang"; \
+		$(AS_ROOT) apt-get update -qq && \
+		$(AS_ROOT) apt-get install -y -qq --no-install-recommends $(CLANG); }
 
 $(VENV)/.fp8kit-demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

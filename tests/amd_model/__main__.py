@@ -1,0 +1,60 @@
+"""`python -m amd_model TARGET [PATTERN]` runs the cases that match, and prints them as JSON."""
+
+import json
+import re
+import sys
+import tempfile
+from dataclasses import asdict
+
+import torch
+
+import fp8kit
+from amd_model.host import Card
+from fp8kit.devices import known_gpu
+from fp8kit.verify import oracle
+from fp8kit.verify.cases import PRODUCT_BOUND, Case, random_operand
+from fp8kit.verify.device_check import run_case
+from fp8kit.verify.kernel_cases import kernel_cases
+from fp8kit.verify.stand_in import pretend_to_be
+
+
+def _spread_over_4_gib(matrix):
+    """Buffer instructions count bytes in 32 bits. Pages that are never touched cost nothing."""
+    row_length = 2**28 // matrix.element_size()
+    return matrix.new_empty(len(matrix), row_length)[:, : matrix.shape[1]].copy_(matrix)
+
+
+def _distant_product_error(device):
+    a, b = (random_operand(18, 144, fp8kit.fp8_dtype(device), "row", device, i) for i in (0, 1))
+    distant = fp8kit.QTensor(_spread_over_4_gib(b.data), b.scale, "row")
+    out = _spread_over_4_gib(torch.full((18, 18), torch.nan))
+    return oracle.worst_error(fp8kit.gemm(a, distant, out_dtype=out.dtype, out=out), a, b)
+
+
+def _distant_quantize_error(device):
+    x = torch.randn(18, 144)
+    expected = oracle.quantized_values(x, fp8kit.fp8_dtype(device), 1, 144)
+    return oracle.relative_error(oracle.values(fp8kit.quantize(_spread_over_4_gib(x))), expected)
+
+
+def main(target, pattern=""):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    architecture, outcomes = known_gpu(target), []
+    cases = [
+        *kernel_cases(architecture),
+        Case("gemm", "rows beyond 4 GiB", _distant_product_error, PRODUCT_BOUND),
+        Case("quantize", "rows beyond 4 GiB", _distant_quantize_error),
+    ]
+    with tempfile.TemporaryDirectory() as folder, fp8kit.use_backend("portable"):
+        card = Card(target, folder)
+        pretend_to_be(architecture, card.run)
+        for case in cases:
+            if re.search(pattern, f"{case.name}; {case.plan and case.plan.summary}"):
+                card.launches = 0
+                outcome = run_case(case, torch.device("cpu"))
+                outcomes.append(asdict(outcome) | {"launches": card.launches})
+    print(json.dumps(outcomes))
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,72 @@
+"""The code that Triton compiles for AMD cards, run on a CPU model of their instructions."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+import fp8kit
+
+each_target = pytest.mark.parametrize(
+    "target", ["gfx942", "gfx950", "gfx1201", "gfx1100", "gfx90a"]
+)
+
+
+def run_on_model(target, pattern="", **environment):
+    outcomes = json.loads(run_python("-m", "amd_model", target, pattern, **environment))
+    assert outcomes
+    assert all(each["launches"] for each in outcomes), [each["fault"] for each in outcomes]
+    return outcomes
+
+
+def run_with_mistake(folder, target, pattern, file, right, wrong):
+    """On a copy of the package in which one piece of source is replaced."""
+    source = shutil.copytree(Path(fp8kit.__file__).parent, folder / "fp8kit") / file
+    text = source.read_text()
+    assert text.count(right) == 1
+    source.write_text(text.replace(right, wrong))
+    return run_on_model(target, pattern, PYTHONPATH=str(folder))
+
+
+@each_target
+def test_every_kernel_and_plan_gives_the_right_answer(target):
+    outcomes = run_on_model(target)
+    assert [each for each in outcomes if each["fault"]] == []
+    assert {each["operator"] for each in outcomes} == {"cast", "quantize", "gemm"}
+    covered = " ".join(f"{each['case']} {each['plan']}" for each in outcomes)
+    for feature in ("row scales", "block scales", "preshuffled", "K split", "odd K", "weight only"):
+        assert feature in covered
+
+
+@each_target
+def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
+    outcomes = run_with_mistake(
+        tmp_path,
+        target,
+        "^row scales.*tile 64x64x",
+        "backends/portable/tiled.py",
+        right="sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)",
+        wrong="sums *= _along_m(a_scale, CONFIG) * _along_m(b_scale, CONFIG)",
+    )
+    assert all(each["error"] > 0.1 for each in outcomes)
+
+
+def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
+    (outcome,) = run_with_mistake(
+        tmp_path, "gfx90a", "every e5m2 code", "devices.py", ", flushes_subnormals=True", ""
+    )
+    assert outcome["error"] > 0.1
+
+
+def test_a_load_beyond_an_operand_fails(tmp_path):
+    (outcome,) = run_with_mistake(
+        tmp_path,
+        "gfx942",
+        "^row scales;.*tile 16x",
+        "backends/portable/reading.py",
+        right="mask=inside, other=0.0",
+        wrong="mask=inside | True, other=0.0",
+    )
+    assert "outside every tensor" in outcome["fault"]
