@@ -49,7 +49,7 @@ def run_python(*arguments, **variables):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, f"status {done.returncode}: {done.stderr[-3000:]}"
     return done.stdout
 
 

@@ -73,7 +73,9 @@ def test_results_equal_pytorchs_on_exact_sums(default_device, dtype, block, out_
         "scale_b": 2.0 ** torch.randint(-2, 1, shape[::-1]),
         "bias": torch.randint(-4, 5, (16,)).to(out_dtype or torch.bfloat16),
     }
-    expected = torch._scaled_mm(**arguments, out_dtype=out_dtype, use_fast_accum=False)
+    # On CPUs with AMX, oneDNN takes this call over and refuses row scales and FNUZ.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        expected = torch._scaled_mm(**arguments, out_dtype=out_dtype, use_fast_accum=False)
     moved = {name: value.to(default_device) for name, value in arguments.items()}
     result = scaled_mm(**moved, out_dtype=out_dtype, use_fast_accum=False)
     assert result.dtype == expected.dtype == (out_dtype or dtype)

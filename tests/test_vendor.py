@@ -1,4 +1,4 @@
-"""The vendor backend: on a real library, and on the CPU's `_scaled_mm` made to misbehave."""
+"""The vendor backend: on a real library, and on stand-ins for one that misbehave."""
 
 from dataclasses import replace
 
@@ -11,7 +11,14 @@ from fp8kit import QTensor, devices, explain
 from fp8kit.backends import vendor_trial
 
 TENSOR = ("tensor", "tensor")
-real_scaled_mm = torch._scaled_mm
+
+
+def sound_library(a, b, a_scale, b_scale, *, bias, out_dtype, use_fast_accum, out):
+    """With the layouts that `torch._scaled_mm` needs on a GPU."""
+    assert (a.stride(1), b.stride(0), out.dtype) == (1, 1, out_dtype)
+    assert (a_scale.shape, b_scale.shape) in [((1, 1), (1, 1)), ((len(a), 1), (1, b.shape[1]))]
+    assert all(each is None or each.is_contiguous() for each in (a_scale, b_scale, bias, out))
+    return out.copy_(a.double() @ b.double() * a_scale * b_scale + (0 if bias is None else bias))
 
 
 def operands(blocks=ROW, device="cpu", m=48, n=48, k=144):
@@ -33,7 +40,7 @@ def library(monkeypatch, fresh_trial):
     monkeypatch.setattr(devices, "_cpu_row", devices.ARCHITECTURES["gfx950"])
     monkeypatch.setattr(torch.version, "hip", "7.0")
 
-    def install(scaled_mm=real_scaled_mm, version=10000):
+    def install(scaled_mm=sound_library, version=10000):
         monkeypatch.setattr(torch._C, "_cuda_getHipblasltVersion", lambda: version, raising=False)
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
 
@@ -52,16 +59,16 @@ def forced(request):
 
 
 def first_scale_for_every_row(a, b, a_scale, b_scale, **options):
-    return real_scaled_mm(a, b, a_scale[:1, :1].clone(), b_scale[:1, :1].clone(), **options)
+    return sound_library(a, b, a_scale[:1, :1].clone(), b_scale[:1, :1].clone(), **options)
 
 
 def scales_along_the_wrong_axis(a, b, a_scale, b_scale, **options):
-    return real_scaled_mm(a, b, b_scale.reshape(-1, 1), a_scale.reshape(1, -1), **options)
+    return sound_library(a, b, b_scale.reshape(-1, 1), a_scale.reshape(1, -1), **options)
 
 
 def short_accumulator(a, b, a_scale, b_scale, **options):
     loss = 0.99 if a.shape[1] > 1024 else 1.0
-    return real_scaled_mm(a, b, a_scale * loss, b_scale, **options)
+    return sound_library(a, b, a_scale * loss, b_scale, **options)
 
 
 def refusing(*_, **__):
@@ -155,7 +162,7 @@ def test_a_bad_library_gets_no_row_scales(library, setup, reason, tensor_scales_
 
 def test_the_check_runs_once_and_leaves_the_random_state_alone(library):
     calls = []
-    library(lambda *args, **options: calls.append(1) or real_scaled_mm(*args, **options))
+    library(lambda *args, **options: calls.append(1) or sound_library(*args, **options))
     a, b = operands()
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"):

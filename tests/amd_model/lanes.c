@@ -1,4 +1,4 @@
-// Instructions that move 32-bit values between the lanes of a wave, or between bytes.
+// Instructions that move values between the lanes of a wave, or between bytes.
 #include "model.h"
 
 #define WAVE_INSTRUCTION(name)                                       \
@@ -98,6 +98,17 @@ WAVE_INSTRUCTION(swap_halves) {
         uint32_t *pair = calls[lane]->result;
         pair[0] = lane & half ? word(calls, lane ^ half, 1) : word(calls, lane, 0);
         pair[1] = lane & half ? word(calls, lane, 1) : word(calls, lane ^ half, 0);
+    }
+}
+
+// Each 16 lanes point to a 4x16 matrix of 16-bit values in shared memory, and get its columns.
+WAVE_INSTRUCTION(read_transposed) {
+    EACH_ACTIVE(lane) {
+        for (int row = 0; row < 4; row++) {
+            Call *source = calls[(lane & ~15) + 4 * row + lane % 16 / 4];
+            if (!source) fault("a transposed read ran with inactive lanes");
+            ((uint16_t *)calls[lane]->result)[row] = ARGUMENT(source, 0, uint16_t *)[lane % 4];
+        }
     }
 }
 

@@ -83,10 +83,11 @@ static void multiply(Call *calls[], Call *any) {
 
 void model_multiply(Call *call) { execute_together(multiply, call); }
 
-// LLVM calls this to round to bfloat16, and older libgcc lacks it.
-__bf16 __truncsfbf2(float value) {
+// LLVM calls this to round to bfloat16, and older libgcc lacks it. _Float16 is returned in the same
+// register, and unlike __bf16 does not make this function call itself.
+_Float16 __truncsfbf2(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     uint16_t rounded = isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    return __builtin_bit_cast(__bf16, rounded);
+    return __builtin_bit_cast(_Float16, rounded);
 }

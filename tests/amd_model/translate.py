@@ -22,6 +22,7 @@ _MODELS = [
     (r"ds\.bpermute$", "gather", 0),
     (r"ds\.permute$", "scatter", 0),
     (r"ds\.swizzle", "swizzle", 0),
+    (r"ds\.read\.tr16\.b64", "read_transposed", 0),
     (r"update\.dpp\.[if]32", "dpp_move", 0),
     (r"permlanex16\.[if]32", "gather_from_other_row", 0),
     (r"permlane16\.swap", "swap_halves", 16),

@@ -50,7 +50,7 @@ class Tile(NamedTuple):
     swapped: bool = False  # the weights fill the rows of the matrix instruction
     # K is reordered so that a decoded word is just what a thread of Hopper's instruction needs.
     interleaved: bool = False
-    persistent: bool = False  # one program on each processor, if K is not split
+    persistent: bool = False  # one program on each processor, where it writes 16-bit results
 
 
 @dataclass(frozen=True)

@@ -65,19 +65,18 @@ _AMPERE = TileSet(
     decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4)),
     sixteen_bit=(Tile(128, 128, 64, 8, 3), Tile(128, 256, 32, 8, 4)),
 )
-_CDNA3 = TileSet(
+# Only steps of 128 reach gfx950's double-rate instruction.
+_CDNA = TileSet(
     lanes=64,
     fp8=(
         Tile(16, 32, 128, 2, 2),
         Tile(64, 64, 128, 4, 2),
         Tile(128, 128, 128, 4, 2),
-        Tile(256, 256, 64, 8, 2),
+        Tile(256, 128, 128, 8, 2),
     ),
     decoding=(Tile(16, 32, 128, 2, 2), Tile(64, 64, 64, 4, 2)),
     sixteen_bit=(Tile(128, 128, 64, 4, 2),),
 )
-# Only steps of 128 reach gfx950's double-rate instruction.
-_CDNA4 = _CDNA3._replace(fp8=(*_CDNA3.fp8[:-1], Tile(256, 128, 128, 8, 2)))
 _RDNA = TileSet(
     lanes=32,
     fp8=(Tile(16, 64, 128, 4, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 128, 8, 2)),
@@ -90,9 +89,9 @@ TILE_SETS = {
     "ada": _AMPERE,
     "hopper": _HOPPER,
     "blackwell": _BLACKWELL,
-    "cdna2": _CDNA3,
-    "cdna3": _CDNA3,
-    "cdna4": _CDNA4,
+    "cdna2": _CDNA,
+    "cdna3": _CDNA,
+    "cdna4": _CDNA,
     "rdna3": _RDNA,
     "rdna4": _RDNA,
     "unknown": _RDNA,  # the smallest, which any card can hold

@@ -23,6 +23,7 @@ from fp8kit.verify import oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_operand, random_values
 
 _SPLITS = 3
+_CRAMPED_TILE = 128 * 256  # so near the card's limits that a wider result could pass them
 _CPU = torch.device("cpu")
 
 
@@ -38,6 +39,12 @@ class _Kind(NamedTuple):
     every_tile: bool = True
 
 
+class _Variant(NamedTuple):
+    plan: Plan
+    preshuffled: bool = False
+    out_dtype: torch.dtype = torch.bfloat16
+
+
 def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     """Each plan runs plain, and then with K split and weights preshuffled, on ragged edges."""
     own = find_format("e4m3", architecture.fnuz).dtype
@@ -50,13 +57,22 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
         product = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
         plans = shipped_plans(product, Situation(architecture))
         for plan in plans if kind.every_tile else plans[:1]:
-            variants = [(plan, False), (replace(plan, splits=_SPLITS), plan.backend == "portable")]
-            if plan is plans[-1] and plan.tile and kind.name == "block scales":
-                variants.append((replace(plan, splits=_SPLITS, unsplit_rows=plan.tile.m), False))
-            for variant, preshuffled in variants:
-                name = kind.name + ", preshuffled" * preshuffled
-                run = functools.partial(_plan_error, kind, variant, preshuffled)
-                yield Case("gemm", name, run, PRODUCT_BOUND, variant, product)
+            for variant in _variants(plan, kind.name == "block scales" and plan is plans[-1]):
+                name = kind.name + ", preshuffled" * variant.preshuffled
+                name += ", float32 out" * (variant.out_dtype == torch.float32)
+                run = functools.partial(_plan_error, kind, variant)
+                yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, product)
+
+
+def _variants(plan: Plan, with_unsplit_rows: bool) -> Iterator[_Variant]:
+    assert plan.tile is not None
+    split = replace(plan, splits=_SPLITS)
+    yield _Variant(plan)
+    yield _Variant(split, preshuffled=plan.backend == "portable")
+    if plan.tile.m * plan.tile.n >= _CRAMPED_TILE:
+        yield _Variant(plan, out_dtype=torch.float32)
+    if with_unsplit_rows:
+        yield _Variant(replace(split, unsplit_rows=plan.tile.m))
 
 
 def _kinds(architecture: Architecture) -> Iterator[_Kind]:
@@ -86,12 +102,13 @@ def _operands(
     return random_values((m, kind.k), kind.a_dtype, device), b
 
 
-def _plan_error(kind: _Kind, plan: Plan, preshuffled: bool, device: torch.device) -> float:
+def _plan_error(kind: _Kind, variant: _Variant, device: torch.device) -> float:
+    plan, preshuffled, out_dtype = variant
     assert plan.tile is not None
     m, n = plan.tile.m + 3, max(plan.tile.n, 128) + 16
     a, b = _operands(kind, m, n, device)
     bias = random_values((n,), torch.bfloat16, device)
-    out = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=device)
+    out = torch.full((m, n), torch.nan, dtype=out_dtype, device=device)
     run_plan(plan, as_operand(a), as_operand(b.preshuffle() if preshuffled else b), bias, out)
     return oracle.worst_error(out, a, b, bias)
 

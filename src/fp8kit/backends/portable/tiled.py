@@ -228,7 +228,9 @@ def tiled_product(
     b_matrix, b_reading = prepare_reading(
         b, not plan.fp8_units, tile.interleaved and "b" not in plan.copied
     )
-    config, options = _settings(a_reading, b_reading, plan, architecture, fast_accum)
+    # Float32 results would not fit in shared memory beside the next tile's operands.
+    persistent = tile.persistent and out.dtype != torch.float32
+    config, options = _settings(a_reading, b_reading, plan, architecture, persistent, fast_accum)
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
     programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
     _tiled_product[(programs,)](
@@ -250,11 +252,15 @@ def tiled_product(
 
 @functools.lru_cache(maxsize=1024)
 def _settings(
-    a: Reading, b: Reading, plan: Plan, architecture: Architecture, fast_accum: bool
+    a: Reading,
+    b: Reading,
+    plan: Plan,
+    architecture: Architecture,
+    persistent: bool,
+    fast_accum: bool,
 ) -> tuple[_Config, dict[str, Any]]:
     assert plan.tile is not None
     tile = plan.tile
-    persistent = tile.persistent and plan.splits == 1
     config = _Config(
         a,
         b,
@@ -279,4 +285,6 @@ def _settings(
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     if architecture.family.startswith("cdna"):
         options["matrix_instr_nonkdim"] = 16  # the shape that AMD's own tuned kernels use
+        if tile.m * tile.n >= 128 * 128:
+            options["waves_per_eu"] = 2  # or LLVM takes so many registers that one wave runs alone
     return config, options | launch_options(architecture.dependent_launch)
