@@ -173,7 +173,7 @@ def test_check_fails_on_a_wrong_product_and_lists_the_other_cases_too(run, monke
     monkeypatch.setattr(fp8kit.backends.reference, "gemm", ignoring_row_scales)
     code, out, err = run("check", "--device", "cpu")
     assert code == 1
-    assert "FAILED gemm: 67x201x100, row scales: error" in out
+    assert "FAILED gemm: 67x201x100, row scales (reference backend, matmul kernel): error" in out
     assert "preshuffled: RuntimeError: no kernel image" in out
     assert "FAILED quantize" not in out
     assert "cases failed" in err

@@ -164,10 +164,10 @@ def test_block_scaled_products_with_short_edge_blocks(device, shuffled):
 
 
 @pytest.mark.parametrize("m", [1, 2, 5])
-def test_block_scales_beside_a_shuffled_weight_may_be_stored_by_column(default_device, m):
+def test_block_scales_beside_a_shuffled_weight_may_be_square_or_stored_by_column(default_device, m):
     x, w = operands(m, 16, 256, default_device, ((1, 128), (128, 128)))
     k_first, weight = x.scale.t().contiguous(), stored(w.data, True)
-    for scale in [k_first.t()] if m == 2 else [k_first.t(), k_first]:
+    for scale in (x.scale, k_first.t()):
         result = aiter.gemm_a8w8_blockscale(x.data, weight, scale, w.scale, isBpreshuffled=True)
         assert_product(result, x, w)
 
@@ -346,7 +346,9 @@ WRONG_VALUES = {
     r"x_scale must have shape \(32, 1\).*\(32,\)": lambda: a8w8(SQUARE, SQUARE, ones(32), ROWS),
     r"w_scale must have shape \(32, 1\).*\(1, 32\)": lambda: a8w8(SQUARE, SQUARE, ROWS, ROWS.t()),
     r"x_scale must have shape \(16, 2\)": lambda: blockscale(DEEP, DEEP, ones(2, 16), ones(1, 2)),
-    "x_scale .*could be": lambda: blockscale(DEEP[:2], DEEP, ones(2, 2), ones(1, 2), BF16, True),
+    r"x_scale must have shape \(3, 2\)": lambda: blockscale(
+        DEEP[:3], DEEP, ones(2, 3), ones(1, 2), BF16, True
+    ),
     r"scaleB must have shape \(1, 32\)": lambda: hipb_mm(SQUARE, SQUARE, -1, scaleB=ROWS),
     r"scale_a must have shape \(32, 1\)": lambda: tgemm.mm(SQUARE, SQUARE, scale_a=ones(32)),
     "scale_c must have one element": lambda: tgemm.mm(SQUARE, SQUARE, scale_c=ROWS),

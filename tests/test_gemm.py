@@ -278,3 +278,11 @@ def test_autocast_and_tf32_settings_do_not_reach_the_product(device):
         torch.set_float32_matmul_precision("highest")
     for result, exact in zip(results, expected, strict=True):
         assert oracle.relative_error(result, exact.double()) < 1e-6
+
+
+def test_an_aligned_view_of_unaligned_storage():
+    a, b = operands(5, 16, 64, "cpu")
+    storage = torch.frombuffer(bytearray(2048), dtype=torch.uint8, offset=1)
+    codes = storage[-storage.data_ptr() % 16 :][:1024].view(16, 64).copy_(b.data.view(torch.uint8))
+    b = QTensor(codes.view(E4M3), b.scale, "row")
+    assert "unaligned" in fp8kit.explain(a, b, target="gfx1100").reason

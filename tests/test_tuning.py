@@ -6,7 +6,9 @@ import torch
 from support import assert_product, random_operand
 
 import fp8kit
+import fp8kit.bench.tune
 from fp8kit import QTensor, devices, explain
+from fp8kit.ops.gemm import run_plan
 from fp8kit.plans.tuning import Tuning
 from fp8kit.plans.tuning_file import read_tuning, tuning_for, tuning_path, write_tuning
 
@@ -157,3 +159,16 @@ def test_tune_does_not_overwrite_a_file_that_it_cannot_read(path, run):
     code, _, err = run("tune", "--shape", "16x256x256")
     assert (code, path.read_text()) == (1, "my notes")
     assert "Move it away" in err
+
+
+@pytest.mark.gpu
+def test_tune_stores_a_right_plan_in_place_of_a_wrong_one(path, run, monkeypatch):
+    def wrong_if_split(plan, a, b, bias, out):
+        run_plan(plan, a, b, bias, out)
+        out.mul_(1 if plan.splits == 1 else 2)
+
+    monkeypatch.setattr(fp8kit.bench.tune, "run_plan", wrong_if_split)
+    code, _, err = run("tune", "--shape", "16x1280x8192")
+    (entry,) = json.loads(path.read_text())["entries"]
+    assert (code, entry["plan"]["splits"]) == (1, 1)
+    assert "gave a wrong result" in err

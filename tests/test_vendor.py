@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import BLOCKWISE, E5M2, NAN, ROW, assert_product, name_of, random_operand
+from support import BLOCKWISE, E5M2, NAN, ROW, assert_product, inside_nans, name_of, random_operand
+from torch._subclasses import FakeTensorMode
 
 import fp8kit
 from fp8kit import QTensor, devices, explain
@@ -15,6 +16,7 @@ TENSOR = ("tensor", "tensor")
 
 def sound_library(a, b, a_scale, b_scale, *, bias, out_dtype, use_fast_accum, out):
     """With the layouts that `torch._scaled_mm` needs on a GPU."""
+    assert not use_fast_accum
     assert (a.stride(1), b.stride(0), out.dtype) == (1, 1, out_dtype)
     assert (a_scale.shape, b_scale.shape) in [((1, 1), (1, 1)), ((len(a), 1), (1, b.shape[1]))]
     assert all(each is None or each.is_contiguous() for each in (a_scale, b_scale, bias, out))
@@ -27,6 +29,10 @@ def operands(blocks=ROW, device="cpu", m=48, n=48, k=144):
         random_operand((rows, k), block, dtype, device)
         for rows, block in zip((m, n), blocks, strict=True)
     ]
+
+
+def with_gaps(operand):
+    return QTensor(inside_nans(operand.data, 0, 16), operand.scale, operand.block)
 
 
 @pytest.fixture
@@ -92,14 +98,13 @@ def test_products_are_right(forced, blocks, m, has_bias):
 @pytest.mark.parametrize("out_dtype", [torch.float16, torch.float32], ids=name_of)
 def test_other_output_types(forced, out_dtype):
     a, b = operands(TENSOR, forced)
-    assert_product(fp8kit.gemm(a, b, out_dtype=out_dtype), a, b)
+    assert_product(fp8kit.gemm(a, b, out_dtype=out_dtype, fast_accum=True), a, b)
 
 
-def test_codes_scales_bias_and_out_may_be_strided(forced):
-    wide = operands(ROW, forced, k=176)
+def test_scales_bias_and_out_may_be_strided(forced):
     a, b = (
-        QTensor(side.data[:, 16:160], torch.cat([side.scale * NAN, side.scale], 1)[:, 1:], "row")
-        for side in wide
+        QTensor(side.data, torch.cat([side.scale * NAN, side.scale], 1)[:, 1:], "row")
+        for side in operands(ROW, forced)
     )
     bias = torch.randn(48, 3, device=forced, dtype=torch.bfloat16)[:, 1]
     canvas = torch.full((50, 50), NAN, device=forced, dtype=torch.bfloat16)
@@ -113,6 +118,7 @@ def test_codes_scales_bias_and_out_may_be_strided(forced):
     [
         (lambda on: fp8kit.gemm(*operands(ROW, on, n=50)), "multiples of 16"),
         (lambda on: fp8kit.gemm(*operands(ROW, on, k=100)), "multiples of 16"),
+        (lambda on: fp8kit.gemm(*map(with_gaps, operands(ROW, on))), "contiguous operands"),
         (lambda on: fp8kit.gemm(*operands(BLOCKWISE, on)), "row and tensor scales only"),
         (lambda on: fp8kit.gemm(*(x.preshuffle() for x in operands(ROW, on))), "preshuffled"),
         (lambda on: fp8kit.gemm(*(x.to_format(E5M2) for x in operands(ROW, on))), "(e5m2|E4M3)"),
@@ -172,6 +178,22 @@ def test_the_check_runs_once_and_leaves_the_random_state_alone(library):
     calls.clear()
     fp8kit.gemm(*operands(TENSOR))
     assert len(calls) == 1
+
+
+def test_a_lack_of_memory_is_no_verdict_on_the_library(library):
+    def out_of_memory(*_, **__):
+        raise RuntimeError("HIPBLAS_STATUS_ALLOC_FAILED")
+
+    library(out_of_memory)
+    with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
+        fp8kit.gemm(*operands())
+    library()
+    assert explain(*operands()).backend == "vendor"
+
+
+def test_the_check_runs_for_real_under_fake_tensors(library):
+    with FakeTensorMode():
+        assert vendor_trial.vendor_trial(torch.device("cpu")).faults == {}
 
 
 @pytest.fixture

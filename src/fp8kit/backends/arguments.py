@@ -25,7 +25,9 @@ class Operand(NamedTuple):
     def aligned(self) -> bool:
         """K is contiguous, and K and every row's address are multiples of 16."""
         (row_stride, col_stride), cols = self.data.stride(), self.data.shape[1]
-        on_boundaries = (self.data.data_ptr() | row_stride | cols) % 16 == 0
+        # The offset too, or PyTorch refuses to view the codes as words.
+        start = self.data.data_ptr() | int(self.data.storage_offset()) * self.data.element_size()
+        on_boundaries = (start | row_stride | cols) % 16 == 0
         return col_stride == 1 and row_stride >= cols and on_boundaries
 
 

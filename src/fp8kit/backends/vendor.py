@@ -12,6 +12,7 @@ from fp8kit.plans.plan import Plan
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
+    """`fast_accum` changes nothing: it would pick a kernel that the trial has not run."""
     assert a.scale is not None
     assert b.scale is not None
     (m, n), a_scale, b_scale = out.shape, a.scale, b.scale.T
@@ -25,7 +26,7 @@ def gemm(
         _dense(b_scale),
         bias=None if bias is None else _dense(bias),
         out_dtype=out.dtype,
-        use_fast_accum=fast_accum,
+        use_fast_accum=False,
         out=result,
     )
     if result is not out:

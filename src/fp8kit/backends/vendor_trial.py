@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8kit.backends import vendor
 from fp8kit.backends.arguments import Operand
@@ -33,7 +34,8 @@ class _Problem(NamedTuple):
 def vendor_trial(device: torch.device) -> VendorTrial | None:
     """It runs once and waits for the device, so during graph capture there may be none yet."""
     if device not in _trials and not _is_capturing(device):
-        _trials[device] = _run_trial(device)
+        with _disable_current_modes():  # such as fake tensors, under which nothing would run
+            _trials[device] = _run_trial(device)
     return _trials.get(device)
 
 
@@ -89,9 +91,9 @@ def _fault(trial: VendorTrial, call: VendorCall, problem: _Problem) -> str | Non
     try:
         for out in outs:
             vendor.gemm(a, b, bias, out, plan_vendor(trial), False)
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or "ALLOC_FAILED" in str(error):
+            raise  # no verdict on the library, so the next call tries again
         return "refuses: " + str(error).strip().partition("\n")[0]
 
     a_values, b_values = problem.codes.cpu().double() * scales.cpu().double()

@@ -29,6 +29,7 @@ from fp8kit.plans.tuning import Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_path, write_tuning
 from fp8kit.recipes import RECIPES, checked_recipe
 
+_PLEASE_REPORT = "Please report this, with the output of fp8kit check."
 _FORMATS = {dtype_name(dtype): dtype for dtype in FP8_DTYPES}
 _ACTIVATIONS = {dtype_name(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 
@@ -66,11 +67,8 @@ def tune(
     results = []
     for each in with_progress(list(dict.fromkeys(shapes)), "Timing"):
         contest = time_plans(each, layer, card)
-        if contest.wrong:
-            fail(
-                f"{contest.wrong[0].summary} gave a wrong result on {each}, so nothing is stored "
-                "for it. Please report this, with the output of fp8kit check."
-            )
+        if not contest.microseconds:
+            fail(f"every plan gave a wrong result on {each}. {_PLEASE_REPORT}")
         choices = {**_stored(path, card).choices, contest.product: choice_of(contest.winner)}
         write_tuning(path, architecture, Tuning(choices))
         results.append(_describe(contest))
@@ -84,6 +82,8 @@ def tune(
         print_json(report)
     else:
         _print(report)
+    if wrong := [f"{plan} on {each['shape']}" for each in results for plan in each["wrong"]]:
+        fail(f"{wrong[0]} gave a wrong result, so another plan is stored. {_PLEASE_REPORT}")
 
 
 def _named(option: str, name: str, dtypes: dict[str, torch.dtype]) -> torch.dtype:
@@ -104,6 +104,7 @@ def _describe(contest: Contest) -> dict[str, Any]:
         "shape": contest.product[:3],
         "default": contest.default.summary,
         "winner": contest.winner.summary,
+        "wrong": [plan.summary for plan in contest.wrong],
         "microseconds": {plan.summary: time for plan, time in contest.microseconds.items()},
     }
 
@@ -115,7 +116,7 @@ def _print(report: dict[str, Any]) -> None:
         rows.add_row(
             "x".join(map(str, each["shape"])),
             str(len(times)),
-            f"{times[each['default']]:.1f}",
+            "WRONG" if each["default"] in each["wrong"] else f"{times[each['default']]:.1f}",
             f"{times[each['winner']]:.1f}",
             each["winner"],
         )

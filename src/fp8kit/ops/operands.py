@@ -62,7 +62,8 @@ def needs_unshuffling(tensor: QTensor) -> bool:
 def describe(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Product:
     m, k = a.data.shape
     bias_dtype = None if bias is None else bias.dtype
-    return Product(m, b.data.shape[0], k, _layout(a), _layout(b), out_dtype, bias_dtype)
+    dense = a.data.stride(0) == b.data.stride(0) == k
+    return Product(m, b.data.shape[0], k, _layout(a), _layout(b), out_dtype, bias_dtype, dense)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

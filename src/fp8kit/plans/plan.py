@@ -32,6 +32,7 @@ class Product(NamedTuple):
     b: OperandLayout
     out_dtype: torch.dtype = torch.bfloat16
     bias_dtype: torch.dtype | None = None
+    dense: bool = True  # both operands' rows follow one another without gaps
 
     @property
     def block_depths(self) -> list[int]:

@@ -19,7 +19,6 @@ LARGE_M, TALL_TILE = 1024, 128
 # A short accumulator errs in proportion to the terms. In a result of very few elements the terms
 # may happen to cancel in all of them, which leaves the error large beside the result.
 _FEWEST_OUTPUTS = 16
-_MOST_SCALED_SUMS = 64  # in one thread, which holds a step's sums beside the totals
 _MOST_ROWS_WITHOUT_COPIES, _MOST_COPIED_BYTES = 64, 1 << 30
 _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
@@ -48,7 +47,7 @@ def portable_plans(
 def portable_designs(
     product: Product, architecture: Architecture, allow_fp8_units: bool
 ) -> list[Plan]:
-    """A plan for each tile that can take operands of this kind, whatever their size."""
+    """A plan for each tile that can take operands of this kind, whatever M is."""
     tiles, depths = TILE_SETS[architecture.family], product.block_depths
     if any(depth % tiles.shallow.k for depth in depths):
         reason = (
@@ -68,13 +67,12 @@ def portable_designs(
         return Plan("portable", dtype is None, reason, "tiled", tile, 1, scaling, dtype, copied)
 
     def plans(choices: tuple[Tile, ...], copied: str = "") -> list[Plan]:
-        # Decoding takes registers too.
-        most_sums = _MOST_SCALED_SUMS // (1 if dtype is None or copied else 2)
+        decodes = dtype is not None and not copied
         return [
             plan(tile, copied)
             for tile in choices
             if all(depth % tile.k == 0 for depth in depths)
-            and not (depths and tile.m * tile.n > most_sums * tile.warps * tiles.lanes)
+            and tile.m * tile.n <= _most_sums(product, tile, decodes) * tile.warps * tiles.lanes
         ]
 
     if dtype == torch.float32:
@@ -115,6 +113,14 @@ def fp8_units_obstacle(
     if architecture.short_accumulator and 0 < product.m * product.n < _FEWEST_OUTPUTS:
         return f"the FP8 units could miss the error bound on fewer than {_FEWEST_OUTPUTS} outputs"
     return None
+
+
+def _most_sums(product: Product, tile: Tile, decodes: bool) -> int:
+    """How many totals a thread can hold without spilling registers."""
+    if product.block_depths:  # a step's own sums lie beside them
+        scale_for_each_column = (product.b.block_rows or tile.n) % tile.n != 0
+        return 32 if decodes or scale_for_each_column else 64
+    return 64 if product.n % 16 else 128  # in unaligned rows each result needs its own address
 
 
 def _operand_dtype(product: Product, architecture: Architecture) -> torch.dtype:

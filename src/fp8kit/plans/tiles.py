@@ -55,9 +55,9 @@ _HOPPER = TileSet(
 )
 _BLACKWELL = TileSet(
     lanes=32,
-    fp8=(*_WEIGHTS_AS_ROWS, Tile(128, 64, 128, 4, 4), Tile(128, 256, 128, 8, 4)),
+    fp8=(*_WEIGHTS_AS_ROWS, Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 5)),
     decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4)),
-    sixteen_bit=(Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
+    sixteen_bit=(Tile(128, 128, 64, 8, 5),),
 )
 _AMPERE = TileSet(
     lanes=32,
@@ -96,5 +96,5 @@ TILE_SETS = {
     "rdna4": _RDNA,
     "unknown": _RDNA,  # the smallest, which any card can hold
     # Triton's interpreter, whose time goes by the step and hardly by its size.
-    "cpu": TileSet(32, fp8=(), decoding=(Tile(128, 128, 128, 8, 2),), sixteen_bit=()),
+    "cpu": TileSet(32, fp8=(), decoding=(Tile(128, 128, 128, 16, 2),), sixteen_bit=()),
 }

@@ -54,8 +54,8 @@ def vendor_obstacle(product: Product) -> str | None:
         return "it is given E4M3 operands only"
     if product.block_depths or not {a.block_rows, b.block_rows} <= {None, 1}:
         return "it is given row and tensor scales only"
-    if not (a.aligned and b.aligned and k and n % 16 == 0):
-        return "it needs a contiguous K, and N, K and every row's address in multiples of 16"
+    if not (product.dense and a.aligned and b.aligned and k and n % 16 == 0):
+        return "it needs contiguous operands, and their addresses, N and K in multiples of 16"
     if max(m * k, n * k, m * n) >= 2**31:
         return "it is given tensors of fewer than 2^31 elements only"
     if _call(product) not in VENDOR_CALLS:

@@ -1,4 +1,4 @@
-"""What `fp8kit check` runs: calls of the public operators, each measured against the oracle."""
+"""What `fp8kit check` runs: calls that are measured against the oracle, and their inputs."""
 
 from __future__ import annotations
 
@@ -12,12 +12,9 @@ from torch import Tensor
 from fp8kit.blocks import Block, scale_shape
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FP8_DTYPES, dtype_name
-from fp8kit.nn.functional import linear, quantize_input
 from fp8kit.ops.cast import cast
-from fp8kit.ops.gemm import gemm
 from fp8kit.ops.quantize import quantize
 from fp8kit.plans.plan import Plan, Product
-from fp8kit.recipes import RECIPES
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 
@@ -42,6 +39,7 @@ class Case(NamedTuple):
     bound: float = 0.0
     plan: Plan | None = None  # with its product, if the case forces one
     product: Product | None = None
+    explain: Callable[[torch.device], Plan] | None = None  # or the plan that it gets
 
 
 def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
@@ -52,20 +50,6 @@ def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
             run = functools.partial(_quantize_error, dtype, block)
             yield Case("quantize", f"{name}, block {block}", run)
     yield Case("quantize", f"{dtype_name(own)}, a given scale", _given_scale_error)
-
-
-def default_plan_cases(on_gpu: bool) -> Iterator[Case]:
-    """Products as users get them: on the vendor's library too, and with their tuning file."""
-    shapes = [(1, 1280, 2048), (128, 128, 8192), (67, 201, 100)]
-    for shape in [*shapes, (4096, 1280, 8192), (2048, 8192, 1024)] if on_gpu else shapes:
-        size = "x".join(map(str, shape))
-        for preshuffled in (False, True):
-            name = f"{size}, row scales" + ", preshuffled" * preshuffled
-            run = functools.partial(_gemm_error, shape, preshuffled)
-            yield Case("gemm", name, run, PRODUCT_BOUND)
-        for recipe in RECIPES:
-            run = functools.partial(_linear_error, shape, recipe)
-            yield Case("linear", f"{size}, {recipe}", run, PRODUCT_BOUND)
 
 
 def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -105,18 +89,3 @@ def _given_scale_error(device: torch.device) -> float:
     quotients = (x.cpu() / scale).masked_fill(x.cpu().isinf(), torch.nan)
     expected = oracle.nearest_values(quotients, fp8_dtype(device)) * scale.double()
     return _share_wrong(oracle.values(quantize(x, scale=scale.to(device))), expected)
-
-
-def _gemm_error(shape: tuple[int, int, int], preshuffled: bool, device: torch.device) -> float:
-    (m, n, k), own = shape, fp8_dtype(device)
-    a, b = (random_operand(rows, k, own, "row", device, seed) for seed, rows in enumerate((m, n)))
-    bias = random_values((n,), torch.bfloat16, device)
-    return oracle.worst_error(gemm(a, b.preshuffle() if preshuffled else b, bias=bias), a, b, bias)
-
-
-def _linear_error(shape: tuple[int, int, int], name: str, device: torch.device) -> float:
-    (m, n, k), recipe = shape, RECIPES[name]
-    x = random_values((m, k), torch.bfloat16, device)
-    weight = random_operand(n, k, fp8_dtype(device), recipe.weight_block, device, seed=1)
-    result = linear(x, weight, recipe=recipe)
-    return oracle.worst_error(result, quantize_input(x, recipe, None, None), weight)

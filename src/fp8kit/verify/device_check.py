@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from fp8kit.devices import architecture_of, fp8_dtype
-from fp8kit.verify.cases import Case, default_plan_cases, quantizer_cases
+from fp8kit.verify.cases import Case, quantizer_cases
 from fp8kit.verify.kernel_cases import kernel_cases
+from fp8kit.verify.user_cases import user_cases
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,20 @@ class Outcome:
 def cases_for(device: torch.device) -> list[Case]:
     architecture = architecture_of(device)
     first = kernel_cases(architecture) if architecture.gpu else quantizer_cases(fp8_dtype(device))
-    return [*first, *default_plan_cases(architecture.gpu)]
+    return [*first, *user_cases(architecture.gpu)]
 
 
 def run_case(case: Case, device: torch.device) -> Outcome:
-    error, fault = None, ""
+    error, fault, plan = None, "", case.plan
     try:
         error = case.run(device)
+        if case.explain is not None:
+            plan = case.explain(device)
         if not error <= case.bound:
             fault = f"error {error:.2g} is above {case.bound:g}"
     except Exception as raised:  # the report must list every case, whatever one of them does
         fault = describe_error(raised)
-    plan = case.plan.summary if case.plan else ""
-    return Outcome(case.operator, case.name, plan, error, case.bound, fault)
+    return Outcome(case.operator, case.name, plan.summary if plan else "", error, case.bound, fault)
 
 
 def describe_error(error: BaseException) -> str:

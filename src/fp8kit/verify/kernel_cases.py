@@ -25,6 +25,7 @@ from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_ope
 _SPLITS = 3
 _CRAMPED_TILE = 128 * 256  # so near the card's limits that a wider result could pass them
 _CPU = torch.device("cpu")
+_EVERY, _SMALLEST, _LARGEST = slice(None), slice(1), slice(-1, None)
 
 
 class _Kind(NamedTuple):
@@ -36,7 +37,8 @@ class _Kind(NamedTuple):
     a_block: Block = "row"
     b_block: Block = "row"
     k: int = 400  # aligned, but no multiple of any tile
-    every_tile: bool = True
+    odd_n: bool = False
+    tiles: slice = _EVERY  # the rest are covered by another kind
 
 
 class _Variant(NamedTuple):
@@ -56,18 +58,21 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
         a, b = _operands(kind, 16, 16, _CPU)
         product = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
         plans = shipped_plans(product, Situation(architecture))
-        for plan in plans if kind.every_tile else plans[:1]:
-            for variant in _variants(plan, kind.name == "block scales" and plan is plans[-1]):
+        for plan in plans[kind.tiles]:
+            with_unsplit_rows = kind.name == "block scales" and plan is plans[-1]
+            for variant in _variants(plan, kind.tiles != _EVERY, with_unsplit_rows):
                 name = kind.name + ", preshuffled" * variant.preshuffled
-                name += ", float32 out" * (variant.out_dtype == torch.float32)
+                name += ", float32 out, no bias" * (variant.out_dtype == torch.float32)
                 run = functools.partial(_plan_error, kind, variant)
                 yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, product)
 
 
-def _variants(plan: Plan, with_unsplit_rows: bool) -> Iterator[_Variant]:
+def _variants(plan: Plan, plain_only: bool, with_unsplit_rows: bool) -> Iterator[_Variant]:
     assert plan.tile is not None
     split = replace(plan, splits=_SPLITS)
     yield _Variant(plan)
+    if plain_only:
+        return
     yield _Variant(split, preshuffled=plan.backend == "portable")
     if plan.tile.m * plan.tile.n >= _CRAMPED_TILE:
         yield _Variant(plan, out_dtype=torch.float32)
@@ -85,18 +90,22 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     if architecture.fp8_units:
         yield _Kind(dtype_name(foreign), foreign, foreign)
         yield _Kind(f"{dtype_name(foreign)}, block scales", foreign, foreign, (1, 128), (128, 128))
-    yield _Kind("e5m2 by e4m3", e5m2, own, every_tile=False)
-    yield _Kind("weight only, float16", torch.float16, own, every_tile=False)
+    yield _Kind("e5m2 by e4m3", e5m2, own, tiles=_SMALLEST)
+    yield _Kind("weight only, float16", torch.float16, own, tiles=_SMALLEST)
     yield _Kind("weight only, float32", torch.float32, own)
-    yield _Kind("scales every 32", own, own, (1, 32), (1, 32), every_tile=False)
+    yield _Kind("scales every 32", own, own, (1, 32), (1, 32), tiles=_SMALLEST)
     yield _Kind("column scales", own, own, "column")
     yield _Kind("odd K", own, own, k=399)
+    yield _Kind("odd N", own, own, odd_n=True, tiles=_LARGEST)
+    yield _Kind("weight only, odd N", torch.bfloat16, own, odd_n=True, tiles=_LARGEST)
+    yield _Kind("tensor scales", own, own, "tensor", "tensor", tiles=_LARGEST)
+    yield _Kind("1x128 scales on both", own, own, (1, 128), (1, 128), tiles=_LARGEST)
 
 
 def _operands(
     kind: _Kind, m: int, n: int, device: torch.device
 ) -> tuple[QTensor | Tensor, QTensor]:
-    b = random_operand(n, kind.k, kind.b_dtype, kind.b_block, device, seed=1)
+    b = random_operand(n + kind.odd_n, kind.k, kind.b_dtype, kind.b_block, device, seed=1)
     if kind.a_dtype in FP8_DTYPES:
         return random_operand(m, kind.k, kind.a_dtype, kind.a_block, device, seed=0), b
     return random_values((m, kind.k), kind.a_dtype, device), b
@@ -105,9 +114,9 @@ def _operands(
 def _plan_error(kind: _Kind, variant: _Variant, device: torch.device) -> float:
     plan, preshuffled, out_dtype = variant
     assert plan.tile is not None
-    m, n = plan.tile.m + 3, max(plan.tile.n, 128) + 16
-    a, b = _operands(kind, m, n, device)
-    bias = random_values((n,), torch.bfloat16, device)
+    a, b = _operands(kind, plan.tile.m + 3, max(plan.tile.n, 128) + 16, device)
+    m, n = a.shape[0], b.shape[0]
+    bias = None if out_dtype == torch.float32 else random_values((n,), torch.bfloat16, device)
     out = torch.full((m, n), torch.nan, dtype=out_dtype, device=device)
     run_plan(plan, as_operand(a), as_operand(b.preshuffle() if preshuffled else b), bias, out)
     return oracle.worst_error(out, a, b, bias)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import checked_scale, scale_shape
+from fp8kit.blocks import checked_scale
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype
 from fp8kit.compat.aiter.shuffle import check_shuffled
 from fp8kit.compat.arguments import (
@@ -82,13 +82,12 @@ def gemm_a8w8_blockscale(
 ) -> Tensor:
     """`XQ @ WQ.T` with scales [M, K/128] and [N/128, K/128], rounding up.
 
-    With `isBpreshuffled`, `WQ` is from `shuffle_weight` and `x_scale` may also be [K/128, M].
+    With `isBpreshuffled`, `WQ` is from `shuffle_weight`.
     """
     _check_types(XQ, WQ, x_scale, w_scale, dtype)
     check_pair("XQ", XQ, "WQ", WQ, k_axis=1)
     if isBpreshuffled:
         check_shuffled("WQ", WQ)
-        x_scale = _with_rows_first(x_scale, XQ)
     else:
         check_not_shuffled("WQ", WQ, "Pass isBpreshuffled=True.")
     x_scale = checked_scale(x_scale, _INPUT_BLOCK, XQ.shape, XQ.device, "x_scale")
@@ -130,19 +129,4 @@ def _row_scales(name: str, scale: Tensor, rows: int, k: int) -> Tensor:
     raise ValueError(
         f"{name} must have shape {(rows, 1)}, one scale for each row, or one element; "
         f"got {tuple(scale.shape)}."
-    )
-
-
-def _with_rows_first(x_scale: Tensor, XQ: Tensor) -> Tensor:
-    """AITER's kernel for shuffled weights takes [K/128, M], and its others [M, K/128]."""
-    m, blocks = scale_shape(_INPUT_BLOCK, XQ.shape)
-    if x_scale.shape != (blocks, m):
-        return x_scale
-    if m != blocks:
-        return x_scale.mT
-    if x_scale.mT.is_contiguous():  # its shape and its memory then say the same
-        return x_scale
-    raise ValueError(
-        f"x_scale of shape {(m, m)} could be (M, K/128) or (K/128, M) with isBpreshuffled. Pass "
-        "(M, K/128) stored by column: s.T.contiguous().T for the first, or s.T for the second."
     )
