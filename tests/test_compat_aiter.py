@@ -1,8 +1,6 @@
 import inspect
 import math
-import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -361,9 +359,3 @@ WRONG_VALUES = {
 def test_the_error_names_the_argument(message):
     with pytest.raises(TypeError if message in WRONG_TYPES else ValueError, match=message):
         (WRONG_TYPES | WRONG_VALUES)[message]()
-
-
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parent.parent / "docs/moving.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(example, {})

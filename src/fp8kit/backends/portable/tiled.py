@@ -229,7 +229,7 @@ def tiled_product(
         b, not plan.fp8_units, tile.interleaved and "b" not in plan.copied
     )
     # Float32 results would not fit in shared memory beside the next tile's operands.
-    persistent = tile.persistent and out.dtype != torch.float32
+    persistent = tile.persistent and plan.splits == 1 and out.dtype != torch.float32
     config, options = _settings(a_reading, b_reading, plan, architecture, persistent, fast_accum)
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
     programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
