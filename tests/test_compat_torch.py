@@ -62,18 +62,17 @@ def test_any_shape_and_strides(default_device, blocks, shape):
 
 
 @each_format
-@pytest.mark.parametrize("block", ["tensor", "row"])
 @pytest.mark.parametrize("out_dtype", [None, torch.bfloat16, torch.float16, FP32], ids=name_of)
-def test_results_equal_pytorchs_on_exact_sums(default_device, dtype, block, out_dtype):
-    shape = (16, 1) if block == "row" else (1, 1)
+def test_results_equal_pytorchs_on_exact_sums(default_device, dtype, out_dtype):
+    """With tensor scales, the only ones that PyTorch 2.11 takes on a CPU."""
     arguments = {
         "input": torch.randint(-2, 3, (16, 16)).float().to(dtype),
         "mat2": torch.randint(-2, 3, (16, 16)).float().to(dtype).t(),
-        "scale_a": 2.0 ** torch.randint(-2, 1, shape),
-        "scale_b": 2.0 ** torch.randint(-2, 1, shape[::-1]),
+        "scale_a": 2.0 ** torch.randint(-2, 1, (1, 1)),
+        "scale_b": 2.0 ** torch.randint(-2, 1, (1, 1)),
         "bias": torch.randint(-4, 5, (16,)).to(out_dtype or torch.bfloat16),
     }
-    # On CPUs with AMX, oneDNN takes this call over and refuses row scales and FNUZ.
+    # On CPUs with AMX, oneDNN takes this call over and refuses FNUZ.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         expected = torch._scaled_mm(**arguments, out_dtype=out_dtype, use_fast_accum=False)
     moved = {name: value.to(default_device) for name, value in arguments.items()}
@@ -167,3 +166,14 @@ FAULTS = [
 def test_the_error_names_the_argument(change, kind, message):
     with pytest.raises(kind, match=message):
         scaled_mm(**good_arguments() | change)
+
+
+@pytest.mark.hopper
+def test_row_scales_lie_along_the_same_axes_as_pytorchs():
+    a, b = (torch.randint(-2, 3, (32, 32), device="cuda").float().to(E4M3) for _ in range(2))
+    scale_a, scale_b = (2.0 ** torch.randint(-2, 2, s, device="cuda") for s in [(32, 1), (1, 32)])
+    result, expected = (
+        product(a, b.t(), scale_a, scale_b, out_dtype=torch.bfloat16)
+        for product in (scaled_mm, torch._scaled_mm)
+    )
+    assert_same(result, expected)

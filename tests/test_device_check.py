@@ -16,10 +16,11 @@ SHARDS = 24
 
 
 @pytest.mark.gpu
-@pytest.mark.ragged
+@pytest.mark.parametrize("forced_plans", [pytest.param(True, marks=pytest.mark.ragged), False])
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_every_case_passes_on_this_card(shard):
-    outcomes = [run_case(case, GPU) for case in cases_for(GPU)[shard::SHARDS]]
+def test_every_case_passes_on_this_card(shard, forced_plans):
+    cases = [case for case in cases_for(GPU) if (case.plan is not None) == forced_plans]
+    outcomes = [run_case(case, GPU) for case in cases[shard::SHARDS]]
     assert outcomes
     assert [each for each in outcomes if each.fault] == []
 

@@ -88,7 +88,13 @@ def _nvidia_listing(cubin: bytes) -> _Listing:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", path]
-        text = subprocess.check_output(command, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(
+            f"Triton's cuobjdump cannot read this target's code ({done.stderr.strip()}). "
+            "Name a newer one with TRITON_CUOBJDUMP_PATH."
+        )
+    text = done.stdout
     lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)(.*?);", text)
     jumps = [
         (index, int(re.findall(r"0x\w+", operands)[-1], 16) // 16)  # every instruction has 16 bytes

@@ -32,8 +32,9 @@ from fp8kit.plans.plan import Plan, Scaling
 
 _DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
-# hide those loads. A large one is finished in halves, or they would not fit beside its sums.
-_SMALL_TILE, _LARGE_TILE = tl.constexpr(64 * 64), tl.constexpr(128 * 256)
+# hide those loads.
+_SMALL_TILE = tl.constexpr(64 * 64)
+_LARGE_TILE = 128 * 128
 
 
 class _Config(NamedTuple):
@@ -45,6 +46,7 @@ class _Config(NamedTuple):
     stages: int
     persistent: bool
     mask_rows: bool
+    halved: bool  # the sums are scaled and stored in two halves
     swapped: bool  # the kernel then holds the transpose of the result
     dot_type: Any  # None on FP8 units
     scaling: Scaling
@@ -187,7 +189,7 @@ def _compute_tile(
     if TILE_M * TILE_N <= _SMALL_TILE:
         inputs = _epilogue_inputs(a_scales, b_scales, bias, row, col, M, N, TILE_M, TILE_N, CONFIG)
     total = _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG)
-    if TILE_M * TILE_N < _LARGE_TILE:
+    if not CONFIG.halved:
         _finish(total, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
     else:
         HALF: tl.constexpr = total.shape[1] // 2
@@ -228,9 +230,9 @@ def tiled_product(
     b_matrix, b_reading = prepare_reading(
         b, not plan.fp8_units, tile.interleaved and "b" not in plan.copied
     )
-    # Float32 results would not fit in shared memory beside the next tile's operands.
-    persistent = tile.persistent and plan.splits == 1 and out.dtype != torch.float32
-    config, options = _settings(a_reading, b_reading, plan, architecture, persistent, fast_accum)
+    config, options = _settings(
+        a_reading, b_reading, plan, architecture, out.dtype, n % 16 == 0, fast_accum
+    )
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
     programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
     _tiled_product[(programs,)](
@@ -256,11 +258,14 @@ def _settings(
     b: Reading,
     plan: Plan,
     architecture: Architecture,
-    persistent: bool,
+    out_dtype: torch.dtype,
+    aligned_n: bool,
     fast_accum: bool,
 ) -> tuple[_Config, dict[str, Any]]:
     assert plan.tile is not None
-    tile = plan.tile
+    tile, area = plan.tile, plan.tile.m * plan.tile.n
+    # Float32 results would not fit in shared memory beside the next tile's operands.
+    persistent = tile.persistent and plan.splits == 1 and out_dtype != torch.float32
     config = _Config(
         a,
         b,
@@ -272,6 +277,8 @@ def _settings(
         # A persistent program has no registers for each tile's row addresses, and a loop that
         # decodes `a` into Hopper's instruction is a tenth faster with masks.
         mask_rows=persistent or (tile.interleaved and not tile.swapped),
+        # Or the scales and addresses would not fit in registers beside the sums.
+        halved=area > _LARGE_TILE or (area == _LARGE_TILE and not aligned_n),
         swapped=tile.swapped,
         dot_type=None if plan.operand_dtype is None else _DOT_TYPES[plan.operand_dtype],
         scaling=plan.scaling,
@@ -285,6 +292,6 @@ def _settings(
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     if architecture.family.startswith("cdna"):
         options["matrix_instr_nonkdim"] = 16  # the shape that AMD's own tuned kernels use
-        if tile.m * tile.n >= 128 * 128:
+        if area >= _LARGE_TILE:
             options["waves_per_eu"] = 2  # or LLVM takes so many registers that one wave runs alone
     return config, options | launch_options(architecture.dependent_launch)
