@@ -8,8 +8,10 @@ from support import BLOCKWISE, E5M2, NAN, ROW, assert_product, inside_nans, name
 from torch._subclasses import FakeTensorMode
 
 import fp8kit
+import fp8kit.cli.check
 from fp8kit import QTensor, devices, explain
 from fp8kit.backends import vendor_trial
+from fp8kit.verify.cases import Case
 
 TENSOR = ("tensor", "tensor")
 
@@ -178,6 +180,18 @@ def test_the_check_runs_once_and_leaves_the_random_state_alone(library):
     calls.clear()
     fp8kit.gemm(*operands(TENSOR))
     assert len(calls) == 1
+
+
+def test_check_says_which_kinds_the_library_failed(library, run, monkeypatch):
+    library(scales_along_the_wrong_axis)
+    case = Case("gemm", "passes", lambda _: 0.0)
+    monkeypatch.setattr(fp8kit.cli.check, "cases_for", lambda _: [case])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "MI350X")
+    code, out, _ = run("check", "--device", "cpu")
+    assert code == 0
+    assert "MI350X (gfx950)" in out
+    assert "hipBLASLt 1.0 passed for 5 of 10 kinds of call" in out
+    assert "Not used for row scales, bfloat16 output and no bias: it failed the check" in out
 
 
 def test_a_lack_of_memory_is_no_verdict_on_the_library(library):
