@@ -45,7 +45,7 @@ def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     outcomes = run_with_mistake(
         tmp_path,
         target,
-        "^row scales.*tile 64x64x",
+        "gemm: row scales.*tile 64x64x",
         "backends/portable/tiled.py",
         right="sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)",
         wrong="sums *= _along_m(a_scale, CONFIG) * _along_m(b_scale, CONFIG)",
@@ -64,7 +64,7 @@ def test_a_load_beyond_an_operand_fails(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path,
         "gfx942",
-        "^row scales;.*tile 16x",
+        r"gemm: row scales \(.*tile 16x",
         "backends/portable/reading.py",
         right="mask=inside, other=0.0",
         wrong="mask=inside | True, other=0.0",

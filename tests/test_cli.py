@@ -185,6 +185,8 @@ def test_check_fails_on_a_wrong_product_and_lists_the_other_cases_too(run, monke
         (["check", "--target", "mi300"], "gfx90a, gfx942, gfx950, gfx1100"),
         (["check", "--target", "cpu"], "must be one of sm80"),
         (["check", "--target", "gfx942", "--device", "cpu"], "not both"),
+        (["check", "--only", "("], "--only must be a regular expression"),
+        (["check", "--target", "sm90", "--only", "conv3d"], "--only must match a case"),
         (["check", "--device", "cuda:99"], "--device must be one of"),
         (["tune", "--shape", "16x256x256", "--device", "cpu"], "tune needs a GPU"),
         (["tune", "--shape", "16x256"], "a shape must be MxNxK"),

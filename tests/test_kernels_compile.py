@@ -25,6 +25,8 @@ TARGETS = {
     "gfx1100": (r"v_wmma_f32_16x16x16_f16", 64),
     "gfx1201": (r"v_wmma_f32_16x16x16_fp8_fp8", 64),
 }
+# ptxas is slow, so these targets get each plan once, and a few of their variants.
+NVIDIA_CASES = r"^(?!.*(K split|float32 out))|gemm: row scales.*tile 16x|gemm: e4m3fnuz, float32"
 
 
 def test_every_family_has_a_target_here():
@@ -35,9 +37,9 @@ def test_every_family_has_a_target_here():
 @pytest.mark.parametrize("target", TARGETS)
 def test_check_passes_every_kernel(target):
     instruction, shared_kib = TARGETS[target]
-    kernels = json.loads(run_python("-m", "fp8kit", "check", "--target", target, "--json"))[
-        "kernels"
-    ]
+    only = "" if target.startswith("gfx") else NVIDIA_CASES
+    report = run_python("-m", "fp8kit", "check", "--target", target, "--only", only, "--json")
+    kernels = json.loads(report)["kernels"]
     names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
     if target == "sm90":
         names |= {"_skinny_product", "_persistent_product"}

@@ -50,7 +50,7 @@ def main(target, pattern=""):
         card = Card(target, folder)
         pretend_to_be(architecture, card.run)
         for case in cases:
-            if re.search(pattern, f"{case.name}; {case.plan and case.plan.summary}"):
+            if re.search(pattern, case.label):
                 card.launches = 0
                 outcome = run_case(case, torch.device("cpu"))
                 outcomes.append(asdict(outcome) | {"launches": card.launches})

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +29,7 @@ from fp8kit.devices import Architecture, architecture_of, known_gpu
 from fp8kit.plans.selection import current_preference
 from fp8kit.plans.tuning_file import tuning_for, tuning_path
 from fp8kit.plans.vendor import VENDOR_CALLS
+from fp8kit.verify.cases import Case
 from fp8kit.verify.device_check import Outcome, cases_for, run_case
 from fp8kit.verify.kernel_cases import kernel_cases
 
@@ -39,6 +42,9 @@ def check(
         str | None, typer.Option(help="Only compile, for a card such as gfx942. Needs no GPU.")
     ] = None,
     device: DeviceOption = None,
+    only: Annotated[
+        str, typer.Option(metavar="REGEX", help="Run just the cases whose name or plan matches.")
+    ] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Run every operator on your card against float64, or inspect its kernels for a target.
@@ -46,18 +52,29 @@ def check(
     The report suits a bug report. The exit status is 1 if anything fails.
     """
     if target is None:
-        _check_device(chosen_device(device), as_json)
+        _check_device(chosen_device(device), only, as_json)
     elif device is None:
-        _check_target(known_gpu(target), as_json)
+        _check_target(known_gpu(target), only, as_json)
     else:
         raise ValueError("--target compiles without a device; give it or --device, not both.")
 
 
-def _check_device(device: torch.device, as_json: bool) -> None:
+def _matching(cases: Iterable[Case], only: str) -> dict[int, Case]:
+    try:
+        found = {index: case for index, case in enumerate(cases) if re.search(only, case.label)}
+    except re.error as error:
+        raise ValueError(f"--only must be a regular expression; got {only!r}: {error}.") from None
+    if not found:
+        raise ValueError(f"--only must match a case, as 'gemm: row scales' may; got {only!r}.")
+    return found
+
+
+def _check_device(device: torch.device, only: str, as_json: bool) -> None:
     architecture, forced = architecture_of(device), current_preference().backend
     if architecture.gpu:
         check_triton()
-    outcomes = [run_case(case, device) for case in with_progress(cases_for(device), "Checking")]
+    cases = list(_matching(cases_for(device), only).values())
+    outcomes = [run_case(case, device) for case in with_progress(cases, "Checking")]
     failed = [each for each in outcomes if each.fault]
     report: dict[str, Any] = {
         "device": describe_device(device),
@@ -119,13 +136,13 @@ def _print_device_report(report: dict[str, Any], outcomes: list[Outcome]) -> Non
         console.print(f"All {len(outcomes)} cases agree with float64.")
 
 
-def _check_target(architecture: Architecture, as_json: bool) -> None:
+def _check_target(architecture: Architecture, only: str, as_json: bool) -> None:
+    indices = list(_matching(kernel_cases(architecture), only))
     os.environ.pop("TRITON_INTERPRET", None)  # the workers inherit this environment
     check_triton()
     from fp8kit.verify.compile_check import compile_cases  # imports Triton
 
-    total = len(list(kernel_cases(architecture)))
-    groups = with_progress(compile_cases(architecture), "Compiling", total)
+    groups = with_progress(compile_cases(architecture, indices), "Compiling", len(indices))
     kernels = [each for group in groups for each in group]
     failed = [each for each in kernels if each.faults]
     if as_json:
@@ -141,7 +158,7 @@ def _check_target(architecture: Architecture, as_json: bool) -> None:
         _print_target_report(architecture, kernels)
     if failed:
         first = failed[0]
-        fail(f"{len(failed)} of {len(kernels)} kernels failed. {first.case}: {first.faults[0]}")
+        fail(f"{len(failed)} of {len(kernels)} kernels failed. {first.label}: {first.faults[0]}")
 
 
 def _print_target_report(architecture: Architecture, kernels: list[Compiled]) -> None:
@@ -165,6 +182,6 @@ def _print_target_report(architecture: Architecture, kernels: list[Compiled]) ->
     console.print("Spills are bytes. The loop ratio is instructions for each matrix instruction.")
     for each in kernels:
         for fault in each.faults:
-            console.print(f"FAILED {each.case} ({each.plan or 'no plan'}): {fault}")
+            console.print(f"FAILED {each.label}: {fault}")
     if not any(each.faults for each in kernels):
         console.print(f"All {len(kernels)} kernels pass.")

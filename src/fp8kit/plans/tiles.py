@@ -62,7 +62,7 @@ _BLACKWELL = TileSet(
 _AMPERE = TileSet(
     lanes=32,
     fp8=(Tile(16, 64, 128, 4, 5), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)),
-    decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4)),
+    decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 64, 4, 5)),
     sixteen_bit=(Tile(128, 128, 64, 8, 3), Tile(128, 256, 32, 8, 4)),
 )
 # Only steps of 128 reach gfx950's double-rate instruction.

@@ -41,6 +41,10 @@ class Case(NamedTuple):
     product: Product | None = None
     explain: Callable[[torch.device], Plan] | None = None  # or the plan that it gets
 
+    @property
+    def label(self) -> str:
+        return f"{self.operator}: {self.name}" + (f" ({self.plan.summary})" if self.plan else "")
+
 
 def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
     for dtype in FP8_DTYPES:

@@ -29,14 +29,18 @@ class Compiled:
     facts: KernelFacts | None  # None if it did not compile
     faults: tuple[str, ...]
 
+    @property
+    def label(self) -> str:
+        return f"{self.case} ({self.plan})" if self.plan else self.case
 
-def compile_cases(architecture: Architecture) -> Iterator[list[Compiled]]:
-    """For each of `kernel_cases`: its product, and the kernels that no earlier case needed."""
-    count, seen = len(list(kernel_cases(architecture))), set[str]()
+
+def compile_cases(architecture: Architecture, indices: list[int]) -> Iterator[list[Compiled]]:
+    """For each of these `kernel_cases`: its product, and the kernels that are new in it."""
+    seen: set[str] = set()
     workers = min(_MOST_WORKERS, os.cpu_count() or 1)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
-        for found in pool.map(functools.partial(_compile_case, architecture), range(count)):
+        for found in pool.map(functools.partial(_compile_case, architecture), indices):
             yield [each for key, each in found.items() if each.plan or key not in seen]
             seen.update(found)
     finally:
