@@ -59,7 +59,7 @@ CASES = [
     (lambda: gemm(A, B, out=OUT.clone().requires_grad_()), ValueError, "out must not require"),
     (lambda: explain(A, B, target=9.0), TypeError, "target must be a device or a name.*got float"),
     (lambda: linear(X.long(), B), TypeError, "x.dtype must be .*got torch.int64"),
-    (lambda: linear(X, B.dequantize()), TypeError, "weight must be a QTensor.*got Tensor"),
+    (lambda: linear(X, B.data), TypeError, "weight.dtype must be .*got torch.float8_e4m3fn"),
     (lambda: linear(X.T, B), ValueError, r"weight \(N, K\); got \(8, 4\) and \(6, 8\)"),
     (lambda: linear(X, B, recipe="fast"), ValueError, "recipe .*rowwise.*got 'fast'"),
     (lambda: linear(X, B, input_scale=0), ValueError, "input_scale must be a positive.*got 0"),

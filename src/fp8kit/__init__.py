@@ -10,10 +10,11 @@ check_version("PyTorch", torch.__version__, (2, 11))
 from fp8kit import nn
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.convert import quantize_model
-from fp8kit.nn.functional import linear
+from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.ops.cast import cast
 from fp8kit.ops.explain import explain
 from fp8kit.ops.gemm import gemm
+from fp8kit.ops.grouped_gemm import grouped_gemm
 from fp8kit.ops.quantize import quantize
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import use_backend
@@ -30,6 +31,8 @@ __all__ = [
     "explain",
     "fp8_dtype",
     "gemm",
+    "grouped_gemm",
+    "grouped_linear",
     "linear",
     "nn",
     "quantize",

@@ -56,6 +56,15 @@ def block_extents(block: Block, shape: Sequence[int]) -> tuple[Extent, ...]:
     return (1,) * (rank - 2) + block
 
 
+def transposed_block(block: Block, ndim: int) -> Block:
+    """What it becomes when the last two dimensions are swapped."""
+    if block == "row" or (block == "outer" and ndim == 2):
+        return "column"
+    if isinstance(block, tuple):
+        return block[1], block[0]
+    return "row" if block == "column" else block
+
+
 def block_counts(shape: Sequence[int], extents: Sequence[Extent]) -> tuple[int, ...]:
     pairs = zip(shape, extents, strict=True)
     return tuple([1 if extent is None else ceil_div(size, extent) for size, extent in pairs])

@@ -46,11 +46,11 @@ def finite_magnitudes(x: Tensor) -> Tensor:
     return x.abs().nan_to_num_(nan=0.0, posinf=0.0)
 
 
-def scale_for(amax: Tensor, fmt: Format) -> Tensor:
-    """The float32 scale that puts `amax` at the top of the format."""
-    amax32 = amax.float().clamp(max=LARGEST_SCALE)
+def scale_for(amax: Tensor, fmt: Format, full_range: bool = False) -> Tensor:
+    """The float32 scale that puts `amax` at the top of the format, or at its largest value."""
+    amax32, top = amax.float().clamp(max=LARGEST_SCALE), fmt.max_value if full_range else fmt.top
     # Dividing by a Python number would multiply by its reciprocal on a GPU.
-    scale = (amax32 / torch.full_like(amax32, fmt.top)).clamp(min=SMALLEST_SCALE)
+    scale = (amax32 / torch.full_like(amax32, top)).clamp(min=SMALLEST_SCALE)
     return scale.masked_fill(amax == 0, 1.0)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 from fp8kit.blocks import Block, checked_block
 from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE
@@ -36,6 +37,32 @@ class Recipe:
         if self.amax_limit is not None:
             check_positive_float32("amax_limit", self.amax_limit)
 
+
+class ScaleLimits(NamedTuple):
+    """How a block's largest magnitude becomes its scale."""
+
+    pow2: bool = False
+    amax_limit: float | None = None
+    amax_floor: float | None = None
+    full_range: bool = False  # it is put at the format's largest value, which in FNUZ is above top
+
+
+@dataclass(frozen=True)
+class TrainingRules:
+    """Where an adapter's numerics depart from fp8kit's own."""
+
+    gradient_kind: str = "e4m3"
+    full_range: bool = False
+    amax_floor: float | None = None
+    # The weight is quantised anew for the input's gradient, which otherwise gets the same codes.
+    backward_weight_block: Block | None = None
+    wide_weight_gradient: bool = False  # it is not computed in FP8
+
+    def limits(self, pow2: bool, amax_limit: float | None = None) -> ScaleLimits:
+        return ScaleLimits(pow2, amax_limit, self.amax_floor, self.full_range)
+
+
+OWN_RULES = TrainingRules()
 
 RECIPES = {
     "rowwise": Recipe("row", "row"),

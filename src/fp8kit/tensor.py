@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fp8kit import preshuffle
-from fp8kit.blocks import Block, block_extents, block_max, checked_block, checked_scale, spread
+from fp8kit.blocks import (
+    Block,
+    block_extents,
+    block_max,
+    checked_block,
+    checked_scale,
+    spread,
+    transposed_block,
+)
 from fp8kit.checks import FLOAT_DTYPES, check_dtype, check_tensor
 from fp8kit.encoding import (
     decode,
@@ -74,13 +82,7 @@ class QTensor:
         """The last two dimensions swapped, with the block to match. A view unless preshuffled."""
         if self.ndim < 2:
             raise ValueError(f"mT needs 2 or more dimensions; got shape {tuple(self.shape)}.")
-        block = self.block
-        if block == "row" or (block == "outer" and self.ndim == 2):
-            block = "column"
-        elif block == "column":
-            block = "row"
-        elif isinstance(block, tuple):
-            block = (block[1], block[0])
+        block = transposed_block(self.block, self.ndim)
         scale = self.scale if block == "tensor" else self.scale.mT
         return QTensor(self.unshuffle().data.mT, scale, block)
 

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import Operand, ScaleRule
+from fp8kit.backends.arguments import BothWays, Groups, Operand, ScaleRule
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
@@ -32,6 +32,40 @@ class Backend(Protocol):
         self, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
     ) -> None:
         """Write `a @ b.T + bias` to `out`, [M, N], of any strides."""
+
+    def grouped_gemm(
+        self,
+        a: Operand,
+        b: Operand,
+        groups: Groups,
+        bias: Tensor | None,
+        out: Tensor,
+        plan: Plan,
+        fast_accum: bool,
+    ) -> None:
+        """Write each group's product to `out`, which is contiguous.
+
+        If it is [M, N], the groups are rows of `a`, and rows in no group become zeros. If it is
+        [groups, M, N], they are padded runs of K in both operands.
+        """
+
+    def quantize_both_ways(
+        self, x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays
+    ) -> None:
+        """Rows in no group are not read, and their results are not written."""
+
+    def transpose_codes(self, source: Operand, out: Tensor, occupied: Tensor) -> None:
+        """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].
+
+        Floats are encoded with their scales. `occupied`, [batch, rows], comes as zeros and gets a
+        one for each row that has a code other than zero.
+        """
+
+    def pad_groups(self, codes: Tensor, groups: Groups, out: Tensor) -> None:
+        """Copy `codes`, whose columns are in groups, into the layout of `BothWays.by_column`."""
+
+    def sum_groups(self, x: Tensor, groups: Groups, out: Tensor) -> None:
+        """Write the float32 sum of each group's rows to a row of `out`."""
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from fp8kit.bench.products import TOLERANCE, normal_inputs, product_error
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
 from fp8kit.devices import architecture_of
-from fp8kit.nn.functional import quantize_input
+from fp8kit.nn.inputs import quantize_input
 from fp8kit.ops.gemm import run_plan
 from fp8kit.ops.operands import as_operand, describe
 from fp8kit.ops.quantize import quantize

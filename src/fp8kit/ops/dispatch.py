@@ -19,13 +19,13 @@ _NO_SWITCH = contextlib.nullcontext()
 
 def situation_of(device: torch.device) -> Situation:
     """What a product's plan depends on. The first call for a device may check its library."""
-    architecture, preference = architecture_of(device), _preference_for(device)
+    architecture, preference = architecture_of(device), preference_for(device)
     tuning = tuning_for(architecture)
     trial = vendor_trial(device) if may_use_vendor(architecture, preference, tuning) else None
     return Situation(architecture, preference, trial, tuning)
 
 
-def _preference_for(device: torch.device) -> Preference:
+def preference_for(device: torch.device) -> Preference:
     preference = current_preference()
     if device.type == "meta":
         preference = Preference("reference")
@@ -38,7 +38,7 @@ def _preference_for(device: torch.device) -> Preference:
 
 
 def backend_for(device: torch.device) -> Backend:
-    return load_backend(select_backend(architecture_of(device), _preference_for(device)), device)
+    return load_backend(select_backend(architecture_of(device), preference_for(device)), device)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -9,7 +9,14 @@ from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Operand
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
 from fp8kit.ops.dispatch import detached, is_traced, on_device, situation_of
-from fp8kit.ops.operands import as_operand, check_operands, check_quantized, describe
+from fp8kit.ops.operands import (
+    as_operand,
+    check_operands,
+    check_quantized,
+    describe,
+    traced_fields,
+    untraced,
+)
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
@@ -39,15 +46,15 @@ def gemm(
     return multiply(a, b, bias, out_dtype, fast_accum, out)
 
 
-def check_epilogue(b: QTensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
+def check_epilogue(b: QTensor | Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
     check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
     if bias is None:
         return
     check_tensor("bias", bias, OUTPUT_DTYPES)
     check_device("bias", bias.device, "the operands", b.device)
-    if bias.shape != (b.shape[0],):
+    if bias.shape != b.shape[:-1]:
         raise ValueError(
-            f"bias must have shape {(b.shape[0],)}, one value for each output column; "
+            f"bias must have shape {tuple(b.shape[:-1])}, one value for each output column; "
             f"got {tuple(bias.shape)}."
         )
 
@@ -117,13 +124,9 @@ def run_plan(
 def _trace(
     a: QTensor | Tensor, b: QTensor, bias: Tensor | None, out_dtype: torch.dtype, fast_accum: bool
 ) -> Tensor:
-    """A tracer may copy a view, so preshuffled codes go in as their whole buffer and a shape."""
-    fields, shapes = [], []
-    for tensor in (a, b):
-        data, scale, block_rows, block_cols, preshuffled = as_operand(tensor)
-        fields += [detached(tensor.data) if preshuffled else data, scale, block_rows, block_cols]
-        shapes.append(list(data.shape) if preshuffled else None)
-    result: Tensor = _traced_gemm(*fields, bias, out_dtype, fast_accum, *shapes)
+    left, a_shape = traced_fields(as_operand(a), a)
+    right, b_shape = traced_fields(as_operand(b), b)
+    result: Tensor = _traced_gemm(*left, *right, bias, out_dtype, fast_accum, a_shape, b_shape)
     return result
 
 
@@ -143,19 +146,11 @@ def _traced_gemm(
     a_unshuffled_shape: list[int] | None = None,
     b_unshuffled_shape: list[int] | None = None,
 ) -> Tensor:
-    left = _untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
-    right = _untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
+    left = untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
+    right = untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
     out = a.new_empty((len(left.data), len(right.data)), dtype=out_dtype)
     _run(left, right, bias, out, fast_accum)
     return out
-
-
-def _untraced(operand: Operand, shape: list[int] | None) -> Operand:
-    if shape is None:
-        return operand
-    return operand._replace(
-        data=operand.data.contiguous()[: shape[0], : shape[1]], preshuffled=True
-    )
 
 
 @_traced_gemm.register_fake

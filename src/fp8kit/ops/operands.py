@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ def check_quantized(name: str, value: object) -> None:
         )
 
 
-def check_operands(a: QTensor | Tensor, b: QTensor, a_name: str = "a", b_name: str = "b") -> None:
+def check_operands(
+    a: QTensor | Tensor, b: QTensor | Tensor, a_name: str = "a", b_name: str = "b"
+) -> None:
     a_shape, b_shape = a.shape, b.shape
     if len(a_shape) < 1 or len(b_shape) != 2 or a_shape[-1] != b_shape[1]:
         raise ValueError(
@@ -54,16 +57,46 @@ def as_operand(tensor: QTensor | Tensor) -> Operand:
     return Operand(_as_matrix(data), _as_matrix(scale), block_rows, block_cols, preshuffled)
 
 
-def needs_unshuffling(tensor: QTensor) -> bool:
-    """Kernels read a preshuffled matrix in place, unless it is a strided view or a batch."""
-    return tensor.preshuffled and not (tensor.ndim == 2 and tensor.data.is_contiguous())
+def as_stack(tensor: QTensor) -> Operand:
+    """[E, N, K] as it is, with scales of three dimensions too."""
+    if needs_unshuffling(tensor, ndim=3):
+        tensor = tensor.unshuffle()
+    groups, rows, cols = tensor.shape
+    data, scale = detached(tensor.data), detached(tensor.scale)
+    _, block_rows, block_cols = block_extents(tensor.block, tensor.shape)
+    if tensor.block == "tensor":
+        scale = scale.expand(groups, 1, 1)
+    if block_cols is not None and 0 < cols <= block_cols:
+        block_cols = None
+    data = data[:, :rows, :cols] if tensor.preshuffled else data
+    return Operand(data, scale, block_rows, block_cols, tensor.preshuffled)
+
+
+def needs_unshuffling(tensor: QTensor, ndim: int = 2) -> bool:
+    """Kernels read preshuffled codes in place, unless they are a strided view or a batch."""
+    return tensor.preshuffled and not (tensor.ndim == ndim and tensor.data.is_contiguous())
+
+
+def traced_fields(operand: Operand, tensor: QTensor | Tensor) -> tuple[list[Any], list[int] | None]:
+    """A tracer may copy a view, so preshuffled codes go in as their whole buffer and a shape."""
+    data, scale, block_rows, block_cols, preshuffled = operand
+    if preshuffled:
+        return [detached(tensor.data), scale, block_rows, block_cols], list(data.shape)
+    return [data, scale, block_rows, block_cols], None
+
+
+def untraced(operand: Operand, shape: list[int] | None) -> Operand:
+    if shape is None:
+        return operand
+    corner = operand.data.contiguous()[..., : shape[-2], : shape[-1]]
+    return operand._replace(data=corner, preshuffled=True)
 
 
 def describe(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Product:
     m, k = a.data.shape
     bias_dtype = None if bias is None else bias.dtype
-    dense = a.data.stride(0) == b.data.stride(0) == k
-    return Product(m, b.data.shape[0], k, _layout(a), _layout(b), out_dtype, bias_dtype, dense)
+    dense = a.data.stride(0) == b.data.stride(-2) == k
+    return Product(m, b.data.shape[-2], k, _layout(a), _layout(b), out_dtype, bias_dtype, dense)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

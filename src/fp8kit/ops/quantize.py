@@ -23,7 +23,7 @@ from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, format_of
 from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
-from fp8kit.recipes import check_positive_float32
+from fp8kit.recipes import ScaleLimits, check_positive_float32
 from fp8kit.tensor import QTensor
 
 _LARGEST_POWER_OF_TWO = 2.0**127
@@ -47,7 +47,6 @@ def quantize(
     check_tensor("x", x, FLOAT_DTYPES)
     fmt = format_of(fp8_dtype(x.device) if dtype is None else dtype)
     block = checked_block(block)
-    shape, block_rows, block_cols = _as_matrices(x.shape, block)
     if amax_limit is not None:
         check_positive_float32("amax_limit", amax_limit)
         amax_limit = float(amax_limit)
@@ -55,12 +54,18 @@ def quantize(
         if amax_limit is not None:
             raise ValueError("amax_limit must be None when scale is given, which it cannot change.")
         scale = given_scale("scale", scale, x, block, pow2)
-        scale = scale.reshape(block_counts(shape, (1, block_rows, block_cols)))
+    return quantize_within(x, fmt.dtype, block, ScaleLimits(pow2, amax_limit), scale)
 
+
+def quantize_within(
+    x: Tensor, dtype: torch.dtype, block: Block, limits: ScaleLimits, scale: Tensor | None = None
+) -> QTensor:
+    """`quantize` on checked arguments."""
+    shape, block_rows, block_cols = _as_matrices(x.shape, block)
+    if scale is not None:
+        scale = scale.reshape(block_counts(shape, (1, block_rows, block_cols)))
     run = _traced_quantize if is_traced(x, scale) else _quantize
-    data, scales = run(
-        detached(x).reshape(shape), fmt.dtype, block_rows, block_cols, scale, pow2, amax_limit
-    )
+    data, scales = run(detached(x).reshape(shape), dtype, block_rows, block_cols, scale, *limits)
     return QTensor(data.view(x.shape), scales.view(scale_shape(block, x.shape)), block)
 
 
@@ -87,7 +92,7 @@ def _as_matrices(shape: torch.Size, block: Block) -> tuple[tuple[int, int, int],
     return (math.prod(shape[:-2]), shape[-2], cols), extents[-2], extents[-1]
 
 
-def _allocate(
+def allocate_quantized(
     x: Tensor, dtype: torch.dtype, block_rows: Extent, block_cols: Extent, *_: object
 ) -> tuple[Tensor, Tensor]:
     counts = block_counts(x.shape, (1, block_rows, block_cols))
@@ -108,17 +113,20 @@ def _quantize(
     given: Tensor | None,
     pow2: bool,
     amax_limit: float | None,
+    amax_floor: float | None = None,
+    full_range: bool = False,
 ) -> tuple[Tensor, Tensor]:
     backend = backend_for(x.device)
     if x.numel() == 0:
         # Nothing to encode, but a row of no elements still has a scale.
         backend = load_backend("reference", x.device)
-    data, scale = _allocate(x, dtype, block_rows, block_cols)
-    rule = ScaleRule(block_rows, block_cols, given, pow2, amax_limit)
+    data, scale = allocate_quantized(x, dtype, block_rows, block_cols)
+    limits = ScaleLimits(pow2, amax_limit, amax_floor, full_range)
+    rule = ScaleRule(block_rows, block_cols, given, limits)
     with on_device(x.device):
         backend.quantize(x, data, scale, FORMATS[dtype], rule)
     return data, scale
 
 
 _traced_quantize = torch.library.custom_op("fp8kit::quantize", _quantize, mutates_args=())
-_traced_quantize.register_fake(_allocate)
+_traced_quantize.register_fake(allocate_quantized)

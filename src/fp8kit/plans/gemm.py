@@ -34,8 +34,7 @@ class Situation(NamedTuple):
 def plan_gemm(product: Product, situation: Situation) -> Plan:
     architecture, preference, trial, tuning = situation
     if select_backend(architecture, preference) == "reference":
-        cause = "it was asked for" if preference.backend else "there is no GPU in this call"
-        return Plan("reference", False, f"plain PyTorch runs because {cause}", "matmul")
+        return plan_reference(preference)
     if tuned := tuning.pick(product, candidate_plans(product, situation)):
         return replace(tuned, reason=f"fp8kit tune found it fastest; {tuned.reason}")
     if not prefers_vendor(architecture, preference):
@@ -55,6 +54,11 @@ def plan_gemm(product: Product, situation: Situation) -> Plan:
     return plan
 
 
+def plan_reference(preference: Preference) -> Plan:
+    cause = "it was asked for" if preference.backend else "there is no GPU in this call"
+    return Plan("reference", False, f"plain PyTorch runs because {cause}", "matmul")
+
+
 @functools.lru_cache(maxsize=64)
 def may_use_vendor(architecture: Architecture, preference: Preference, tuning: Tuning) -> bool:
     """Whether plans can depend on the library's trial, which is otherwise never run."""
@@ -72,7 +76,7 @@ def candidate_plans(product: Product, situation: Situation) -> Iterator[Plan]:
     """Every plan that may run this product. Tuning chooses among these alone."""
     architecture, preference, trial, _ = situation
     if preference.backend != "vendor":
-        if _suits_hopper(product, situation):
+        if suits_hopper(product, situation):
             yield from hopper_plans(product, architecture)
         yield from portable_plans(product, architecture, preference.fp8_units)
     allowed = preference.backend in (None, "vendor")
@@ -83,12 +87,12 @@ def candidate_plans(product: Product, situation: Situation) -> Iterator[Plan]:
 def shipped_plans(product: Product, situation: Situation) -> list[Plan]:
     """A plan for each of fp8kit's kernels and tiles that operands of this kind can get."""
     plans = portable_designs(product, situation.architecture, situation.preference.fp8_units)
-    return hopper_designs(product) + plans if _suits_hopper(product, situation) else plans
+    return hopper_designs(product) + plans if suits_hopper(product, situation) else plans
 
 
 def _own_plan(product: Product, situation: Situation) -> Plan:
     architecture, preference = situation[:2]
-    if _suits_hopper(product, situation):
+    if suits_hopper(product, situation):
         return plan_hopper(product, architecture)
     plan = plan_portable(product, architecture, preference.fp8_units)
     if plan.fp8_units and select_backend(architecture, preference) == "hopper":
@@ -97,7 +101,7 @@ def _own_plan(product: Product, situation: Situation) -> Plan:
     return plan
 
 
-def _suits_hopper(product: Product, situation: Situation) -> bool:
+def suits_hopper(product: Product, situation: Situation) -> bool:
     architecture, preference = situation[:2]
     return (
         select_backend(architecture, preference) == "hopper"

@@ -50,6 +50,8 @@ CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
         _persistent(192, 128, 4, 0.561),
     ),
 }
+# Where each column has a scale of its own at each step, a third consumer has no room for them.
+_WITH_COLUMN_SCALES = (_persistent(64, 64, 6, 0.23), _persistent(128, 128, 5, 0.45))
 _START_US = {"skinny": 1.53, "persistent": 2.14}
 _MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.75e6, 12.4e6
 _OUTPUTS_PER_US = 18.5e3  # that one SM scales and stores
@@ -71,8 +73,6 @@ def hopper_obstacle(product: Product) -> str | None:
         return "a dimension is too long for 32-bit tile coordinates"
     if any(depth % STEP for depth in product.block_depths):
         return f"scales change along K at no multiple of {STEP}"
-    if product.block_depths and (product.b.block_rows or STEP) % STEP:
-        return f"scales change along K, and those of b cover no multiple of {STEP} rows"
     return None
 
 
@@ -92,7 +92,22 @@ def hopper_plans(product: Product, architecture: Architecture) -> list[Plan]:
 
 def hopper_designs(product: Product) -> list[Plan]:
     """A plan for each tile that can take operands of this kind, whatever their size."""
-    return [_plan(product, candidate, 1) for candidate in CANDIDATES[_scaling(product)]]
+    return [_plan(product, candidate, 1) for candidate in _candidates(product)]
+
+
+def grouped_designs(product: Product) -> list[Plan]:
+    return [plan for plan in hopper_designs(product) if plan.kernel == "persistent"]
+
+
+def estimate_grouped_us(product: Product, architecture: Architecture, plan: Plan) -> float:
+    (candidate,) = [each for each in _candidates(product) if each[:2] == ("persistent", plan.tile)]
+    return _estimate_us(product, architecture.processors, candidate, 1)
+
+
+def _candidates(product: Product) -> tuple[Candidate, ...]:
+    if product.block_depths and (product.b.block_rows or STEP) % STEP:
+        return _WITH_COLUMN_SCALES
+    return CANDIDATES[_scaling(product)]
 
 
 def _scaling(product: Product) -> Scaling:
@@ -107,7 +122,7 @@ def _plan(product: Product, candidate: Candidate, splits: int) -> Plan:
 def _options(product: Product, processors: int) -> Iterator[tuple[Candidate, int]]:
     skinny_rows = 16 if product.m <= 16 else 32 if product.m <= 32 else 64
     most_splits = min(_MOST_SPLITS, ceil_div(product.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
-    for candidate in CANDIDATES[_scaling(product)]:
+    for candidate in _candidates(product):
         # K is split only to fill SMs that would be idle. Each takes two skinny programs.
         program_counts = [0, 2 * processors // 3, processors]
         if candidate.kernel == "skinny":

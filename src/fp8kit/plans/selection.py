@@ -28,7 +28,13 @@ def use_backend(name: str, *, fp8_units: bool = True) -> Iterator[None]:
     `fp8_units=False` takes the path of a card without FP8 units: operands decoded to 16 bits.
     """
     _check_name("name", name)
-    token = _preference.set(Preference(name, fp8_units))
+    with preferring(Preference(name, fp8_units)):
+        yield
+
+
+@contextlib.contextmanager
+def preferring(preference: Preference) -> Iterator[None]:
+    token = _preference.set(preference)
     try:
         yield
     finally:

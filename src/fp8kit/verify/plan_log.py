@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fp8kit.nn import Linear
-from fp8kit.nn.functional import quantize_input
+from fp8kit.nn.inputs import quantize_input
 from fp8kit.ops.explain import explain
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fp8kit.devices import fp8_dtype
-from fp8kit.nn.functional import linear, quantize_input
+from fp8kit.nn.functional import linear
+from fp8kit.nn.inputs import quantize_input
 from fp8kit.ops.explain import explain
 from fp8kit.ops.gemm import gemm
 from fp8kit.plans.plan import Plan

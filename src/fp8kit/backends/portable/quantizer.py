@@ -1,6 +1,5 @@
 """The casting kernel and the quantising kernel."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,16 +10,16 @@ from torch import Tensor
 from fp8kit.backends.arguments import ScaleRule
 from fp8kit.backends.portable.codec import encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
-from fp8kit.backends.portable.floats import (
-    LARGEST,
-    SMALLEST_NORMAL,
-    divide,
-    from_bits,
-    nan,
-    to_bits,
-    to_float32,
-)
+from fp8kit.backends.portable.floats import divide, nan, to_float32
 from fp8kit.backends.portable.operands import offset
+from fp8kit.backends.portable.scale_rule import (
+    bounds_argument,
+    finite_amax,
+    is_usable,
+    power_of_two_above,
+    raise_amax,
+    scale_for,
+)
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
@@ -105,40 +104,13 @@ def _locate(tile, size, extent, tiles_per_block, TILE: tl.constexpr, SHARED: tl.
     return start + lanes, inside, blocks, exists
 
 
-@triton.jit
-def _finite_amax(x, ROWS_SHARE: tl.constexpr, COLS_SHARE: tl.constexpr):
-    if x.dtype == tl.float64:
-        # A magnitude that float32 cannot hold must not look like zero or infinity.
-        bounded = tl.minimum(tl.maximum(tl.abs(x), SMALLEST_NORMAL), LARGEST)
-        amax = tl.where((x - x == 0) & (x != 0), bounded, 0.0).to(tl.float32)
-    else:
-        amax = tl.where(tl.abs(x) <= LARGEST, tl.abs(x), 0.0)
-    if COLS_SHARE:
-        amax = tl.max(amax, 1, keep_dims=True)
-    if ROWS_SHARE:
-        amax = tl.max(amax, 0, keep_dims=True)
-    return amax
-
-
-@triton.jit
-def _scale_for(amax, amax_limit, FORMAT: tl.constexpr):
-    top = tl.full(amax.shape, FORMAT.top, tl.float32)
-    scale = tl.maximum(tl.div_rn(tl.minimum(amax, amax_limit), top), SMALLEST_NORMAL)
-    return tl.where(amax == 0, 1.0, scale)
-
-
-@triton.jit
-def _is_usable(scale):
-    return (scale >= SMALLEST_NORMAL) & (scale <= LARGEST)
-
-
 @triton.jit(do_not_specialize=["rows", "block_rows", "row_tiles", "row_tiles_per_block"])
 def _quantize(
     source,
     codes,
     scales,
     known,  # each block's given scale, or its amax, as STAGE says
-    amax_limit,
+    bounds,
     rows,
     block_rows,
     row_tiles,
@@ -176,24 +148,21 @@ def _quantize(
         x = to_float32(x)
 
     if STAGE == "measure":
-        # Non-negative floats order as their bits do, and an integer maximum is repeatable.
-        amax_bits = to_bits(_finite_amax(x, ROWS_SHARE, COLS_SHARE))
-        destination = _pointers(known, batch, row_block, col_block).to(tl.pointer_type(tl.int32))
-        tl.atomic_max(destination, amax_bits, mask=block_exists, sem="relaxed")
+        amax = finite_amax(x, ROWS_SHARE, COLS_SHARE)
+        raise_amax(_pointers(known, batch, row_block, col_block), amax, block_exists)
     else:
         if STAGE == "whole":
-            scale = _scale_for(_finite_amax(x, ROWS_SHARE, COLS_SHARE), amax_limit, FORMAT)
+            scale = scale_for(finite_amax(x, ROWS_SHARE, COLS_SHARE), bounds)
         else:
             scale = tl.load(_pointers(known, batch, row_block, col_block), block_exists, other=1.0)
             if STAGE == "measured":
-                scale = _scale_for(scale, amax_limit, FORMAT)
+                scale = scale_for(scale, bounds)
         if POW2:
-            rounded_up = from_bits((to_bits(scale) + 0x7FFFFF) & (255 << 23))
-            scale = tl.where(_is_usable(scale), rounded_up, scale)
+            scale = power_of_two_above(scale)
 
         quotient = divide(x, scale, MAY_OVERFLOW)
         if STAGE == "given":
-            quotient = tl.where(_is_usable(scale), quotient, nan())
+            quotient = tl.where(is_usable(scale), quotient, nan())
         encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)
         tl.store(_pointers(codes, batch, row, col), encoded, mask=inside)
         if (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0):
@@ -233,13 +202,13 @@ def quantize(x: Tensor, data: Tensor, scale: Tensor, fmt: Format, rule: ScaleRul
             _batch_argument(data.view(torch.uint8)),
             _batch_argument(scale),
             known,
-            math.inf if rule.amax_limit is None else rule.amax_limit,
+            bounds_argument(rule.limits, fmt),
             *rows,
             *cols,
             STAGE=stage,
             FORMAT=fmt,
-            POW2=rule.pow2,
-            MAY_OVERFLOW=rule.given is not None or rule.amax_limit is not None,
+            POW2=rule.limits.pow2,
+            MAY_OVERFLOW=rule.given is not None or rule.limits.amax_limit is not None,
             ROWS_SHARE=rule.block_rows != 1,
             COLS_SHARE=rule.block_cols != 1,
             TILE_ROWS=tile.rows,

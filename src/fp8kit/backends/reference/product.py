@@ -16,18 +16,20 @@ from fp8kit.plans.plan import Plan
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
-    a, b = _unshuffled(a), _unshuffled(b)
-    with _without_autocast(out.device.type):
-        if a.scale is not None and a.block_cols is None and b.block_cols is None:
-            # Bare codes are exact even if the user lets float32 products run in TF32 or bf16.
-            total = (a.data.float() @ b.data.float().T) * (_scales(a) * _scales(b).T)
-        else:
-            # Scaled values are not, and no such setting reaches float64.
-            total = (_values(a) @ _values(b).T).float()
+    total = float32_product(unshuffled(a), unshuffled(b))
     out.copy_(total if bias is None else total + bias.float())
 
 
-def _unshuffled(operand: Operand) -> Operand:
+def float32_product(a: Operand, b: Operand) -> Tensor:
+    with _without_autocast(a.data.device.type):
+        if a.scale is not None and a.block_cols is None and b.block_cols is None:
+            # Bare codes are exact even if the user lets float32 products run in TF32 or bf16.
+            return (a.data.float() @ b.data.float().T) * (_scales(a) * _scales(b).T)
+        # Scaled values are not, and no such setting reaches float64.
+        return (_values(a) @ _values(b).T).float()
+
+
+def unshuffled(operand: Operand) -> Operand:
     if not operand.preshuffled:
         return operand
     corner = operand.data

@@ -1,0 +1,214 @@
+"""A layer's gradients as FP8 products. They pass straight through every rounding."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils import _pytree as pytree
+
+from fp8kit.backends.arguments import Groups, Sharing
+from fp8kit.formats import FORMATS, find_format
+from fp8kit.nn.frozen_gradients import as_new_output
+from fp8kit.nn.inputs import quantize_weight, weight_block_of
+from fp8kit.ops.both_ways import Columns, multiply_columns, quantize_both_ways
+from fp8kit.ops.dispatch import detached
+from fp8kit.ops.gemm import multiply
+from fp8kit.ops.grouped_gemm import multiply_groups
+from fp8kit.ops.groups import group_of_each_row, sum_groups
+from fp8kit.ops.transpose import transpose
+from fp8kit.plans.selection import current_preference, preferring
+from fp8kit.recipes import Recipe, ScaleLimits, TrainingRules
+from fp8kit.tensor import QTensor
+
+
+class Setting(NamedTuple):
+    recipe: Recipe
+    rules: TrainingRules
+    dtype: torch.dtype
+    sharing: Sharing
+
+    @property
+    def limits(self) -> ScaleLimits:
+        return self.rules.limits(self.recipe.pow2)
+
+    @property
+    def input_limits(self) -> ScaleLimits:
+        return self.rules.limits(self.recipe.pow2, self.recipe.amax_limit)
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return find_format(self.rules.gradient_kind, FORMATS[self.dtype].fnuz).dtype
+
+    @property
+    def wide_weight_gradient(self) -> bool:
+        return self.rules.wide_weight_gradient or self.recipe.input_block is None
+
+
+class Kept(NamedTuple):
+    no_weights: Tensor  # [0, *weight.shape]: Dynamo cannot hand on dynamic sizes in another way
+    offsets: Tensor | None
+    # For the weight's gradient, one of these two.
+    x: Tensor | QTensor | None = None
+    columns: Columns | None = None
+    # For the input's gradient. Scales that are not kept are found again.
+    weight: Tensor | QTensor | None = None
+    weight_scale: Tensor | None = None
+
+
+class _Wanted(NamedTuple):
+    """The type of each gradient, or None."""
+
+    x: torch.dtype | None
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return detached(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def with_fp8_gradients(
+    result: Tensor,
+    x: Tensor | QTensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kept: Kept,
+    setting: Setting,
+) -> Tensor:
+    leaves, layout = pytree.tree_flatten(kept)
+    tensors = [None if leaf is None else leaf.detach() for leaf in leaves]
+    source = x if isinstance(x, Tensor) else None
+    result = _AttachGradients.apply(source, weight, bias, result, setting, layout, *tensors)
+    return result
+
+
+class _AttachGradients(torch.autograd.Function):
+    """The product is made outside, because Dynamo in PyTorch 2.11 fails on its dynamic shapes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        result: Tensor,
+        setting: Setting,
+        layout: Any,
+        *tensors: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.setting, ctx.layout = setting, layout
+        ctx.dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
+        # A GPU's backward pass runs on another thread, which `use_backend` does not reach.
+        ctx.preference = None if torch.compiler.is_compiling() else current_preference()
+        return as_new_output(result)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        kept = pytree.tree_unflatten(list(tensors), ctx.layout)
+        wanted = _Wanted(*[ctx.dtypes[i] if ctx.needs_input_grad[i] else None for i in range(3)])
+        with contextlib.nullcontext() if ctx.preference is None else preferring(ctx.preference):
+            grad_x, grad_weight = _products(as_matrix(grad), kept, ctx.setting, wanted)
+            grad_bias = (
+                None if wanted.bias is None else _bias_gradient(as_matrix(grad), kept.offsets)
+            )
+        if grad_x is not None:
+            grad_x = grad_x.view(*grad.shape[:-1], grad_x.shape[1])
+        return grad_x, grad_weight, grad_bias, *[None] * (3 + len(tensors))
+
+
+def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
+    return grad.sum(0, dtype=torch.float32) if offsets is None else sum_groups(grad, offsets)
+
+
+def _products(
+    grad: Tensor, kept: Kept, setting: Setting, wanted: _Wanted
+) -> tuple[Tensor | None, Tensor | None]:
+    grad_x = grad_weight = weight = factors = None
+    weight_shape = kept.no_weights.shape[1:]
+    if grad.numel() == 0 or math.prod(weight_shape) == 0:
+        if wanted.x is not None:
+            grad_x = grad.new_zeros((grad.shape[0], weight_shape[-1]), dtype=wanted.x)
+        if wanted.weight is not None:
+            grad_weight = grad.new_zeros(weight_shape, dtype=wanted.weight)
+        return grad_x, grad_weight
+
+    if wanted.x is not None:
+        weight, factors = _transposed_weight(kept, setting)
+    rows, columns = quantize_both_ways(
+        grad,
+        kept.offsets,
+        setting.gradient_dtype,
+        setting.sharing,
+        setting.limits,
+        rows=wanted.x is not None and setting.recipe.input_block is not None,
+        columns=wanted.weight is not None and not setting.wide_weight_gradient,
+        factors=factors,
+    )
+    if wanted.x is not None and weight is not None:
+        a = _folded(grad, factors, kept.offsets) if rows is None else rows
+        if kept.offsets is None:
+            grad_x = multiply(a, weight, None, wanted.x)
+        else:
+            grad_x = multiply_groups(a, weight, kept.offsets, None, wanted.x)
+        del a, rows, weight  # before the weight's gradient is allocated
+    if wanted.weight is not None:
+        grad_weight = _weight_gradient(grad, columns, kept, setting, wanted.weight)
+    return grad_x, grad_weight
+
+
+def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | None]:
+    """The forward pass's codes as [K, N], and any scales that must go into the gradient instead.
+
+    A row's scale changes along the sum here. Quantising the codes again would cost 2 dB.
+    """
+    weight, block = kept.weight, setting.rules.backward_weight_block
+    assert weight is not None
+    if isinstance(weight, Tensor) and (block is not None or kept.weight_scale is None):
+        block = block or setting.recipe.weight_block
+        weight = quantize_weight(weight, block, setting.dtype, setting.limits)
+    if isinstance(weight, QTensor):
+        data = weight.unshuffle().data
+        transposed, occupied = transpose(data, weight.scale, weight.block, weight.dtype)
+    else:
+        assert kept.weight_scale is not None
+        block = weight_block_of(weight, setting.recipe.weight_block)
+        transposed, occupied = transpose(weight, kept.weight_scale, block, setting.dtype)
+    if transposed.block != "column":
+        return transposed, None
+    # A row of zeros has scale 1, which would drown the others in the gradient's own scale.
+    factors = (transposed.scale[..., 0, :] * occupied).view(-1, occupied.shape[-1])
+    return QTensor(transposed.data, factors.new_ones(()), "tensor"), factors
+
+
+def _folded(grad: Tensor, factors: Tensor | None, offsets: Tensor | None) -> Tensor:
+    if factors is None:
+        return grad
+    if offsets is not None:
+        factors = factors[group_of_each_row(offsets, grad.shape[0]).clamp(max=offsets.shape[0] - 1)]
+    # Float16 lacks the range.
+    return (grad * factors).to(torch.bfloat16 if grad.dtype == torch.bfloat16 else torch.float32)
+
+
+def _weight_gradient(
+    grad: Tensor, grad_columns: Columns | None, kept: Kept, setting: Setting, dtype: torch.dtype
+) -> Tensor:
+    columns, x = kept.columns, kept.x
+    if x is not None:
+        x = as_matrix(x.dequantize() if isinstance(x, QTensor) else x)
+        if grad_columns is None:
+            return grad.T @ x.to(grad.dtype)
+        _, columns = quantize_both_ways(
+            x, kept.offsets, setting.dtype, setting.sharing, setting.input_limits, rows=False
+        )
+    assert columns is not None
+    assert grad_columns is not None
+    groups = None if kept.offsets is None else Groups(kept.offsets, grad.shape[0])
+    return multiply_columns(grad_columns, columns, groups, setting.sharing, dtype)

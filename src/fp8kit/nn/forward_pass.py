@@ -1,0 +1,101 @@
+"""The forward pass of a layer whose gradients are FP8 products, and what it keeps for them.
+
+It never keeps more than a 16-bit layer does. The weight's codes are made again from the weight, and
+the input is kept as transposed codes only where those, padded and with all scales, are smaller.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends.arguments import Sharing
+from fp8kit.blocks import block_extents
+from fp8kit.nn.backward_pass import Kept, Setting, as_matrix, with_fp8_gradients
+from fp8kit.nn.frozen_gradients import needs_gradient
+from fp8kit.nn.inputs import quantize_input, quantize_weight
+from fp8kit.ops.both_ways import BLOCK_OF, Columns, columns_bytes, quantize_both_ways
+from fp8kit.ops.gemm import multiply
+from fp8kit.ops.grouped_gemm import multiply_groups
+from fp8kit.ops.groups import group_of_each_row
+from fp8kit.recipes import Recipe, TrainingRules
+from fp8kit.tensor import QTensor
+
+
+def fp8_layer(
+    x: Tensor | QTensor,
+    weight: Tensor | None,
+    qweight: QTensor | None,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    recipe: Recipe,
+    rules: TrainingRules,
+    dtype: torch.dtype,
+    input_scale: Tensor | float | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """`weight` gets the gradient and `qweight` is multiplied. Either may be None, but not both."""
+    setting, codes = Setting(recipe, rules, dtype, _sharing_for(recipe)), qweight
+    if codes is None:
+        assert weight is not None
+        codes = quantize_weight(weight, recipe.weight_block, dtype, setting.limits)
+    groups = None if offsets is None else offsets.shape[0]
+    keeps_columns = False
+    if needs_gradient(weight) and isinstance(x, Tensor) and not setting.wide_weight_gradient:
+        size = columns_bytes(math.prod(x.shape[:-1]), x.shape[-1], groups, setting.sharing)
+        keeps_columns = groups != 0 and size + 4 * codes.scale.numel() < x.numel() * x.itemsize
+
+    a, columns = _quantized_input(x, offsets, setting, input_scale, keeps_columns)
+    if offsets is None:
+        result = multiply(a, codes, bias, out_dtype).view(*x.shape[:-1], codes.shape[0])
+    else:
+        result = multiply_groups(a, codes, offsets, bias, out_dtype)
+    if not (needs_gradient(x) or needs_gradient(weight) or needs_gradient(bias)):
+        return result
+
+    kept = Kept(result.new_empty((0, *codes.shape)), offsets, columns=columns)
+    if needs_gradient(weight) and columns is None:
+        kept = kept._replace(x=x)
+    if needs_gradient(x) and qweight is not None:
+        kept = kept._replace(weight=qweight)
+    elif needs_gradient(x):
+        kept = kept._replace(weight=weight, weight_scale=codes.scale if keeps_columns else None)
+    return with_fp8_gradients(result, x, weight, bias, kept, setting)
+
+
+def _sharing_for(recipe: Recipe) -> Sharing:
+    if isinstance(recipe.input_block, tuple):
+        return "run"
+    return "group" if recipe.input_block == "tensor" else "line"
+
+
+def _quantized_input(
+    x: Tensor | QTensor,
+    offsets: Tensor | None,
+    setting: Setting,
+    input_scale: Tensor | float | None,
+    with_columns: bool,
+) -> tuple[Tensor | QTensor, Columns | None]:
+    recipe, rules, dtype, sharing = setting
+    block, limits = recipe.input_block, setting.input_limits
+    if isinstance(x, QTensor) or x.numel() == 0 or (offsets is not None and offsets.numel() == 0):
+        return quantize_input(x, recipe, dtype, input_scale, rules), None
+    rows, columns = quantize_both_ways(
+        as_matrix(x),
+        offsets,
+        dtype,
+        sharing,
+        limits,
+        rows=input_scale is None and block == BLOCK_OF[sharing],
+        columns=with_columns,
+    )
+    if rows is not None:
+        return rows, columns
+    dynamic = input_scale is None and block is not None
+    if offsets is not None and dynamic and block_extents(block or "row", x.shape)[0] != 1:
+        # A block may reach past the last group, and what lies there must not set its scale.
+        unused = group_of_each_row(offsets, x.shape[0]) == offsets.shape[0]
+        x = x.detach().masked_fill(unused[:, None], 0)
+    return quantize_input(x, recipe, dtype, input_scale, rules), columns

@@ -1,0 +1,51 @@
+"""How a layer quantises its input and its weight."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.blocks import Block, transposed_block
+from fp8kit.devices import fp8_dtype
+from fp8kit.ops.quantize import given_scale, quantize_within
+from fp8kit.ops.transpose import transpose
+from fp8kit.recipes import OWN_RULES, Recipe, ScaleLimits, TrainingRules
+from fp8kit.tensor import QTensor
+
+
+def quantize_input(
+    x: Tensor | QTensor,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    input_scale: Tensor | float | None,
+    rules: TrainingRules = OWN_RULES,
+) -> Tensor | QTensor:
+    """The left operand that `linear` makes of `x`."""
+    block = recipe.input_block
+    if isinstance(x, QTensor) or block is None:
+        if input_scale is not None:
+            cause = "x is quantised already" if isinstance(x, QTensor) else "x is not quantised"
+            raise ValueError(f"input_scale must be None when {cause}.")
+        return x
+    dtype = dtype or fp8_dtype(x.device)
+    if input_scale is None:
+        return quantize_within(x, dtype, block, rules.limits(recipe.pow2, recipe.amax_limit))
+    scale = given_scale("input_scale", input_scale, x, block, recipe.pow2)
+    return quantize_within(x, dtype, block, ScaleLimits(recipe.pow2), scale)
+
+
+def weight_block_of(weight: Tensor, block: Block) -> Block:
+    """Each expert is scaled as a layer of its own."""
+    return "outer" if block == "tensor" and weight.ndim == 3 else block
+
+
+def quantize_weight(
+    weight: Tensor, block: Block, dtype: torch.dtype, limits: ScaleLimits
+) -> QTensor:
+    block = weight_block_of(weight, block)
+    if weight.stride(-1) == 1 or weight.numel() == 0:
+        return quantize_within(weight, dtype, block, limits)
+    # A weight that is stored as [K, N] is read in that order, which is several times faster.
+    stored = quantize_within(weight.mT, dtype, transposed_block(block, weight.ndim), limits)
+    transposed, _ = transpose(stored.data, stored.scale, stored.block, dtype)
+    return QTensor(transposed.data, transposed.scale, block)

@@ -1,0 +1,170 @@
+"""grouped_gemm: a product for each group of rows, as a mixture of experts needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends import load_backend
+from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.checks import check_device, check_tensor
+from fp8kit.devices import architecture_of
+from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
+from fp8kit.ops.gemm import check_epilogue
+from fp8kit.ops.operands import (
+    as_operand,
+    as_stack,
+    check_quantized,
+    describe,
+    traced_fields,
+    untraced,
+)
+from fp8kit.plans.gemm import Situation
+from fp8kit.plans.grouped import GroupedProduct, plan_grouped
+from fp8kit.plans.plan import Plan
+from fp8kit.tensor import QTensor
+
+
+def grouped_gemm(
+    a: QTensor,
+    b: QTensor,
+    offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    fast_accum: bool = False,
+) -> Tensor:
+    """`a[start:end] @ b[e].T + bias[e]` for each group, with `a` of [M, K] and `b` of [E, N, K].
+
+    `offsets` is int32 [E], on the operands' device: each group's end row. Groups may have any size,
+    and rows past the last one give zeros. The offsets are never read on the host, so a bad one
+    cannot raise: it counts as no less than those before it, and no more than M.
+    """
+    check_quantized("a", a)
+    check_quantized("b", b)
+    check_grouped_operands(a, b)
+    check_offsets(offsets, b.shape[0], b.device)
+    check_epilogue(b, bias, out_dtype)
+    return multiply_groups(a, b, offsets, bias, out_dtype, fast_accum)
+
+
+def check_grouped_operands(
+    a: QTensor | Tensor, b: QTensor | Tensor, a_name: str = "a", b_name: str = "b"
+) -> None:
+    if a.ndim != 2 or b.ndim != 3 or a.shape[1] != b.shape[2]:
+        raise ValueError(
+            f"{a_name} must have shape (M, K) and {b_name} (E, N, K); got {tuple(a.shape)} and "
+            f"{tuple(b.shape)}. If {b_name} is (E, K, N), transpose it before quantizing."
+        )
+    check_device(b_name, b.device, a_name, a.device)
+
+
+def check_offsets(
+    offsets: Tensor, groups: int, device: torch.device, name: str = "offsets"
+) -> None:
+    check_tensor(name, offsets, (torch.int32,))
+    check_device(name, offsets.device, "the operands", device)
+    if offsets.shape != (groups,):
+        raise ValueError(
+            f"{name} must have shape {(groups,)}: where each group ends, with no leading 0; "
+            f"got {tuple(offsets.shape)}."
+        )
+
+
+def multiply_groups(
+    a: QTensor | Tensor,
+    b: QTensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool = False,
+) -> Tensor:
+    """`grouped_gemm` on checked arguments. `a` may also be activations that are not quantised."""
+    left, a_shape = traced_fields(as_operand(a), a)
+    right, b_shape = traced_fields(as_stack(b), b)
+    bias = None if bias is None else detached(bias)
+    run: Callable[..., Tensor] = (
+        _traced_product if is_traced(left[0], right[0], offsets, bias) else _product
+    )
+    result: Tensor = run(
+        *left, *right, offsets, None, bias, out_dtype, fast_accum, a_shape, b_shape
+    )
+    return result
+
+
+def multiply_along_groups(
+    a: Operand, b: Operand, groups: Groups, out_dtype: torch.dtype, fast_accum: bool = False
+) -> Tensor:
+    """[E, M, N], from operands of [M, padded K] and [N, padded K] with scales for each group."""
+    run = _traced_product if is_traced(a.data, b.data, groups.offsets) else _product
+    result: Tensor = run(*a[:4], *b[:4], *groups, None, out_dtype, fast_accum, None, None)
+    return result
+
+
+def describe_grouped(a: Operand, b: Operand, groups: int, out_dtype: torch.dtype) -> GroupedProduct:
+    product = describe(a, b, None, out_dtype)
+    if b.data.ndim == 2:
+        return GroupedProduct(product, groups, "k")
+    group_stride, row_stride, _ = b.data.stride()
+    stacked = group_stride % max(row_stride, 1) == 0 and groups * group_stride < 2**30 * row_stride
+    return GroupedProduct(product, groups, "m", stacked)
+
+
+def run_grouped_plan(
+    plan: Plan,
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    fast_accum: bool = False,
+) -> None:
+    backend = load_backend(plan.backend, out.device)
+    if a.data.numel() == 0 or b.data.numel() == 0:
+        backend = load_backend("reference", out.device)  # no products, only the bias or zeros
+    if out.numel():
+        with on_device(out.device):
+            backend.grouped_gemm(a, b, groups, bias, out, plan, fast_accum)
+
+
+def _allocate(  # type: ignore[no-untyped-def]
+    a, a_scale, a_rows, a_cols, b, b_scale, b_rows, b_cols, offsets, unpadded_k, bias, out_dtype,
+    fast_accum, a_shape, b_shape,
+) -> Tensor:  # fmt: skip
+    shape = ((a_shape or a.shape)[0], (b_shape or b.shape)[-2])
+    groups = () if unpadded_k is None else offsets.shape
+    out: Tensor = a.new_empty((*groups, *shape), dtype=out_dtype)
+    return out
+
+
+def _product(
+    a: Tensor,
+    a_scale: Tensor | None,
+    a_block_rows: int | None,
+    a_block_cols: int | None,
+    b: Tensor,
+    b_scale: Tensor | None,
+    b_block_rows: int | None,
+    b_block_cols: int | None,
+    offsets: Tensor,
+    unpadded_k: int | None,  # given if the groups lie along K
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    a_unshuffled_shape: list[int] | None,
+    b_unshuffled_shape: list[int] | None,
+) -> Tensor:
+    left = untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
+    right = untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
+    out = _allocate(*left[:4], *right[:4], offsets, unpadded_k, bias, out_dtype, False, None, None)
+    situation = Situation(architecture_of(a.device), preference_for(a.device))
+    plan = plan_grouped(describe_grouped(left, right, len(offsets), out_dtype), situation)
+    groups = Groups(offsets, len(left.data) if unpadded_k is None else unpadded_k)
+    run_grouped_plan(plan, left, right, groups, bias, out, fast_accum)
+    return out
+
+
+_traced_product = torch.library.custom_op("fp8kit::grouped_gemm", _product, mutates_args=())
+_traced_product.register_fake(_allocate)

@@ -1,0 +1,56 @@
+"""A weight's codes with the other axis contiguous, as an input's gradient needs them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.blocks import Block, block_extents
+from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
+from fp8kit.tensor import QTensor
+
+
+def transpose(
+    source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype
+) -> tuple[QTensor, Tensor]:
+    """A contiguous `.mT` of a matrix or a stack, and which rows had a code other than zero.
+
+    `source` is not empty. It holds codes, or the floats that `scale` was found for.
+    """
+    source, scale = detached(source), detached(scale)
+    stack = source if source.ndim == 3 else source[None]
+    block_rows, block_cols = block_extents(block, source.shape)[-2:]
+    divisors = None
+    if source.dtype != dtype:
+        divisors = scale.expand(stack.shape[0], *(scale.shape[-2:] or (1, 1)))
+    run = _traced_transpose if is_traced(source, scale) else _transpose
+    codes, occupied = run(stack, divisors, block_rows, block_cols, dtype)
+    if source.ndim == 2:
+        codes, occupied = codes[0], occupied[0]
+    return QTensor(codes.mT, scale, block).mT, occupied
+
+
+def _allocate(
+    source: Tensor, scale: Tensor | None, rows: int | None, cols: int | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    occupied = source.new_zeros(source.shape[:2], dtype=torch.float32)
+    return source.new_empty(source.mT.shape, dtype=dtype), occupied
+
+
+def _transpose(
+    source: Tensor,
+    scale: Tensor | None,
+    block_rows: int | None,
+    block_cols: int | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    backend = backend_for(source.device)
+    codes, occupied = _allocate(source, scale, block_rows, block_cols, dtype)
+    with on_device(source.device):
+        backend.transpose_codes(Operand(source, scale, block_rows, block_cols), codes, occupied)
+    return codes, occupied
+
+
+_traced_transpose = torch.library.custom_op("fp8kit::transpose", _transpose, mutates_args=())
+_traced_transpose.register_fake(_allocate)

@@ -1,0 +1,80 @@
+"""Plans for grouped products. Group sizes stay on the device, so only their mean is known."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import Architecture
+from fp8kit.plans import hopper
+from fp8kit.plans.gemm import Situation, plan_reference, suits_hopper
+from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.portable import portable_designs
+from fp8kit.plans.portable_cost import estimate_us
+from fp8kit.plans.selection import select_backend
+
+RUN = 128  # rows to which groups are padded where they are summed over
+_ALIGNMENT = 16
+
+
+class GroupedProduct(NamedTuple):
+    """`product` has the sizes of all groups together along `axis`, and of one along the others."""
+
+    product: Product
+    groups: int
+    axis: Literal["m", "k"]
+    stacked: bool = True  # each group's `b` starts a whole number of rows after the one before
+
+
+def padded_rows(rows: int, groups: int | None) -> int:
+    """The length of a transposed matrix's rows, which is enough whatever the offsets are.
+
+    Each group takes the fewest whole runs that hold it, and at least one. Zeros fill them up.
+    """
+    if groups is None:
+        return ceil_div(rows, _ALIGNMENT) * _ALIGNMENT
+    return (rows // RUN + groups) * RUN
+
+
+@functools.lru_cache(maxsize=8192)
+def plan_grouped(grouped: GroupedProduct, situation: Situation) -> Plan:
+    architecture, preference = situation[:2]
+    if select_backend(architecture, preference) == "reference":
+        return plan_reference(preference)
+    if preference.backend == "vendor":
+        raise ValueError(
+            "backend 'vendor' cannot serve a grouped product: torch._scaled_mm would need the "
+            "group sizes on the host."
+        )
+    return min(
+        grouped_plans(grouped, situation), key=lambda plan: _cost(grouped, architecture, plan)
+    )
+
+
+def grouped_plans(grouped: GroupedProduct, situation: Situation) -> list[Plan]:
+    """A plan for each tile that operands of this kind can get, whatever their size."""
+    architecture, preference = situation[:2]
+    product = grouped.product
+    if grouped.stacked and suits_hopper(product, situation):
+        return [replace(plan, kernel="grouped") for plan in hopper.grouped_designs(product)]
+    designs = portable_designs(product, architecture, preference.fp8_units)
+    return [replace(plan, kernel="grouped") for plan in designs if not plan.copied]
+
+
+def _cost(grouped: GroupedProduct, architecture: Architecture, plan: Plan) -> float:
+    """The time of a dense product with as many tiles and steps."""
+    assert plan.tile is not None
+    product, groups = grouped.product, max(1, grouped.groups)
+    if grouped.axis == "k":
+        rows = ceil_div(product.m, plan.tile.m) * plan.tile.m * groups
+        product = product._replace(m=rows, k=product.k // groups)
+    else:
+        # On average a group leaves half a tile unused, and a small one more.
+        used = min(groups, product.m)
+        rows = max(used * plan.tile.m, product.m + used * plan.tile.m // 2)
+        product = product._replace(m=rows)
+    if plan.backend == "hopper":
+        return hopper.estimate_grouped_us(product, architecture, plan)
+    return estimate_us(product, architecture, plan)
