@@ -10,6 +10,7 @@ check_version("PyTorch", torch.__version__, (2, 11))
 from fp8kit import nn
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.convert import quantize_model
+from fp8kit.integrations.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.ops.cast import cast
 from fp8kit.ops.explain import explain
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "nn",
+    "prepare_training",
     "quantize",
     "quantize_model",
     "use_backend",

@@ -11,7 +11,7 @@ from torch.nn import Module
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import format_of
 from fp8kit.integrations import transformers_models
-from fp8kit.integrations.layer_selection import Skip, select_layers
+from fp8kit.integrations.layer_selection import Skip, select_layers, skip_rule
 from fp8kit.nn import Linear
 from fp8kit.recipes import Recipe, checked_recipe
 
@@ -38,7 +38,7 @@ def quantize_model(
     recipe = checked_recipe(recipe)
     if dtype is not None:
         format_of(dtype)
-    layers = select_layers(model, skip, convert_head)
+    layers = select_layers(model, skip_rule(skip, model), convert_head)
     if not layers and not any(isinstance(module, Linear) for module in model.modules()):
         warnings.warn("quantize_model found no layer to convert.", stacklevel=2)
     for layer, names in layers.items():  # all checks first, so that a refusal changes nothing

@@ -11,42 +11,78 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from fp8kit.integrations.transformers_models import is_linear_in_disguise, output_heads
+from fp8kit.integrations.transformers_models import has_plain_forward, is_mixer, output_heads
 
-Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
+SkipRule = Callable[[str, Module], bool]
+Skip = str | Iterable[str] | SkipRule | None
 
 _HEAD_NAMES = ("head", "classifier", "score", "qa_outputs", "embed_out", "logits_proj")
 
 
-def select_layers(model: Module, skip: Skip, convert_head: bool) -> dict[Module, list[str]]:
+def select_layers(
+    model: Module, is_skipped: SkipRule, convert_head: bool, *, convert_tied: bool = False
+) -> dict[Module, list[str]]:
     """Each layer to convert, with every name that it has in `model`."""
-    named = list(model.named_modules(remove_duplicate=False))
-    is_skipped = _skip_rule(skip, [name for name, _ in named])
-    heads, routers = _heads(model), _routers(model)
-    owners = Counter(
-        id(parameter) for module in model.modules() for parameter in module.parameters(False)
-    )
-    layers: dict[Module, list[str]] = {}
-    for name, module in named:
-        if _is_plain_linear(module) and module not in routers:
-            layers.setdefault(module, []).append(name)
+    heads, routers, shared = _heads(model), _routers(model), shared_parameters(model)
     return {
         layer: names
-        for layer, names in layers.items()
-        if (convert_head if layer in heads else owners[id(layer.weight)] == 1)
-        and not any(is_skipped(name, layer) for name in names)
+        for layer, names in select_modules(model, is_plain_linear, is_skipped).items()
+        if layer not in routers
+        and (convert_head if layer in heads else convert_tied or id(layer.weight) not in shared)
     }
 
 
-def _is_plain_linear(module: Module) -> bool:
+def select_modules(
+    model: Module, is_wanted: Callable[[Module], bool], is_skipped: SkipRule
+) -> dict[Module, list[str]]:
+    """Each wanted module with all of its names, unless one of them is skipped."""
+    wanted: dict[Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if is_wanted(module):
+            wanted.setdefault(module, []).append(name)
+    return {
+        module: names
+        for module, names in wanted.items()
+        if not any(is_skipped(name, module) for name in names)
+    }
+
+
+def shared_parameters(model: Module) -> set[int]:
+    """The `id` of each parameter that more than one module holds."""
+    owners = Counter(
+        id(parameter) for module in model.modules() for parameter in module.parameters(False)
+    )
+    return {key for key, count in owners.items() if count > 1}
+
+
+def is_plain_linear(module: Module) -> bool:
     """A layer with its own `forward`, more state or a computed weight does more than ours."""
-    if type(module).forward is not torch.nn.Linear.forward and not is_linear_in_disguise(module):
+    owner: type[Module] = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    is_ours = owner.__module__.startswith("fp8kit.")
+    if not (owner.forward is torch.nn.Linear.forward or is_ours or has_plain_forward(owner)):
         return False
     if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
         return False
     if module._modules or module._buffers or module._parameters.keys() - {"weight", "bias"}:
         return False
-    return type(module._parameters.get("weight")) is Parameter
+    return is_ordinary_parameter(module._parameters.get("weight"))
+
+
+def is_ordinary_parameter(value: object) -> bool:
+    """Lazy parameters and other libraries' tensor subclasses are not."""
+    return type(value) is Parameter or type(value).__name__ == "DTensor"  # slow to import
+
+
+def bypassed_layers(model: Module) -> set[Module]:
+    """Layers that are never called, because their parent multiplies by their weight itself."""
+    return {
+        child
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if (name == "out_proj" and type(parent).forward is torch.nn.MultiheadAttention.forward)
+        or (name == "linear" and type(parent).__name__ == "LinearCrossEntropyLoss")
+        or (name == "dt_proj" and is_mixer(parent))
+    }
 
 
 def _heads(model: Module) -> set[Module]:
@@ -70,9 +106,10 @@ def _routers(model: Module) -> set[Module]:
     }
 
 
-def _skip_rule(skip: Skip, names: list[str]) -> Callable[[str, Module], bool]:
+def skip_rule(skip: Skip, model: Module) -> SkipRule:
     if callable(skip) and not isinstance(skip, (type, Module)):
         return skip
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     patterns: list[Any] = []
     if skip is not None:
         patterns = (
@@ -85,7 +122,7 @@ def _skip_rule(skip: Skip, names: list[str]) -> Callable[[str, Module], bool]:
                 f"got {pattern!r:.80}."
             )
         if not any(_matches(name, pattern) for name in names):
-            warnings.warn(f"skip pattern {pattern!r} matches no module.", stacklevel=4)
+            warnings.warn(f"skip pattern {pattern!r} matches no module.", stacklevel=3)
     return lambda name, _: any(_matches(name, pattern) for pattern in patterns)
 
 

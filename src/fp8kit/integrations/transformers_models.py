@@ -13,12 +13,17 @@ from fp8kit.nn.layer_state import refuse_save_pretrained
 
 def is_conv1d(module: Module) -> bool:
     """GPT-2's linear layer, which stores its weight as [K, N]."""
-    return _is_transformers_class(module, "Conv1D")
+    return any(_name_in_transformers(kind) == "Conv1D" for kind in type(module).__mro__)
 
 
-def is_linear_in_disguise(module: Module) -> bool:
+def has_plain_forward(kind: type) -> bool:
     """Layers with a `forward` of their own that is known to be a plain product."""
-    return is_conv1d(module) or _is_transformers_class(module, "FalconLinear")
+    return _name_in_transformers(kind) in ("Conv1D", "FalconLinear")
+
+
+def is_mixer(module: Module) -> bool:
+    """Mamba's block, or one of its kin."""
+    return any(_name_in_transformers(kind).endswith("Mixer") for kind in type(module).__mro__)
 
 
 def output_heads(model: Module) -> list[Module]:
@@ -38,6 +43,12 @@ def carry_device_hook(old: Module, new: Module) -> None:
         add_hook_to_module(new, old._hf_hook)
 
 
+def rebind_device_hook(layer: Any) -> None:
+    """That wrapper holds on to the `forward` of the class that the layer had at the time."""
+    if hasattr(layer, "_hf_hook"):
+        layer._old_forward = type(layer).forward.__get__(layer)
+
+
 def guard_converted(model: Module) -> None:
     """Keep `dtype` and `save_pretrained` from giving wrong results on a converted model."""
     for each in _pretrained_models(model):
@@ -51,8 +62,8 @@ def guard_converted(model: Module) -> None:
             each.register_parameter("dtype_marker", Parameter(marker, requires_grad=False))
 
 
-def _is_transformers_class(module: Module, name: str) -> bool:
-    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
+def _name_in_transformers(kind: type) -> str:
+    return kind.__name__ if kind.__module__.startswith("transformers.") else ""
 
 
 def _pretrained_models(model: torch.nn.Module) -> list[Any]:

@@ -1,0 +1,131 @@
+"""transformers' mixtures of experts in FP8, through its experts interface."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fp8kit.integrations.layer_selection import is_ordinary_parameter
+from fp8kit.nn.functional import project
+from fp8kit.recipes import Recipe
+
+_IMPLEMENTATION = "fp8kit"
+
+
+@dataclass(frozen=True)
+class ExpertsSettings:
+    recipe: Recipe
+    dtype: torch.dtype | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that unpickles a converted model has not registered anything yet."""
+        return _registered_settings, (self.recipe, self.dtype)
+
+
+def holds_experts(module: Module) -> bool:
+    """Whether it seems to keep experts' weights in stacks, where no Linear shows them."""
+    if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
+        return True
+    return "Expert" in type(module).__name__ and any(
+        parameter.ndim >= 2 and "norm" not in type(module).__name__.lower()
+        for parameter in module.parameters(recurse=False)
+    )
+
+
+def uses_experts_interface(module: Module) -> bool:
+    """Whether its `forward` looks its implementation up in transformers' shared table."""
+    forward: Any = type(module).forward
+    if (
+        not inspect.isfunction(forward)
+        or "_experts_implementation" not in forward.__code__.co_names
+    ):
+        return False
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    table = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    return (table is None or table is ALL_EXPERTS_FUNCTIONS) and all(
+        is_ordinary_parameter(module._parameters.get(name)) for name in weight_names(module)
+    )
+
+
+def weight_names(experts: Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
+def train_experts_in_fp8(experts: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
+    experts.fp8_settings = _registered_settings(recipe, dtype)
+    # The model's config also steers skipped experts, and any other model that was built from it.
+    experts.config = copy.copy(experts.config)
+    experts.config._experts_implementation_internal = _IMPLEMENTATION
+
+
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Sort the tokens by expert, apply each expert to its own, and mix the results."""
+    up, down = weight_names(experts)
+    count = experts.down_proj.shape[0]
+    tokens, top_k = top_k_index.shape
+    ids, order = top_k_index.flatten().sort(stable=True)
+    positions = order.argsort()
+    # Other ranks' experts have ids of `count` or more, so their rows lie past the last offset.
+    every_id = torch.arange(count, dtype=ids.dtype, device=ids.device)
+    offsets = torch.searchsorted(ids, every_id, right=True, out_int32=True)
+
+    rows = _Reorder.apply(hidden_states, order, positions, top_k)
+    rows = _project(experts, up, rows, offsets)
+    rows = experts.act_fn(rows) if up == "up_proj" else experts._apply_gate(rows)
+    rows = _project(experts, down, rows, offsets)
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
+        rows = rows.masked_fill((ids >= count)[:, None], 0)
+    rows = _Reorder.apply(rows, positions, order, 1).unflatten(0, (tokens, top_k))
+    weights = top_k_weights.masked_fill(top_k_index >= count, 0)
+    mixed: Tensor = (rows * weights[..., None]).sum(1)
+    return mixed.to(hidden_states.dtype)
+
+
+def _project(experts: Any, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+    weight, settings = getattr(experts, name), experts.fp8_settings
+    return project(
+        rows,
+        weight.mT if experts.is_transposed else weight,
+        offsets,
+        getattr(experts, f"{name}_bias") if experts.has_bias else None,
+        recipe=settings.recipe,
+        dtype=settings.dtype,
+    )
+
+
+def _registered_settings(recipe: Recipe, dtype: torch.dtype | None) -> ExpertsSettings:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, experts_forward)
+    return ExpertsSettings(recipe, dtype)
+
+
+class _Reorder(torch.autograd.Function):
+    """`rows.repeat_interleave(copies, 0)[order]`, for a permutation whose inverse is known.
+
+    Its gradient is a gather too. Indexing's own is a scatter, whose atomic sums vary between runs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = copies
+        return rows.index_select(0, order if copies == 1 else order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inverse,) = ctx.saved_tensors
+        grad = grad.index_select(0, inverse)
+        if ctx.copies != 1:
+            grad = grad.unflatten(0, (grad.shape[0] // ctx.copies, ctx.copies)).sum(1)
+        return grad, None, None, None

@@ -1,0 +1,113 @@
+"""prepare_training: a model's linear layers and experts train in FP8."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fp8kit.checks import OUTPUT_DTYPES, check_tensor
+from fp8kit.formats import format_of
+from fp8kit.integrations import experts, layer_selection, transformers_models
+from fp8kit.integrations.layer_selection import Skip
+from fp8kit.integrations.training_layers import close_fast_paths, train_in_fp8
+from fp8kit.nn import TrainingLinear
+from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
+
+Model = TypeVar("Model", bound=Module)
+Named = dict[Module, list[str]]
+
+_NAMES_SHOWN = 3
+
+
+def prepare_training(
+    model: Model,
+    *,
+    recipe: Recipe | str = "rowwise",
+    dtype: torch.dtype | None = None,
+    skip: Skip = None,
+    convert_head: bool = False,
+    fp8_all_gather: bool = False,
+) -> Model:
+    """Make each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts train in FP8, in place.
+
+    Modules and parameters stay the same objects, and weights keep their type. `skip` and
+    `convert_head` choose layers as in `quantize_model`, but tied layers are converted too.
+    With `fp8_all_gather`, FSDP2 sends the converted weights that are not tied as FP8.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
+    recipe = checked_recipe(recipe)
+    if dtype is not None:
+        format_of(dtype)
+    is_skipped = layer_selection.skip_rule(skip, model)
+    chosen = layer_selection.select_layers(model, is_skipped, convert_head, convert_tied=True)
+    chosen |= layer_selection.select_modules(model, experts.holds_experts, is_skipped)
+    convert_chosen(model, chosen, recipe, dtype, OWN_RULES, fp8_all_gather)
+    return model
+
+
+def convert_chosen(
+    model: Module,
+    chosen: Named,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    rules: TrainingRules,
+    fp8_all_gather: bool,
+    linear_class: type[TrainingLinear] = TrainingLinear,
+) -> None:
+    """Convert those of the chosen modules that would really run in FP8, and name the rest."""
+    bypassed = layer_selection.bypassed_layers(model)
+    layers = [each for each in chosen if layer_selection.is_plain_linear(each)]
+    layers = [each for each in layers if each not in bypassed]
+    stacks = [each for each in chosen if experts.uses_experts_interface(each)]
+    converted = {*layers, *stacks}
+
+    # Checks and warnings come first, so that a refusal changes nothing.
+    weights = list(_weights(chosen, layers, stacks))
+    for name, weight, _ in weights:
+        check_tensor(name, weight, OUTPUT_DTYPES)
+    if stacks and recipe.input_block is None:
+        raise ValueError(
+            f"recipe must quantise the input to train experts such as {chosen[stacks[0]][0]!r}; "
+            f"got {recipe}. Choose another, or skip them."
+        )
+    if fp8_all_gather:
+        raise ValueError("fp8_all_gather must be False: this version has no FP8 all-gather.")
+    _warn_of([names[0] or "model" for each, names in chosen.items() if each not in converted])
+    if not converted:
+        warnings.warn("There is no layer to convert to FP8.", stacklevel=3)
+
+    for layer in layers:
+        train_in_fp8(layer, recipe, dtype, rules, linear_class)
+    for stack in stacks:
+        experts.train_experts_in_fp8(stack, recipe, dtype)
+    close_fast_paths(model, layers)
+
+
+def _weights(
+    names: Named, layers: Iterable[Any], stacks: Iterable[Any]
+) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each weight's name, the weight, and whether it is stored as [..., K, N]."""
+    for layer in layers:
+        name = f"{names[layer][0] or 'model'}.weight"
+        yield name, layer.weight, transformers_models.is_conv1d(layer)
+    for stack in stacks:
+        for own_name in experts.weight_names(stack):
+            name = f"{names[stack][0] or 'model'}.{own_name}"
+            yield name, getattr(stack, own_name), stack.is_transposed
+
+
+def _warn_of(left: list[str]) -> None:
+    if not left:
+        return
+    more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
+    warnings.warn(
+        f"Left in high precision: {', '.join(left[:_NAMES_SHOWN])}{more}. Their products are "
+        "made by code that fp8kit cannot take over. Skip them to silence this.",
+        stacklevel=4,
+    )
