@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -11,7 +13,9 @@ from fp8kit.devices import fp8_dtype
 from fp8kit.formats import format_of
 from fp8kit.nn.forward_pass import fp8_layer
 from fp8kit.nn.frozen_gradients import needs_gradient, with_wide_gradients
+from fp8kit.nn.gathered_weight import GatheredWeight, gathered_codes
 from fp8kit.nn.inputs import quantize_input
+from fp8kit.nn.master_weight import MasterWeight
 from fp8kit.ops.gemm import check_epilogue, multiply
 from fp8kit.ops.grouped_gemm import check_grouped_operands, check_offsets
 from fp8kit.ops.operands import check_operands
@@ -35,6 +39,7 @@ def linear(
     A QTensor is frozen and used as it is; `recipe=None` then follows its block, and the gradient of
     `x` is not quantised. `input_scale` is a static scale for `x`. A QTensor `x` is used as it is.
     The result has the type of `x`, or autocast's, or bfloat16 for a QTensor.
+    DTensors are multiplied shard by shard, each with its own scales.
     """
     return project(
         x, weight, None, bias, recipe=recipe, dtype=dtype, input_scale=input_scale,
@@ -83,6 +88,14 @@ def project(
 
     `qweight` stands for a Tensor `weight`, which is then never read and only gets the gradient.
     """
+    if _is_dtensor(x) or _is_dtensor(weight) or _is_dtensor(bias) or _is_dtensor(offsets):
+        # Imported late: it is slow to load, and some builds of PyTorch lack it.
+        from fp8kit.nn.tensor_parallel import project_shards
+
+        local = partial(project, recipe=recipe, dtype=dtype, out_dtype=out_dtype, rules=rules)
+        return project_shards(
+            local, x, weight if qweight is None else qweight, offsets, bias, input_scale
+        )
     if out_dtype is None:
         out_dtype = _natural_dtype(x)
     _check_arguments(x, weight, offsets, bias, out_dtype)
@@ -92,6 +105,10 @@ def project(
     if recipe is None:
         recipe = RECIPES["rowwise"] if qweight is None else recipe_for(qweight.block)
     recipe = checked_recipe(recipe)
+    if isinstance(weight, GatheredWeight):
+        qweight = gathered_codes(weight, recipe, dtype, rules)
+    elif isinstance(weight, MasterWeight):
+        weight = weight.expand_as(weight)  # a plain view, for which kernels skip the dispatcher
     wide = recipe.input_block is None or rules.wide_weight_gradient
     if wide and offsets is not None and needs_gradient(weight):
         raise ValueError(
@@ -131,6 +148,10 @@ def _check_arguments(
         raise TypeError(
             "x, weight and bias must not be dual tensors: there is no forward-mode gradient."
         )
+
+
+def _is_dtensor(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(type(value), "device_mesh")
 
 
 def _natural_dtype(x: object) -> torch.dtype:
