@@ -159,6 +159,26 @@ def test_a_layer_keeps_a_forward_of_its_own_with_a_warning():
     assert [type(each) for each in model] == [Float8Linear, Doubling]
 
 
+def test_the_all_gather_flag_marks_weights_with_torchaos_scale_rule():
+    config = Float8LinearConfig(
+        enable_fsdp_float8_all_gather=True, pad_inner_dim=True, emulate=True
+    )
+    layer = convert_to_float8_training(nn.Linear(8, 8), config=config)
+    assert layer.weight.encoding.limits.amax_floor == 1e-12
+    with pytest.raises(ValueError, match="same weight codes"):
+        convert_to_float8_training(layer, config=Float8LinearConfig.from_recipe_name("rowwise"))
+    assert layer.recipe.weight_block == "tensor"
+
+
+def test_the_parallel_styles_take_torchaos_arguments():
+    from fp8kit.compat.torchao.float8_tensor_parallel import PrepareFloat8ModuleInput
+
+    style = PrepareFloat8ModuleInput(use_local_output=True, fwd_config_submodule_fqn="w1")
+    assert style.use_local_output
+    with pytest.raises(TypeError, match="float8_dtype must be"):
+        PrepareFloat8ModuleInput(float8_dtype=E5M2)
+
+
 def test_either_converter_takes_over_from_the_other():
     layer = convert_to_float8_training(fp8kit.prepare_training(nn.Linear(8, 8)))
     assert (type(layer), layer.rules.gradient_kind) == (Float8Linear, "e5m2")

@@ -5,11 +5,15 @@ import warnings
 import accelerate
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from functorch.compile import make_boxed_func
 from support import assert_same
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 import fp8kit
@@ -71,8 +75,12 @@ def pickled(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_transformers_models_train_in_fp8_and_keep_all_they_hold(default_device, name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "gather"), [*((name, False) for name in CONFIGS), ("gpt2", True), ("gpt_oss", True)]
+)
+def test_transformers_models_train_in_fp8_and_keep_all_they_hold(
+    default_device, name, gather, tmp_path
+):
     model, tokens = build(name, default_device), torch.randint(96, (2, 12), device=default_device)
     expected = results(model, tokens)
 
@@ -83,7 +91,7 @@ def test_transformers_models_train_in_fp8_and_keep_all_they_hold(default_device,
     before, state = held(), copy.deepcopy(model.state_dict())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert prepare_training(model) is model
+        assert prepare_training(model, fp8_all_gather=gather) is model
     assert held() == before
     assert_all_same(model.state_dict().values(), state.values())
     assert len(converted_names(model)) == (4 if name in ("gpt2", "falcon") else 5)
@@ -354,6 +362,48 @@ def test_ties_are_converted_but_not_heads_or_routers():
     assert converted_names(prepare_training(model, convert_head=True))[2:] == ["head"]
 
 
+def test_only_converted_weights_that_are_not_tied_are_gathered_in_fp8():
+    model = nn.ModuleDict({"gpt2": build("gpt2"), "moe": build("gpt_oss"), "tied": stack()})
+    model["tied"][1].weight = model["tied"][0].weight
+    prepare_training(model, fp8_all_gather=True, skip=["self_attn", "attn", "c_proj"])
+    prepare_training(model, recipe="tensorwise")
+    marks = {
+        name: (each.encoding.block, each.encoding.transposed)
+        for name, each in model.named_parameters()
+        if hasattr(each, "fsdp_pre_all_gather")
+    }
+    experts = "moe.model.layers.0.mlp.experts"
+    names = (
+        "gpt2.transformer.h.0.mlp.c_fc.weight",
+        f"{experts}.gate_up_proj",
+        f"{experts}.down_proj",
+    )
+    assert marks == dict.fromkeys(names, ("tensor", True))
+    assert {type(each) for each in model.state_dict().values()} == {torch.Tensor}
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+def test_sharded_layers_are_converted_but_not_frozen_or_gathered_in_fp8(mesh):
+    model, x = stack(), torch.randn(3, 16)
+    expected = prepare_training(copy.deepcopy(model))(x)
+    parallelize_module(model[0], mesh, ColwiseParallel())
+    fully_shard(model[1], mesh=mesh)
+    with pytest.warns(UserWarning, match="no layer to convert"):
+        fp8kit.quantize_model(model)
+    with pytest.raises(ValueError, match=r"before fully_shard.*1\.weight"):
+        prepare_training(model, fp8_all_gather=True)
+    assert converted_names(model) == []
+    assert_same(prepare_training(model)(x), expected)
+    assert isinstance(model[1], FSDPModule)
+
+
 class Constant(nn.Linear):
     def reset_parameters(self):
         nn.init.constant_(self.weight, 2)
@@ -373,7 +423,8 @@ def test_a_subclass_on_the_meta_device_keeps_its_methods():
 def test_quantize_model_freezes_a_prepared_model(name):
     model, tokens = build(name), torch.randint(96, (2, 12))
     expected = fp8kit.quantize_model(copy.deepcopy(model), recipe="blockwise")
-    fp8kit.quantize_model(prepare_training(model), recipe="blockwise")
+    prepare_training(model, fp8_all_gather=name == "gpt2")
+    fp8kit.quantize_model(model, recipe="blockwise")
     assert model.state_dict().keys() == expected.state_dict().keys()
     assert_same(model(tokens).logits, expected(tokens).logits)
 
@@ -411,6 +462,19 @@ def test_a_refusal_converts_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         prepare_training(model, **options)
     assert converted_names(model) == []
+
+
+def test_experts_refuse_a_recipe_that_leaves_the_input_alone():
+    model = build("mixtral")
+    with pytest.raises(ValueError, match="recipe must quantise the input to train experts"):
+        prepare_training(model, recipe="weight_only")
+    assert converted_names(model) == []
+
+
+def test_mambas_time_step_projection_is_not_claimed():
+    model = transformers.MambaModel(transformers.MambaConfig(**SIZES))
+    with pytest.warns(UserWarning, match=r"high precision: layers.0.mixer.dt_proj\."):
+        assert len(converted_names(prepare_training(model))) == 3
 
 
 def test_converting_nothing_warns():

@@ -11,7 +11,7 @@ from torch.nn import Module
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import format_of
 from fp8kit.integrations import transformers_models
-from fp8kit.integrations.layer_selection import Skip, select_layers, skip_rule
+from fp8kit.integrations.layer_selection import Skip, is_distributed, select_layers, skip_rule
 from fp8kit.nn import Linear
 from fp8kit.recipes import Recipe, checked_recipe
 
@@ -29,8 +29,8 @@ def quantize_model(
     """Replace each `torch.nn.Linear` and GPT-2 `Conv1D` with an FP8 layer, in place.
 
     The output head is left alone unless `convert_head` is set, and so are experts' routers, other
-    layers whose weight is tied or computed, and layers with a `forward` or state of their own.
-    `skip` leaves more: it holds names or patterns such as "layers.0" and "*_proj", or is a
+    layers whose weight is tied, sharded or computed, and layers with a `forward` or state of their
+    own. `skip` leaves more: it holds names or patterns such as "layers.0" and "*_proj", or is a
     function of (name, module).
     """
     if not isinstance(model, Module):
@@ -39,6 +39,7 @@ def quantize_model(
     if dtype is not None:
         format_of(dtype)
     layers = select_layers(model, skip_rule(skip, model), convert_head)
+    layers = {layer: names for layer, names in layers.items() if not is_distributed(layer.weight)}
     if not layers and not any(isinstance(module, Linear) for module in model.modules()):
         warnings.warn("quantize_model found no layer to convert.", stacklevel=2)
     for layer, names in layers.items():  # all checks first, so that a refusal changes nothing
@@ -59,7 +60,8 @@ def quantize_model(
 
 
 def _convert(layer: Any, recipe: Recipe, dtype: torch.dtype | None) -> Linear:
-    weight = layer.weight.T if transformers_models.is_conv1d(layer) else layer.weight
+    weight = layer.weight.data  # without any mark for the FP8 all-gather
+    weight = weight.T if transformers_models.is_conv1d(layer) else weight
     converted = Linear.from_weight(weight, recipe=recipe, dtype=dtype).train(layer.training)
     converted.bias = layer.bias  # the same parameter, so that its ties hold
     for name, hooks in vars(layer).items():

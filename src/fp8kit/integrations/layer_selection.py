@@ -12,6 +12,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from fp8kit.integrations.transformers_models import has_plain_forward, is_mixer, output_heads
+from fp8kit.nn.master_weight import MasterWeight
 
 SkipRule = Callable[[str, Module], bool]
 Skip = str | Iterable[str] | SkipRule | None
@@ -70,7 +71,18 @@ def is_plain_linear(module: Module) -> bool:
 
 def is_ordinary_parameter(value: object) -> bool:
     """Lazy parameters and other libraries' tensor subclasses are not."""
-    return type(value) is Parameter or type(value).__name__ == "DTensor"  # slow to import
+    if is_distributed(value):
+        return type(local_part(value)) in (torch.Tensor, Parameter, MasterWeight)
+    return type(value) in (Parameter, MasterWeight)
+
+
+def is_distributed(value: object) -> bool:
+    return local_part(value) is not value
+
+
+def local_part(value: object) -> object:
+    """A DTensor's shard, found without importing DTensor, which is slow."""
+    return getattr(value, "_local_tensor", value)
 
 
 def bypassed_layers(model: Module) -> set[Module]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +16,21 @@ from fp8kit.integrations import experts, layer_selection, transformers_models
 from fp8kit.integrations.layer_selection import Skip
 from fp8kit.integrations.training_layers import close_fast_paths, train_in_fp8
 from fp8kit.nn import TrainingLinear
+from fp8kit.nn.all_gather import gather_in_fp8, keep_state_plain
+from fp8kit.nn.master_weight import MasterWeight
 from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
 
 Model = TypeVar("Model", bound=Module)
 Named = dict[Module, list[str]]
 
 _NAMES_SHOWN = 3
+
+
+class _Weight(NamedTuple):
+    name: str
+    owner: Module
+    parameter: Tensor
+    transposed: bool  # it is stored as [..., K, N]
 
 
 def prepare_training(
@@ -69,19 +78,21 @@ def convert_chosen(
 
     # Checks and warnings come first, so that a refusal changes nothing.
     weights = list(_weights(chosen, layers, stacks))
-    for name, weight, _ in weights:
-        check_tensor(name, weight, OUTPUT_DTYPES)
+    for weight in weights:
+        check_tensor(weight.name, weight.parameter, OUTPUT_DTYPES)
     if stacks and recipe.input_block is None:
         raise ValueError(
             f"recipe must quantise the input to train experts such as {chosen[stacks[0]][0]!r}; "
             f"got {recipe}. Choose another, or skip them."
         )
-    if fp8_all_gather:
-        raise ValueError("fp8_all_gather must be False: this version has no FP8 all-gather.")
+    gathered = _gathered(model, weights, fp8_all_gather)
     _warn_of([names[0] or "model" for each, names in chosen.items() if each not in converted])
     if not converted:
         warnings.warn("There is no layer to convert to FP8.", stacklevel=3)
 
+    for weight in gathered:
+        gather_in_fp8(weight.parameter, recipe, dtype, rules, weight.transposed)
+        keep_state_plain(weight.owner)
     for layer in layers:
         train_in_fp8(layer, recipe, dtype, rules, linear_class)
     for stack in stacks:
@@ -89,17 +100,38 @@ def convert_chosen(
     close_fast_paths(model, layers)
 
 
-def _weights(
-    names: Named, layers: Iterable[Any], stacks: Iterable[Any]
-) -> Iterator[tuple[str, Tensor, bool]]:
-    """Each weight's name, the weight, and whether it is stored as [..., K, N]."""
+def _weights(names: Named, layers: Iterable[Any], stacks: Iterable[Any]) -> Iterator[_Weight]:
     for layer in layers:
         name = f"{names[layer][0] or 'model'}.weight"
-        yield name, layer.weight, transformers_models.is_conv1d(layer)
+        yield _Weight(name, layer, layer.weight, transformers_models.is_conv1d(layer))
     for stack in stacks:
         for own_name in experts.weight_names(stack):
             name = f"{names[stack][0] or 'model'}.{own_name}"
-            yield name, getattr(stack, own_name), stack.is_transposed
+            yield _Weight(name, stack, getattr(stack, own_name), stack.is_transposed)
+
+
+def _gathered(model: Module, weights: list[_Weight], fp8_all_gather: bool) -> list[_Weight]:
+    """The weights to mark. One that is marked already stays so, and must learn the new recipe."""
+    shared = layer_selection.shared_parameters(model)
+    gathered = [
+        each
+        for each in weights
+        if isinstance(layer_selection.local_part(each.parameter), MasterWeight)
+        or (fp8_all_gather and id(each.parameter) not in shared)
+    ]
+    sharded = {
+        module
+        for root in model.modules()
+        if hasattr(root, "_get_fsdp_state")
+        for module in root.modules()
+    }
+    for each in gathered:
+        if each.owner in sharded:
+            raise ValueError(
+                "model must be converted before fully_shard for an FP8 all-gather; "
+                f"{each.name} is sharded already."
+            )
+    return gathered
 
 
 def _warn_of(left: list[str]) -> None:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from fp8kit.compat.torchao.config import Float8LinearConfig, translate
 from fp8kit.integrations.layer_selection import select_modules
 from fp8kit.integrations.training import convert_chosen
-from fp8kit.nn import TrainingLinear
+from fp8kit.nn import Linear, TrainingLinear
 from fp8kit.tensor import QTensor
 
 Model = TypeVar("Model", bound=Module)
@@ -55,7 +55,7 @@ def convert_to_float8_training(
         )
     chosen = select_modules(
         module,
-        lambda each: isinstance(each, torch.nn.Linear),
+        lambda each: isinstance(each, torch.nn.Linear) and not isinstance(each, Linear),
         lambda name, each: module_filter_fn is not None and not module_filter_fn(each, name),
     )
     recipe, dtype, rules = translate(config)
