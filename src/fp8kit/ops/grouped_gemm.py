@@ -82,14 +82,15 @@ def multiply_groups(
     fast_accum: bool = False,
 ) -> Tensor:
     """`grouped_gemm` on checked arguments. `a` may also be activations that are not quantised."""
-    left, a_shape = traced_fields(as_operand(a), a)
+    # A group may start inside a strip of preshuffled rows.
+    left = as_operand(a.unshuffle() if isinstance(a, QTensor) else a)[:4]
     right, b_shape = traced_fields(as_stack(b), b)
     bias = None if bias is None else detached(bias)
     run: Callable[..., Tensor] = (
         _traced_product if is_traced(left[0], right[0], offsets, bias) else _product
     )
     result: Tensor = run(
-        *left, *right, offsets, None, bias, out_dtype, fast_accum, a_shape, b_shape
+        *left, *right, offsets, None, bias, out_dtype, fast_accum, b_shape
     )
     return result
 
@@ -99,7 +100,7 @@ def multiply_along_groups(
 ) -> Tensor:
     """[E, M, N], from operands of [M, padded K] and [N, padded K] with scales for each group."""
     run = _traced_product if is_traced(a.data, b.data, groups.offsets) else _product
-    result: Tensor = run(*a[:4], *b[:4], *groups, None, out_dtype, fast_accum, None, None)
+    result: Tensor = run(*a[:4], *b[:4], *groups, None, out_dtype, fast_accum, None)
     return result
 
 
@@ -131,9 +132,9 @@ def run_grouped_plan(
 
 def _allocate(  # type: ignore[no-untyped-def]
     a, a_scale, a_rows, a_cols, b, b_scale, b_rows, b_cols, offsets, unpadded_k, bias, out_dtype,
-    fast_accum, a_shape, b_shape,
+    fast_accum, b_shape,
 ) -> Tensor:  # fmt: skip
-    shape = ((a_shape or a.shape)[0], (b_shape or b.shape)[-2])
+    shape = (a.shape[0], (b_shape or b.shape)[-2])
     groups = () if unpadded_k is None else offsets.shape
     out: Tensor = a.new_empty((*groups, *shape), dtype=out_dtype)
     return out
@@ -153,12 +154,11 @@ def _product(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool,
-    a_unshuffled_shape: list[int] | None,
     b_unshuffled_shape: list[int] | None,
 ) -> Tensor:
-    left = untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
+    left = Operand(a, a_scale, a_block_rows, a_block_cols)
     right = untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
-    out = _allocate(*left[:4], *right[:4], offsets, unpadded_k, bias, out_dtype, False, None, None)
+    out = _allocate(*left[:4], *right[:4], offsets, unpadded_k, bias, out_dtype, False, None)
     situation = Situation(architecture_of(a.device), preference_for(a.device))
     plan = plan_grouped(describe_grouped(left, right, len(offsets), out_dtype), situation)
     groups = Groups(offsets, len(left.data) if unpadded_k is None else unpadded_k)

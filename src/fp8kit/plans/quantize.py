@@ -1,4 +1,4 @@
-"""Tiles for the quantising kernel. They never depend on the number of rows."""
+"""Tiles for the quantising kernels. They never depend on the number of rows."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ class QuantizeTile(NamedTuple):
     holds_block: bool  # if not, a first pass over the input has to find each block's maximum
 
 
+TRANSPOSING_TILE = QuantizeTile(128, 64, 8, False)
+
+
 @functools.lru_cache(maxsize=1024)
 def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
     """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
@@ -33,6 +36,11 @@ def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> Quantize
             return _tile(tile_rows, tile_cols, holds_block=True)
     tile_cols = 128 if block_cols == 1 else min(_power_of_two(width), _USUAL_ELEMENTS)
     return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)
+
+
+def plan_both_ways(measures: bool, in_runs: bool) -> QuantizeTile:
+    """A tile is one run of rows, and holds a run of columns too where those share a scale."""
+    return QuantizeTile(128, 128 if in_runs else 64, 8, in_runs)
 
 
 def _tile(rows: int, cols: int, holds_block: bool) -> QuantizeTile:

@@ -1,6 +1,23 @@
-"""The portable backend, plus two faster products for sm90."""
+"""The portable backend, plus faster products for sm90."""
 
+from fp8kit.backends.hopper.persistent import grouped_gemm
 from fp8kit.backends.hopper.product import gemm
-from fp8kit.backends.portable import cast, quantize
+from fp8kit.backends.portable import (
+    cast,
+    pad_groups,
+    quantize,
+    quantize_both_ways,
+    sum_groups,
+    transpose_codes,
+)
 
-__all__ = ["cast", "gemm", "quantize"]
+__all__ = [
+    "cast",
+    "gemm",
+    "grouped_gemm",
+    "pad_groups",
+    "quantize",
+    "quantize_both_ways",
+    "sum_groups",
+    "transpose_codes",
+]

@@ -1,6 +1,19 @@
 """Triton kernels that run on every GPU, and on Triton's interpreter."""
 
+from fp8kit.backends.portable.both_ways import quantize_both_ways
+from fp8kit.backends.portable.group_rows import pad_groups, sum_groups
+from fp8kit.backends.portable.grouped import grouped_gemm
 from fp8kit.backends.portable.product import gemm
 from fp8kit.backends.portable.quantizer import cast, quantize
+from fp8kit.backends.portable.transposer import transpose_codes
 
-__all__ = ["cast", "gemm", "quantize"]
+__all__ = [
+    "cast",
+    "gemm",
+    "grouped_gemm",
+    "pad_groups",
+    "quantize",
+    "quantize_both_ways",
+    "sum_groups",
+    "transpose_codes",
+]

@@ -34,14 +34,14 @@ class Vector(NamedTuple):
 
 
 def matrix_argument(tensor: Tensor) -> Matrix:
-    return Matrix(tensor, *tensor.stride())
+    return Matrix(tensor, *tensor.stride()[-2:])
 
 
 def scales_argument(operand: Operand) -> Scales | None:
     """A block that spans an axis gets stride 0 there, so that no argument depends on M."""
     if operand.scale is None:
         return None
-    row_stride, col_stride = operand.scale.stride()
+    row_stride, col_stride = operand.scale.stride()[-2:]
     return Scales(
         operand.scale,
         row_stride if operand.block_rows else 0,
@@ -52,7 +52,7 @@ def scales_argument(operand: Operand) -> Scales | None:
 
 
 def vector_argument(tensor: Tensor | None) -> Vector | None:
-    return None if tensor is None else Vector(tensor, tensor.stride(0))
+    return None if tensor is None else Vector(tensor, tensor.stride(-1))
 
 
 @triton.jit
@@ -71,6 +71,12 @@ def room(first, count, MOST: tl.constexpr):
 def from_corner(matrix, row, col):
     corner = offset(row, matrix.row_stride) + offset(col, matrix.col_stride)
     return Matrix(matrix.ptr + corner, matrix.row_stride, matrix.col_stride)
+
+
+@triton.jit
+def scales_of_group(scales, group, stride):
+    ptr = scales.ptr + offset(group, stride)
+    return Scales(ptr, scales.row_stride, scales.col_stride, scales.block_rows, scales.block_cols)
 
 
 @triton.jit
@@ -107,11 +113,11 @@ def banded_tile(index, tile_rows, tile_cols):
 
 
 @triton.jit
-def program_by_chiplet(CHIPLETS: tl.constexpr):
+def program_by_chiplet(programs, CHIPLETS: tl.constexpr):
     """The program's number, changed so that each chiplet, with its own L2, gets a run of them."""
     index = tl.program_id(0)
     if CHIPLETS > 1:
-        chiplet, programs = index % CHIPLETS, tl.num_programs(0)
+        chiplet = index % CHIPLETS
         first = chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS)
         index = first + index // CHIPLETS
     return index

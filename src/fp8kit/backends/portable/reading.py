@@ -36,7 +36,7 @@ def prepare_reading(operand: Operand, decoded: bool, interleaved: bool) -> tuple
         and (by_words or architecture_of(data.device).is_amd)
     )
     reading = Reading(fmt, by_words, operand.preshuffled, as_stored, interleaved)
-    return Matrix(view, *data.stride()), reading
+    return Matrix(view, *data.stride()[-2:]), reading
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.floats import to_float32
 from fp8kit.backends.portable.operands import (
+    Matrix,
     banded_tile,
     from_corner,
     matrix_argument,
@@ -184,7 +185,15 @@ def _compute_tile(
     row, col = offset(tile_row, TILE_M), offset(tile_col, TILE_N)
     first, last = steps_of_part(split, splits, K, CONFIG.tile_k)
     wait_for_inputs(CONFIG.dependent and not CONFIG.persistent)
+    multiply_tile(a, b, a_scales, b_scales, bias, out, (row, col, first, last), M, N, K, CONFIG)
 
+
+@triton.jit
+def multiply_tile(a, b, a_scales, b_scales, bias, out, place, M, N, K, CONFIG: tl.constexpr):
+    """`place` is the tile's first row and column, and its range of steps, which is not empty."""
+    TILE_M: tl.constexpr = CONFIG.tile_m
+    TILE_N: tl.constexpr = CONFIG.tile_n
+    row, col, first, last = place
     inputs = None
     if TILE_M * TILE_N <= _SMALL_TILE:
         inputs = _epilogue_inputs(a_scales, b_scales, bias, row, col, M, N, TILE_M, TILE_N, CONFIG)
@@ -203,7 +212,7 @@ def _compute_tile(
 def _tiled_product(
     a, b, a_scales, b_scales, bias, out, M, N, K, tiles, splits, CONFIG: tl.constexpr
 ):
-    program = program_by_chiplet(CONFIG.chiplets)
+    program = program_by_chiplet(tl.num_programs(0), CONFIG.chiplets)
     if CONFIG.persistent:
         # One flattened loop over tiles and steps loads the next tile while this one is stored.
         wait_for_inputs(CONFIG.dependent)
@@ -223,16 +232,7 @@ def tiled_product(
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[0], plan.tile
     architecture = architecture_of(out.device)
-    # A copy is interleaved already.
-    a_matrix, a_reading = prepare_reading(
-        a, not plan.fp8_units, tile.interleaved and "a" not in plan.copied
-    )
-    b_matrix, b_reading = prepare_reading(
-        b, not plan.fp8_units, tile.interleaved and "b" not in plan.copied
-    )
-    config, options = _settings(
-        a_reading, b_reading, plan, architecture, out.dtype, n % 16 == 0, fast_accum
-    )
+    a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
     programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
     _tiled_product[(programs,)](
@@ -250,6 +250,20 @@ def tiled_product(
         CONFIG=config,
         **options,
     )
+
+
+def prepare_operands(
+    a: Operand, b: Operand, out: Tensor, plan: Plan, fast_accum: bool
+) -> tuple[Matrix, Matrix, _Config, dict[str, Any]]:
+    """Both operands as `multiply_tile` takes them, its CONFIG, and the options of its launch."""
+    assert plan.tile is not None
+    decoded, interleaved = not plan.fp8_units, plan.tile.interleaved
+    # A copy is interleaved already.
+    a_matrix, a_reading = prepare_reading(a, decoded, interleaved and "a" not in plan.copied)
+    b_matrix, b_reading = prepare_reading(b, decoded, interleaved and "b" not in plan.copied)
+    architecture, aligned_n = architecture_of(out.device), out.shape[-1] % 16 == 0
+    settings = _settings(a_reading, b_reading, plan, architecture, out.dtype, aligned_n, fast_accum)
+    return a_matrix, b_matrix, *settings
 
 
 @functools.lru_cache(maxsize=1024)

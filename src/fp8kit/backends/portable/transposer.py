@@ -1,0 +1,93 @@
+"""A weight's transposed codes, from its codes or from its floats and their scales."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.backends.portable.codec import encode
+from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.floats import divide, to_float32
+from fp8kit.backends.portable.operands import (
+    matrix_argument,
+    offset,
+    room,
+    scale_offset,
+    scale_pointers,
+    scales_argument,
+    scales_of_group,
+)
+from fp8kit.blocks import Extent, ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.formats import FORMATS
+from fp8kit.plans.quantize import TRANSPOSING_TILE
+
+
+@triton.jit
+def _transpose(
+    source,
+    scales,
+    source_stride,
+    scales_stride,
+    out_ptr,
+    occupied_ptr,
+    R,
+    C,
+    FORMAT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLS: tl.constexpr,
+    EXACT_CONVERT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    row_tiles, col_tiles = (R - 1) // TILE_ROWS + 1, (C - 1) // TILE_COLS + 1
+    strip, col = tl.program_id(0) // col_tiles, offset(tl.program_id(0) % col_tiles, TILE_COLS)
+    batch, row = strip // row_tiles, offset(strip % row_tiles, TILE_ROWS)
+    rows, cols = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, TILE_COLS)[None, :]
+    row_inside = rows < room(row, R, TILE_ROWS)
+    inside = row_inside & (cols < room(col, C, TILE_COLS))
+    places = offset(row + rows, source.row_stride) + offset(col + cols, source.col_stride)
+    wait_for_inputs(DEPENDENT)
+    codes = tl.load(source.ptr + offset(batch, source_stride) + places, inside, other=0)
+    if scales is not None:
+        own = scales_of_group(scales, batch, scales_stride)
+        by_row = scale_pointers(own, row + tl.arange(0, SCALE_ROWS), R)
+        by_col = scale_offset(own, tl.minimum(col + tl.arange(0, SCALE_COLS), C - 1))
+        scale = tl.load(by_row[:, None] + by_col[None, :])
+        codes = encode(divide(to_float32(codes), scale, False), FORMAT, True, EXACT_CONVERT)
+    tl.store(out_ptr + offset(offset(batch, C) + col + cols, R) + row + rows, codes, inside)
+    # Every tile of a row that writes here writes the same.
+    has_values = tl.max(codes.to(tl.int32) & 0x7F, 1, keep_dims=True) != 0
+    tl.store(occupied_ptr + offset(batch, R) + row + rows, 1.0, row_inside & has_values)
+
+
+def transpose_codes(source: Operand, out: Tensor, occupied: Tensor) -> None:
+    (batch, rows, cols), tile = source.data.shape, TRANSPOSING_TILE
+    architecture = architecture_of(out.device)
+    data = source.data.view(torch.uint8) if source.scale is None else source.data
+    _transpose[(batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),)](
+        matrix_argument(data),
+        scales_argument(source),
+        data.stride(0),
+        0 if source.scale is None else source.scale.stride(0),
+        out.view(torch.uint8),
+        occupied,
+        rows,
+        cols,
+        FORMAT=FORMATS[out.dtype],
+        TILE_ROWS=tile.rows,
+        TILE_COLS=tile.cols,
+        SCALE_ROWS=_scales_in(tile.rows, source.block_rows),
+        SCALE_COLS=_scales_in(tile.cols, source.block_cols),
+        EXACT_CONVERT=architecture.exact_convert,
+        DEPENDENT=architecture.dependent_launch,
+        num_warps=tile.warps,
+        enable_fp_fusion=False,  # the division is exact only without it
+        **launch_options(architecture.dependent_launch),
+    )
+
+
+def _scales_in(tile: int, extent: Extent) -> int:
+    return 1 if extent is None or extent % tile == 0 else tile
