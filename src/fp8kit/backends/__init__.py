@@ -58,7 +58,7 @@ class Backend(Protocol):
         """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].
 
         Floats are encoded with their scales. `occupied`, [batch, rows], comes as zeros and gets a
-        one for each row that has a code other than zero.
+        one for each row that has a finite code other than zero.
         """
 
     def pad_groups(self, codes: Tensor, groups: Groups, out: Tensor) -> None:

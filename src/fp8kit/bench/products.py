@@ -60,7 +60,8 @@ def race_products(
     operands = {prepare: [prepare(*each) for each in inputs] for prepare in preparations}
     found, calls = {}, {}
     for name, entrant in entrants.items():
-        if refusal := _refusal(entrant, *operands[entrant.prepare][0]):
+        first_call = functools.partial(entrant.run, *operands[entrant.prepare][0])
+        if entrant.product is scaled_mm and (refusal := refusal_of(first_call)):
             found[name] = Measurement(note=refusal)
         else:
             calls[name] = [
@@ -101,12 +102,12 @@ def _outliers(result: Tensor, a: QTensor | Tensor, b: QTensor | Tensor) -> float
     return float((~torch.isclose(result.float(), expected, rtol=0.01, atol=0.01)).double().mean())
 
 
-def _refusal(entrant: Entrant, a: Any, b: Any) -> str:
-    if entrant.product is scaled_mm:
-        try:
-            entrant.run(a, b)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError) as error:
-            return str(error).strip().partition("\n")[0] or type(error).__name__
+def refusal_of(call: Callable[[], object]) -> str:
+    """Why a peer does not take this call; empty if it does."""
+    try:
+        call()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        return str(error).strip().partition("\n")[0] or type(error).__name__
     return ""

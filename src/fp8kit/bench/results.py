@@ -20,6 +20,7 @@ class Measurement:
     correct: bool | None = None
     note: str = ""
     outliers: float | None = None  # the share of outputs outside rtol = atol = 0.01
+    kept_bytes: int | None = None  # between the forward and the backward pass
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Comparison:
     worst: float
     worst_shape: Shape
     rows: str = "any M"
+    mean_without_best: float | None = None
 
 
 class Pair(NamedTuple):
@@ -67,5 +69,9 @@ def compare(results: Sequence[ShapeResult], pairs: Sequence[Pair]) -> list[Compa
         ratios = [(ratio, each.shape) for each in chosen if (ratio := each.speedup(ours, peer))]
         if ratios:
             mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
-            comparisons.append(Comparison(ours, peer, len(ratios), mean, *min(ratios), pair.rows))
+            rest = [ratio for ratio, _ in sorted(ratios)[:-1]]
+            without_best = statistics.geometric_mean(rest) if rest else None
+            comparisons.append(
+                Comparison(ours, peer, len(ratios), mean, *min(ratios), pair.rows, without_best)
+            )
     return comparisons

@@ -16,6 +16,21 @@ STANDARD_PRODUCTS: tuple[Shape, ...] = (
 )
 SMALL_PRODUCTS: tuple[Shape, ...] = ((4, 64, 128), (16, 1024, 1024), (128, 512, 1024))
 
+# (E, M, N, K), where M counts the rows of all groups.
+STANDARD_GROUPS: tuple[Shape, ...] = (
+    (8, 16384, 8192, 5120),
+    (8, 32768, 2048, 7168),
+    (32, 16384, 4096, 7168),
+    (128, 32768, 1536, 2048),
+    (32, 512, 4096, 7168),
+    (128, 1024, 1536, 2048),
+)
+SMALL_GROUPS: tuple[Shape, ...] = ((4, 256, 128, 256),)
+
+# E = 1 stands for a dense layer.
+STANDARD_LAYERS: tuple[Shape, ...] = ((1, 16384, 8192, 8192), *STANDARD_GROUPS[:4])
+SMALL_LAYERS: tuple[Shape, ...] = ((1, 256, 128, 256), *SMALL_GROUPS)
+
 STANDARD_ACTIVATIONS: tuple[Shape, ...] = ((32, 7168), (16384, 7168))
 SMALL_ACTIVATIONS: tuple[Shape, ...] = ((32, 7168),)
 
@@ -24,7 +39,7 @@ def parse_shape(text: str, axes: str) -> Shape:
     """'16x4096x4096' or '16,4096,4096' as one positive size for each letter of `axes`."""
     parts = re.split(r"\s*[x,]\s*", text.strip().lower())
     if len(parts) != len(axes) or not all(part.isdecimal() and int(part) for part in parts):
-        example = "x".join(["16", "4096", "4096"][: len(axes)])
+        example = "x".join({"E": "8", "M": "16"}.get(axis, "4096") for axis in axes)
         raise ValueError(
             f"a shape must be {'x'.join(axes)} in positive integers, such as {example}; "
             f"got {text!r}."

@@ -11,7 +11,7 @@ from typing import Annotated
 import torch
 import typer
 
-from fp8kit.bench import gemm, portable, quantize, shapes
+from fp8kit.bench import gemm, grouped, portable, quantize, shapes, training
 from fp8kit.bench.results import Measurement, Pair, ShapeResult, compare
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import describe_method
@@ -31,6 +31,9 @@ app = typer.Typer(help="Time fp8kit beside its peers.", no_args_is_help=True)
 
 _ProductShapes = Annotated[
     list[str] | None, typer.Option(metavar="MxNxK", help="A shape of your own; may be repeated.")
+]
+_GroupedShapes = Annotated[
+    list[str] | None, typer.Option(metavar="ExMxNxK", help="A shape of your own; may be repeated.")
 ]
 
 
@@ -68,6 +71,28 @@ def bench_portable(shape: _ProductShapes = None, as_json: JsonFlag = False) -> N
         raise ValueError("bench portable needs a GPU, and PyTorch sees none.")
     results = _run(portable.measure, chosen, device)
     _report(results, portable.PAIRS, "MNK", device, as_json)
+    _fail_if_wrong(results)
+
+
+@app.command("grouped")
+def bench_grouped(shape: _GroupedShapes = None, as_json: JsonFlag = False) -> None:
+    """Grouped products, beside PyTorch's in bf16 and FP8. M counts the rows of all E groups."""
+    device = best_device()
+    defaults = shapes.STANDARD_GROUPS if device.type == "cuda" else shapes.SMALL_GROUPS
+    chosen = [grouped.parse_shape(text) for text in shape or ()] or defaults
+    results = _run(grouped.measure, chosen, device)
+    _report(results, grouped.PAIRS, "EMNK", device, as_json)
+    _fail_if_wrong(results)
+
+
+@app.command("training")
+def bench_training(shape: _GroupedShapes = None, as_json: JsonFlag = False) -> None:
+    """A layer's forward and backward pass in each recipe, beside bf16. E = 1 is a dense layer."""
+    device = best_device()
+    defaults = shapes.STANDARD_LAYERS if device.type == "cuda" else shapes.SMALL_LAYERS
+    chosen = [grouped.parse_shape(text) for text in shape or ()] or defaults
+    results = _run(training.measure, chosen, device)
+    _report(results, training.PAIRS, "EMNK", device, as_json)
     _fail_if_wrong(results)
 
 
@@ -126,7 +151,16 @@ def _report(
         moved = bytes_per_element * math.prod(result.shape)
         cells = [_cell(measurement, moved) for measurement in result.entrants.values()]
         times.add_row(*map(str, result.shape), *cells)
-    ratios = table("ours", "against", "for", "shapes", "geometric mean", "worst", "worst shape")
+    ratios = table(
+        "ours",
+        "against",
+        "for",
+        "shapes",
+        "geometric mean",
+        "without the best",
+        "worst",
+        "worst shape",
+    )
     for each in comparisons:
         ratios.add_row(
             each.ours,
@@ -134,6 +168,7 @@ def _report(
             each.rows,
             str(each.shapes),
             f"{each.geometric_mean:.2f}x",
+            "" if each.mean_without_best is None else f"{each.mean_without_best:.2f}x",
             f"{each.worst:.2f}x",
             "x".join(map(str, each.worst_shape)),
         )
@@ -155,7 +190,8 @@ def _cell(measurement: Measurement, bytes_moved: int) -> str:
     if not measurement.correct:
         return "WRONG"
     rate = f" ({bytes_moved / measurement.microseconds / 1e3:.0f} GB/s)" if bytes_moved else ""
-    return f"{measurement.microseconds:.1f}{rate}"
+    kept = "" if measurement.kept_bytes is None else f" (keeps {measurement.kept_bytes >> 20} MiB)"
+    return f"{measurement.microseconds:.1f}{rate}{kept}"
 
 
 def _fail_if_wrong(results: Sequence[ShapeResult]) -> None:

@@ -11,14 +11,17 @@ from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import Target, architecture_of, device_of
 from fp8kit.ops.dispatch import situation_of
 from fp8kit.ops.gemm import check_epilogue
+from fp8kit.ops.grouped_gemm import as_grouped_rows, check_grouped_operands, describe_grouped
 from fp8kit.ops.operands import (
     as_operand,
+    as_stack,
     check_operands,
     check_quantized,
     describe,
     needs_unshuffling,
 )
 from fp8kit.plans.gemm import Situation, plan_gemm
+from fp8kit.plans.grouped import plan_grouped
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import current_preference
 from fp8kit.tensor import QTensor
@@ -34,6 +37,7 @@ def explain(
 ) -> Plan:
     """How `gemm(a, b)` would run on the operands' device, or on `target`, such as "gfx942".
 
+    With `b` of [E, N, K] it is `grouped_gemm`'s plan, which does not depend on the offsets.
     A plain tensor as `a` stands for the activations of a weight-only `linear`. For an
     architecture's name there is no card, and so neither a checked library nor a tuning file.
     """
@@ -42,9 +46,11 @@ def explain(
     else:
         check_quantized("a", a)
     check_quantized("b", b)
-    check_operands(a, b)
+    (check_grouped_operands if b.ndim == 3 else check_operands)(a, b)
     check_epilogue(b, bias, out_dtype)
     device = a.device if target is None else device_of(target)
+    if b.ndim == 3:
+        return _explain_grouped(a, b, target if device is None else device, out_dtype)
     if device is None:
         situation = Situation(architecture_of(target), current_preference())
     else:
@@ -54,3 +60,10 @@ def explain(
         note = "preshuffled codes that are no dense matrix are first copied into ordinary order"
         return replace(plan, reason=f"{plan.reason}; {note}")
     return plan
+
+
+def _explain_grouped(
+    a: QTensor | Tensor, b: QTensor, target: Target, out_dtype: torch.dtype
+) -> Plan:
+    grouped = describe_grouped(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
+    return plan_grouped(grouped, Situation(architecture_of(target), current_preference()))

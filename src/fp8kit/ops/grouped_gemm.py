@@ -26,6 +26,8 @@ from fp8kit.plans.grouped import GroupedProduct, plan_grouped
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
 
+_MOST_STACKED_ROWS = 2**30
+
 
 def grouped_gemm(
     a: QTensor,
@@ -82,16 +84,13 @@ def multiply_groups(
     fast_accum: bool = False,
 ) -> Tensor:
     """`grouped_gemm` on checked arguments. `a` may also be activations that are not quantised."""
-    # A group may start inside a strip of preshuffled rows.
-    left = as_operand(a.unshuffle() if isinstance(a, QTensor) else a)[:4]
+    left = as_grouped_rows(a)[:4]
     right, b_shape = traced_fields(as_stack(b), b)
     bias = None if bias is None else detached(bias)
     run: Callable[..., Tensor] = (
         _traced_product if is_traced(left[0], right[0], offsets, bias) else _product
     )
-    result: Tensor = run(
-        *left, *right, offsets, None, bias, out_dtype, fast_accum, b_shape
-    )
+    result: Tensor = run(*left, *right, offsets, None, bias, out_dtype, fast_accum, b_shape)
     return result
 
 
@@ -104,12 +103,20 @@ def multiply_along_groups(
     return result
 
 
+def as_grouped_rows(a: QTensor | Tensor) -> Operand:
+    """A group may start inside a strip of preshuffled rows, so those are copied."""
+    return as_operand(a.unshuffle() if isinstance(a, QTensor) else a)
+
+
 def describe_grouped(a: Operand, b: Operand, groups: int, out_dtype: torch.dtype) -> GroupedProduct:
     product = describe(a, b, None, out_dtype)
     if b.data.ndim == 2:
-        return GroupedProduct(product, groups, "k")
+        return GroupedProduct(product, groups, "k", groups * product.m < _MOST_STACKED_ROWS)
     group_stride, row_stride, _ = b.data.stride()
-    stacked = group_stride % max(row_stride, 1) == 0 and groups * group_stride < 2**30 * row_stride
+    stacked = (
+        group_stride % max(row_stride, 1) == 0
+        and groups * group_stride < _MOST_STACKED_ROWS * row_stride
+    )
     return GroupedProduct(product, groups, "m", stacked)
 
 

@@ -14,7 +14,7 @@ from fp8kit.tensor import QTensor
 def transpose(
     source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype
 ) -> tuple[QTensor, Tensor]:
-    """A contiguous `.mT` of a matrix or a stack, and which rows had a code other than zero.
+    """A contiguous `.mT` of a matrix or a stack, and which rows had a finite code but zero.
 
     `source` is not empty. It holds codes, or the floats that `scale` was found for.
     """

@@ -25,7 +25,7 @@ class GroupedProduct(NamedTuple):
     product: Product
     groups: int
     axis: Literal["m", "k"]
-    stacked: bool = True  # each group's `b` starts a whole number of rows after the one before
+    stacked: bool = True  # the groups' matrices are rows of one, which 32 bits can count
 
 
 def padded_rows(rows: int, groups: int | None) -> int:
@@ -60,7 +60,13 @@ def grouped_plans(grouped: GroupedProduct, situation: Situation) -> list[Plan]:
     if grouped.stacked and suits_hopper(product, situation):
         return [replace(plan, kernel="grouped") for plan in hopper.grouped_designs(product)]
     designs = portable_designs(product, architecture, preference.fp8_units)
-    return [replace(plan, kernel="grouped") for plan in designs if not plan.copied]
+    # Along K the output is a weight, and so never as short as the tiles for a few tokens.
+    least_rows = 64 if grouped.axis == "k" else 0
+    return [
+        replace(plan, kernel="grouped")
+        for plan in designs
+        if not plan.copied and plan.tile is not None and plan.tile.m >= least_rows
+    ] or [replace(designs[0], kernel="grouped")]
 
 
 def _cost(grouped: GroupedProduct, architecture: Architecture, plan: Plan) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp8kit.blocks import ceil_div
+from fp8kit.blocks import Extent, ceil_div
 from fp8kit.devices import Architecture
 from fp8kit.plans.plan import Plan, Product, Scaling, Tile
 
@@ -104,8 +104,13 @@ def estimate_grouped_us(product: Product, architecture: Architecture, plan: Plan
     return _estimate_us(product, architecture.processors, candidate, 1)
 
 
+def scales_each_column(block_rows: Extent) -> bool:
+    """Whether the blocks of `b` can end inside a tile."""
+    return (block_rows or STEP) % STEP != 0
+
+
 def _candidates(product: Product) -> tuple[Candidate, ...]:
-    if product.block_depths and (product.b.block_rows or STEP) % STEP:
+    if product.block_depths and scales_each_column(product.b.block_rows):
         return _WITH_COLUMN_SCALES
     return CANDIDATES[_scaling(product)]
 

@@ -62,29 +62,36 @@ def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 
 def random_operand(
-    rows: int, k: int, dtype: torch.dtype, block: Block, device: torch.device, seed: int
+    rows: int,
+    k: int,
+    dtype: torch.dtype,
+    block: Block,
+    device: torch.device,
+    seed: int,
+    groups: int | None = None,
 ) -> QTensor:
     """Made without fp8kit's kernels. The scales differ widely, so that a misplaced one shows."""
     generator = torch.Generator().manual_seed(seed)
-    data = (32 * torch.randn(rows, k, generator=generator)).clamp(-224, 224).to(dtype)
-    scale = 2 ** (4 * torch.rand(scale_shape(block, (rows, k)), generator=generator) - 8)
+    shape = (rows, k) if groups is None else (groups, rows, k)
+    data = (32 * torch.randn(shape, generator=generator)).clamp(-224, 224).to(dtype)
+    scale = 2 ** (4 * torch.rand(scale_shape(block, shape), generator=generator) - 8)
     return QTensor(data, scale, block).to(device)
 
 
-def _share_wrong(actual: Tensor, expected: Tensor) -> float:
+def share_wrong(actual: Tensor, expected: Tensor) -> float:
     return float((~oracle.same_values(actual.cpu(), expected.cpu())).double().mean())
 
 
 def _cast_error(dtype: torch.dtype, device: torch.device) -> float:
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     codes = cast(x.to(device), dtype).view(torch.uint8).cpu()
-    return _share_wrong(oracle.code_values(dtype)[codes.int()], oracle.nearest_values(x, dtype))
+    return share_wrong(oracle.code_values(dtype)[codes.int()], oracle.nearest_values(x, dtype))
 
 
 def _quantize_error(dtype: torch.dtype, block: Block, device: torch.device) -> float:
     x = random_values((_ROWS, _COLS), torch.bfloat16, device)
     expected = oracle.quantized_values(x, dtype, *_BLOCK_SIZES[block])
-    return _share_wrong(oracle.values(quantize(x, dtype, block=block)), expected)
+    return share_wrong(oracle.values(quantize(x, dtype, block=block)), expected)
 
 
 def _given_scale_error(device: torch.device) -> float:
@@ -92,4 +99,4 @@ def _given_scale_error(device: torch.device) -> float:
     x[0, :2] = torch.tensor([torch.nan, torch.inf])
     quotients = (x.cpu() / scale).masked_fill(x.cpu().isinf(), torch.nan)
     expected = oracle.nearest_values(quotients, fp8_dtype(device)) * scale.double()
-    return _share_wrong(oracle.values(quantize(x, scale=scale.to(device))), expected)
+    return share_wrong(oracle.values(quantize(x, scale=scale.to(device))), expected)

@@ -54,7 +54,9 @@ def product_faults(
     aligned = (product.a.aligned or "a" in plan.copied) and (
         product.b.aligned or "b" in plan.copied
     )
-    if not aligned or plan.kernel == "persistent":  # whose operands come by TMA, in whole tiles
+    if not aligned or (
+        plan.backend == "hopper" and plan.kernel != "skinny"
+    ):  # whose operands come by TMA, in whole tiles
         return
     if not _loads_16_bytes(facts, architecture, plan, product):
         yield "loads operands fewer than 16 bytes at a time"

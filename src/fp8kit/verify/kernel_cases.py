@@ -21,6 +21,8 @@ from fp8kit.plans.selection import use_backend
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_operand, random_values
+from fp8kit.verify.grouped_cases import grouped_cases
+from fp8kit.verify.transposing_cases import transposing_cases
 
 _SPLITS = 3
 _CRAMPED_TILE = 128 * 256  # so near the card's limits that a wider result could pass them
@@ -65,6 +67,8 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
                 name += ", float32 out, no bias" * (variant.out_dtype == torch.float32)
                 run = functools.partial(_plan_error, kind, variant)
                 yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, product)
+    yield from grouped_cases(architecture)
+    yield from transposing_cases(own)
 
 
 def _variants(plan: Plan, plain_only: bool, with_unsplit_rows: bool) -> Iterator[_Variant]:

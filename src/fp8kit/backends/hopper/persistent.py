@@ -1,41 +1,42 @@
-"""The product for larger M: one program on each SM walks over tiles, with specialised warps.
+"""The product for larger M and for groups: one program on each SM walks over tiles.
 
-`pipeline` has the main loop. This file deals out the roles, and scales and stores each tile.
+Its warps are specialised, and this file deals out their roles. `schedule` has the order of tiles,
+`pipeline` the main loop, and `epilogue` what follows it.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fp8kit.backends.arguments import Operand
-from fp8kit.backends.hopper.gluon_names import barrier, tma_store
+from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.backends.hopper.epilogue import apply_inputs, load_inputs, store_slab
 from fp8kit.backends.hopper.pipeline import (
     SCALE_WARPS,
-    SLAB,
     Config,
     Ring,
     allocate_ring,
     consume_tile,
     feed_operands,
     feed_scales,
-    locate_work,
     pass_turn,
+    skip_tile,
     wait_for_turn,
-    work_count,
 )
+from fp8kit.backends.hopper.schedule import SLAB, locate_work, work_count
 from fp8kit.backends.portable.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.group_table import entry_count, table_of_groups, table_of_tiles
+from fp8kit.backends.portable.grouped import GroupStrides, group_strides
 from fp8kit.backends.portable.operands import (
-    load_bias,
+    Matrix,
     matrix_argument,
-    scale_pointers,
     scales_argument,
-    store_tile,
     vector_argument,
 )
-from fp8kit.backends.portable.split_sums import part_of
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans import hopper
@@ -46,68 +47,48 @@ from fp8kit.plans.plan import Plan
 _REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
 
 
-@gluon.jit
-def _store_by_tma(out, buffer, result, row, col):
-    rounded = result.to(out.dtype)
-    tma.store_wait(0)  # only now, so that the last tile's store ran under this tile's products
-    barrier()
-    buffer.store(rounded)
-    fence_async_shared()
-    barrier()
-    tma_store(out, [row, col], buffer)
-
-
-@gluon.jit
-def _store_by_threads(out, result, row, col, M, N):
-    if out.ptr.dtype.element_ty != gl.float32:
-        # As they come from the tensor cores, a warp's 16-bit results are scattered over 8 rows.
-        ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
-        result = gl.convert_layout(result.to(out.ptr.dtype.element_ty), ALONG_ROWS)
-    rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, result.type.layout))
-    cols = col + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
-    store_tile(out, result, rows[:, None], cols[None, :], M, N)
+class _GroupLayout(NamedTuple):
+    table_ptr: Tensor
+    strides: GroupStrides
+    b_rows: int  # from one group's matrix to the next
+    out: Matrix
 
 
 @gluon.jit
 def _consume(
-    a_scales, b_scales, bias, out, staging, ring, sizes, WHO: gl.constexpr, CONFIG: gl.constexpr
+    a_scales,
+    b_scales,
+    bias,
+    out,
+    staging,
+    ring,
+    sizes,
+    groups,
+    WHO: gl.constexpr,
+    CONFIG: gl.constexpr,
 ):
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.tile_n, 32])
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, MMA)
-    BY_COL: gl.constexpr = gl.SliceLayout(0, MMA)
-    BY_THREAD: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    M, N = sizes[0], sizes[1]
     stage, phase = 0, 0
     if WHO == CONFIG.consumers - 1:
         pass_turn(WHO, CONFIG)
-    for work in range(gl.program_id(0), work_count(sizes, CONFIG), gl.num_programs(0)):
-        row, col, split, first_k, last_k = locate_work(work, sizes, CONFIG)
-        row += WHO * SLAB
-        # Fetched before the products to hide their latency, one to a thread to spare registers.
-        thread_cols = col + gl.arange(0, CONFIG.tile_n, BY_THREAD)
-        if not CONFIG.scale_steps:
-            row_scales = gl.load(scale_pointers(a_scales, row + gl.arange(0, SLAB, BY_ROW), M))
-            col_scales = gl.load(scale_pointers(b_scales, thread_cols, N))
-        if bias is not None:
-            biases = load_bias(bias, thread_cols, N)
-
-        result, stage, phase = consume_tile(ring, stage, phase, last_k - first_k, MMA, WHO, CONFIG)
-
-        if not CONFIG.scale_steps:
-            result *= row_scales[:, None] * gl.convert_layout(col_scales, BY_COL)[None, :]
-        if bias is not None:
-            result += gl.convert_layout(biases, BY_COL)[None, :]
-        if len(staging):
-            _store_by_tma(out, staging[0].index(WHO), result, row, col)
+    for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+        work = locate_work(index, sizes, groups, CONFIG)
+        row, depth = work.row + WHO * SLAB, work.last_k - work.first_k
+        if CONFIG.grouped != "" and WHO > 0 and row >= work.end_row:
+            stage, phase = skip_tile(ring, stage, phase, depth, WHO, CONFIG)
         else:
-            _store_by_threads(part_of(out, split, M), result, row, col, M, N)
+            # Fetched before the products, to hide their latency.
+            inputs = load_inputs(a_scales, b_scales, bias, row, work, sizes[1], groups, MMA, CONFIG)
+            sums, stage, phase = consume_tile(ring, stage, phase, depth, MMA, WHO, CONFIG)
+            result = apply_inputs(sums, inputs)
+            store_slab(out, staging, result, row, work, sizes, groups, WHO, CONFIG)
     if WHO == 0:
         wait_for_turn(WHO, CONFIG)  # takes the last turn, so that no barrier is left half met
     if len(staging):
         tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["M", "splits"])
+@gluon.jit(do_not_specialize=["M", "parts"])
 def _persistent_product(
     a,
     b,
@@ -115,17 +96,18 @@ def _persistent_product(
     b_scales,
     bias,
     out,
+    groups,
     M,
     N,
     K,
-    splits,
+    parts,
     TMA_STORE: gl.constexpr,
     CONSUMER_REGISTERS: gl.constexpr,
     FEEDER_REGISTERS: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
-    a_tiles, b_tiles, scales, filled, drained = allocate_ring(a, b, CONFIG)
-    ring = Ring(a_tiles, b_tiles, scales, filled, drained)
+    a_tiles, b_tiles, a_steps, b_steps, filled, drained = allocate_ring(a, b, CONFIG)
+    ring = Ring(a_tiles, b_tiles, a_steps, b_steps, filled, drained)
     staging = ()
     if TMA_STORE:
         staging = (
@@ -133,18 +115,18 @@ def _persistent_product(
                 out.dtype, [CONFIG.consumers, SLAB, CONFIG.tile_n], out.layout
             ),
         )
-    sizes = (M, N, K, splits)
+    sizes = (M, N, K, parts)
     wait_for_inputs(True)
 
     # Written in place, because assigning a tuple turns its constants into run-time values.
     WORKERS: gl.constexpr = 1 + CONFIG.consumers
     gl.warp_specialize(
         [
-            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, 0, CONFIG)),
-            (feed_operands, (a, b, ring, sizes, CONFIG)),
-            (feed_scales, (a_scales, b_scales, ring, sizes, CONFIG)),
-            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, 1, CONFIG)),
-            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, 2, CONFIG)),
+            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, groups, 0, CONFIG)),
+            (feed_operands, (a, b, ring, sizes, groups, CONFIG)),
+            (feed_scales, (a_scales, b_scales, ring, sizes, groups, CONFIG)),
+            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, groups, 1, CONFIG)),
+            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, groups, 2, CONFIG)),
         ][: 1 + WORKERS],
         [1, SCALE_WARPS, 4, 4][:WORKERS],
         [FEEDER_REGISTERS, FEEDER_REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS][:WORKERS],
@@ -156,23 +138,68 @@ def persistent_product(
 ) -> None:
     """`out` has the parts of a split product one below the other."""
     assert plan.tile is not None
-    (m, k), n, tile = a.data.shape, b.data.shape[0], plan.tile
+    tile_rows = ceil_div(len(a.data), plan.tile.m) * plan.splits
+    _launch(a, b, b.data, bias, out, plan, fast_accum, plan.splits, tile_rows)
+
+
+def grouped_gemm(
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: Plan,
+    fast_accum: bool,
+) -> None:
+    """TMA sees the groups' matrices as one, in which they lie below one another."""
+    assert plan.tile is not None
+    count, (m, n), k = len(groups.offsets), out.shape[-2:], a.data.shape[1]
+    if out.ndim == 3:
+        axis, table, b_rows, b_matrix = "k", table_of_groups(groups), 0, b.data
+        tile_rows = ceil_div(m, plan.tile.m) * count
+    else:
+        axis, table = "m", table_of_tiles(groups, plan.tile.m, out)
+        tile_rows, b_rows = entry_count(table), b.data.stride(0) // b.data.stride(1)
+        b_matrix = b.data.as_strided(((count - 1) * b_rows + n, k), b.data.stride()[1:])
+    out = out.view(-1, n)
+    layout = _GroupLayout(table, group_strides(a, b, bias), b_rows, matrix_argument(out))
+    _launch(a, b, b_matrix, bias, out, plan, fast_accum, count, tile_rows, axis, layout)
+
+
+def _launch(
+    a: Operand,
+    b: Operand,
+    b_matrix: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: Plan,
+    fast_accum: bool,
+    parts: int,
+    tile_rows: int,
+    grouped: str = "",
+    groups: _GroupLayout | None = None,
+) -> None:
+    assert plan.tile is not None
+    (m, k), n, tile = a.data.shape, b.data.shape[-2], plan.tile
     consumers, scale_steps = tile.m // hopper.SLAB, plan.scaling == "step"
-    config = Config(consumers, tile.n, tile.stages, scale_steps, fast_accum and not scale_steps)
+    column_scales = scale_steps and hopper.scales_each_column(b.block_rows)
+    fast_accum = fast_accum and not scale_steps
+    config = Config(consumers, tile.n, tile.stages, scale_steps, column_scales, fast_accum, grouped)
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
     by_tma = _suits_tma_store(out)
-    work = ceil_div(m, tile.m) * ceil_div(n, tile.n) * plan.splits
+    work = tile_rows * ceil_div(n, tile.n)
     _persistent_product[(min(work, architecture_of(out.device).processors),)](
         _descriptor(a.data, hopper.SLAB, hopper.STEP),
-        _descriptor(b.data, tile.n, hopper.STEP),
+        _descriptor(b_matrix, tile.n, hopper.STEP),
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
         _descriptor(out, hopper.SLAB, tile.n) if by_tma else matrix_argument(out),
+        groups,
         m,
         n,
         k,
-        plan.splits,
+        parts,
         TMA_STORE=by_tma,
         CONSUMER_REGISTERS=consumer_registers,
         FEEDER_REGISTERS=feeder_registers,

@@ -19,12 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fp8kit.backends.hopper.gluon_names import async_load, barrier, tma_load
-from fp8kit.backends.portable.operands import banded_tile, scale_offset, scale_pointers
-from fp8kit.backends.portable.split_sums import range_of_part
-from fp8kit.plans import hopper
+from fp8kit.backends.hopper.schedule import SLAB, STEP, locate_work, work_count
+from fp8kit.backends.portable.operands import offset, scale_offset, scale_pointers
 
-STEP = gl.constexpr(hopper.STEP)
-SLAB = gl.constexpr(hopper.SLAB)
 SCALE_WARPS = gl.constexpr(2)
 _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers from 0
 
@@ -35,13 +32,22 @@ class Config:
     tile_n: int
     stages: int
     scale_steps: bool
+    column_scales: bool  # at each step, and not one for the whole tile
     fast_accum: bool
+    grouped: str  # the axis along which the groups lie, or ""
+
+    @property
+    def in_flight(self) -> int:
+        """Steps that a consumer starts at once. Three consumers keep the tensor cores busy with one
+        each; fewer have the registers for two, unless a scale for each column takes them."""
+        return 1 if self.consumers == 3 or self.fast_accum or self.column_scales else 2
 
 
 class Ring(NamedTuple):
     a: Any
     b: Any
-    scales: Any  # in each stage, a slot for each consumer's rows, then one that repeats b's scale
+    a_scales: Any
+    b_scales: Any  # one for each column, or the tile's own repeated for each row
     filled: Any
     drained: Any
 
@@ -51,38 +57,19 @@ def allocate_ring(a, b, CONFIG: gl.constexpr):
     STAGES: gl.constexpr = CONFIG.stages
     a_tiles = gl.allocate_shared_memory(a.dtype, [STAGES * CONFIG.consumers, SLAB, STEP], a.layout)
     b_tiles = gl.allocate_shared_memory(b.dtype, [STAGES, CONFIG.tile_n, STEP], b.layout)
-    scales = ()
+    a_scales, b_scales = (), ()
     if CONFIG.scale_steps:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        scales = gl.allocate_shared_memory(
-            gl.float32, [STAGES * (CONFIG.consumers + 1), SLAB], PLAIN
-        )
+        B_SCALES: gl.constexpr = CONFIG.tile_n if CONFIG.column_scales else SLAB
+        a_scales = gl.allocate_shared_memory(gl.float32, [STAGES * CONFIG.consumers, SLAB], PLAIN)
+        b_scales = gl.allocate_shared_memory(gl.float32, [STAGES, B_SCALES], PLAIN)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), 1 + 32 * SCALE_WARPS if CONFIG.scale_steps else 1)
         mbarrier.init(drained.index(stage), CONFIG.consumers)
     fence_async_shared()
-    return a_tiles, b_tiles, scales, filled, drained
-
-
-@gluon.jit
-def work_count(sizes, CONFIG: gl.constexpr):
-    M, N, _, splits = sizes
-    return gl.cdiv(M, CONFIG.consumers * SLAB) * gl.cdiv(N, CONFIG.tile_n) * splits
-
-
-@gluon.jit
-def locate_work(work, sizes, CONFIG: gl.constexpr):
-    """A piece of work's first row and column, its part of K, and that part's range."""
-    M, N, K, splits = sizes
-    TILE_M: gl.constexpr = CONFIG.consumers * SLAB
-    tile_rows, tile_cols = gl.cdiv(M, TILE_M), gl.cdiv(N, CONFIG.tile_n)
-    split = work // (tile_rows * tile_cols)
-    tile = work - split * tile_rows * tile_cols
-    tile_row, tile_col = banded_tile(tile, tile_rows, tile_cols)
-    first_k, last_k = range_of_part(split, splits, K, STEP)
-    return tile_row * TILE_M, tile_col * CONFIG.tile_n, split, first_k, last_k
+    return a_tiles, b_tiles, a_scales, b_scales, filled, drained
 
 
 @gluon.jit
@@ -92,16 +79,13 @@ def _advance(stage, phase, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _scale_slot(ring, stage, slot, CONFIG: gl.constexpr):
-    return ring.scales.index(stage * (CONFIG.consumers + 1) + slot)
-
-
-@gluon.jit
-def feed_operands(a, b, ring, sizes, CONFIG: gl.constexpr):
+def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
     CONSUMERS: gl.constexpr = CONFIG.consumers
     stage, phase = 0, 1  # the ring starts drained
-    for work in range(gl.program_id(0), work_count(sizes, CONFIG), gl.num_programs(0)):
-        row, col, _, first_k, last_k = locate_work(work, sizes, CONFIG)
+    for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+        row, end_row, col, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+        if CONFIG.grouped == "m":
+            col += part * groups.b_rows
         for k in range(first_k, last_k, STEP):
             filled = ring.filled.index(stage)
             mbarrier.wait(ring.drained.index(stage), phase)
@@ -109,29 +93,32 @@ def feed_operands(a, b, ring, sizes, CONFIG: gl.constexpr):
             tma_load(b, [col, k], filled, ring.b.index(stage))
             for who in gl.static_range(CONSUMERS):
                 # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
-                slab_row = gl.where(row + who * SLAB < sizes[0], row + who * SLAB, row)
+                slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, row)
                 tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
             stage, phase = _advance(stage, phase, CONFIG)
 
 
 @gluon.jit
-def feed_scales(a_scales, b_scales, ring, sizes, CONFIG: gl.constexpr):
+def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
     CONSUMERS: gl.constexpr = CONFIG.consumers
     if CONFIG.scale_steps:
-        lanes = gl.arange(0, SLAB, gl.BlockedLayout([1], [32], [SCALE_WARPS], [0]))
+        LANES: gl.constexpr = gl.BlockedLayout([1], [32], [SCALE_WARPS], [0])
+        lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales.shape[1], LANES)
         stage, phase = 0, 1
-        for work in range(gl.program_id(0), work_count(sizes, CONFIG), gl.num_programs(0)):
-            row, col, _, first_k, last_k = locate_work(work, sizes, CONFIG)
+        for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+            row, end_row, col, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
             a_rows = ()
             for who in gl.static_range(CONSUMERS):
-                a_rows += (scale_pointers(a_scales, row + who * SLAB + lanes, sizes[0]),)
-            b_rows = scale_pointers(b_scales, col + lanes, sizes[1])
+                a_rows += (scale_pointers(a_scales, row + who * SLAB + lanes, end_row),)
+            b_rows = scale_pointers(b_scales, col + b_lanes, sizes[1])
+            if groups is not None:  # only b has scales of each group's own that change along K
+                b_rows += offset(part, groups.strides.b_scales)
             for k in range(first_k, last_k, STEP):
                 a_offset, b_offset = scale_offset(a_scales, k), scale_offset(b_scales, k)
                 mbarrier.wait(ring.drained.index(stage), phase)
                 for who in gl.static_range(CONSUMERS):
-                    async_load(_scale_slot(ring, stage, who, CONFIG), a_rows[who] + a_offset)
-                async_load(_scale_slot(ring, stage, CONSUMERS, CONFIG), b_rows + b_offset)
+                    async_load(ring.a_scales.index(stage * CONSUMERS + who), a_rows[who] + a_offset)
+                async_load(ring.b_scales.index(stage), b_rows + b_offset)
                 async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
                 stage, phase = _advance(stage, phase, CONFIG)
 
@@ -166,8 +153,12 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
     for _ in gl.static_range(STEPS):
         mbarrier.wait(ring.filled.index(stage), phase)
         if CONFIG.scale_steps:
-            a_scale = _scale_slot(ring, stage, WHO, CONFIG).load(BY_ROW)
-            scales += (a_scale * _scale_slot(ring, stage, CONFIG.consumers, CONFIG).load(BY_ROW),)
+            a_scale = ring.a_scales.index(stage * CONFIG.consumers + WHO).load(BY_ROW)
+            if CONFIG.column_scales:
+                b_scale = ring.b_scales.index(stage).load(gl.SliceLayout(0, total.type.layout))
+            else:
+                a_scale *= ring.b_scales.index(stage).load(BY_ROW)
+            scales += (a_scale,)
         stages += (stage,)
         stage, phase = _advance(stage, phase, CONFIG)
     wait_for_turn(WHO, CONFIG)
@@ -187,6 +178,8 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
         mbarrier.arrive(ring.drained.index(stages[i]))
         if CONFIG.fast_accum:
             total = partial
+        elif CONFIG.column_scales:
+            total += partial * b_scale[None, :] * scales[i][:, None]
         elif CONFIG.scale_steps:
             total += partial * scales[i][:, None]
         else:
@@ -200,8 +193,7 @@ def consume_tile(
     ring, stage, phase, depth, MMA: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr
 ):
     """One consumer's sums over `depth` of K, and where it then stands in the ring."""
-    # Three consumers keep the tensor cores busy. Fewer have the registers to start two steps each.
-    IN_FLIGHT: gl.constexpr = 1 if CONFIG.consumers == 3 or CONFIG.fast_accum else 2
+    IN_FLIGHT: gl.constexpr = CONFIG.in_flight
     total = gl.full((SLAB, CONFIG.tile_n), 0.0, gl.float32, MMA)
     # Carried through the loop, so that ptxas keeps each in the same registers and does not spill.
     scratch = (total,) * IN_FLIGHT
@@ -215,3 +207,17 @@ def consume_tile(
                 total, (scratch[0],), ring, stage, phase, WHO, CONFIG
             )
     return total, stage, phase
+
+
+@gluon.jit
+def skip_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """For a consumer whose rows lie past the group's end: it only hands on stages and turns."""
+    for step in range(depth // STEP):
+        mbarrier.wait(ring.filled.index(stage), phase)
+        if step % CONFIG.in_flight == 0:
+            wait_for_turn(WHO, CONFIG)
+            pass_turn(WHO, CONFIG)
+        barrier()
+        mbarrier.arrive(ring.drained.index(stage))
+        stage, phase = _advance(stage, phase, CONFIG)
+    return stage, phase

@@ -79,9 +79,7 @@ def _encode(x, out, group, lines, inside, bounds, AXIS: tl.constexpr, CONFIG: tl
 
 
 @triton.jit
-def _quantize_tile(
-    source, by_row, by_column, factors_ptr, bounds, place, C, CONFIG: tl.constexpr
-):
+def _quantize_tile(source, by_row, by_column, factors_ptr, bounds, place, C, CONFIG: tl.constexpr):
     TILE_COLS: tl.constexpr = CONFIG.tile_cols
     group, start, end, first_run, run, col_tile = place
     row, col = start + offset(run - first_run, RUN), offset(col_tile, TILE_COLS)
@@ -115,7 +113,9 @@ def _quantize_tile(
             codes, scale = _encode(x, by_column, group, own_cols, col_inside, bounds, 0, CONFIG)
             depth = offset(run, RUN) + rows
             places = offset(col + cols, by_column.codes_stride) + depth
-            tl.store(by_column.codes_ptr + places, codes, col_inside & (depth < by_column.codes_stride))
+            tl.store(
+                by_column.codes_ptr + places, codes, col_inside & (depth < by_column.codes_stride)
+            )
             if CONFIG.sharing == "run":
                 tl.store(by_column.scales_ptr + offset(run, C) + col + cols, scale, col_inside)
             else:

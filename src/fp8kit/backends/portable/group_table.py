@@ -82,7 +82,9 @@ def _list_tiles(
         group = first_group + tl.arange(0, _GROUPS)
         starts = _ends(offsets, group - 1, groups, last_end, rows)
         ends = _ends(offsets, group, groups, last_end, rows)
-        counts = tl.where(group < groups, tl.maximum(tiles_in(ends - starts, tile), fewest_tiles), 0)
+        counts = tl.where(
+            group < groups, tl.maximum(tiles_in(ends - starts, tile), fewest_tiles), 0
+        )
         firsts = tiles + tl.cumsum(counts, 0) - counts
         first_index = tl.where(by_group != 0, group, firsts)[None, :]
         indices = tl.where(by_group != 0, (group < groups).to(tl.int32), counts)[None, :]

@@ -59,7 +59,10 @@ def _transpose(
         codes = encode(divide(to_float32(codes), scale, False), FORMAT, True, EXACT_CONVERT)
     tl.store(out_ptr + offset(offset(batch, C) + col + cols, R) + row + rows, codes, inside)
     # Every tile of a row that writes here writes the same.
-    has_values = tl.max(codes.to(tl.int32) & 0x7F, 1, keep_dims=True) != 0
+    magnitudes = codes.to(tl.int32) & 0x7F
+    has_values = (
+        tl.max(tl.where(magnitudes > FORMAT.max_code, 0, magnitudes), 1, keep_dims=True) != 0
+    )
     tl.store(occupied_ptr + offset(batch, R) + row + rows, 1.0, row_inside & has_values)
 
 

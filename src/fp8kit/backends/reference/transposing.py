@@ -64,4 +64,5 @@ def transpose_codes(source: Operand, out: Tensor, occupied: Tensor) -> None:
         scale = spread(source.scale, (1, source.block_rows, source.block_cols), codes.shape)
         codes = encoding.encode_quotient(codes.float(), scale, fmt)
     copy_codes(out, codes.mT)
-    occupied.copy_((codes.view(torch.uint8) & 0x7F).amax(2) != 0)
+    magnitudes = codes.view(torch.uint8) & 0x7F
+    occupied.copy_(((magnitudes != 0) & (magnitudes <= fmt.max_code)).any(2))

@@ -1,0 +1,60 @@
+"""The persistent product's pieces of work, which every warp finds for itself.
+
+A piece is a tile of one part: of a share of K in a dense product, or of a group.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fp8kit.backends.portable.group_table import RUN, tile_count
+from fp8kit.backends.portable.grouped import tile_in_depth_groups, tile_in_row_groups
+from fp8kit.backends.portable.operands import banded_tile
+from fp8kit.backends.portable.split_sums import range_of_part
+from fp8kit.plans import hopper
+
+STEP = gl.constexpr(hopper.STEP)
+SLAB = gl.constexpr(hopper.SLAB)
+
+
+class Work(NamedTuple):
+    row: Any
+    end_row: Any
+    col: Any
+    part: Any
+    first_k: Any
+    last_k: Any
+
+
+@gluon.jit
+def work_count(sizes, groups, CONFIG: gl.constexpr):
+    M, N, _, parts = sizes
+    if CONFIG.grouped == "m":
+        tile_rows = tile_count(groups.table_ptr)
+    else:
+        tile_rows = gl.cdiv(M, CONFIG.consumers * SLAB) * parts
+    return tile_rows * gl.cdiv(N, CONFIG.tile_n)
+
+
+@gluon.jit
+def locate_work(index, sizes, groups, CONFIG: gl.constexpr):
+    M, N, K, parts = sizes
+    TILE_M: gl.constexpr = CONFIG.consumers * SLAB
+    tile_rows, tile_cols = gl.cdiv(M, TILE_M), gl.cdiv(N, CONFIG.tile_n)
+    if CONFIG.grouped == "m":
+        part, row, end_row, tile_col = tile_in_row_groups(
+            groups.table_ptr, index, tile_cols, TILE_M
+        )
+        first_k, last_k = 0, gl.cdiv(K, STEP) * STEP
+    elif CONFIG.grouped == "k":
+        part, tile_row, tile_col, first_run, last_run = tile_in_depth_groups(
+            groups.table_ptr, index, tile_rows, tile_cols
+        )
+        row, end_row, first_k, last_k = tile_row * TILE_M, M, first_run * RUN, last_run * RUN
+    else:
+        part = index // (tile_rows * tile_cols)
+        tile_row, tile_col = banded_tile(index - part * tile_rows * tile_cols, tile_rows, tile_cols)
+        row, end_row = tile_row * TILE_M, M
+        first_k, last_k = range_of_part(part, parts, K, STEP)
+    return Work(row, end_row, tile_col * CONFIG.tile_n, part, first_k, last_k)
