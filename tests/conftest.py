@@ -53,6 +53,24 @@ def device(request):
         yield device
 
 
+@pytest.fixture(
+    params=[ON_REFERENCE, ON_REFERENCE_GPU, *[ON_PORTABLE] * HAS_GPU, ON_DECODED, ON_HOPPER]
+)
+def fast_device(request):
+    """As `device`, but without Triton's interpreter, for tests that would take too long there."""
+    backend, fp8_units, device = request.param
+    with fp8kit.use_backend(backend, fp8_units=fp8_units):
+        yield device
+
+
+@pytest.fixture
+def poisoned_allocations():
+    """`empty` gives NaNs, so that a cell which nothing writes shows. Fresh memory would hide it."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def default_device(request):
     """Runs a test on each device, with the backend that users get there."""

@@ -151,7 +151,45 @@ def assert_same(actual, expected):
 
 
 def assert_product(actual, a, b, bias=None, tolerance=PRODUCT_TOLERANCE):
-    expected = oracle.product(a, b, bias)
+    assert_close(actual, oracle.product(a, b, bias), tolerance)
+
+
+def assert_close(actual, expected, tolerance=PRODUCT_TOLERANCE):
+    """As a whole, beyond one rounding to the type of `actual`."""
     assert actual.shape == expected.shape
     rounding = 0 if actual.dtype == torch.float32 else torch.finfo(actual.dtype).eps / 2
-    assert oracle.relative_error(actual, expected) <= tolerance + rounding
+    assert oracle.relative_error(actual, expected.to(actual.device)) <= tolerance + rounding
+
+
+def offsets_of(sizes, device="cpu"):
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+
+
+def group_slices(offsets, length):
+    """Each group ends at its offset, but neither before its start nor past `length`."""
+    slices, start = [], 0
+    for offset in offsets.tolist():
+        slices.append(slice(start, start := max(start, min(offset, length))))
+    return slices
+
+
+def assert_grouped_product(actual, a, b, offsets, bias=None, tolerance=PRODUCT_TOLERANCE):
+    """Each group on its own, so that a small one cannot hide, and zeros after the last."""
+    left, right, end = oracle.values(a), oracle.values(b), 0
+    assert actual.shape == (left.shape[0], right.shape[1])
+    for group, rows in enumerate(group_slices(offsets, len(left))):
+        expected = oracle.product(left[rows], right[group], None if bias is None else bias[group])
+        assert_close(actual[rows], expected, tolerance)
+        end = rows.stop
+    assert (actual[end:] == 0).all()
+
+
+def strided(tensor):
+    """The same values, in every other element of a buffer that holds NaN (or -1) in between."""
+    if tensor.dtype in FORMATS:
+        filler, raw = 0x80 if tensor.dtype in (E4M3FNUZ, E5M2FNUZ) else 0x7F, torch.uint8
+    else:
+        filler, raw = NAN if tensor.is_floating_point() else -1, tensor.dtype
+    shape = [2 * size + 1 for size in tensor.shape]
+    buffer = torch.full(shape, filler, dtype=raw, device=tensor.device)
+    return buffer[(slice(1, None, 2),) * tensor.ndim].copy_(tensor.view(raw)).view(tensor.dtype)

@@ -5,11 +5,23 @@ import torch
 from support import E4M3, INF, NAN, random_operand
 
 import fp8kit
-from fp8kit import QTensor, Recipe, cast, explain, gemm, linear, quantize, quantize_model
+from fp8kit import (
+    QTensor,
+    Recipe,
+    cast,
+    explain,
+    gemm,
+    grouped_gemm,
+    grouped_linear,
+    linear,
+    quantize,
+    quantize_model,
+)
 
 X, ONE = torch.ones(4, 8), torch.ones(())
 A, B = random_operand((4, 8)), random_operand((6, 8))
 OUT = torch.zeros(4, 6, dtype=torch.bfloat16)
+STACK, W, ENDS = random_operand((2, 6, 8)), torch.ones(2, 6, 8), torch.tensor([1, 4]).int()
 
 CASES = [
     (lambda: cast([1.0], E4M3), TypeError, "x must be a torch.Tensor; got list"),
@@ -66,6 +78,25 @@ CASES = [
     (lambda: linear(X, B, input_scale=X), ValueError, r"input_scale .* \(4, 1\).*got \(4, 8\)"),
     (lambda: linear(A, B, input_scale=1), ValueError, "input_scale must be None when x is quant"),
     (lambda: linear(X, B, recipe="weight_only", input_scale=1), ValueError, "input_scale must"),
+    (lambda: linear(X, W), ValueError, r"weight \(N, K\); got \(4, 8\) and \(2, 6, 8\)"),
+    (lambda: linear(X, W[0].double()), TypeError, "weight.dtype must be .*got torch.float64"),
+    (lambda: linear(X, W[0], dtype=torch.uint8), TypeError, "dtype must be .*got torch.uint8"),
+    (lambda: grouped_gemm(X, STACK, ENDS), TypeError, "a must be a QTensor.*got Tensor"),
+    (lambda: grouped_gemm(A, W, ENDS), TypeError, "b must be a QTensor.*got Tensor"),
+    (lambda: grouped_gemm(A, B, ENDS), ValueError, r"b \(E, N, K\); got \(4, 8\) and \(6, 8\)"),
+    (lambda: grouped_gemm(A, STACK.mT, ENDS), ValueError, r"got .*\(2, 8, 6\).*transpose it"),
+    (lambda: grouped_gemm(STACK, STACK, ENDS), ValueError, r"a .* \(M, K\).*got \(2, 6, 8\) and"),
+    (lambda: grouped_gemm(A, STACK.to("meta"), ENDS), ValueError, "b must be on .*cpu; got meta"),
+    (lambda: grouped_gemm(A, STACK, ENDS, bias=W[0, :, 0]), ValueError, r"bias .*6\).*got \(6,\)"),
+    (lambda: grouped_gemm(A, STACK, ENDS, out_dtype=E4M3), TypeError, "out_dtype .*torch.float8"),
+    (lambda: grouped_linear(X, W[0], ENDS), ValueError, r"weight \(E, N, K\); got .*\(6, 8\)"),
+    (lambda: grouped_linear(X[0], W, ENDS), ValueError, r"x must have shape \(M, K\).*got \(8,\)"),
+    (lambda: grouped_linear(X.long(), W, ENDS), TypeError, "x.dtype must be .*got torch.int64"),
+    (lambda: grouped_linear(X, STACK.data, ENDS), TypeError, "weight.dtype .*got torch.float8"),
+    (lambda: grouped_linear(X, W, ENDS, W[0]), ValueError, r"bias .* \(2, 6\).*got \(6, 8\)"),
+    (lambda: grouped_linear(X, W, ENDS, recipe="fast"), ValueError, "recipe .*got 'fast'"),
+    (lambda: grouped_linear(X, W, ENDS, input_scale=0), ValueError, "input_scale .*got 0"),
+    (lambda: grouped_linear(A, W, ENDS, input_scale=1), ValueError, "input_scale must be None"),
     (lambda: Recipe("rows"), ValueError, "weight_block must be .*got 'rows'"),
     (lambda: Recipe(amax_limit=-1), ValueError, "amax_limit must be a positive.*got -1"),
     (lambda: fp8kit.fp8_dtype("cpu", "e3m4"), ValueError, "kind must be 'e4m3' or .*got 'e3m4'"),
@@ -89,3 +120,26 @@ def test_a_refused_call_leaves_out_alone():
     with pytest.raises(ValueError, match="bias"):
         gemm(A, B, bias=torch.ones(5), out_dtype=torch.float32, out=out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "kind", "message"),
+    [
+        (None, TypeError, "offsets must be a torch.Tensor; got NoneType"),
+        ([1, 4], TypeError, "offsets must be a torch.Tensor; got list"),
+        (ENDS.long(), TypeError, "offsets.dtype must be .*int32; got torch.int64"),
+        (ENDS.float(), TypeError, "offsets.dtype must be .*int32; got torch.float32"),
+        (ENDS.new_tensor([0, 1, 4]), ValueError, r"offsets .* \(2,\).*no leading 0; got \(3,\)"),
+        (ENDS[None], ValueError, r"offsets must have shape \(2,\).*got \(1, 2\)"),
+        (ENDS.to("meta"), ValueError, "offsets must be on .*cpu; got meta"),
+    ],
+)
+def test_offsets_of_the_wrong_type_shape_or_device(offsets, kind, message):
+    for call, a, b in [(grouped_gemm, A, STACK), (grouped_linear, X, W)]:
+        with pytest.raises(kind, match=message):
+            call(a, b, offsets)
+
+
+def test_weight_only_cannot_train_a_grouped_weight():
+    with pytest.raises(ValueError, match=r"recipe must quantise the input.*input_block=None"):
+        grouped_linear(X, torch.nn.Parameter(W), ENDS, recipe="weight_only")
