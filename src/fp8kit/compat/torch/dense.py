@@ -20,8 +20,6 @@ from fp8kit.compat.epilogue import gemm_with_epilogue
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.tensor import QTensor
 
-__all__ = ["scaled_mm"]
-
 # Where two of these give one shape, as for K <= 128, they also give one meaning.
 _BLOCKS: tuple[Block, ...] = ("row", (1, 128), (128, 128))
 
