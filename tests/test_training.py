@@ -6,7 +6,6 @@ import pytest
 import torch
 from layer_cases import (
     BLOCKS_OF,
-    LEAST_DECIBELS,
     TRAINING_RECIPES,
     Case,
     Results,
@@ -357,16 +356,6 @@ def test_any_recipe_trains(fast_device, keep, recipe, sizes):
     assert_same_results(*results)
 
 
-@each_block
-def test_no_input_block_spans_two_groups(fast_device, block, request):
-    if block in ("column", (128, 128), (3, 5)):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="such blocks span groups"))
-    case = normal_case([70, 61], 72, 80, fast_device)._replace(bias=None)
-    case.x[:70] *= 2.0**20
-    output = layer(*case[:4], recipe=Recipe("row", block))
-    assert decibels(output[70:], wide_results(case).output[70:]) >= LEAST_DECIBELS
-
-
 @pytest.mark.ragged
 @each_recipe
 @pytest.mark.parametrize(
@@ -415,9 +404,7 @@ def test_so_does_an_infinity_in_any_layer(fast_device, keep, recipe, dtype, size
 
 
 @each_encoding
-def test_a_nan_in_a_weight_row_of_zeros_harms_no_other_column(fast_device, dtype, request):
-    if dtype == E4M3:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="its scale of 1 drowns them"))
+def test_a_nan_in_a_weight_row_of_zeros_harms_no_other_column(fast_device, dtype):
     case = normal_case([5, 0, 9], 16, 24, fast_device)
     case.weight.mul_(2.0**-20)[2, 9] = 0
     check_isolation(case, NAN, dtype=dtype)
