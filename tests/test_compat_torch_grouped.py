@@ -97,8 +97,8 @@ def test_other_formats_and_several_tiles(fast_device, layout, dtypes):
 @poisoned
 @pytest.mark.ragged
 @each_layout
-def test_any_strides(device, layout):
-    given = arguments(layout, [3, 0, 18], device)
+def test_any_strides(fast_device, layout):
+    given = arguments(layout, [3, 0, 18], fast_device)
     check([None if each is None else strided(each) for each in given])
 
 
@@ -111,26 +111,26 @@ def test_a_column_major_input(fast_device, layout):
 
 @poisoned
 @each_layout
-def test_nothing_to_multiply(device, layout):
-    check(arguments(layout, [], device, unused=3))
-    check(arguments(layout, [0, 0], device))
-    check(arguments(layout, [0, 0], device, unused=3))
+def test_nothing_to_multiply(fast_device, layout):
+    check(arguments(layout, [], fast_device, unused=3))
+    check(arguments(layout, [0, 0], fast_device))
+    check(arguments(layout, [0, 0], fast_device, unused=3))
     for axis in set("mnk") - {layout}:
-        check(arguments(layout, [2, 1], device, **{axis: 0}))
+        check(arguments(layout, [2, 1], fast_device, **{axis: 0}))
 
 
 @poisoned
 @pytest.mark.ragged
 @pytest.mark.parametrize("layout", ["m", "n", "k"])
-def test_bad_offsets_stay_inside(device, layout):
-    given = arguments(layout, [5] * 4, device)
+def test_bad_offsets_stay_inside(fast_device, layout):
+    given = arguments(layout, [5] * 4, fast_device)
     check(given._replace(offs=given.offs.new_tensor([-5, 7, 3, 2**31 - 1])))
 
 
 @poisoned
 @pytest.mark.parametrize("garbage", [NAN, INF])
-def test_an_empty_groups_scales_and_unused_columns_may_hold_anything(device, garbage):
-    given = arguments("k", [0, 5, 0, 3], device, unused=2)
+def test_an_empty_groups_scales_and_unused_columns_may_hold_anything(fast_device, garbage):
+    given = arguments("k", [0, 5, 0, 3], fast_device, unused=2)
     given.offs[2] = 1  # empty too
     given.scale_a.view(4, -1)[::2] = given.scale_b.view(4, -1)[::2] = garbage
     given.input.view(torch.uint8)[:, 8:] = given.mat2.view(torch.uint8)[8:] = 0x7F

@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import (
     BLOCKS,
+    BLOCKWISE,
     E4M3,
     E4M3FNUZ,
     E5M2,
@@ -75,14 +76,24 @@ def test_each_group_meets_its_own_matrix(device):
     ids=lambda value: f"{len(value)}groups" if isinstance(value, list) else None,
 )
 @row_and_block_scales
-def test_any_sizes(device, sizes, unused, n, k, blocks):
-    a, b, offsets = operands(sizes, n, k, device, blocks, unused=unused)
+def test_any_sizes(fast_device, sizes, unused, n, k, blocks):
+    a, b, offsets = operands(sizes, n, k, fast_device, blocks, unused=unused)
     check(a, b, offsets, bias_for(b))
 
 
 @pytest.mark.ragged
-def test_groups_that_end_around_a_tiles_edge(device):
-    check(*operands([15, 17, 63, 65, 128, 129], 16, 32, device, unused=1))
+@pytest.mark.parametrize(
+    ("sizes", "k", "blocks", "dtype", "shuffled"),
+    [
+        ([1, *[0] * 127, 67, 2], 32, ROW, E4M3, False),
+        ([17, 0, 2], 131, BLOCKWISE, E4M3FNUZ, True),
+    ],
+    ids=["row", "block"],
+)
+def test_ragged_and_empty_groups_with_a_bias(device, sizes, k, blocks, dtype, shuffled):
+    a, b, offsets = operands(sizes, 19, k, device, blocks, (dtype, dtype), unused=3)
+    a.scale[-3:] = NAN
+    check(a, b.preshuffle() if shuffled else b, offsets, bias_for(b))
 
 
 @pytest.mark.ragged
@@ -106,8 +117,8 @@ def test_many_small_groups(fast_device, blocks):
 @pytest.mark.parametrize(
     "blocks", list(zip(BLOCKS, BLOCKS[3:] + BLOCKS[:3], strict=True)), ids=name_of
 )
-def test_every_block_on_either_side(device, blocks):
-    check(*operands([4, 0, 7], 9, 131, device, blocks, unused=1))
+def test_every_block_on_either_side(fast_device, blocks):
+    check(*operands([4, 0, 7], 9, 131, fast_device, blocks, unused=1))
 
 
 @pytest.mark.parametrize("a_block", BLOCKS, ids=name_of)
@@ -123,15 +134,15 @@ def test_every_pair_of_blocks_with_groups_that_start_inside_one(fast_device, a_b
     [*zip(FORMATS, FORMATS, strict=True), (E5M2, E4M3), (E4M3FNUZ, E5M2FNUZ), (E4M3, E4M3FNUZ)],
     ids=name_of,
 )
-def test_formats(device, dtypes):
-    check(*operands([3, 18], 16, 144, device, dtypes=dtypes))
+def test_formats(fast_device, dtypes):
+    check(*operands([3, 18], 16, 144, fast_device, dtypes=dtypes))
 
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("shape", [(32, 160), (19, 133)], ids=name_of)
 @row_and_block_scales
-def test_preshuffled_operands(device, shape, blocks):
-    a, b, offsets = operands([3, 0, 5], *shape, device, blocks)
+def test_preshuffled_operands(fast_device, shape, blocks):
+    a, b, offsets = operands([3, 0, 5], *shape, fast_device, blocks)
     for left in (a, a.preshuffle()):
         result = grouped_gemm(left, b.preshuffle(), offsets, out_dtype=FP32)
         assert_grouped_product(result, a, b, offsets)
@@ -168,25 +179,23 @@ VIEWS = {
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("side", ["a", "b"])
-def test_views_of_the_codes(device, view, side):
-    a, b, offsets = operands([3, 0, 5], 24, 48, device)
-    if side == "a":
-        check(QTensor(VIEWS[view](a.data), a.scale, "row"), b, offsets)
-    else:
-        check(a, QTensor(VIEWS[view](b.data), b.scale, "row"), offsets)
+@row_and_block_scales
+def test_views_of_the_codes(fast_device, view, blocks):
+    a, b, offsets = operands([3, 0, 70], 136, 160, fast_device, blocks)
+    check(QTensor(VIEWS[view](a.data), a.scale, a.block), b, offsets)
+    check(a, QTensor(VIEWS[view](b.data), b.scale, b.block), offsets)
 
 
 @row_and_block_scales
 def test_views_of_scales_bias_and_offsets(device, blocks):
-    a, b, offsets = operands([3, 0, 5], 24, 144, device, blocks)
+    a, b, offsets = operands([3, 0, 5], 9, 144, device, blocks)
     a, b = (QTensor(side.data, strided(side.scale), side.block) for side in (a, b))
     check(a, b, strided(offsets), strided(bias_for(b)))
 
 
 @row_and_block_scales
-def test_one_scale_bias_or_offset_repeated(device, blocks):
-    a, b, offsets = operands([3, 0, 5], 24, 144, device, blocks)
+def test_one_scale_bias_or_offset_repeated(fast_device, blocks):
+    a, b, offsets = operands([3, 0, 5], 24, 144, fast_device, blocks)
     a, b = (QTensor(side.data, side.scale.flatten()[1], side.block) for side in (a, b))
     check(a, b, offsets, bias_for(b)[0].expand(3, -1))
     check(a, b, offsets[0].expand(3))
@@ -194,20 +203,20 @@ def test_one_scale_bias_or_offset_repeated(device, blocks):
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16], ids=name_of)
 @pytest.mark.parametrize("n", [16, 13])
-def test_the_bias_is_added_before_the_one_rounding(device, out_dtype, n):
+def test_the_bias_is_added_before_the_one_rounding(fast_device, out_dtype, n):
     """Each sum lies at a tie, which a bias that is too small to survive alone then breaks."""
     half_step = torch.finfo(out_dtype).eps / 2
-    a = exact_operand([[256, 256 * half_step, *[0] * 14]] * 2, device)
-    b = exact_operand(torch.ones(2, n, 16), device, scale=1 / 256)
-    bias = torch.tensor([[2.0**-14], [-(2.0**-14)]], device=device, dtype=out_dtype).repeat(1, n)
-    result = grouped_gemm(a, b, offsets_of([1, 1], device), bias=bias, out_dtype=out_dtype)
+    a = exact_operand([[256, 256 * half_step, *[0] * 14]] * 2, fast_device)
+    b = exact_operand(torch.ones(2, n, 16), fast_device, scale=1 / 256)
+    bias = torch.tensor([[2.0**-14] * n, [-(2.0**-14)] * n]).to(fast_device, out_dtype)
+    result = grouped_gemm(a, b, offsets_of([1, 1], fast_device), bias=bias, out_dtype=out_dtype)
     assert result.dtype == out_dtype
     assert_same(result, [[1 + 2 * half_step] * n, [1] * n])
 
 
 @row_and_block_scales
-def test_fast_accumulation(device, blocks):
-    a, b, offsets = operands([3, 18], 16, 528, device, blocks)
+def test_fast_accumulation(fast_device, blocks):
+    a, b, offsets = operands([3, 18], 16, 528, fast_device, blocks)
     result = grouped_gemm(a, b, offsets, out_dtype=FP32, fast_accum=True)
     assert_grouped_product(result, a, b, offsets, tolerance=2e-3)
 
@@ -253,8 +262,8 @@ def test_bad_offsets_count_as_no_less_than_those_before_and_no_more_than_m(devic
 @pytest.mark.ragged
 @pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ], ids=name_of)
 @row_and_block_scales
-def test_nans_reach_only_what_depends_on_them(device, dtype, blocks):
-    a, b, offsets = operands([3, 0, 5], 16, 144, device, blocks, (dtype, dtype), unused=2)
+def test_nans_reach_only_what_depends_on_them(fast_device, dtype, blocks):
+    a, b, offsets = operands([3, 0, 5], 16, 144, fast_device, blocks, (dtype, dtype), unused=2)
     bias, nan_code = bias_for(b), 0x7F if dtype == E4M3 else 0x80
     expected = check(a, b, offsets, bias)
     a_codes, b_codes = a.data.view(torch.uint8), b.data.view(torch.uint8)

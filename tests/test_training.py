@@ -73,6 +73,12 @@ def uneven(case):
     return case._replace(x=varied(case.x), weight=varied(case.weight), grad=varied(case.grad))
 
 
+def with_garbage_after(case, row, garbage):
+    x, grad = case.x.clone(), case.grad.clone()
+    x[row:], grad[row:] = garbage, -garbage
+    return case._replace(x=x, grad=grad)
+
+
 def each_group(case, results):
     if case.offsets is None:
         return [results]
@@ -116,15 +122,38 @@ def test_all_three_products_reach_27_5_decibels(fast_device, recipe, dtype, size
     [(133, E4M3), ([131, 0, 2], E4M3), ([3, 129], E4M3FNUZ)],
     ids=["dense", "grouped", "fnuz"],
 )
-def test_each_operand_is_quantized_once_as_its_recipe_says(device, recipe, sizes, dtype):
-    check_step(uneven(normal_case(sizes, 130, 131, device, unused=3)), recipe, dtype)
+def test_each_operand_is_quantized_once_as_its_recipe_says(fast_device, recipe, sizes, dtype):
+    check_step(uneven(normal_case(sizes, 130, 131, fast_device, unused=3)), recipe, dtype)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("recipe", "sizes", "shape", "dtype", "what"),
+    [
+        ("rowwise", [3, 0, 130], (9, 24), E4M3, "codes"),
+        ("tensorwise", [2, 5], (9, 24), E4M3FNUZ, "x"),
+        ("blockwise", [130], (9, 131), E4M3FNUZ, "codes"),
+        ("rowwise", 5, (9, 24), E4M3FNUZ, "x"),
+    ],
+    ids=name_of,
+)
+def test_a_step_with_every_hazard_at_once(device, keep, recipe, sizes, shape, dtype, what):
+    """Small enough for the interpreter. Later tests take the hazards one at a time."""
+    keep(what)
+    case = uneven(normal_case(sizes, *shape, device, unused=2))
+    if case.offsets is not None:
+        case = with_garbage_after(case, sum(sizes), 3e38)
+        case.x[-1] = case.grad[-1] = NAN
+    case.weight[..., 4, :] = 0
+    check_step(Case(*(None if each is None else strided(each) for each in case)), recipe, dtype)
 
 
 @pytest.mark.ragged
 @each_recipe
-@each_encoding
 @pytest.mark.parametrize("sizes", [385, [127, 1, 0, 128, 129]], ids=["dense", "grouped"])
-@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float16], ids=name_of)
+@pytest.mark.parametrize(
+    ("wide", "dtype"), [(torch.bfloat16, E4M3), (torch.float16, E4M3FNUZ)], ids=name_of
+)
 def test_16_bit_inputs_and_aligned_sizes(fast_device, recipe, dtype, sizes, wide):
     check_step(uneven(normal_case(sizes, 144, 160, fast_device, wide)), recipe, dtype)
 
@@ -147,8 +176,8 @@ def test_gradients_are_e4m3_whatever_the_format(fast_device, dtypes, sizes):
 @pytest.mark.ragged
 @each_recipe
 @dense_and_grouped([9, 0, 20])
-def test_keeping_the_input_or_its_codes_gives_the_same_bits(device, keep, recipe, sizes):
-    case, results = uneven(normal_case(sizes, 24, 40, device, torch.bfloat16, unused=2)), []
+def test_keeping_the_input_or_its_codes_gives_the_same_bits(fast_device, keep, recipe, sizes):
+    case, results = uneven(normal_case(sizes, 24, 40, fast_device, torch.bfloat16, unused=2)), []
     for what in ("x", "codes"):
         keep(what)
         results.append(step(case, recipe=recipe))
@@ -171,8 +200,8 @@ def test_groups_of_very_different_sizes_keep_their_own_precision(fast_device, ke
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
 @each_encoding
-def test_weight_rows_of_zeros_do_not_drown_small_ones(device, frozen, dtype):
-    case = normal_case([64], 48, 64, device)._replace(bias=None)
+def test_weight_rows_of_zeros_do_not_drown_small_ones(fast_device, frozen, dtype):
+    case = normal_case([64], 48, 64, fast_device)._replace(bias=None)
     case.weight.mul_(2.0**-20)[:, ::5] = 0
     case.weight[:, 5] = -0.0
     given = case._replace(weight=quantized(case.weight, "row", dtype)) if frozen else case
@@ -206,8 +235,8 @@ def test_a_frozen_weight_is_not_quantized_again(fast_device, block, shuffled):
 
 @pytest.mark.ragged
 @each_recipe
-def test_a_frozen_weight_gives_what_the_trained_one_does(device, recipe):
-    case = uneven(normal_case([5, 0, 9], 24, 40, device, unused=1))
+def test_a_frozen_weight_gives_what_the_trained_one_does(fast_device, recipe):
+    case = uneven(normal_case([5, 0, 9], 24, 40, fast_device, unused=1))
     block = "outer" if recipe == "tensorwise" else BLOCKS_OF[recipe][0]
     results = step(case._replace(weight=quantized(case.weight, block)), recipe=recipe, dtype=E4M3)
     assert_results(case, results, quantized_results(case, recipe))
@@ -240,8 +269,8 @@ def gradients_of_the_sum(x, weight, offsets, recipe):
 
 @pytest.mark.ragged
 @each_exact_recipe
-def test_unaligned_sizes_among_nans(device, recipe):
-    buffer = torch.full((12, 134), NAN, device=device)
+def test_unaligned_sizes_among_nans(fast_device, recipe):
+    buffer = torch.full((12, 134), NAN, device=fast_device)
     x, weight = buffer[1:4, 1:131].fill_(1), buffer[5:10, 2:132].fill_(1)
     output, grad_x, grad_weight = gradients_of_the_sum(x, weight, None, recipe)
     assert_same(output, torch.full((3, 5), 130))
@@ -251,10 +280,10 @@ def test_unaligned_sizes_among_nans(device, recipe):
 
 @pytest.mark.ragged
 @each_exact_recipe
-def test_an_empty_group_and_a_row_past_the_last(device, recipe):
-    x = torch.tensor([[1, 1], [2, 2], [4, 4], [NAN, NAN]], device=device)
-    weight = (torch.eye(2) * torch.tensor([1, 2, 4]).view(3, 1, 1)).to(device)
-    offsets = offsets_of([2, 0, 1], device)
+def test_an_empty_group_and_a_row_past_the_last(fast_device, recipe):
+    x = torch.tensor([[1, 1], [2, 2], [4, 4], [NAN, NAN]], device=fast_device)
+    weight = (torch.eye(2) * torch.tensor([1, 2, 4]).view(3, 1, 1)).to(fast_device)
+    offsets = offsets_of([2, 0, 1], fast_device)
     output, grad_x, grad_weight = gradients_of_the_sum(x, weight, offsets, recipe)
     assert_same(output, [[1, 1], [2, 2], [16, 16], [0, 0]])
     assert_same(grad_x, [[1, 1], [1, 1], [4, 4], [0, 0]])
@@ -278,8 +307,8 @@ def test_an_empty_group_and_a_row_past_the_last(device, recipe):
     ],
     ids=name_of,
 )
-def test_nothing_to_multiply_gives_the_bias_or_zeros(device, recipe, sizes, unused, n, k):
-    case = normal_case(sizes, n, k, device, unused=unused)
+def test_nothing_to_multiply_gives_the_bias_or_zeros(fast_device, recipe, sizes, unused, n, k):
+    case = normal_case(sizes, n, k, fast_device, unused=unused)
     assert_results(case, step(case, recipe=recipe), wide_results(case))
 
 
@@ -299,16 +328,12 @@ def test_many_small_groups(fast_device, recipe):
     check_step(normal_case([1, 0, 0, 0, 2] * 26, 8, 8, fast_device, unused=1), recipe)
 
 
-def with_garbage_after(case, row, garbage):
-    x, grad = case.x.clone(), case.grad.clone()
-    x[row:], grad[row:] = garbage, -garbage
-    return case._replace(x=x, grad=grad)
-
-
 @pytest.mark.ragged
 @each_recipe
-def test_huge_rows_past_the_last_group_set_no_scale(device, recipe):
-    check_step(with_garbage_after(normal_case([5, 4], 16, 24, device, unused=3), 9, 3e38), recipe)
+def test_huge_rows_past_the_last_group_set_no_scale(fast_device, recipe):
+    check_step(
+        with_garbage_after(normal_case([5, 4], 16, 24, fast_device, unused=3), 9, 3e38), recipe
+    )
 
 
 UNUSUAL_RECIPES = [
@@ -366,12 +391,6 @@ def test_bad_offsets_mean_the_same_in_every_product(fast_device, recipe, ends):
     check_step(case._replace(offsets=case.offsets.new_tensor(ends)), recipe)
 
 
-@pytest.mark.ragged
-def test_bad_offsets_reach_every_kernel(device):
-    case = normal_case([5] * 4, 16, 24, device)
-    check_step(case._replace(offsets=case.offsets.new_tensor([-5, 7, 3, 2**31 - 1])), "rowwise")
-
-
 def check_isolation(case, bad, **options):
     """Bad values in `x`, the gradient and the weight act as zeros, but where they are used."""
     group = ... if case.offsets is None else 2
@@ -390,15 +409,12 @@ def check_isolation(case, bad, **options):
 
 
 @each_recipe
-def test_a_nan_reaches_only_what_depends_on_it(device, recipe):
-    check_isolation(normal_case([5, 0, 9], 16, 24, device), NAN, recipe=recipe)
-
-
-@each_recipe
 @each_encoding
 @dense_and_grouped([5, 0, 140])
 @pytest.mark.parametrize("bad", [NAN, -INF])
-def test_so_does_an_infinity_in_any_layer(fast_device, keep, recipe, dtype, sizes, bad):
+def test_a_nan_or_an_infinity_reaches_only_what_depends_on_it(
+    fast_device, keep, recipe, dtype, sizes, bad
+):
     keep("codes")
     check_isolation(normal_case(sizes, 16, 24, fast_device), bad, recipe=recipe, dtype=dtype)
 
@@ -420,8 +436,8 @@ def test_an_unused_experts_nans_reach_nothing(fast_device, recipe):
 
 @pytest.mark.ragged
 @each_recipe
-def test_strided_views_of_everything(device, recipe):
-    case = uneven(normal_case([5, 0, 9], 16, 24, device, unused=1))
+def test_strided_views_of_everything(fast_device, recipe):
+    case = uneven(normal_case([5, 0, 9], 16, 24, fast_device, unused=1))
     check_step(Case(*map(strided, case)), recipe)
 
 
@@ -509,8 +525,8 @@ def test_float16_gradients_do_not_underflow_under_the_weights_scales(fast_device
 
 
 @pytest.mark.ragged
-def test_bias_gradients_are_summed_in_float32(device):
-    case = normal_case([300, 0, 1], 3, 1, device, torch.bfloat16, unused=2)
+def test_bias_gradients_are_summed_in_float32(fast_device):
+    case = normal_case([300, 0, 1], 3, 1, fast_device, torch.bfloat16, unused=2)
     results = step(case._replace(bias=case.bias.float(), grad=torch.ones_like(case.grad)), ["bias"])
     assert_same(results.bias, [[300] * 3, [0] * 3, [1] * 3])
 

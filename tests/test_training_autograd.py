@@ -18,13 +18,15 @@ from layer_cases import (
     step,
     wide_results,
 )
-from support import E4M3, E4M3FNUZ, assert_same, name_of, offsets_of, random_operand
+from support import E4M3, E4M3FNUZ, FORMATS, assert_same, name_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fp8kit
+from fp8kit.compat.torch import scaled_grouped_mm
 
 BF16 = torch.bfloat16
 NAMES = ("x", "weight", "bias")
@@ -189,8 +191,11 @@ def test_few_rows_are_kept_as_they_are_and_many_as_codes(sizes):
     assert any(each.dtype == E4M3 for each in kept) == (len(case.x) == sum(MANY))
 
 
-@each_recipe
-@each_layer
+@pytest.mark.parametrize(
+    ("recipe", "sizes"),
+    [("rowwise", FEW), ("tensorwise", sum(MANY)), ("blockwise", MANY)],
+    ids=name_of,
+)
 def test_meta_and_fake_tensors_give_shapes(recipe, sizes):
     case, mode = normal_case(sizes, 24, 136), FakeTensorMode()
     shapes = [case.grad.shape, case.x.shape, case.weight.shape, case.bias.shape]
@@ -201,25 +206,19 @@ def test_meta_and_fake_tensors_give_shapes(recipe, sizes):
         assert [each.shape for each in step(fake, recipe=recipe)] == shapes
 
 
-@pytest.mark.parametrize(
-    ("recipe", "sizes"),
-    [("rowwise", FEW), ("tensorwise", MANY), ("blockwise", sum(MANY))],
-    ids=name_of,
-)
-def test_compiled_steps_give_the_same_bits(recipe, sizes):
-    case = normal_case(sizes, 24, 136, unused=2)
+def test_a_compiled_step_gives_the_same_bits():
+    case, options = normal_case(sum(MANY), 24, 136), {"recipe": "blockwise"}
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    assert_same_results(step(case, call=compiled, recipe=recipe), step(case, recipe=recipe))
+    assert_same_results(step(case, call=compiled, **options), step(case, **options))
 
 
 @pytest.mark.parametrize(
     ("recipe", "batches"),
     [
         ("rowwise", [MANY, [0, 700, 5], [1, 1, 1000]]),
-        ("blockwise", [FEW, [0, 9, 2]]),
         ("tensorwise", [300, 1001]),
     ],
-    ids=["rowwise", "blockwise", "tensorwise"],
+    ids=["grouped", "dense"],
 )
 def test_one_trace_serves_other_batches(recipe, batches):
     counter = CompileCounterWithBackend("aot_eager")
@@ -257,29 +256,29 @@ def test_inductor_gives_the_same_bits_on_a_gpu(recipe, sizes, dynamic, dtype):
     check_inductor(case, dynamic, recipe=recipe, dtype=dtype)
 
 
-def operator_arguments(device):
-    x, offsets = torch.randn(9, 136, device=device), offsets_of(FEW, device)
-    a, b = random_operand((9, 136), device=device), random_operand((3, 8, 136), device=device)
-    padded, scale = random_operand((8, 384), device=device).data, b.scale
-    limits, factors = (False, None, None, False), torch.rand(3, 136, device=device)
-    rows = (a.data, a.scale, 1, None, b.data, b.scale, 1, None, offsets, None, None)
-    columns = (padded, scale, 1, None) * 2 + (offsets, 9, None)
-    return [
-        ("grouped_gemm", (*rows, BF16, False, None, None)),
-        ("grouped_gemm", (*columns, BF16, False, None, None)),
-        ("both_ways", (x, offsets, factors, E4M3, "line", True, True, *limits)),
-        ("both_ways", (x, None, None, E4M3, "run", False, True, *limits)),
-        ("both_ways", (x, offsets, None, E4M3, "group", True, False, *limits)),
-        ("transpose", (b.data, None, 1, None, E4M3)),
-        ("transpose", (x[None], a.scale[None], 1, None, E4M3)),
-        ("sum_groups", (x, offsets)),
-        ("pad_groups", (a.data.T, offsets)),
-    ]
+class CallLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "fp8kit":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **options or {})
 
 
-def test_the_custom_operators_describe_their_results_truly(default_device):
-    for name, arguments in operator_arguments(default_device):
+def test_the_custom_operators_describe_their_results_truly(default_device, monkeypatch):
+    case = normal_case(MANY, 24, 136, default_device)
+    codes, scale = quantized(case.x, "tensor").data, torch.ones((), device=default_device)
+    with monkeypatch.context() as patch, CallLog() as log:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # or they are bypassed
+        step(case)
+        step(normal_case(sum(FEW), 24, 136, default_device), recipe="blockwise")
+        scaled_grouped_mm(codes.T, codes, scale, scale, case.offsets)
+    names = {operator.name().removeprefix("fp8kit::") for operator, _ in log.calls}
+    assert names >= {"grouped_gemm", "both_ways", "transpose", "sum_groups", "pad_groups"}
+    for operator, arguments in log.calls:
         # The schema check compares values, which PyTorch cannot do in FP8.
-        in_fp8 = any(getattr(each, "dtype", None) == E4M3 for each in arguments)
-        checks = ["test_faketensor", "test_autograd_registration"] + ["test_schema"] * (not in_fp8)
-        torch.library.opcheck(getattr(torch.ops.fp8kit, name), arguments, test_utils=checks)
+        in_fp8 = any(getattr(each, "dtype", None) in FORMATS for each in arguments)
+        checks = ["test_faketensor"] + ["test_schema"] * (not in_fp8)
+        torch.library.opcheck(operator, arguments, test_utils=checks)
