@@ -54,11 +54,11 @@ class Backend(Protocol):
     ) -> None:
         """Rows in no group are not read, and their results are not written."""
 
-    def transpose_codes(self, source: Operand, out: Tensor, occupied: Tensor) -> None:
+    def transpose_codes(self, source: Operand, out: Tensor, occupied: Tensor | None) -> None:
         """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].
 
         Floats are encoded with their scales. `occupied`, [batch, rows], comes as zeros and gets a
-        one for each row that has a finite code other than zero.
+        one for each row that has a finite element other than zero.
         """
 
     def pad_groups(self, codes: Tensor, groups: Groups, out: Tensor) -> None:

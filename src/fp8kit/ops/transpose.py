@@ -14,9 +14,10 @@ from fp8kit.tensor import QTensor
 def transpose(
     source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype
 ) -> tuple[QTensor, Tensor]:
-    """A contiguous `.mT` of a matrix or a stack, and which rows had a finite code but zero.
+    """A contiguous `.mT` of a matrix or a stack, and which of its rows are occupied.
 
-    `source` is not empty. It holds codes, or the floats that `scale` was found for.
+    `source` is not empty. It holds codes, or the floats that `scale` was found for. A row is
+    occupied if it has a finite element other than zero. That is found only for "row" blocks.
     """
     source, scale = detached(source), detached(scale)
     stack = source if source.ndim == 3 else source[None]
@@ -34,7 +35,8 @@ def transpose(
 def _allocate(
     source: Tensor, scale: Tensor | None, rows: int | None, cols: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    occupied = source.new_zeros(source.shape[:2], dtype=torch.float32)
+    by_row = rows == 1 and cols is None
+    occupied = source.new_zeros((source.shape[0], source.shape[1] * by_row), dtype=torch.float32)
     return source.new_empty(source.mT.shape, dtype=dtype), occupied
 
 
@@ -48,7 +50,8 @@ def _transpose(
     backend = backend_for(source.device)
     codes, occupied = _allocate(source, scale, block_rows, block_cols, dtype)
     with on_device(source.device):
-        backend.transpose_codes(Operand(source, scale, block_rows, block_cols), codes, occupied)
+        operand = Operand(source, scale, block_rows, block_cols)
+        backend.transpose_codes(operand, codes, occupied if occupied.numel() else None)
     return codes, occupied
 
 

@@ -19,9 +19,6 @@ class QuantizeTile(NamedTuple):
     holds_block: bool  # if not, a first pass over the input has to find each block's maximum
 
 
-TRANSPOSING_TILE = QuantizeTile(128, 64, 8, False)
-
-
 @functools.lru_cache(maxsize=1024)
 def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
     """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
@@ -40,7 +37,11 @@ def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> Quantize
 
 def plan_both_ways(measures: bool, in_runs: bool) -> QuantizeTile:
     """A tile is one run of rows, and holds a run of columns too where those share a scale."""
-    return QuantizeTile(128, 128 if in_runs else 64, 8, in_runs)
+    return QuantizeTile(128, 128 if in_runs else 64, 4, in_runs)
+
+
+def plan_transpose(from_floats: bool) -> QuantizeTile:
+    return QuantizeTile(128, 64, 4, False)
 
 
 def _tile(rows: int, cols: int, holds_block: bool) -> QuantizeTile:

@@ -54,9 +54,8 @@ def product_faults(
     aligned = (product.a.aligned or "a" in plan.copied) and (
         product.b.aligned or "b" in plan.copied
     )
-    if not aligned or (
-        plan.backend == "hopper" and plan.kernel != "skinny"
-    ):  # whose operands come by TMA, in whole tiles
+    by_tma = plan.backend == "hopper" and plan.kernel != "skinny"  # which fetches whole tiles
+    if not aligned or by_tma:
         return
     if not _loads_16_bytes(facts, architecture, plan, product):
         yield "loads operands fewer than 16 bytes at a time"

@@ -85,10 +85,8 @@ def _transpose_error(
     values = oracle.values(weight)
     source = values.bfloat16() if from_floats else weight.data
     transposed, occupied = transpose(source, weight.scale, block, dtype)
-    return max(
-        share_wrong(oracle.values(transposed), values.mT),
-        share_wrong(occupied, (values != 0).any(2).float()),
-    )
+    error = share_wrong(oracle.values(transposed), values.mT)
+    return error + share_wrong(occupied, (values != 0).any(2).float()) if block == "row" else error
 
 
 def _sum_error(device: torch.device) -> float:

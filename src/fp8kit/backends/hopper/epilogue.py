@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fp8kit.backends.hopper.gluon_names import barrier, tma_store
 from fp8kit.backends.hopper.schedule import SLAB
 from fp8kit.backends.portable.operands import (
+    Matrix,
     Vector,
     from_corner,
     load_bias,
@@ -34,11 +35,11 @@ def load_inputs(
             scale_pointers(b_scales, cols, N),
         )
         if groups is not None:
-            by_row += offset(work.part, groups.strides.a_scales)
-            by_col += offset(work.part, groups.strides.b_scales)
+            by_row += offset(work.part, groups.a_scales)
+            by_col += offset(work.part, groups.b_scales)
         scales = (gl.load(by_row), gl.load(by_col))
     if bias is not None:
-        start = bias.ptr if groups is None else bias.ptr + offset(work.part, groups.strides.bias)
+        start = bias.ptr if groups is None else bias.ptr + offset(work.part, groups.bias)
         biases = (load_bias(Vector(start, bias.stride), cols, N),)
     return scales, biases
 
@@ -73,7 +74,8 @@ def store_slab(
             IN_RUNS: gl.constexpr = gl.BlockedLayout(
                 [1, 8], [32 // THREADS, THREADS], [4, 1], [1, 0]
             )
-            _store_by_threads(groups.out, buffer.load(IN_RUNS), row, work.col, rows_left, N)
+            whole = Matrix(groups.out_ptr, N, 1)
+            _store_by_threads(whole, buffer.load(IN_RUNS), row, work.col, rows_left, N)
         else:
             tma_store(out, [row, work.col], buffer)
     else:

@@ -30,9 +30,8 @@ from fp8kit.backends.hopper.pipeline import (
 from fp8kit.backends.hopper.schedule import SLAB, locate_work, work_count
 from fp8kit.backends.portable.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.group_table import entry_count, table_of_groups, table_of_tiles
-from fp8kit.backends.portable.grouped import GroupStrides, group_strides
+from fp8kit.backends.portable.grouped import group_strides
 from fp8kit.backends.portable.operands import (
-    Matrix,
     matrix_argument,
     scales_argument,
     vector_argument,
@@ -48,10 +47,14 @@ _REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
 
 
 class _GroupLayout(NamedTuple):
+    """Flat, because Triton 3.6 loses constants in nested tuples. The rest are as `GroupStrides`."""
+
     table_ptr: Tensor
-    strides: GroupStrides
+    out_ptr: Tensor
     b_rows: int  # from one group's matrix to the next
-    out: Matrix
+    a_scales: int
+    b_scales: int
+    bias: int
 
 
 @gluon.jit
@@ -162,7 +165,7 @@ def grouped_gemm(
         tile_rows, b_rows = entry_count(table), b.data.stride(0) // b.data.stride(1)
         b_matrix = b.data.as_strided(((count - 1) * b_rows + n, k), b.data.stride()[1:])
     out = out.view(-1, n)
-    layout = _GroupLayout(table, group_strides(a, b, bias), b_rows, matrix_argument(out))
+    layout = _GroupLayout(table, out, b_rows, *group_strides(a, b, bias)[1:])
     _launch(a, b, b_matrix, bias, out, plan, fast_accum, count, tile_rows, axis, layout)
 
 

@@ -112,7 +112,7 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
                 a_rows += (scale_pointers(a_scales, row + who * SLAB + lanes, end_row),)
             b_rows = scale_pointers(b_scales, col + b_lanes, sizes[1])
             if groups is not None:  # only b has scales of each group's own that change along K
-                b_rows += offset(part, groups.strides.b_scales)
+                b_rows += offset(part, groups.b_scales)
             for k in range(first_k, last_k, STEP):
                 a_offset, b_offset = scale_offset(a_scales, k), scale_offset(b_scales, k)
                 mbarrier.wait(ring.drained.index(stage), phase)

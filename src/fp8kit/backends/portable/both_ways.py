@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import BothWays, Groups, Quantized
 from fp8kit.backends.portable.codec import encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
-from fp8kit.backends.portable.floats import divide, to_float32
+from fp8kit.backends.portable.floats import divide, reciprocal_for, to_float32
 from fp8kit.backends.portable.group_table import (
     RUN,
     entry_count,
@@ -21,7 +21,14 @@ from fp8kit.backends.portable.group_table import (
     table_of_runs,
     tile_count,
 )
-from fp8kit.backends.portable.operands import from_corner, matrix_argument, offset, room
+from fp8kit.backends.portable.operands import (
+    Matrix,
+    from_corner,
+    matrix_argument,
+    offset,
+    room,
+    tile_pointers,
+)
 from fp8kit.backends.portable.scale_rule import (
     bounds_argument,
     finite_amax,
@@ -56,26 +63,35 @@ class _Output(NamedTuple):
 
 @triton.jit
 def _measure(x, out, group, lines, inside, AXIS: tl.constexpr, CONFIG: tl.constexpr):
-    """`lines` are the places of the maxima along AXIS, in the shape that a reduction leaves."""
     if CONFIG.sharing == "group":
-        raise_amax(out.amax_ptr + group, tl.max(finite_amax(x, False, False)), None)
+        raise_amax(out.amax_ptr + group, tl.max(finite_amax(x, True, False)), None)
     else:
-        raise_amax(out.amax_ptr + lines, finite_amax(x, AXIS == 0, AXIS == 1), inside)
+        amax = finite_amax(x, AXIS == 0, AXIS == 1)
+        raise_amax(out.amax_ptr + lines, tl.reshape(amax, lines.shape), inside)
 
 
 @triton.jit
-def _encode(x, out, group, lines, inside, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
+def _measured(out, group, lines, inside, CONFIG: tl.constexpr):
+    amax = 0.0
+    if out is not None and not CONFIG.measures:
+        if CONFIG.sharing == "group":
+            amax = tl.load(out.amax_ptr + group + tl.zeros((1,), tl.int32))
+        elif CONFIG.sharing == "line":
+            amax = tl.load(out.amax_ptr + lines, inside, other=0.0)
+    return amax
+
+
+@triton.jit
+def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
     FORMAT: tl.constexpr = CONFIG.format
     if CONFIG.sharing == "run":
-        amax = finite_amax(x, AXIS == 0, AXIS == 1)
-    elif CONFIG.sharing == "group":
-        amax = tl.load(out.amax_ptr + group + tl.zeros((1, 1), tl.int32))
-    else:
-        amax = tl.load(out.amax_ptr + lines, inside, other=0.0)
+        amax = tl.reshape(finite_amax(x, AXIS == 0, AXIS == 1), (x.shape[1 - AXIS],))
     scale = scale_for(amax, bounds)
     if CONFIG.pow2:
         scale = power_of_two_above(scale)
-    return encode(divide(x, scale, CONFIG.may_overflow), FORMAT, True, CONFIG.exact_convert), scale
+    reciprocal = tl.expand_dims(reciprocal_for(scale), AXIS)
+    quotient = divide(x, tl.expand_dims(scale, AXIS), reciprocal, CONFIG.may_overflow)
+    return encode(quotient, FORMAT, True, CONFIG.exact_convert), scale
 
 
 @triton.jit
@@ -83,23 +99,26 @@ def _quantize_tile(source, by_row, by_column, factors_ptr, bounds, place, C, CON
     TILE_COLS: tl.constexpr = CONFIG.tile_cols
     group, start, end, first_run, run, col_tile = place
     row, col = start + offset(run - first_run, RUN), offset(col_tile, TILE_COLS)
-    rows, cols = tl.arange(0, RUN)[:, None], tl.arange(0, TILE_COLS)[None, :]
+    rows, cols = tl.arange(0, RUN), tl.arange(0, TILE_COLS)
     row_inside, col_inside = rows < room(row, end, RUN), cols < room(col, C, TILE_COLS)
-    tile = from_corner(source, row, col)
-    pointers = tile.ptr + offset(rows, tile.row_stride) + offset(cols, tile.col_stride)
-    x = to_float32(tl.load(pointers, row_inside & col_inside, other=0.0))
-    own_cols = offset(group, C) + col + cols
+    inside, own_cols = row_inside[:, None] & col_inside[None, :], offset(group, C) + col + cols
+
+    # The small loads go first, so that they return while the tile is on its way.
+    row_amax = _measured(by_row, group, row + rows, row_inside, CONFIG)
+    col_amax = _measured(by_column, group, own_cols, col_inside, CONFIG)
+    if factors_ptr is not None:
+        factors = tl.load(factors_ptr + own_cols, col_inside, other=0.0)
+    pointers = tile_pointers(from_corner(source, row, col), rows, cols)
+    x = to_float32(tl.load(pointers, inside, other=0.0))
 
     if by_row is not None:
-        values = x
-        if factors_ptr is not None:
-            values = x * tl.load(factors_ptr + own_cols, col_inside, other=0.0)
+        values = x if factors_ptr is None else x * factors[None, :]
         if CONFIG.measures:
             _measure(values, by_row, group, row + rows, row_inside, 1, CONFIG)
         else:
-            codes, scale = _encode(values, by_row, group, row + rows, row_inside, bounds, 1, CONFIG)
-            places = offset(row + rows, by_row.codes_stride) + col + cols
-            tl.store(by_row.codes_ptr + places, codes, row_inside & col_inside)
+            codes, scale = _encode(values, row_amax, bounds, 1, CONFIG)
+            out = from_corner(Matrix(by_row.codes_ptr, by_row.codes_stride, 1), row, col)
+            tl.store(tile_pointers(out, rows, cols), codes, inside)
             if CONFIG.sharing == "run":
                 places = offset(col_tile, by_row.scales_stride) + row + rows
                 tl.store(by_row.scales_ptr + places, scale, row_inside)
@@ -110,12 +129,11 @@ def _quantize_tile(source, by_row, by_column, factors_ptr, bounds, place, C, CON
         if CONFIG.measures:
             _measure(x, by_column, group, own_cols, col_inside, 0, CONFIG)
         else:
-            codes, scale = _encode(x, by_column, group, own_cols, col_inside, bounds, 0, CONFIG)
-            depth = offset(run, RUN) + rows
-            places = offset(col + cols, by_column.codes_stride) + depth
-            tl.store(
-                by_column.codes_ptr + places, codes, col_inside & (depth < by_column.codes_stride)
-            )
+            codes, scale = _encode(x, col_amax, bounds, 0, CONFIG)
+            depth, length = offset(run, RUN), by_column.codes_stride
+            out = from_corner(Matrix(by_column.codes_ptr, 1, length), depth, col)
+            padded = (rows < room(depth, length, RUN))[:, None] & col_inside[None, :]
+            tl.store(tile_pointers(out, rows, cols), codes, padded)
             if CONFIG.sharing == "run":
                 tl.store(by_column.scales_ptr + offset(run, C) + col + cols, scale, col_inside)
             else:

@@ -68,7 +68,18 @@ def convert_exactly(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def divide(x, scale, MAY_OVERFLOW: tl.constexpr):
+def _shift_for(scale):
+    """Moves a scale into [2, 4), where neither its reciprocal nor a remainder underflows."""
+    return from_bits((255 << 23) - (to_bits(scale) & (255 << 23)))
+
+
+@triton.jit
+def reciprocal_for(scale):
+    return tl.div_rn(tl.full(scale.shape, -1.0, tl.float32), scale * _shift_for(scale))
+
+
+@triton.jit
+def divide(x, scale, reciprocal, MAY_OVERFLOW: tl.constexpr):
     """The correctly rounded `x / scale`, for a normal `scale`; NaN where `x` is not finite.
 
     One reciprocal for each scale and a correction for each element cost half of a true division.
@@ -77,10 +88,8 @@ def divide(x, scale, MAY_OVERFLOW: tl.constexpr):
     if INTERPRETED or x.dtype == tl.float64:
         result = tl.where(x - x == 0, to_float32(x / scale.to(x.dtype)), nan())
     else:
-        # Move the scale into [2, 4), where neither its reciprocal nor the remainder underflows.
-        shift = from_bits((255 << 23) - (to_bits(scale) & (255 << 23)))
+        shift = _shift_for(scale)
         divisor = scale * shift
-        reciprocal = tl.div_rn(tl.full(divisor.shape, -1.0, tl.float32), divisor)
         # Negated, like the reciprocal, so that the sums below keep the sign of a zero.
         dividend = x * (shift * -1.0)
         if MAY_OVERFLOW:

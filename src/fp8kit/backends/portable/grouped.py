@@ -20,13 +20,13 @@ from fp8kit.backends.portable.group_table import (
 )
 from fp8kit.backends.portable.operands import (
     Matrix,
+    Scales,
     Vector,
     banded_tile,
     matrix_argument,
     offset,
     program_by_chiplet,
     scales_argument,
-    scales_of_group,
     vector_argument,
 )
 from fp8kit.backends.portable.tiled import multiply_tile, prepare_operands
@@ -105,11 +105,14 @@ def _grouped_product(
             row, first, last = row.to(tl.int64), 0, (K - 1) // CONFIG.tile_k + 1
             skipped = offset(group, strides.b // 16 * 4 if CONFIG.b.by_words else strides.b)
             own_b, own_out = Matrix(b.ptr + skipped, b.row_stride, b.col_stride), out
+        # Written in place, because assigning a tuple turns its constants into run-time values.
         multiply_tile(
             a,
             own_b,
-            scales_of_group(a_scales, group, strides.a_scales) if ALONG_K else a_scales,
-            scales_of_group(b_scales, group, strides.b_scales),
+            Scales(a_scales.ptr + offset(group, strides.a_scales), *a_scales[1:])
+            if ALONG_K
+            else a_scales,
+            Scales(b_scales.ptr + offset(group, strides.b_scales), *b_scales[1:]),
             None if bias is None else Vector(bias.ptr + offset(group, strides.bias), bias.stride),
             own_out,
             (row, offset(tile_col, TILE_N), first, last),

@@ -74,9 +74,9 @@ def from_corner(matrix, row, col):
 
 
 @triton.jit
-def scales_of_group(scales, group, stride):
-    ptr = scales.ptr + offset(group, stride)
-    return Scales(ptr, scales.row_stride, scales.col_stride, scales.block_rows, scales.block_cols)
+def tile_pointers(matrix, rows, cols):
+    places = offset(rows, matrix.row_stride)[:, None] + offset(cols, matrix.col_stride)[None, :]
+    return matrix.ptr + places
 
 
 @triton.jit
@@ -89,6 +89,14 @@ def scale_pointers(scales, rows, row_count):
 @triton.jit
 def scale_offset(scales, k):
     return offset(k // scales.block_cols, scales.col_stride)
+
+
+@triton.jit
+def load_run(ptr, stride, first, count, LENGTH: tl.constexpr):
+    """Masked, so that the addresses differ by constants and need no registers."""
+    index = tl.arange(0, LENGTH)
+    start = ptr + offset(first, stride)
+    return tl.load(start + offset(index, stride), index < room(first, count, LENGTH), other=0.0)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import ScaleRule
 from fp8kit.backends.portable.codec import encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
-from fp8kit.backends.portable.floats import divide, nan, to_float32
+from fp8kit.backends.portable.floats import divide, nan, reciprocal_for, to_float32
 from fp8kit.backends.portable.operands import offset
 from fp8kit.backends.portable.scale_rule import (
     bounds_argument,
@@ -160,7 +160,7 @@ def _quantize(
         if POW2:
             scale = power_of_two_above(scale)
 
-        quotient = divide(x, scale, MAY_OVERFLOW)
+        quotient = divide(x, scale, reciprocal_for(scale), MAY_OVERFLOW)
         if STAGE == "given":
             quotient = tl.where(is_usable(scale), quotient, nan())
         encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)

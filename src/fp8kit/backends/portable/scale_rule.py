@@ -6,7 +6,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fp8kit.backends.portable.floats import LARGEST, SMALLEST_NORMAL, from_bits, to_bits
+from fp8kit.backends.portable.floats import (
+    INTERPRETED,
+    LARGEST,
+    SMALLEST_NORMAL,
+    from_bits,
+    to_bits,
+)
 from fp8kit.formats import Format
 from fp8kit.recipes import ScaleLimits
 
@@ -28,13 +34,16 @@ def finite_amax(x, ROWS_SHARE: tl.constexpr, COLS_SHARE: tl.constexpr):
         # A magnitude that float32 cannot hold must not look like zero or infinity.
         bounded = tl.minimum(tl.maximum(tl.abs(x), SMALLEST_NORMAL), LARGEST)
         amax = tl.where((x - x == 0) & (x != 0), bounded, 0.0).to(tl.float32)
-    else:
+    elif INTERPRETED:  # whose maximum keeps a NaN
         amax = tl.where(tl.abs(x) <= LARGEST, tl.abs(x), 0.0)
+    else:
+        # Infinity becomes NaN, which a maximum ignores. That costs less than to test and select.
+        amax = tl.abs(tl.fma(x, 0.0, x))
     if COLS_SHARE:
         amax = tl.max(amax, 1, keep_dims=True)
     if ROWS_SHARE:
         amax = tl.max(amax, 0, keep_dims=True)
-    return amax
+    return tl.maximum(amax, 0.0)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from fp8kit.backends.portable.operands import (
     Matrix,
     banded_tile,
     from_corner,
+    load_run,
     matrix_argument,
     offset,
     program_by_chiplet,
@@ -68,20 +69,12 @@ def _along_n(values, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def _load_run(ptr, stride, first, count, LENGTH: tl.constexpr):
-    """Masked, so that the addresses differ by constants and need no registers."""
-    index = tl.arange(0, LENGTH)
-    start = ptr + offset(first, stride)
-    return tl.load(start + offset(index, stride), index < room(first, count, LENGTH), other=0.0)
-
-
-@triton.jit
 def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.constexpr):
     """The scales of ROWS rows at `k`; a single one if they lie in one block."""
     if scales is None:
         values = tl.full((1,), 1.0, tl.float32)
     elif k is None and scales.block_rows == 1:
-        values = _load_run(scales.ptr, scales.row_stride, first, count, ROWS)
+        values = load_run(scales.ptr, scales.row_stride, first, count, ROWS)
     else:
         rows = first + tl.arange(0, 1 if MAY_SHARE and scales.block_rows % ROWS == 0 else ROWS)
         pointers = scale_pointers(scales, rows, count)
@@ -152,7 +145,7 @@ def _epilogue_inputs(
         a_scale = _scales_at(a_scales, row, M, None, ROWS, False)
         b_scale = _scales_at(b_scales, col, N, None, COLS, True)
     if bias is not None:
-        bias_values = to_float32(_load_run(bias.ptr, bias.stride, col, N, COLS))
+        bias_values = to_float32(load_run(bias.ptr, bias.stride, col, N, COLS))
     return a_scale, b_scale, bias_values
 
 

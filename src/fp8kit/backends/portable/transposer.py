@@ -8,20 +8,21 @@ from torch import Tensor
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.codec import encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
-from fp8kit.backends.portable.floats import divide, to_float32
+from fp8kit.backends.portable.floats import divide, reciprocal_for, to_float32
 from fp8kit.backends.portable.operands import (
+    load_run,
     matrix_argument,
     offset,
     room,
     scale_offset,
     scale_pointers,
     scales_argument,
-    scales_of_group,
 )
+from fp8kit.backends.portable.scale_rule import finite_amax
 from fp8kit.blocks import Extent, ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
-from fp8kit.plans.quantize import TRANSPOSING_TILE
+from fp8kit.plans.quantize import plan_transpose
 
 
 @triton.jit
@@ -50,24 +51,35 @@ def _transpose(
     inside = row_inside & (cols < room(col, C, TILE_COLS))
     places = offset(row + rows, source.row_stride) + offset(col + cols, source.col_stride)
     wait_for_inputs(DEPENDENT)
-    codes = tl.load(source.ptr + offset(batch, source_stride) + places, inside, other=0)
-    if scales is not None:
-        own = scales_of_group(scales, batch, scales_stride)
-        by_row = scale_pointers(own, row + tl.arange(0, SCALE_ROWS), R)
-        by_col = scale_offset(own, tl.minimum(col + tl.arange(0, SCALE_COLS), C - 1))
-        scale = tl.load(by_row[:, None] + by_col[None, :])
-        codes = encode(divide(to_float32(codes), scale, False), FORMAT, True, EXACT_CONVERT)
+    x = tl.load(source.ptr + offset(batch, source_stride) + places, inside, other=0)
+    if scales is None:
+        codes, magnitudes = x, x.to(tl.int32) & 0x7F
+        amax = tl.max(tl.where(magnitudes > FORMAT.max_code, 0, magnitudes), 1, keep_dims=True)
+    else:
+        skipped = offset(batch, scales_stride)
+        if scales.block_rows == 1 and SCALE_COLS == 1:
+            scale = load_run(
+                scales.ptr + skipped + scale_offset(scales, col),
+                scales.row_stride,
+                row,
+                R,
+                SCALE_ROWS,
+            )
+            scale, reciprocal = scale[:, None], reciprocal_for(scale)[:, None]
+        else:
+            by_row = scale_pointers(scales, row + tl.arange(0, SCALE_ROWS), R) + skipped
+            by_col = scale_offset(scales, tl.minimum(col + tl.arange(0, SCALE_COLS), C - 1))
+            scale = tl.load(by_row[:, None] + by_col[None, :])
+            reciprocal = reciprocal_for(scale)
+        codes = encode(divide(to_float32(x), scale, reciprocal, False), FORMAT, True, EXACT_CONVERT)
+        amax = finite_amax(to_float32(x), False, True)
     tl.store(out_ptr + offset(offset(batch, C) + col + cols, R) + row + rows, codes, inside)
-    # Every tile of a row that writes here writes the same.
-    magnitudes = codes.to(tl.int32) & 0x7F
-    has_values = (
-        tl.max(tl.where(magnitudes > FORMAT.max_code, 0, magnitudes), 1, keep_dims=True) != 0
-    )
-    tl.store(occupied_ptr + offset(batch, R) + row + rows, 1.0, row_inside & has_values)
+    if occupied_ptr is not None:  # every tile of a row that writes here writes the same
+        tl.store(occupied_ptr + offset(batch, R) + row + rows, 1.0, row_inside & (amax > 0))
 
 
-def transpose_codes(source: Operand, out: Tensor, occupied: Tensor) -> None:
-    (batch, rows, cols), tile = source.data.shape, TRANSPOSING_TILE
+def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> None:
+    (batch, rows, cols), tile = source.data.shape, plan_transpose(source.scale is not None)
     architecture = architecture_of(out.device)
     data = source.data.view(torch.uint8) if source.scale is None else source.data
     _transpose[(batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),)](

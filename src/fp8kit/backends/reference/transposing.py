@@ -58,11 +58,11 @@ def _group_max(amax: Tensor, owner: Tensor, groups: int) -> Tensor:
     return largest.scatter_reduce_(0, owner[:, None].expand_as(amax), amax, "amax")
 
 
-def transpose_codes(source: Operand, out: Tensor, occupied: Tensor) -> None:
+def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> None:
     codes, fmt = source.data, FORMATS[out.dtype]
     if source.scale is not None:
         scale = spread(source.scale, (1, source.block_rows, source.block_cols), codes.shape)
         codes = encoding.encode_quotient(codes.float(), scale, fmt)
     copy_codes(out, codes.mT)
-    magnitudes = codes.view(torch.uint8) & 0x7F
-    occupied.copy_(((magnitudes != 0) & (magnitudes <= fmt.max_code)).any(2))
+    if occupied is not None:
+        occupied.copy_(encoding.finite_magnitudes(source.data.float()).amax(2) > 0)
