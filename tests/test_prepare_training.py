@@ -186,11 +186,8 @@ def experts_results(experts, x, ids, weights, grad):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
 def test_experts_of_every_layout_match_a_plain_loop(default_device, layout, recipe):
-    if (
-        layout == "normed"
-        and "has_post_expert_norm" not in use_experts_implementation.__kwdefaults__
-    ):
-        pytest.skip("this transformers has no norm after experts")
+    if LAYOUTS[layout].keys() - use_experts_implementation.__kwdefaults__.keys():
+        pytest.skip("this transformers has no such layout")
     experts, inputs = (
         make_experts(LAYOUTS[layout]).to(default_device),
         routed_tokens(default_device),
@@ -357,7 +354,8 @@ def test_ties_are_converted_but_not_heads_or_routers():
     model = nn.ModuleDict({"experts": stack(), "gate": nn.Linear(16, 2), "head": nn.Linear(16, 4)})
     first, second = model["experts"]
     second.weight = first.weight
-    assert converted_names(prepare_training(model)) == ["experts.0", "experts.1"]
+    prepare_training(torch.compile(model, backend="eager"))
+    assert converted_names(model) == ["experts.0", "experts.1"]
     assert second.weight is first.weight
     assert converted_names(prepare_training(model, convert_head=True))[2:] == ["head"]
 
@@ -462,6 +460,17 @@ def test_a_refusal_converts_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         prepare_training(model, **options)
     assert converted_names(model) == []
+
+
+def test_a_weight_that_cannot_be_marked_is_refused_before_any_is():
+    model = stack()
+    y = model[1](torch.ones(16, requires_grad=True)).sum()
+    with pytest.raises(ValueError, match=r"1\.weight must not be in use"):
+        prepare_training(model, fp8_all_gather=True)
+    assert type(model[0].weight) is nn.Parameter
+    y.backward()
+    model[0].requires_grad_(False)
+    assert converted_names(prepare_training(model, fp8_all_gather=True)) == ["0", "1"]
 
 
 def test_experts_refuse_a_recipe_that_leaves_the_input_alone():

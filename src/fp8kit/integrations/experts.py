@@ -30,12 +30,10 @@ class ExpertsSettings:
 
 def holds_experts(module: Module) -> bool:
     """Whether it seems to keep experts' weights in stacks, where no Linear shows them."""
-    if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
-        return True
-    return "Expert" in type(module).__name__ and any(
-        parameter.ndim >= 2 and "norm" not in type(module).__name__.lower()
-        for parameter in module.parameters(recurse=False)
-    )
+    name = type(module).__name__
+    has_matrices = any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
+    is_named_so = "Expert" in name and not name.endswith(("Norm", "Router", "Gate"))
+    return (is_named_so and has_matrices) or uses_experts_interface(module)
 
 
 def uses_experts_interface(module: Module) -> bool:

@@ -98,6 +98,8 @@ def bypassed_layers(model: Module) -> set[Module]:
 
 
 def _heads(model: Module) -> set[Module]:
+    if "_orig_mod" in model._modules:  # torch.compile's wrapper
+        return _heads(model.get_submodule("_orig_mod"))
     roots = output_heads(model)
     roots += [
         child

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Module, Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import format_of
@@ -131,7 +133,19 @@ def _gathered(model: Module, weights: list[_Weight], fp8_all_gather: bool) -> li
                 "model must be converted before fully_shard for an FP8 all-gather; "
                 f"{each.name} is sharded already."
             )
+        if type(each.parameter) is Parameter and _is_held_elsewhere(each.parameter):
+            raise ValueError(
+                f"{each.name} must not be in use when it is marked for an FP8 all-gather, but a "
+                "view, an autograd graph or a weak reference holds it. Convert the model earlier."
+            )
     return gathered
+
+
+def _is_held_elsewhere(parameter: Any) -> bool:
+    """Marking swaps a parameter's contents, which PyTorch allows only its accumulator to share."""
+    accumulators = [get_gradient_edge(parameter)] if parameter.requires_grad else []
+    holders: int = parameter._use_count() - 1
+    return holders > len(accumulators) or weakref.getweakrefcount(parameter) > 0
 
 
 def _warn_of(left: list[str]) -> None:
