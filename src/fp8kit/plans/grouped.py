@@ -48,9 +48,10 @@ def plan_grouped(grouped: GroupedProduct, situation: Situation) -> Plan:
             "backend 'vendor' cannot serve a grouped product: torch._scaled_mm would need the "
             "group sizes on the host."
         )
-    return min(
-        grouped_plans(grouped, situation), key=lambda plan: _cost(grouped, architecture, plan)
-    )
+    plans = grouped_plans(grouped, situation)
+    if plans[0].backend == "hopper":
+        return _choose_on_hopper(grouped, architecture, plans)
+    return min(plans, key=lambda plan: _cost(grouped, architecture, plan))
 
 
 def grouped_plans(grouped: GroupedProduct, situation: Situation) -> list[Plan]:
@@ -69,6 +70,20 @@ def grouped_plans(grouped: GroupedProduct, situation: Situation) -> list[Plan]:
     ] or [replace(designs[0], kernel="grouped")]
 
 
+def _choose_on_hopper(
+    grouped: GroupedProduct, architecture: Architecture, plans: list[Plan]
+) -> Plan:
+    """Rows past a group's end cost almost nothing there, so a tile is as large as fills the SMs."""
+    product, groups = grouped.product, max(1, grouped.groups)
+    if grouped.axis == "m":
+        groups = max(1, min(groups, product.m))
+    rows = product.m // groups if grouped.axis == "m" else product.m
+    tiles = groups * ceil_div(rows, RUN) * ceil_div(product.n, RUN)
+    if tiles < architecture.processors:
+        return plans[0]
+    return plans[1] if rows <= RUN or tiles < 2 * architecture.processors else plans[-1]
+
+
 def _cost(grouped: GroupedProduct, architecture: Architecture, plan: Plan) -> float:
     """The time of a dense product with as many tiles and steps."""
     assert plan.tile is not None
@@ -81,6 +96,4 @@ def _cost(grouped: GroupedProduct, architecture: Architecture, plan: Plan) -> fl
         used = min(groups, product.m)
         rows = max(used * plan.tile.m, product.m + used * plan.tile.m // 2)
         product = product._replace(m=rows)
-    if plan.backend == "hopper":
-        return hopper.estimate_grouped_us(product, architecture, plan)
     return estimate_us(product, architecture, plan)

@@ -50,8 +50,13 @@ CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
         _persistent(192, 128, 4, 0.561),
     ),
 }
-# Where each column has a scale of its own at each step, a third consumer has no room for them.
-_WITH_COLUMN_SCALES = (_persistent(64, 64, 6, 0.23), _persistent(128, 128, 5, 0.45))
+# Where each column has a scale of its own at each step.
+_WITH_COLUMN_SCALES = (
+    _persistent(64, 64, 6, 0.23),
+    _persistent(128, 128, 5, 0.47),
+    _persistent(192, 128, 4, 0.62),
+)
+_FEW_GROUPS = _persistent(64, 64, 12, 0.2)  # with fewer stages it cannot keep the memory busy
 _START_US = {"skinny": 1.53, "persistent": 2.14}
 _MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.75e6, 12.4e6
 _OUTPUTS_PER_US = 18.5e3  # that one SM scales and stores
@@ -96,12 +101,11 @@ def hopper_designs(product: Product) -> list[Plan]:
 
 
 def grouped_designs(product: Product) -> list[Plan]:
-    return [plan for plan in hopper_designs(product) if plan.kernel == "persistent"]
-
-
-def estimate_grouped_us(product: Product, architecture: Architecture, plan: Plan) -> float:
-    (candidate,) = [each for each in _candidates(product) if each[:2] == ("persistent", plan.tile)]
-    return _estimate_us(product, architecture.processors, candidate, 1)
+    """From the smallest tile to the largest."""
+    *_, square, tall = _candidates(product)
+    # With unaligned rows of results, three consumers would spill.
+    chosen = [_FEW_GROUPS, square] + [tall] * (product.n % 16 == 0)
+    return [_plan(product, candidate, 1) for candidate in chosen]
 
 
 def scales_each_column(block_rows: Extent) -> bool:

@@ -6,6 +6,8 @@ import functools
 from typing import NamedTuple
 
 from fp8kit.blocks import Extent
+from fp8kit.devices import Architecture
+from fp8kit.plans.tiles import TILE_SETS
 
 _USUAL_ELEMENTS = 4096
 _MOST_ELEMENTS = 32768  # what one program holds in registers
@@ -35,13 +37,20 @@ def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> Quantize
     return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)
 
 
-def plan_both_ways(measures: bool, in_runs: bool) -> QuantizeTile:
+def plan_both_ways(architecture: Architecture, measures: bool, in_runs: bool) -> QuantizeTile:
     """A tile is one run of rows, and holds a run of columns too where those share a scale."""
-    return QuantizeTile(128, 128 if in_runs else 64, 4, in_runs)
+    wide = in_runs or (measures and architecture.exact_convert)
+    return QuantizeTile(128, 128 if wide else 64, _transposing_warps(architecture), in_runs)
 
 
-def plan_transpose(from_floats: bool) -> QuantizeTile:
-    return QuantizeTile(128, 64, 4, False)
+def plan_transpose(architecture: Architecture) -> QuantizeTile:
+    return QuantizeTile(128, 64, _transposing_warps(architecture), False)
+
+
+def _transposing_warps(architecture: Architecture) -> int:
+    """More elements for each thread share the work on scales, but encoding with integers needs
+    the registers."""
+    return (128 if architecture.exact_convert else 256) // TILE_SETS[architecture.family].lanes
 
 
 def _tile(rows: int, cols: int, holds_block: bool) -> QuantizeTile:

@@ -9,7 +9,6 @@ from fp8kit.backends.hopper.schedule import SLAB
 from fp8kit.backends.portable.operands import (
     Matrix,
     Vector,
-    from_corner,
     load_bias,
     offset,
     scale_pointers,
@@ -89,6 +88,6 @@ def store_slab(
 
 @gluon.jit
 def _store_by_threads(out, result, row, col, rows_left, N):
-    rows = gl.arange(0, SLAB, gl.SliceLayout(1, result.type.layout))
-    cols = gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
-    store_tile(from_corner(out, row, col), result, rows[:, None], cols[None, :], rows_left, N - col)
+    rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, result.type.layout))
+    cols = col + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
+    store_tile(out, result, rows[:, None], cols[None, :], row + rows_left, N)

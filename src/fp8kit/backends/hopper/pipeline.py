@@ -38,9 +38,8 @@ class Config:
 
     @property
     def in_flight(self) -> int:
-        """Steps that a consumer starts at once. Three consumers keep the tensor cores busy with one
-        each; fewer have the registers for two, unless a scale for each column takes them."""
-        return 1 if self.consumers == 3 or self.fast_accum or self.column_scales else 2
+        """Three consumers keep the tensor cores busy. Fewer have the registers for two steps."""
+        return 1 if self.consumers == 3 or self.fast_accum else 2
 
 
 class Ring(NamedTuple):
@@ -154,9 +153,7 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
         mbarrier.wait(ring.filled.index(stage), phase)
         if CONFIG.scale_steps:
             a_scale = ring.a_scales.index(stage * CONFIG.consumers + WHO).load(BY_ROW)
-            if CONFIG.column_scales:
-                b_scale = ring.b_scales.index(stage).load(gl.SliceLayout(0, total.type.layout))
-            else:
+            if not CONFIG.column_scales:
                 a_scale *= ring.b_scales.index(stage).load(BY_ROW)
             scales += (a_scale,)
         stages += (stage,)
@@ -174,12 +171,13 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
     partials = ()
     for i in gl.static_range(STEPS):
         partial = warpgroup_mma_wait(STEPS - 1 - i, deps=(pending[i],))
+        if CONFIG.column_scales:  # read only now, a few at a time, for want of registers
+            b_scale = ring.b_scales.index(stages[i]).load(gl.SliceLayout(0, total.type.layout))
+            partial *= b_scale[None, :]
         barrier()  # one thread arrives for the group, so all its warps must be done with the stage
         mbarrier.arrive(ring.drained.index(stages[i]))
         if CONFIG.fast_accum:
             total = partial
-        elif CONFIG.column_scales:
-            total += partial * b_scale[None, :] * scales[i][:, None]
         elif CONFIG.scale_steps:
             total += partial * scales[i][:, None]
         else:

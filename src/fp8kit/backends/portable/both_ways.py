@@ -41,6 +41,10 @@ from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
 from fp8kit.plans.quantize import plan_both_ways
 
+# A square with scales along both axes is too much for one program's registers. Four neighbours
+# each quantise half of it in one direction, and their second read of it hits the cache.
+_SHARES, _HALF = tl.constexpr(4), tl.constexpr(RUN.value // 2)
+
 
 class _Config(NamedTuple):
     measures: bool
@@ -95,12 +99,22 @@ def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def _quantize_tile(source, by_row, by_column, factors_ptr, bounds, place, C, CONFIG: tl.constexpr):
-    TILE_COLS: tl.constexpr = CONFIG.tile_cols
-    group, start, end, first_run, run, col_tile = place
-    row, col = start + offset(run - first_run, RUN), offset(col_tile, TILE_COLS)
-    rows, cols = tl.arange(0, RUN), tl.arange(0, TILE_COLS)
-    row_inside, col_inside = rows < room(row, end, RUN), cols < room(col, C, TILE_COLS)
+def _quantize_tile(
+    source,
+    by_row,
+    by_column,
+    factors_ptr,
+    bounds,
+    place,
+    C,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    CONFIG: tl.constexpr,
+):
+    group, row, end, run, starts_group, col_tile = place
+    col = offset(col_tile, TILE_COLS)
+    rows, cols = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLS)
+    row_inside, col_inside = rows < room(row, end, TILE_ROWS), cols < room(col, C, TILE_COLS)
     inside, own_cols = row_inside[:, None] & col_inside[None, :], offset(group, C) + col + cols
 
     # The small loads go first, so that they return while the tile is on its way.
@@ -137,27 +151,41 @@ def _quantize_tile(source, by_row, by_column, factors_ptr, bounds, place, C, CON
             if CONFIG.sharing == "run":
                 tl.store(by_column.scales_ptr + offset(run, C) + col + cols, scale, col_inside)
             else:
-                tl.store(by_column.scales_ptr + own_cols, scale, col_inside & (run == first_run))
+                tl.store(by_column.scales_ptr + own_cols, scale, col_inside & starts_group)
 
 
 @triton.jit(do_not_specialize=["M"])
 def _both_ways(
     source, by_row, by_column, factors_ptr, table_ptr, bounds, M, C, CONFIG: tl.constexpr
 ):
-    col_tiles = (C - 1) // CONFIG.tile_cols + 1
+    TILE_COLS: tl.constexpr = CONFIG.tile_cols
+    col_tiles = (C - 1) // TILE_COLS + 1
     program = tl.program_id(0)
     if not CONFIG.measures:  # what was measured last is still in the cache
         program = tl.num_programs(0) - 1 - program
+    if CONFIG.sharing == "run":
+        program, share = program // _SHARES, program % _SHARES
     run, col_tile = program // col_tiles, program % col_tiles
     wait_for_inputs(CONFIG.dependent)
     if table_ptr is None:
-        zero = tl.zeros((), tl.int32)
-        place, exists = (zero, zero, M, zero, run, col_tile), True
+        group, start, end, first_run, exists = 0, 0, M, 0, True
     else:
         group, start, end, first_run = table_entry(table_ptr, run)
-        place, exists = (group, start, end, first_run, run, col_tile), run < tile_count(table_ptr)
+        exists = run < tile_count(table_ptr)
+
     if exists:
-        _quantize_tile(source, by_row, by_column, factors_ptr, bounds, place, C, CONFIG)
+        row, is_first = start + offset(run - first_run, RUN), run == first_run
+        if CONFIG.sharing != "run":
+            place = (group, row, end, run, is_first, col_tile)
+            _quantize_tile(
+                source, by_row, by_column, factors_ptr, bounds, place, C, RUN, TILE_COLS, CONFIG
+            )
+        elif share < 2:
+            place = (group, row + share * _HALF, end, run, is_first, col_tile)
+            _quantize_tile(source, by_row, None, factors_ptr, bounds, place, C, _HALF, RUN, CONFIG)
+        else:
+            place = (group, row, end, run, is_first, 2 * col_tile + share - 2)
+            _quantize_tile(source, None, by_column, None, bounds, place, C, RUN, _HALF, CONFIG)
 
 
 def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays) -> None:
@@ -169,8 +197,9 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
     amax = x.new_zeros(row_amaxes + sizes[1], dtype=torch.float32)
     table = None if groups is None else table_of_runs(groups)
     runs = ceil_div(m, RUN.value) if table is None else entry_count(table)
+    shares = _SHARES.value if sharing == "run" else 1
     for measures in (False,) if sharing == "run" else (True, False):
-        tile = plan_both_ways(measures, sharing == "run")
+        tile = plan_both_ways(architecture, measures, sharing == "run")
         config = _Config(
             measures,
             sharing,
@@ -181,7 +210,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
             architecture.exact_convert,
             architecture.dependent_launch,
         )
-        _both_ways[(runs * ceil_div(c, tile.cols),)](
+        _both_ways[(runs * ceil_div(c, tile.cols) * shares,)](
             matrix_argument(x),
             _output(by_row, amax, 1),
             _output(by_column, amax[row_amaxes:], 0),

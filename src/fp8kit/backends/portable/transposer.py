@@ -79,8 +79,8 @@ def _transpose(
 
 
 def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> None:
-    (batch, rows, cols), tile = source.data.shape, plan_transpose(source.scale is not None)
-    architecture = architecture_of(out.device)
+    (batch, rows, cols), architecture = source.data.shape, architecture_of(out.device)
+    tile = plan_transpose(architecture)
     data = source.data.view(torch.uint8) if source.scale is None else source.data
     _transpose[(batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),)](
         matrix_argument(data),
