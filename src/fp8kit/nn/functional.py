@@ -151,7 +151,7 @@ def _check_arguments(
 
 
 def _is_dtensor(value: object) -> bool:
-    return isinstance(value, Tensor) and hasattr(type(value), "device_mesh")
+    return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
 
 
 def _natural_dtype(x: object) -> torch.dtype:

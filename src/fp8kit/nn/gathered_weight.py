@@ -32,9 +32,8 @@ _READ_ONLY_THE_SHAPE = {
 class GatheredWeight(Tensor):
     """FP8 `codes` and their `scale`, which report a float dtype and receive a float gradient.
 
-    `codes` is [..., N, K] whichever way the weight is turned.
-    The high-precision values stayed on other ranks. Reading them raises, since dequantised values
-    in their place would change an embedding, say, without a word.
+    `codes` is [..., N, K] whichever way the weight is turned. Reading its values raises, since
+    dequantised ones in their place would silently change an embedding, say.
     """
 
     codes: Tensor
@@ -65,10 +64,12 @@ class GatheredWeight(Tensor):
             like = weight.scale.new_empty((), dtype=weight.dtype).expand(weight.shape)
             return func(like, *args[1:], **kwargs)
         if func in _ALIASES or (func in _RESHAPES and _changes_nothing(weight, *args[1:])):
-            return cls(weight.codes, weight.scale, weight.encoding, weight.dtype)
+            return _view_of(weight, weight.encoding.transposed)
         if func in _TRANSPOSES and _swaps_last_axes(func, weight.ndim, args[1:]):
-            encoding = weight.encoding._replace(transposed=not weight.encoding.transposed)
-            return cls(weight.codes, weight.scale, encoding, weight.dtype)
+            return _view_of(weight, not weight.encoding.transposed)
+        # In inference mode, operators such as mT arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         raise RuntimeError(
             f"{func} needs the values of a weight that FSDP2 gathered in FP8, which only "
             "fp8kit.linear and fp8kit.grouped_linear can use. Leave this layer out with skip, "
@@ -99,6 +100,13 @@ def gathered_codes(
             "Convert the model with the settings that its layers use."
         )
     return QTensor(weight.codes, weight.scale, weight_block_of(weight, recipe.weight_block))
+
+
+def _view_of(base: GatheredWeight, transposed: bool) -> Tensor:
+    encoding = base.encoding._replace(transposed=transposed)
+    # PyTorch ties a view's version counter to its base's, so both need the same mode.
+    with torch.inference_mode(base.is_inference()):
+        return GatheredWeight(base.codes, base.scale, encoding, base.dtype)
 
 
 def _changes_nothing(weight: Tensor, shape: Any, stride: Any = None, offset: Any = None) -> bool:

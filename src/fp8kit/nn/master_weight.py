@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,18 +31,18 @@ _KEEP_THE_MARK = {
     _aten.split.Tensor,
     _aten.view.default,
 }
+# In inference mode these arrive whole.
+_MADE_OF_THOSE = {_aten.narrow, _aten.pin_memory, _aten.to}
 
 
 class MasterWeight(Tensor):
-    """Acts as `plain`, whose memory it shares. FSDP2 looks for its two hooks on a shard."""
+    """Acts as `plain`. FSDP2 looks for its two hooks on a shard."""
 
     plain: Tensor
     encoding: Encoding
 
     def __new__(cls, plain: Tensor, encoding: Encoding) -> MasterWeight:
-        if type(plain) is Tensor:  # with real storage, for code that compares addresses
-            return Tensor._make_subclass(cls, plain)
-        traced: MasterWeight = Tensor._make_wrapper_subclass(
+        weight: MasterWeight = Tensor._make_wrapper_subclass(
             cls,
             plain.shape,
             strides=plain.stride(),
@@ -49,7 +50,7 @@ class MasterWeight(Tensor):
             dtype=plain.dtype,
             device=plain.device,
         )
-        return traced
+        return weight
 
     def __init__(self, plain: Tensor, encoding: Encoding) -> None:
         self.plain, self.encoding = plain, encoding
@@ -97,12 +98,16 @@ class MasterWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if func.overloadpacket in _MADE_OF_THOSE:
+            return func.decompose(*args, **kwargs)
         plain_args, plain_kwargs = pytree.tree_map_only(cls, lambda x: x.plain, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if torch.Tag.inplace_view in func.tags:  # the shape changed, so ours must too
             return return_and_correct_aliasing(func, args, kwargs, result)
         if func in _KEEP_THE_MARK:
-            return pytree.tree_map_only(Tensor, lambda x: cls(x, args[0].encoding), result)
+            # PyTorch ties a view's version counter to its base's, so both need the same mode.
+            with torch.inference_mode(args[0].is_inference()) if func.is_view else nullcontext():
+                return pytree.tree_map_only(Tensor, lambda x: cls(x, args[0].encoding), result)
         return args[0] if args and result is plain_args[0] else result
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
@@ -121,6 +126,19 @@ class MasterWeight(Tensor):
         replacement = MasterWeight(value.data, self.encoding)
         Tensor.data.__set__(self, replacement)  # type: ignore[attr-defined]
         self.plain = replacement.plain
+
+    def data_ptr(self) -> int:
+        return self.plain.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        if type(self.plain) is not Tensor or self.is_meta:
+            return super().untyped_storage()
+        # The same memory in another object: Dynamo fails on a wrapper that shares its content's.
+        return self.plain.untyped_storage()[:]
+
+    def share_memory_(self) -> Tensor:
+        self.plain.share_memory_()
+        return self
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._as_plain().numpy(force=force)
