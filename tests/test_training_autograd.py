@@ -236,6 +236,23 @@ def test_frozen_preshuffled_experts_compile():
     assert_same_results(step(case, call=compiled), step(case))
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param(FEW, marks=pytest.mark.xfail(strict=True, reason="its codes are kept")),
+        MANY,
+    ],
+    ids=["few", "many"],
+)
+def test_a_compiled_layer_keeps_no_copy_of_the_weight(default_device, sizes):
+    """The compiler chooses anew what to keep."""
+    x, weight, _, offsets, _ = normal_case(sizes, 512, 128, default_device, BF16)
+    weight, kept = torch.nn.Parameter(weight), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        torch.compile(fp8kit.grouped_linear, fullgraph=True)(x.requires_grad_(), weight, offsets)
+    assert storage_bytes(kept, [weight]) < x.nbytes + weight.numel() / 16
+
+
 def check_inductor(case, dynamic, **options):
     results = step(case, call=torch.compile(layer, fullgraph=True, dynamic=dynamic), **options)
     expected = step(case, **options)
