@@ -1,4 +1,4 @@
-"""`python compile_sweep.py TARGET RECIPE` prints the kernels that M = 1 to 4096 needs, as JSON."""
+"""`python compile_sweep.py TARGET RECIPE [grouped]` prints the kernels that M = 1 to 4096 needs."""
 
 import json
 import sys
@@ -10,16 +10,30 @@ from fp8kit.devices import known_gpu
 from fp8kit.verify.assembly import inspect_kernel
 from fp8kit.verify.stand_in import pretend_to_be
 
-target, recipe = sys.argv[1:]
+target, recipe, *grouped = sys.argv[1:]
 kernels = {}
 pretend_to_be(known_gpu(target), lambda launch: kernels.update({launch.kernel.hash: launch.kernel}))
-with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
+
+
+def sweep_frozen_layer():
     layer = torch.nn.Linear(8192, 1280, dtype=torch.bfloat16)
     layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
     kernels.clear()
     x = torch.empty(4096, 8192, dtype=torch.bfloat16)
     for m in range(1, 4097):
         layer(x[:m])
+
+
+def sweep_grouped_training():
+    weight = torch.empty(4, 256, 256, dtype=torch.bfloat16, requires_grad=True)
+    for m in (*range(1, 34), *range(34, 4097, 31)):
+        x = torch.empty(m, 256, dtype=torch.bfloat16, requires_grad=True)
+        result = fp8kit.grouped_linear(x, weight, torch.zeros(4, dtype=torch.int32), recipe=recipe)
+        torch.autograd.grad(result, (x, weight), result)
+
+
+with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
+    sweep_grouped_training() if grouped else sweep_frozen_layer()
 
 report = [
     {

@@ -17,8 +17,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ.pop("FP8KIT_TUNING", None)
 os.environ["XDG_CONFIG_HOME"] = (_config_folder := tempfile.TemporaryDirectory()).name
 
+import quick_interpreter  # noqa: E402
+
 import fp8kit  # noqa: E402
 from fp8kit import cli  # noqa: E402
+
+quick_interpreter.speed_up()
 
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")

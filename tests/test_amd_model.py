@@ -34,10 +34,13 @@ def run_with_mistake(folder, target, pattern, file, right, wrong):
 def test_every_kernel_and_plan_gives_the_right_answer(target):
     outcomes = run_on_model(target)
     assert [each for each in outcomes if each["fault"]] == []
-    assert {each["operator"] for each in outcomes} == {"cast", "quantize", "gemm"}
+    operators = {"cast", "quantize", "gemm", "grouped_gemm", "transpose", "sum_groups"}
+    assert {each["operator"] for each in outcomes} == operators
     covered = " ".join(f"{each['case']} {each['plan']}" for each in outcomes)
     for feature in ("row scales", "block scales", "preshuffled", "K split", "odd K", "weight only"):
         assert feature in covered
+    assert "along K" in covered
+    assert "both ways" in covered
 
 
 @each_target
@@ -45,12 +48,24 @@ def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     outcomes = run_with_mistake(
         tmp_path,
         target,
-        "gemm: row scales.*tile 64x64x",
+        "^gemm: row scales.*tile 64x64x",
         "backends/portable/tiled.py",
         right="sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)",
         wrong="sums *= _along_m(a_scale, CONFIG) * _along_m(b_scale, CONFIG)",
     )
     assert all(each["error"] > 0.1 for each in outcomes)
+
+
+def test_another_groups_scales_fail(tmp_path):
+    outcomes = run_with_mistake(
+        tmp_path,
+        "gfx942",
+        "grouped_gemm: (along K, )?row scales.*tile 64x64x",
+        "backends/portable/grouped.py",
+        right="offset(group, strides.b_scales)",
+        wrong="offset(group * 0, strides.b_scales)",
+    )
+    assert [each["error"] > 0.1 for each in outcomes] == [True, True]
 
 
 def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
@@ -64,7 +79,7 @@ def test_a_load_beyond_an_operand_fails(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path,
         "gfx942",
-        r"gemm: row scales \(.*tile 16x",
+        r"^gemm: row scales \(.*tile 16x",
         "backends/portable/reading.py",
         right="mask=inside, other=0.0",
         wrong="mask=inside | True, other=0.0",

@@ -11,6 +11,7 @@ import fp8kit
 import fp8kit.backends.reference
 from fp8kit.bench import gemm as gemm_bench
 from fp8kit.bench.products import Entrant, with_row_scales
+from fp8kit.nn import backward_pass
 
 
 def python(*arguments, **environment):
@@ -84,6 +85,33 @@ def test_bench_fails_on_a_wrong_result_and_gives_it_no_ratio(run, monkeypatch):
     assert "fp8kit row gave a wrong result" in err
 
 
+def test_bench_grouped(run):
+    code, out, _ = run("bench", "grouped", "--shape", "5x48x32x128", "--json")
+    (result,) = json.loads(out)["results"]
+    assert code == 0
+    for name in ("fp8kit row", "fp8kit block", "bf16"):
+        assert 0 < result["entrants"][name]["error"] < 3e-3
+
+
+def test_bench_training_checks_dense_and_grouped_layers(run):
+    code, out, _ = run(
+        "bench", "training", "--shape", "1x256x64x128", "--shape", "2x512x64x128", "--json"
+    )
+    assert code == 0
+    for result in json.loads(out)["results"]:
+        *ours, bf16 = result["entrants"].values()
+        assert [0.03 < each["error"] < 0.042 for each in ours] == [True] * 3
+        assert bf16["error"] < 3e-3
+
+
+def test_bench_training_fails_on_a_wrong_gradient(run, monkeypatch):
+    right = backward_pass.multiply_columns
+    monkeypatch.setattr(backward_pass, "multiply_columns", lambda *each: right(*each) * 1.03)
+    code, _, err = run("bench", "training", "--shape", "2x64x64x64")
+    assert code == 1
+    assert "fp8kit rowwise gave a wrong result" in err
+
+
 def test_bench_quantize(run):
     code, out, _ = run("bench", "quantize", "--shape", "8x256")
     assert (code, out.count("GB/s")) == (0, 4)
@@ -97,6 +125,8 @@ def test_bench_quantize(run):
         (("bench", "gemm", "--plot", "chart.doc"), "--plot must end in an image type"),
         (("bench", "gemm", "--plot", "no/folder/chart.png"), "folder that exists"),
         (("bench", "quantize", "--shape", "100000000x100000000"), "out of memory"),
+        (("bench", "grouped", "--shape", "64x64x64"), "must be ExMxNxK"),
+        (("bench", "training", "--shape", "2x65x64x64"), "M must be a multiple of 16"),
         (("demo", "--recipe", "fast"), "recipe must be"),
         (("demo", "--text", "no-such-file"), "no-such-file"),
     ],
@@ -158,7 +188,8 @@ def test_check_reports_every_operator_and_the_versions(run):
     code, out, _ = run("check", "--device", "cpu", "--json")
     report = json.loads(out)
     assert (code, report["passed"]) == (0, True)
-    assert {each["operator"] for each in report["cases"]} == {"cast", "quantize", "gemm", "linear"}
+    operators = {"cast", "quantize", "gemm", "linear", "linear, trained", "grouped_linear, trained"}
+    assert {each["operator"] for each in report["cases"]} == operators
     assert report["versions"]["torch"] == torch.__version__
 
 

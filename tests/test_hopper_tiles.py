@@ -6,18 +6,23 @@ from support import E4M3, E5M2, NAN, assert_product, random_operand
 
 import fp8kit
 import fp8kit.ops.gemm
-from fp8kit.plans.hopper import CANDIDATES
+from fp8kit.plans.hopper import CANDIDATES, WITH_COLUMN_SCALES
 
 pytestmark = [pytest.mark.hopper, pytest.mark.ragged]
-BLOCKS = {"epilogue": ("row", "row"), "step": ((1, 128), (128, 128))}
+KINDS = {
+    "row": ("epilogue", ("row", "row"), CANDIDATES["epilogue"]),
+    "block": ("step", ((1, 128), (128, 128)), CANDIDATES["step"]),
+    "column": ("step", ((1, 128), (1, 128)), WITH_COLUMN_SCALES),
+}
 
 
 @pytest.fixture(
-    params=[(scaling, each) for scaling, candidates in CANDIDATES.items() for each in candidates],
+    params=[(kind, each) for kind, (*_, candidates) in KINDS.items() for each in candidates],
     ids=lambda param: f"{param[0]}-{param[1].kernel}-{param[1].tile.m}x{param[1].tile.n}",
 )
 def check(request, monkeypatch):
-    scaling, candidate = request.param
+    kind, candidate = request.param
+    scaling, blocks, _ = KINDS[kind]
 
     def check(shape, splits=1, out_dtype=torch.bfloat16, formats=(E4M3, E4M3), **options):
         plan = fp8kit.Plan("hopper", True, "", candidate.kernel, candidate.tile, splits, scaling)
@@ -25,7 +30,7 @@ def check(request, monkeypatch):
         m, n, k = shape
         a, b = (
             random_operand((rows, k), block, dtype, "cuda")
-            for rows, block, dtype in zip((m, n), BLOCKS[scaling], formats, strict=True)
+            for rows, block, dtype in zip((m, n), blocks, formats, strict=True)
         )
         bias = torch.randn(n, device="cuda")
         outs = [torch.full((m, n), NAN, device="cuda", dtype=out_dtype) for _ in range(2)]

@@ -41,6 +41,8 @@ def test_check_passes_every_kernel(target):
     report = run_python("-m", "fp8kit", "check", "--target", target, "--only", only, "--json")
     kernels = json.loads(report)["kernels"]
     names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
+    names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
+    names |= {"_grouped_product"}
     if target == "sm90":
         names |= {"_skinny_product", "_persistent_product"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names
@@ -49,7 +51,9 @@ def test_check_passes_every_kernel(target):
         assert facts["registers"] > 0, kernel
         assert facts["spilled_bytes"] == 0, kernel
         assert facts["shared_bytes"] <= 1024 * shared_kib, kernel
-        if kernel["plan"] and kernel["case"].startswith("gemm: row scales"):
+        if kernel["plan"] and kernel["case"].startswith(
+            ("gemm: row scales", "grouped_gemm: row scales")
+        ):
             assert re.match(instruction, facts["matrix_instructions"][0]), kernel
         if kernel["case"] == "gemm: odd K" and kernel["plan"] and "copied" not in kernel["plan"]:
             assert set(facts["loop_load_widths"]) == {1}, kernel
@@ -92,3 +96,9 @@ def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
         if kernel["name"] == "_tiled_product":
             # Triton likes to fold the float32 addition of each step back into the FP8 units.
             assert kernel["tile_additions"] == (target == "sm89")
+
+
+def test_grouped_training_compiles_few_kernels_for_any_number_of_tokens():
+    kernels = json.loads(run_python("compile_sweep.py", "gfx942", "rowwise", "grouped"))
+    assert 10 <= len(kernels) <= 20
+    assert not any(kernel["spills"] for kernel in kernels)

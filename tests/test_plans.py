@@ -7,7 +7,7 @@ from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 
 import fp8kit
 from fp8kit import QTensor, explain
-from fp8kit.bench.shapes import STANDARD_PRODUCTS
+from fp8kit.bench.shapes import STANDARD_GROUPS, STANDARD_PRODUCTS
 from fp8kit.devices import ARCHITECTURES
 
 
@@ -18,6 +18,12 @@ def operand(rows, k, block="row", dtype=E4M3):
 
 def plan(m, n, k, target, blocks=("row", "row"), dtype=E4M3):
     return explain(operand(m, k, blocks[0], dtype), operand(n, k, blocks[1], dtype), target=target)
+
+
+def grouped_plan(groups, m, n, k, target, dtypes=(E4M3, E4M3)):
+    weights = torch.empty(groups, n, k, dtype=dtypes[1], device="meta")
+    weights = QTensor(weights, torch.empty((), device="meta"), "row")
+    return explain(operand(m, k, "row", dtypes[0]), weights, target=target)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +50,27 @@ def test_each_target_has_its_format_and_its_path(target, dtype, backend, fp8_uni
     assert fp8kit.fp8_dtype(target, "e5m2") == (E5M2 if dtype == E4M3 else E5M2FNUZ)
     chosen = plan(64, 256, 256, target, dtype=dtype)
     assert (chosen.backend, chosen.fp8_units) == (backend, fp8_units)
+    grouped = grouped_plan(4, 64, 256, 256, target, (dtype, dtype))
+    assert (grouped.backend, grouped.fp8_units) == (backend, fp8_units)
+
+
+@pytest.mark.parametrize("target", ["gfx950", "gfx1201"])
+def test_amd_decodes_groups_of_e5m2_by_e4m3(target):
+    assert not grouped_plan(4, 64, 256, 256, target, (E5M2, E4M3)).fp8_units
+
+
+def test_a_grouped_tile_follows_the_mean_size_of_a_group():
+    heights = [grouped_plan(*shape, "sm90").tile.m for shape in STANDARD_GROUPS]
+    assert heights == [192, 192, 192, 192, 128, 128]
+    assert grouped_plan(8, 2, 4096, 4096, "sm90").tile.n == 64  # or most SMs would be idle
+    on_amd = [grouped_plan(*shape, "gfx950").tile.m for shape in STANDARD_GROUPS]
+    assert min(on_amd[:4]) >= 128
+    assert max(on_amd[4:]) <= 64
+
+
+def test_hopper_takes_scales_for_each_column_and_step():
+    chosen = plan(4096, 4096, 4096, "sm90", ((1, 128), (1, 128)))
+    assert (chosen.backend, chosen.kernel) == ("hopper", "persistent")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +78,6 @@ def test_each_target_has_its_format_and_its_path(target, dtype, backend, fp8_uni
     [
         (lambda: plan(8, 256, 100, "sm90"), True, "no multiple of 16"),
         (lambda: plan(8, 256, 256, "sm90", ((1, 32), "row")), True, "no multiple of 128"),
-        (lambda: plan(8, 256, 256, "sm90", ("row", (1, 128))), True, "no multiple of 128 rows"),
         (lambda: plan(8, 256, 256, "sm90", ("column", "row")), False, "float32"),
         (lambda: plan(8, 256, 256, "sm90", dtype=E4M3FNUZ), False, "do not read e4m3fnuz"),
         (lambda: plan(1, 15, 256, "sm90"), False, "fewer than 16 outputs"),

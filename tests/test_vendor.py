@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from layer_cases import assert_decibels, normal_case, quantized_results, step
 from support import BLOCKWISE, E5M2, NAN, ROW, assert_product, inside_nans, name_of, random_operand
 from torch._subclasses import FakeTensorMode
 
@@ -64,6 +65,17 @@ def forced(request):
         pytest.skip("needs a GPU with FP8 units")
     with fp8kit.use_backend("vendor"):
         yield request.param
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("rows", [5, 300])
+def test_all_three_products_of_training_run_on_the_library(forced, recipe, rows):
+    case = normal_case(rows, 48, 144, forced, torch.bfloat16)
+    actual, expected = (
+        step(case, recipe=recipe),
+        quantized_results(case, recipe, fp8kit.fp8_dtype(forced)),
+    )
+    assert_decibels(actual, expected, least=48)  # bfloat16's own rounding leaves 55
 
 
 def first_scale_for_every_row(a, b, a_scale, b_scale, **options):

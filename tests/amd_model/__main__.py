@@ -37,6 +37,19 @@ def _distant_quantize_error(device):
     return oracle.relative_error(oracle.values(fp8kit.quantize(_spread_over_4_gib(x))), expected)
 
 
+def _distant_training_error(device):
+    """The input's rows and the weight's matrices, forward and backward, beside dense copies."""
+    x, weight, grad = torch.randn(144, 32), torch.randn(18, 16 * 32), torch.randn(144, 16)
+    offsets = torch.tensor([0] * 16 + [5, 144], dtype=torch.int32)
+    distant_x = x.new_empty(144, 2**23)[:, :32].copy_(x)
+    results = []
+    for rows, matrices in ((x, weight), (distant_x, _spread_over_4_gib(weight))):
+        leaves = rows.requires_grad_(), matrices.view(18, 16, 32).requires_grad_()
+        result = fp8kit.grouped_linear(*leaves, offsets)
+        results.append([result, *torch.autograd.grad(result, leaves, grad)])
+    return float(not all(map(torch.equal, *results)))
+
+
 def main(target, pattern=""):
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -45,6 +58,7 @@ def main(target, pattern=""):
         *kernel_cases(architecture),
         Case("gemm", "rows beyond 4 GiB", _distant_product_error, PRODUCT_BOUND),
         Case("quantize", "rows beyond 4 GiB", _distant_quantize_error),
+        Case("grouped_gemm", "training on rows beyond 4 GiB", _distant_training_error),
     ]
     with tempfile.TemporaryDirectory() as folder, fp8kit.use_backend("portable"):
         card = Card(target, folder)

@@ -15,12 +15,12 @@ from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.verify import oracle
+from fp8kit.verify.cases import TRAINING_BOUND, worst_of
+from fp8kit.verify.training_cases import TRAINING_RECIPES
 
-_RECIPES = ("rowwise", "tensorwise", "blockwise")
-_TOLERANCE = 10 ** (-27.5 / 20)  # rounding both operands to E4M3 leaves 28.5 dB
 _CHECKED_ROWS = 64  # of each group's results
 
-PAIRS = tuple(Pair(f"fp8kit {recipe}", "bf16") for recipe in _RECIPES)
+PAIRS = tuple(Pair(f"fp8kit {recipe}", "bf16") for recipe in TRAINING_RECIPES)
 
 _Layer = Callable[[Tensor, Tensor], Tensor]
 _Three = tuple[Tensor, Tensor, Tensor]
@@ -46,14 +46,14 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
     for name, (microseconds, results) in race(calls, device).items():
         error = _worst_error(results, inputs[-1], offsets)
         kept = _kept_bytes(layers[name], *inputs[0][:2]) if device.type == "cuda" else None
-        found[name] = Measurement(microseconds, error, error <= _TOLERANCE, kept_bytes=kept)
+        found[name] = Measurement(microseconds, error, error <= TRAINING_BOUND, kept_bytes=kept)
     return ShapeResult(shape, {name: found[name] for name in layers})
 
 
 def _layers(offsets: Tensor | None) -> dict[str, _Layer]:
     ours = linear if offsets is None else functools.partial(grouped_linear, offsets=offsets)
     layers: dict[str, _Layer] = {
-        f"fp8kit {recipe}": functools.partial(ours, recipe=recipe) for recipe in _RECIPES
+        f"fp8kit {recipe}": functools.partial(ours, recipe=recipe) for recipe in TRAINING_RECIPES
     }
     if offsets is None:
         return layers | {"bf16": torch.nn.functional.linear}
@@ -91,4 +91,4 @@ def _worst_error(results: _Three, inputs: list[Tensor], offsets: Tensor) -> floa
             )
         )
     pooled = (map(torch.cat, zip(*parts, strict=True)) for parts in (actual, expected))
-    return float(torch.tensor(list(map(oracle.relative_error, *pooled))).max())  # keeps a NaN
+    return worst_of(map(oracle.relative_error, *pooled))

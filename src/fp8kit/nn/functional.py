@@ -60,9 +60,9 @@ def grouped_linear(
 ) -> Tensor:
     """`linear` for each group of rows of `x`, [M, K], with `weight` [E, N, K] and `bias` [E, N].
 
-    `offsets` is as in `grouped_gemm`. Each group is scaled as a layer of its own. Rows past the
-    last group influence nothing; their results and gradients are zeros, as are the gradients of
-    empty groups. The gradient of `x` is an FP8 product with a frozen weight too.
+    `offsets` is as in `grouped_gemm`. The named recipes scale each group as a layer of its own.
+    Rows past the last group influence nothing; their results and gradients are zeros, as are the
+    gradients of empty groups. The gradient of `x` is an FP8 product with a frozen weight too.
     """
     check_tensor("offsets", offsets, (torch.int32,))
     return project(

@@ -51,7 +51,7 @@ CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
     ),
 }
 # Where each column has a scale of its own at each step.
-_WITH_COLUMN_SCALES = (
+WITH_COLUMN_SCALES = (
     _persistent(64, 64, 6, 0.23),
     _persistent(128, 128, 5, 0.47),
     _persistent(192, 128, 4, 0.62),
@@ -115,7 +115,7 @@ def scales_each_column(block_rows: Extent) -> bool:
 
 def _candidates(product: Product) -> tuple[Candidate, ...]:
     if product.block_depths and scales_each_column(product.b.block_rows):
-        return _WITH_COLUMN_SCALES
+        return WITH_COLUMN_SCALES
     return CANDIDATES[_scaling(product)]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 
 PRODUCT_BOUND = 6e-4
+TRAINING_BOUND = 10 ** (-27.5 / 20)  # rounding both operands to E4M3 leaves 28.5 dB
 
 _ROWS, _COLS = 133, 400
 _BLOCK_SIZES: dict[Block, tuple[int, int]] = {
@@ -76,6 +77,11 @@ def random_operand(
     data = (32 * torch.randn(shape, generator=generator)).clamp(-224, 224).to(dtype)
     scale = 2 ** (4 * torch.rand(scale_shape(block, shape), generator=generator) - 8)
     return QTensor(data, scale, block).to(device)
+
+
+def worst_of(errors: Iterable[float]) -> float:
+    """Unlike `max`, it never loses a NaN."""
+    return float(torch.tensor(list(errors), dtype=torch.float64).max())
 
 
 def share_wrong(actual: Tensor, expected: Tensor) -> float:

@@ -9,6 +9,7 @@ import torch
 from fp8kit.devices import architecture_of, fp8_dtype
 from fp8kit.verify.cases import Case, quantizer_cases
 from fp8kit.verify.kernel_cases import kernel_cases
+from fp8kit.verify.training_cases import training_cases
 from fp8kit.verify.user_cases import user_cases
 
 
@@ -25,7 +26,7 @@ class Outcome:
 def cases_for(device: torch.device) -> list[Case]:
     architecture = architecture_of(device)
     first = kernel_cases(architecture) if architecture.gpu else quantizer_cases(fp8_dtype(device))
-    return [*first, *user_cases(architecture.gpu)]
+    return [*first, *user_cases(architecture.gpu), *training_cases()]
 
 
 def run_case(case: Case, device: torch.device) -> Outcome:

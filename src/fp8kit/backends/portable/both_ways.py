@@ -168,7 +168,7 @@ def _both_ways(
     run, col_tile = program // col_tiles, program % col_tiles
     wait_for_inputs(CONFIG.dependent)
     if table_ptr is None:
-        group, start, end, first_run, exists = 0, 0, M, 0, True
+        group, start, end, first_run, exists = tl.zeros((), tl.int32), 0, M, 0, True
     else:
         group, start, end, first_run = table_entry(table_ptr, run)
         exists = run < tile_count(table_ptr)
