@@ -489,13 +489,15 @@ def test_a_quantized_input_is_used_as_it_is_and_trains_the_weight(fast_device, r
 
 @each_recipe
 @dense_and_grouped([9, 0, 20])
-def test_a_static_scale_reaches_the_forward_product_only(fast_device, recipe, sizes):
+def test_what_a_static_scale_saturates_reaches_both_products(fast_device, recipe, sizes):
     case = uneven(normal_case(sizes, 16, 24, fast_device))
     results = step(case, recipe=recipe, dtype=E4M3, input_scale=0.001)  # so that some saturate
     x = quantized(case.x, "tensor", given=torch.tensor(0.001))
     block = "outer" if recipe == "tensorwise" and case.weight.ndim == 3 else BLOCKS_OF[recipe][0]
     output = wide_results(case._replace(x=x, weight=quantized(case.weight, block))).output
-    assert_results(case, results, quantized_results(case, recipe)._replace(output=output))
+    limit = torch.tensor(0.001).item() * 448
+    expected = quantized_results(case._replace(x=case.x.clamp(-limit, limit)), recipe)
+    assert_results(case, results, expected._replace(output=output))
 
 
 @dense_and_grouped([1, 0])

@@ -236,14 +236,7 @@ def test_frozen_preshuffled_experts_compile():
     assert_same_results(step(case, call=compiled), step(case))
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        pytest.param(FEW, marks=pytest.mark.xfail(strict=True, reason="its codes are kept")),
-        MANY,
-    ],
-    ids=["few", "many"],
-)
+@pytest.mark.parametrize("sizes", [FEW, MANY], ids=["few", "many"])
 def test_a_compiled_layer_keeps_no_copy_of_the_weight(default_device, sizes):
     """The compiler chooses anew what to keep."""
     x, weight, _, offsets, _ = normal_case(sizes, 512, 128, default_device, BF16)
@@ -251,6 +244,48 @@ def test_a_compiled_layer_keeps_no_copy_of_the_weight(default_device, sizes):
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         torch.compile(fp8kit.grouped_linear, fullgraph=True)(x.requires_grad_(), weight, offsets)
     assert storage_bytes(kept, [weight]) < x.nbytes + weight.numel() / 16
+
+
+def test_functional_transforms_are_refused_clearly():
+    x, weight = torch.randn(4, 8), torch.randn(6, 8)
+    with pytest.raises(TypeError, match=r"torch\.func"):
+        torch.func.grad(lambda weight: fp8kit.linear(x, weight).sum())(weight)
+
+
+def test_a_wide_weight_gradient_has_the_range_of_the_weight():
+    weight = torch.ones(16, 16, requires_grad=True)
+    fp8kit.linear(torch.ones(70000, 16).half(), weight, recipe="weight_only").sum().backward()
+    assert weight.grad.unique().tolist() == [70000]
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "weight_only"])
+@pytest.mark.parametrize("rows", [3, 1024])
+def test_under_autocast_a_float32_input_is_kept_in_two_bytes_or_fewer(recipe, rows):
+    x, weight, *_ = leaves_of(normal_case(rows, 8, 256))
+    kept = []
+    with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: 0):
+        fp8kit.linear(x, weight, recipe=recipe)
+    assert 0 < storage_bytes(kept, [weight]) <= 2 * x.numel()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes"), [("tensorwise", 300), ("blockwise", 300), ("rowwise", [100, 200])]
+)
+def test_a_number_of_tokens_that_depends_on_data_compiles_whole(recipe, sizes):
+    case = normal_case(sizes, 32, 64)._replace(grad=torch.randn(32))
+
+    def first_rows(x, weight, bias, offsets, count):
+        rows = count.item()
+        torch._check(rows >= 0)
+        torch._check(rows <= x.shape[0])
+        return layer(x[:rows], weight, bias, offsets, recipe=recipe).square().sum(0)
+
+    compiled = torch.compile(first_rows, fullgraph=True, backend="aot_eager")
+    for rows in (250, 1, 0):
+        count = torch.tensor(rows)
+        with torch._dynamo.config.patch(capture_scalar_outputs=True):
+            actual = step(case, call=compiled, count=count)
+        assert_same_results(actual, step(case, call=first_rows, count=count))
 
 
 def check_inductor(case, dynamic, **options):

@@ -133,7 +133,7 @@ def _products(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_x = grad_weight = weight = factors = None
     weight_shape = kept.no_weights.shape[1:]
-    if grad.numel() == 0 or math.prod(weight_shape) == 0:
+    if math.prod(weight_shape) == 0:
         if wanted.x is not None:
             grad_x = grad.new_zeros((grad.shape[0], weight_shape[-1]), dtype=wanted.x)
         if wanted.weight is not None:
@@ -204,7 +204,11 @@ def _weight_gradient(
     if x is not None:
         x = as_matrix(x.dequantize() if isinstance(x, QTensor) else x)
         if grad_columns is None:
-            return grad.T @ x.to(grad.dtype)
+            # Float16 lacks the range for a sum over tokens.
+            wide = (
+                grad.dtype if grad.dtype == torch.bfloat16 else torch.promote_types(x.dtype, dtype)
+            )
+            return grad.T.to(wide) @ x.to(wide)
         _, columns = quantize_both_ways(
             x, kept.offsets, setting.dtype, setting.sharing, setting.input_limits, rows=False
         )

@@ -1,6 +1,6 @@
 """The forward pass of a layer whose gradients are FP8 products, and what it keeps for them.
 
-It never keeps more than a 16-bit layer does. The weight's codes are made again from the weight, and
+It keeps no more than an ordinary layer does. The weight's codes are made again from the weight, and
 the input is kept as transposed codes only where those, padded and with all scales, are smaller.
 """
 
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Sharing
-from fp8kit.blocks import block_extents
+from fp8kit.blocks import block_extents, spread
+from fp8kit.formats import FORMATS
 from fp8kit.nn.backward_pass import Kept, Setting, as_matrix, with_fp8_gradients
 from fp8kit.nn.frozen_gradients import needs_gradient
-from fp8kit.nn.inputs import quantize_input, quantize_weight
+from fp8kit.nn.inputs import quantize_input, quantize_weight, working_dtype
 from fp8kit.ops.both_ways import BLOCK_OF, Columns, columns_bytes, quantize_both_ways
 from fp8kit.ops.gemm import multiply
 from fp8kit.ops.grouped_gemm import multiply_groups
@@ -41,12 +42,11 @@ def fp8_layer(
     if codes is None:
         assert weight is not None
         codes = quantize_weight(weight, recipe.weight_block, dtype, setting.limits)
-    groups = None if offsets is None else offsets.shape[0]
-    keeps_columns = False
-    if needs_gradient(weight) and isinstance(x, Tensor) and not setting.wide_weight_gradient:
-        size = columns_bytes(math.prod(x.shape[:-1]), x.shape[-1], groups, setting.sharing)
-        keeps_columns = groups != 0 and size + 4 * codes.scale.numel() < x.numel() * x.itemsize
-
+    keeps_columns = (
+        needs_gradient(weight)
+        and not setting.wide_weight_gradient
+        and _columns_are_smaller(x, offsets, setting.sharing, codes)
+    )
     a, columns = _quantized_input(x, offsets, setting, input_scale, keeps_columns)
     if offsets is None:
         result = multiply(a, codes, bias, out_dtype).view(*x.shape[:-1], codes.shape[0])
@@ -57,11 +57,13 @@ def fp8_layer(
 
     kept = Kept(result.new_empty((0, *codes.shape)), offsets, columns=columns)
     if needs_gradient(weight) and columns is None:
-        kept = kept._replace(x=x)
+        kept = kept._replace(x=_input_to_keep(x, None if input_scale is None else a))
     if needs_gradient(x) and qweight is not None:
         kept = kept._replace(weight=qweight)
     elif needs_gradient(x):
-        kept = kept._replace(weight=weight, weight_scale=codes.scale if keeps_columns else None)
+        # A compiler would merge the second search for scales with the first, and keep the codes.
+        keeps_scales = columns is not None or torch.compiler.is_compiling()
+        kept = kept._replace(weight=weight, weight_scale=codes.scale if keeps_scales else None)
     return with_fp8_gradients(result, x, weight, bias, kept, setting)
 
 
@@ -69,6 +71,21 @@ def _sharing_for(recipe: Recipe) -> Sharing:
     if isinstance(recipe.input_block, tuple):
         return "run"
     return "group" if recipe.input_block == "tensor" else "line"
+
+
+def _columns_are_smaller(
+    x: Tensor | QTensor, offsets: Tensor | None, sharing: Sharing, weight: QTensor
+) -> bool:
+    if isinstance(x, QTensor):
+        return False
+    rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
+    size = columns_bytes(rows, cols, None if offsets is None else offsets.shape[0], sharing)
+    smaller = size + 4 * weight.scale.numel() < rows * cols * _narrowest_dtype(x).itemsize
+    if not torch.compiler.is_compiling():
+        return smaller
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to load
+
+    return guard_or_true(smaller)  # a number of rows that depends on data is taken to be large
 
 
 def _quantized_input(
@@ -79,23 +96,39 @@ def _quantized_input(
     with_columns: bool,
 ) -> tuple[Tensor | QTensor, Columns | None]:
     recipe, rules, dtype, sharing = setting
-    block, limits = recipe.input_block, setting.input_limits
-    if isinstance(x, QTensor) or x.numel() == 0 or (offsets is not None and offsets.numel() == 0):
+    block, no_groups = recipe.input_block, offsets is not None and offsets.shape[0] == 0
+    if isinstance(x, QTensor) or block is None or input_scale is not None or no_groups:
         return quantize_input(x, recipe, dtype, input_scale, rules), None
     rows, columns = quantize_both_ways(
         as_matrix(x),
         offsets,
         dtype,
         sharing,
-        limits,
-        rows=input_scale is None and block == BLOCK_OF[sharing],
+        setting.input_limits,
+        rows=block == BLOCK_OF[sharing],
         columns=with_columns,
     )
     if rows is not None:
         return rows, columns
-    dynamic = input_scale is None and block is not None
-    if offsets is not None and dynamic and block_extents(block or "row", x.shape)[0] != 1:
+    if offsets is not None and block_extents(block, x.shape)[0] != 1:
         # A block may reach past the last group, and what lies there must not set its scale.
         unused = group_of_each_row(offsets, x.shape[0]) == offsets.shape[0]
         x = x.detach().masked_fill(unused[:, None], 0)
-    return quantize_input(x, recipe, dtype, input_scale, rules), columns
+    return quantize_input(x, recipe, dtype, None, rules), columns
+
+
+def _input_to_keep(x: Tensor | QTensor, statically_scaled: object) -> Tensor | QTensor:
+    """Where a static scale made the input saturate, the weight's gradient must see that too."""
+    if isinstance(x, QTensor):
+        return x
+    values = x.detach()
+    if isinstance(statically_scaled, QTensor):
+        extents = block_extents(statically_scaled.block, x.shape)
+        limit = spread(statically_scaled.scale, extents, x.shape)
+        limit = limit * FORMATS[statically_scaled.dtype].max_value
+        values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
+    return values.to(_narrowest_dtype(x))
+
+
+def _narrowest_dtype(x: Tensor) -> torch.dtype:
+    return working_dtype(x) if x.dtype == torch.float32 else x.dtype

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
@@ -14,7 +15,7 @@ from fp8kit.formats import format_of
 from fp8kit.nn.forward_pass import fp8_layer
 from fp8kit.nn.frozen_gradients import needs_gradient, with_wide_gradients
 from fp8kit.nn.gathered_weight import GatheredWeight, gathered_codes
-from fp8kit.nn.inputs import quantize_input
+from fp8kit.nn.inputs import quantize_input, working_dtype
 from fp8kit.nn.master_weight import MasterWeight
 from fp8kit.ops.gemm import check_epilogue, multiply
 from fp8kit.ops.grouped_gemm import check_grouped_operands, check_offsets
@@ -81,27 +82,20 @@ def project(
     dtype: torch.dtype | None = None,
     input_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
-    qweight: QTensor | None = None,
     rules: TrainingRules = OWN_RULES,
 ) -> Tensor:
-    """`grouped_linear`, or `linear` without `offsets`.
-
-    `qweight` stands for a Tensor `weight`, which is then never read and only gets the gradient.
-    """
+    """`grouped_linear`, or `linear` without `offsets`."""
     if _is_dtensor(x) or _is_dtensor(weight) or _is_dtensor(bias) or _is_dtensor(offsets):
         # Imported late: it is slow to load, and some builds of PyTorch lack it.
         from fp8kit.nn.tensor_parallel import project_shards
 
         local = partial(project, recipe=recipe, dtype=dtype, out_dtype=out_dtype, rules=rules)
-        return project_shards(
-            local, x, weight if qweight is None else qweight, offsets, bias, input_scale
-        )
+        return project_shards(local, x, weight, offsets, bias, input_scale)
     if out_dtype is None:
         out_dtype = _natural_dtype(x)
     _check_arguments(x, weight, offsets, bias, out_dtype)
     dtype = format_of(fp8_dtype(x.device) if dtype is None else dtype).dtype
-    if isinstance(weight, QTensor):
-        qweight = weight
+    qweight = weight if isinstance(weight, QTensor) else None
     if recipe is None:
         recipe = RECIPES["rowwise"] if qweight is None else recipe_for(qweight.block)
     recipe = checked_recipe(recipe)
@@ -144,9 +138,10 @@ def _check_arguments(
         check_grouped_operands(x, weight, "x", "weight")
         check_offsets(offsets, weight.shape[0], weight.device)
     check_epilogue(weight, bias, out_dtype)
-    if _has_tangent(x) or _has_tangent(weight) or _has_tangent(bias):
+    if _is_transformed(x) or _is_transformed(weight) or _is_transformed(bias):
         raise TypeError(
-            "x, weight and bias must not be dual tensors: there is no forward-mode gradient."
+            "x, weight and bias must not be dual tensors or come from torch.func: there is no "
+            "forward-mode gradient, and no rule for its transforms."
         )
 
 
@@ -155,15 +150,12 @@ def _is_dtensor(value: object) -> bool:
 
 
 def _natural_dtype(x: object) -> torch.dtype:
-    if not isinstance(x, Tensor):
-        return torch.bfloat16
-    device_type = x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return x.dtype
+    return working_dtype(x) if isinstance(x, Tensor) else torch.bfloat16
 
 
-def _has_tangent(value: object) -> bool:
+def _is_transformed(value: object) -> bool:
     if not isinstance(value, Tensor) or torch.compiler.is_compiling():
         return False
+    if _functorch.is_gradtrackingtensor(value) or _functorch.is_batchedtensor(value):
+        return True
     return forward_ad.unpack_dual(value).tangent is not None

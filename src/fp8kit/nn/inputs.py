@@ -13,6 +13,14 @@ from fp8kit.recipes import OWN_RULES, Recipe, ScaleLimits, TrainingRules
 from fp8kit.tensor import QTensor
 
 
+def working_dtype(x: Tensor) -> torch.dtype:
+    """The type in which an ordinary layer would multiply `x`."""
+    device_type = x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return x.dtype
+
+
 def quantize_input(
     x: Tensor | QTensor,
     recipe: Recipe,

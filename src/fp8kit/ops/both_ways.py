@@ -43,7 +43,7 @@ def quantize_both_ways(
     columns: bool = True,
     factors: Tensor | None = None,
 ) -> tuple[QTensor | None, Columns | None]:
-    """Those of the two that are asked for. `x` is not empty, and has a group if it has `offsets`.
+    """Those of the two that are asked for. If there are `offsets`, there is a group.
 
     Rows in no group influence nothing, and what they become is undefined.
     """
@@ -110,6 +110,8 @@ def _allocate(
     length = padded_rows(x.shape[0], groups)
     like = x[None] if rows else x[None, :0]
     data, scale = allocate_quantized(like, dtype, 1, RUN if sharing == "run" else None)
+    if sharing == "group" and offsets is None:  # the first is the tensor's, also if it has no rows
+        scale = scale.new_empty((1, torch.sym_max(scale.shape[1], 1), 1))
     return (
         data[0],
         scale[0],
@@ -133,6 +135,8 @@ def _both_ways(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     backend = backend_for(x.device)
     results = _allocate(x, offsets, factors, dtype, sharing, rows, columns)
+    if x.numel() == 0:
+        return results[0], results[1].fill_(1), results[2].zero_(), results[3].fill_(1)
     wanted = BothWays(
         Quantized(*results[:2]) if rows else None,
         Quantized(*results[2:]) if columns else None,

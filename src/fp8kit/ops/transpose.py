@@ -35,8 +35,8 @@ def transpose(
 def _allocate(
     source: Tensor, scale: Tensor | None, rows: int | None, cols: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    by_row = rows == 1 and cols is None
-    occupied = source.new_zeros((source.shape[0], source.shape[1] * by_row), dtype=torch.float32)
+    watched_rows = source.shape[1] if rows == 1 and cols is None else 0
+    occupied = source.new_zeros((source.shape[0], watched_rows), dtype=torch.float32)
     return source.new_empty(source.mT.shape, dtype=dtype), occupied
 
 
