@@ -25,8 +25,9 @@ TARGETS = {
     "gfx1100": (r"v_wmma_f32_16x16x16_f16", 64),
     "gfx1201": (r"v_wmma_f32_16x16x16_fp8_fp8", 64),
 }
-# ptxas is slow, so these targets get each plan once, and a few of their variants.
-NVIDIA_CASES = r"^(?!.*(K split|float32 out))|gemm: row scales.*tile 16x|gemm: e4m3fnuz, float32"
+# ptxas is slow, so these targets get each kernel and tile once, and a few of their variants.
+SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|odd K|along K, e)"
+NVIDIA_CASES = rf"^(?!.*({SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
 
 
 def test_every_family_has_a_target_here():

@@ -214,3 +214,13 @@ def test_tensors_of_more_than_2_to_the_31_elements():
                 check_samples(case, step(case, recipe=recipe), (name, recipe, backend))
             torch.cuda.empty_cache()
         del case
+
+
+@pytest.mark.parametrize("sizes", [1500, [700, 0, 1300, 1]], ids=name_of)
+def test_reduce_overhead_replays_both_passes(sizes):
+    torch._dynamo.reset()
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        case = normal_case(sizes, 256, 512, DEVICE, BF16)._replace(bias=None)
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_results(step(case, call=compiled), step(case))

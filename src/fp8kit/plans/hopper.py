@@ -50,11 +50,11 @@ CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
         _persistent(192, 128, 4, 0.561),
     ),
 }
-# Where each column has a scale of its own at each step.
+# Where each column has a scale of its own at each step. These costs are from one large shape.
 WITH_COLUMN_SCALES = (
-    _persistent(64, 64, 6, 0.23),
-    _persistent(128, 128, 5, 0.47),
-    _persistent(192, 128, 4, 0.62),
+    _persistent(64, 64, 6, 0.21),
+    _persistent(128, 128, 5, 0.53),
+    _persistent(192, 128, 4, 0.76),
 )
 _FEW_GROUPS = _persistent(64, 64, 12, 0.2)  # with fewer stages it cannot keep the memory busy
 _START_US = {"skinny": 1.53, "persistent": 2.14}
