@@ -16,6 +16,8 @@ from fp8kit.ops.cast import cast
 from fp8kit.ops.explain import explain
 from fp8kit.ops.gemm import gemm
 from fp8kit.ops.grouped_gemm import grouped_gemm
+from fp8kit.ops.logits import mqa_logits, paged_mqa_logits
+from fp8kit.ops.paged_cache import store_paged_keys
 from fp8kit.ops.quantize import quantize
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import use_backend
@@ -35,9 +37,12 @@ __all__ = [
     "grouped_gemm",
     "grouped_linear",
     "linear",
+    "mqa_logits",
     "nn",
+    "paged_mqa_logits",
     "prepare_training",
     "quantize",
     "quantize_model",
+    "store_paged_keys",
     "use_backend",
 ]

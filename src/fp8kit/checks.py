@@ -10,6 +10,7 @@ from torch import Tensor
 
 OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FLOAT_DTYPES = (*OUTPUT_DTYPES, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
@@ -31,6 +32,13 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> Non
 def check_device(name: str, device: torch.device, other: str, needed: torch.device) -> None:
     if device != needed:
         raise ValueError(f"{name} must be on the same device as {other}, {needed}; got {device}.")
+
+
+def check_shape(name: str, value: Tensor, needed: Sequence[int], meaning: str) -> None:
+    if value.shape != tuple(needed):
+        raise ValueError(
+            f"{name} must have shape {tuple(needed)}, {meaning}; got {tuple(value.shape)}."
+        )
 
 
 def check_version(package: str, installed: str, oldest: tuple[int, int]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8kit.blocks import ceil_div
 
-_TILE = 16
+TILE = 16
 _DEPTH_MULTIPLE = 32  # AITER's kernels read two tiles at a time along K
 
 
@@ -19,7 +19,7 @@ def padded_shape(shape: Sequence[int]) -> tuple[int, ...]:
     *leading, rows, cols = shape
     return (
         *leading,
-        ceil_div(rows, _TILE) * _TILE,
+        ceil_div(rows, TILE) * TILE,
         ceil_div(cols, _DEPTH_MULTIPLE) * _DEPTH_MULTIPLE,
     )
 
@@ -28,12 +28,16 @@ def shuffle(data: Tensor) -> Tensor:
     *leading, rows, cols = padded_shape(data.shape)
     padding = (0, cols - data.shape[-1], 0, rows - data.shape[-2])
     codes = torch.nn.functional.pad(data.view(torch.uint8), padding)
-    tiles = codes.reshape(*leading, rows // _TILE, _TILE, cols // _TILE, _TILE).transpose(-3, -2)
+    tiles = codes.reshape(*leading, rows // TILE, TILE, cols // TILE, TILE).transpose(-3, -2)
     return tiles.reshape(codes.shape).view(data.dtype)
 
 
+def tiles_of(codes: Tensor) -> Tensor:
+    """Preshuffled [..., rows, cols] as [..., rows of tiles, columns of tiles, 16, 16]."""
+    *leading, rows, cols = codes.shape
+    return codes.reshape(*leading, rows // TILE, cols // TILE, TILE, TILE)
+
+
 def unshuffle(data: Tensor, shape: Sequence[int]) -> Tensor:
-    *leading, rows, cols = data.shape
-    tiles = data.view(torch.uint8).reshape(*leading, rows // _TILE, cols // _TILE, _TILE, _TILE)
-    codes = tiles.transpose(-3, -2).reshape(data.shape)
+    codes = tiles_of(data.view(torch.uint8)).transpose(-3, -2).reshape(data.shape)
     return codes[..., : shape[-2], : shape[-1]].view(data.dtype)

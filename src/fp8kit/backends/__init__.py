@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import BothWays, Groups, Operand, ScaleRule
+from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
 from fp8kit.plans.plan import Plan
+from fp8kit.recipes import ScaleLimits
 
 
 class Backend(Protocol):
@@ -66,6 +68,17 @@ class Backend(Protocol):
 
     def sum_groups(self, x: Tensor, groups: Groups, out: Tensor) -> None:
         """Write the float32 sum of each group's rows to a row of `out`."""
+
+    def mqa_logits(
+        self, q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor, plan: Plan
+    ) -> None:
+        """Write every cell of `out`, [B * n, width], whose rows are contiguous.
+
+        `q` is [B, n, H, D] and `weights` [B, n, H]. Without a table of pages, B is 1.
+        """
+
+    def store_keys(self, x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> None:
+        """Quantise each row of `x` into its slot, if the cache has that slot."""
 
 
 @functools.cache

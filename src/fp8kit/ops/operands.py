@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.blocks import block_extents, spread
-from fp8kit.checks import check_device
+from fp8kit.checks import check_device, check_tensor
+from fp8kit.formats import FP8_DTYPES
 from fp8kit.ops.dispatch import detached
 from fp8kit.plans.plan import OperandLayout, Product
 from fp8kit.tensor import QTensor
@@ -21,6 +22,15 @@ def check_quantized(name: str, value: object) -> None:
         raise TypeError(
             f"{name} must be a QTensor, as fp8kit.quantize returns; got {type(value).__name__}."
         )
+
+
+def check_codes(name: str, value: object) -> None:
+    if isinstance(value, Tensor) and value.dtype in (torch.int8, torch.uint8):
+        raise TypeError(
+            f"{name} must have an FP8 type, such as torch.float8_e4m3fn; got {value.dtype}, which "
+            "does not say which format it holds. View it as that format."
+        )
+    check_tensor(name, value, FP8_DTYPES)
 
 
 def check_operands(

@@ -60,7 +60,7 @@ def portable_designs(
 
     scaling: Scaling = "step" if depths else "epilogue"
     obstacle = fp8_units_obstacle(product, architecture, allow_fp8_units)
-    dtype = None if obstacle is None else _operand_dtype(product, architecture)
+    dtype = None if obstacle is None else decoded_dtype(product, architecture)
 
     def plan(tile: Tile, copied: str = "") -> Plan:
         reason = _reason(product, architecture, obstacle, dtype, copied)
@@ -123,7 +123,7 @@ def _most_sums(product: Product, tile: Tile, decodes: bool) -> int:
     return 64 if product.n % 16 else 128  # in unaligned rows each result needs its own address
 
 
-def _operand_dtype(product: Product, architecture: Architecture) -> torch.dtype:
+def decoded_dtype(product: Product, architecture: Architecture) -> torch.dtype:
     formats = [FORMATS[side.dtype] for side in (product.a, product.b) if side.dtype in FORMATS]
     # The smallest E5M2 values are subnormal in float16, and normal in the wider types.
     unsafe = architecture.flushes_subnormals and any(fmt.kind == "e5m2" for fmt in formats)

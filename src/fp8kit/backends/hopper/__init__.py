@@ -4,9 +4,11 @@ from fp8kit.backends.hopper.persistent import grouped_gemm
 from fp8kit.backends.hopper.product import gemm
 from fp8kit.backends.portable import (
     cast,
+    mqa_logits,
     pad_groups,
     quantize,
     quantize_both_ways,
+    store_keys,
     sum_groups,
     transpose_codes,
 )
@@ -15,9 +17,11 @@ __all__ = [
     "cast",
     "gemm",
     "grouped_gemm",
+    "mqa_logits",
     "pad_groups",
     "quantize",
     "quantize_both_ways",
+    "store_keys",
     "sum_groups",
     "transpose_codes",
 ]

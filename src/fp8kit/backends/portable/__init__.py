@@ -3,6 +3,8 @@
 from fp8kit.backends.portable.both_ways import quantize_both_ways
 from fp8kit.backends.portable.group_rows import pad_groups, sum_groups
 from fp8kit.backends.portable.grouped import grouped_gemm
+from fp8kit.backends.portable.key_store import store_keys
+from fp8kit.backends.portable.logits import mqa_logits
 from fp8kit.backends.portable.product import gemm
 from fp8kit.backends.portable.quantizer import cast, quantize
 from fp8kit.backends.portable.transposer import transpose_codes
@@ -11,9 +13,11 @@ __all__ = [
     "cast",
     "gemm",
     "grouped_gemm",
+    "mqa_logits",
     "pad_groups",
     "quantize",
     "quantize_both_ways",
+    "store_keys",
     "sum_groups",
     "transpose_codes",
 ]

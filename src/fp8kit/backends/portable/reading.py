@@ -13,6 +13,8 @@ from fp8kit.backends.portable.operands import Matrix, offset, room
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS, Format
 
+DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
 
 @dataclass(frozen=True)
 class Reading:

@@ -26,13 +26,12 @@ from fp8kit.backends.portable.operands import (
     store_tile,
     vector_argument,
 )
-from fp8kit.backends.portable.reading import Reading, load_tile, prepare_reading
+from fp8kit.backends.portable.reading import DOT_TYPES, Reading, load_tile, prepare_reading
 from fp8kit.backends.portable.split_sums import part_of, steps_of_part
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.plan import Plan, Scaling
 
-_DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
 # hide those loads.
 _SMALL_TILE = tl.constexpr(64 * 64)
@@ -287,7 +286,7 @@ def _settings(
         # Or the scales and addresses would not fit in registers beside the sums.
         halved=area > _LARGE_TILE or (area == _LARGE_TILE and not aligned_n),
         swapped=tile.swapped,
-        dot_type=None if plan.operand_dtype is None else _DOT_TYPES[plan.operand_dtype],
+        dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
         scaling=plan.scaling,
         promote=plan.fp8_units and architecture.short_accumulator and not fast_accum,
         # A limit keeps Triton from folding the addition back into the dot. On sm90 its default

@@ -1,6 +1,7 @@
 """Plain PyTorch on any device. It defines the answer that the other backends must give."""
 
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
+from fp8kit.backends.reference.logits import mqa_logits, store_keys
 from fp8kit.backends.reference.product import gemm
 from fp8kit.backends.reference.quantizer import cast, quantize
 from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
@@ -9,9 +10,11 @@ __all__ = [
     "cast",
     "gemm",
     "grouped_gemm",
+    "mqa_logits",
     "pad_groups",
     "quantize",
     "quantize_both_ways",
+    "store_keys",
     "sum_groups",
     "transpose_codes",
 ]

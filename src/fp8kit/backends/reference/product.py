@@ -21,7 +21,7 @@ def gemm(
 
 
 def float32_product(a: Operand, b: Operand) -> Tensor:
-    with _without_autocast(a.data.device.type):
+    with without_autocast(a.data.device.type):
         if a.scale is not None and a.block_cols is None and b.block_cols is None:
             # Bare codes are exact even if the user lets float32 products run in TF32 or bf16.
             return (a.data.float() @ b.data.float().T) * (_scales(a) * _scales(b).T)
@@ -47,7 +47,7 @@ def _values(operand: Operand) -> Tensor:
     return values if operand.scale is None else values.mul_(_scales(operand))
 
 
-def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
     if torch.amp.is_autocast_available(device_type):
         return torch.autocast(device_type, enabled=False)
     return contextlib.nullcontext()

@@ -1,0 +1,242 @@
+"""mqa_logits and paged_mqa_logits: the scores of a sparse-attention indexer."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends import load_backend
+from fp8kit.backends.keys import Keys, Windows, grain_of, keys_in_cache
+from fp8kit.blocks import block_extents, spread
+from fp8kit.checks import INDEX_DTYPES, OUTPUT_DTYPES, check_device, check_shape, check_tensor
+from fp8kit.devices import architecture_of
+from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
+from fp8kit.ops.operands import check_codes, check_quantized
+from fp8kit.ops.paged_cache import check_cache
+from fp8kit.plans.logits import Scoring, plan_logits
+from fp8kit.plans.plan import Plan
+from fp8kit.tensor import QTensor
+
+_MOST_KEYS = 2**30  # kernels count keys in 32 bits, and add to the count
+
+
+class Names(NamedTuple):
+    """What errors call the arguments, so that an adapter can use its library's words."""
+
+    q: str = "q"
+    k: str = "k"
+    starts: str = "starts"
+    ends: str = "ends"
+    cache: str = "cache"
+    lengths: str = "lengths"
+    block_table: str = "block_table"
+    max_length: str = "max_length"
+
+
+_OWN_NAMES = Names()
+
+
+def mqa_logits(q: Tensor, k: QTensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """`out[i, j] = sum over h of weights[i, h] * relu(q[i, h] . k[j])`, as float32 [S, T].
+
+    `q` is FP8 [S, H, D], and its scales are folded into `weights`, [S, H]. `k` is [T, D], with one
+    scale for each key. Row i is -inf outside `starts[i] <= j < ends[i]`. There is no gradient.
+    """
+    check_quantized("k", k)
+    check_contiguous_call(q, k, weights, starts, ends, _OWN_NAMES)
+    block_rows, block_cols = block_extents(k.block, k.shape)
+    if block_cols is not None and not 0 < k.shape[1] <= block_cols:
+        raise ValueError(
+            f"k must have one scale for each key, as block='row' gives; got block {k.block!r}."
+        )
+    scales = spread(detached(k.scale).reshape(-1), (block_rows,), k.shape).expand(k.shape[0])
+    codes = detached(k.unshuffle().data)
+    run = _traced_logits if is_traced(q, codes, scales, weights, starts, ends) else _logits
+    result: Tensor = run(detached(q), codes, scales, detached(weights), starts, ends)
+    return result
+
+
+def paged_mqa_logits(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    block_table: Tensor,
+    max_length: int,
+    *,
+    preshuffled: bool = False,
+) -> Tensor:
+    """`mqa_logits` over the keys that `store_paged_keys` wrote, as float32 [B * n, max_length].
+
+    `q` is FP8 [B, n, H, D], and the cache is read in its format. `weights` is [B * n, H]. Key j of
+    sequence b lies in page `block_table[b, j // P]`, and its query t sees the keys
+    `j <= lengths[b] - n + t`. All other cells are -inf, as are keys whose page is not in the cache.
+    """
+    check_paged_call(q, cache, weights, lengths, block_table, max_length, preshuffled, _OWN_NAMES)
+    return score_pages(q, cache, weights, lengths, block_table, max_length, preshuffled)
+
+
+def check_contiguous_call(
+    q: Tensor, k: QTensor | Tensor, weights: Tensor, starts: Tensor, ends: Tensor, names: Names
+) -> None:
+    _check_queries(names.q, q, "SHD")
+    check_device(names.k, k.device, names.q, q.device)
+    if k.ndim != 2 or k.shape[1] != q.shape[2] or k.shape[0] > _MOST_KEYS:
+        raise ValueError(
+            f"{names.k} must have shape (T, {q.shape[2]}), with the head size of {names.q} and at "
+            f"most 2^30 keys; got {tuple(k.shape)}."
+        )
+    _check_weights(weights, q.shape[:2], names.q, q)
+    for name, bound in ((names.starts, starts), (names.ends, ends)):
+        _check_indices(name, bound, names.q, q)
+        check_shape(name, bound, q.shape[:1], "one for each query")
+
+
+def check_paged_call(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    block_table: Tensor,
+    max_length: int,
+    preshuffled: bool,
+    names: Names,
+) -> None:
+    _check_queries(names.q, q, "BnHD")
+    sequences, queries, heads, _ = q.shape
+    check_cache(names.cache, cache, names.q, q, preshuffled)
+    unfolded = isinstance(weights, Tensor) and weights.ndim == 3
+    _check_weights(weights, q.shape[:3] if unfolded else (sequences * queries, heads), names.q, q)
+    _check_indices(names.lengths, lengths, names.q, q)
+    check_shape(names.lengths, lengths, (sequences,), "one for each sequence")
+    _check_indices(names.block_table, block_table, names.q, q)
+    if block_table.ndim != 2 or block_table.shape[0] != sequences:
+        raise ValueError(
+            f"{names.block_table} must have shape ({sequences}, pages of a sequence); "
+            f"got {tuple(block_table.shape)}."
+        )
+    if isinstance(max_length, bool) or not isinstance(max_length, (int, torch.SymInt)):
+        raise TypeError(
+            f"{names.max_length} must be an int, since it is the width of the result; "
+            f"got {type(max_length).__name__}."
+        )
+    if not 0 <= max_length <= _MOST_KEYS:
+        raise ValueError(f"{names.max_length} must be from 0 to 2^30; got {max_length}.")
+
+
+def _check_queries(name: str, q: Tensor, axes: str) -> None:
+    if isinstance(q, QTensor):
+        raise TypeError(
+            f"{name} must be an FP8 tensor; got a QTensor. Quantise it by row, pass its data, and "
+            "multiply weights by its scale."
+        )
+    check_codes(name, q)
+    if q.ndim != len(axes):
+        raise ValueError(f"{name} must have shape ({', '.join(axes)}); got {tuple(q.shape)}.")
+
+
+def _check_weights(weights: Tensor, shape: tuple[int, ...], q_name: str, q: Tensor) -> None:
+    check_tensor("weights", weights, OUTPUT_DTYPES)
+    check_device("weights", weights.device, q_name, q.device)
+    check_shape("weights", weights, shape, "one for each head of each query")
+
+
+def _check_indices(name: str, indices: Tensor, q_name: str, q: Tensor) -> None:
+    check_tensor(name, indices, INDEX_DTYPES)
+    check_device(name, indices.device, q_name, q.device)
+
+
+def score_pages(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    block_table: Tensor,
+    max_length: int,
+    preshuffled: bool,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`paged_mqa_logits` on checked arguments."""
+    arguments = detached(q), cache, detached(weights), lengths, block_table
+    if is_traced(*arguments, out):
+        result: Tensor = _traced_paged_logits(*arguments, max_length, preshuffled)
+    elif out is None or out.stride(1) != 1:
+        result = _paged_logits(*arguments, max_length, preshuffled)
+    else:
+        _write_paged_logits(*arguments, preshuffled, out)
+        torch.autograd.graph.increment_version(out)
+        return out
+    return result if out is None else out.copy_(result)
+
+
+def plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
+    sequences, queries, heads, depth = q.shape
+    grain = min(grain_of(q), grain_of(keys.codes))
+    paged = keys.table is not None
+    scoring = Scoring(
+        sequences, queries, heads, depth, width, q.dtype, keys.codes.dtype, paged, grain
+    )
+    return plan_logits(scoring, architecture_of(q.device), preference_for(q.device))
+
+
+def _run(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) -> None:
+    plan = plan_for(q, keys, out.shape[1])
+    backend = load_backend(plan.backend, out.device)
+    if out.numel():
+        with on_device(out.device):
+            backend.mqa_logits(q, keys, weights, windows, out, plan)
+
+
+def _allocate(q: Tensor, codes: Tensor, *_: object) -> Tensor:
+    return q.new_empty((q.shape[0], codes.shape[0]), dtype=torch.float32)
+
+
+def _logits(
+    q: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, starts: Tensor, ends: Tensor
+) -> Tensor:
+    out = _allocate(q, codes)
+    _run(q[None], Keys(codes[None], scales[None]), weights[None], Windows(starts, ends), out)
+    return out
+
+
+def _allocate_paged(
+    q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, width: int, *_: bool
+) -> Tensor:
+    return q.new_empty((q.shape[0] * q.shape[1], width), dtype=torch.float32)
+
+
+def _paged_logits(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    width: int,
+    preshuffled: bool,
+) -> Tensor:
+    out = _allocate_paged(q, cache, weights, lengths, table, width)
+    _write_paged_logits(q, cache, weights, lengths, table, preshuffled, out)
+    return out
+
+
+def _write_paged_logits(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    preshuffled: bool,
+    out: Tensor,
+) -> None:
+    keys = keys_in_cache(cache, q.dtype, preshuffled, table)
+    _run(q, keys, weights.view(q.shape[:3]), Windows(None, lengths), out)
+
+
+_traced_logits = torch.library.custom_op("fp8kit::mqa_logits", _logits, mutates_args=())
+_traced_logits.register_fake(_allocate)
+_traced_paged_logits = torch.library.custom_op(
+    "fp8kit::paged_mqa_logits", _paged_logits, mutates_args=()
+)
+_traced_paged_logits.register_fake(_allocate_paged)

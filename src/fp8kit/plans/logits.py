@@ -1,0 +1,132 @@
+"""Plans for MQA logits. No tile here has been timed; each is chosen from its compiled code.
+
+A tile's M counts heads, of as many queries as fit, and its N counts keys. The keys fill the rows of
+the matrix instruction, so that the sum over heads stays within a few threads.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import Architecture
+from fp8kit.formats import dtype_name
+from fp8kit.plans.gemm import plan_reference
+from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
+from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
+from fp8kit.plans.selection import Preference, select_backend
+
+_FEWEST_HEADS, _LEAST_DEPTH = 16, 32  # of any card's matrix instruction
+_LEAST_SPAN, _MOST_SPAN = 256, 2048
+_PROGRAMS_FOR_A_PROCESSOR = 8
+
+
+class Scoring(NamedTuple):
+    """`[sequences, queries, heads, depth]` against as many as `keys` for each sequence."""
+
+    sequences: int
+    queries: int
+    heads: int
+    depth: int
+    keys: int
+    query_dtype: torch.dtype
+    key_dtype: torch.dtype
+    paged: bool
+    grain: int  # bytes in one load of the keys
+
+
+class _Tiles(NamedTuple):
+    """The largest for each way of reading keys."""
+
+    fp8: Tile
+    decoding: Tile
+    narrow: Tile  # for byte loads, which need registers
+
+
+def _tile(heads: int, keys: int, depth: int, warps: int, stages: int) -> Tile:
+    return Tile(heads, keys, depth, warps, stages, swapped=True)
+
+
+_NVIDIA = _Tiles(_tile(128, 64, 128, 4, 3), _tile(64, 64, 128, 4, 3), _tile(64, 64, 32, 4, 2))
+_CDNA = _Tiles(_tile(128, 128, 128, 4, 2), _tile(64, 64, 128, 4, 2), _tile(64, 64, 32, 4, 2))
+_RDNA = _Tiles(_tile(64, 64, 128, 4, 2), _tile(64, 64, 128, 8, 2), _tile(64, 64, 32, 8, 2))
+# Triton's interpreter, whose time goes by the step and hardly by its size.
+_INTERPRETED = _tile(256, 256, 128, 4, 2)
+_TILES = {
+    "ampere": _NVIDIA,
+    "ada": _NVIDIA,
+    "hopper": _NVIDIA._replace(fp8=_tile(256, 64, 128, 4, 4)),
+    "blackwell": _NVIDIA._replace(fp8=_tile(128, 128, 128, 8, 3)),
+    "cdna2": _CDNA,
+    "cdna3": _CDNA,
+    "cdna4": _CDNA,
+    "rdna3": _RDNA,
+    "rdna4": _RDNA,
+    "unknown": _RDNA,
+    "cpu": _Tiles(_INTERPRETED, _INTERPRETED, _INTERPRETED),
+}
+
+
+def plan_logits(scoring: Scoring, architecture: Architecture, preference: Preference) -> Plan:
+    if select_backend(architecture, preference) == "reference":
+        return plan_reference(preference)
+    queries, keys = (
+        OperandLayout(dtype, 1, None, True) for dtype in (scoring.query_dtype, scoring.key_dtype)
+    )
+    product = Product(
+        scoring.sequences * scoring.queries, scoring.keys, scoring.depth, queries, keys
+    )
+    obstacle = fp8_units_obstacle(product, architecture, preference.fp8_units)
+    dtype = None if obstacle is None else decoded_dtype(product, architecture)
+    # A sequence has the same few queries in every call, while a prompt may have any number.
+    sharing = scoring.queries if scoring.paged else None
+    return _plan(
+        scoring.heads, scoring.depth, sharing, scoring.grain, obstacle, dtype, architecture
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    heads: int,
+    depth: int,
+    queries: int | None,
+    grain: int,
+    obstacle: str | None,
+    dtype: torch.dtype | None,
+    architecture: Architecture,
+) -> Plan:
+    tiles = _TILES[architecture.family]
+    tile = tiles.narrow if grain == 1 else tiles.fp8 if dtype is None else tiles.decoding
+    if queries is not None:
+        tile = tile._replace(m=min(tile.m, _padded_heads(heads) * _power_of_two(queries)))
+    tile = tile._replace(k=min(tile.k, max(_LEAST_DEPTH, _power_of_two(depth))))
+    reason = f"{architecture.name} multiplies these formats on its FP8 units"
+    if dtype is not None:
+        reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} in registers"
+    return Plan("portable", dtype is None, reason, "logits", tile, operand_dtype=dtype)
+
+
+def heads_in_tile(heads: int, tile: Tile) -> int:
+    """Of one query. A query with more takes a launch for each such share."""
+    return min(tile.m, _padded_heads(heads))
+
+
+def parts_of_window(blocks: int, keys: int, architecture: Architecture) -> int:
+    """Among how many programs each block of queries shares its keys.
+
+    Lengths stay on the device, so the bound on a share is what keeps a long sequence from
+    outlasting the rest.
+    """
+    span = blocks * keys // (_PROGRAMS_FOR_A_PROCESSOR * architecture.processors)
+    return max(1, ceil_div(keys, min(max(span, _LEAST_SPAN), _MOST_SPAN)))
+
+
+def _padded_heads(heads: int) -> int:
+    return max(_FEWEST_HEADS, _power_of_two(heads))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
