@@ -17,7 +17,7 @@ from fp8kit.ops.quantize import quantize
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 
-BYTES_PER_ELEMENT = 3  # two read, one written
+_BYTES_PER_ELEMENT = 3  # two read, one written
 _TOLERANCE = 2**-4  # half a step of E4M3
 
 _BLOCKS: dict[str, Block] = {
@@ -39,10 +39,10 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
         for name, block in _BLOCKS.items()
     }
     calls["torch row"] = [functools.partial(_eager_rowwise, x) for x in copies]
-    found = {}
+    found, moved = {}, _BYTES_PER_ELEMENT * copies[0].numel()
     for name, (microseconds, result) in race(calls, device).items():
         error = oracle.relative_error(oracle.values(result), oracle.values(copies[-1]))
-        found[name] = Measurement(microseconds, error, error <= _TOLERANCE)
+        found[name] = Measurement(microseconds, error, error <= _TOLERANCE, moved_bytes=moved)
     return ShapeResult(shape, found)
 
 

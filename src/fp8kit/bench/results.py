@@ -21,6 +21,9 @@ class Measurement:
     note: str = ""
     outliers: float | None = None  # the share of outputs outside rtol = atol = 0.01
     kept_bytes: int | None = None  # between the forward and the backward pass
+    operations: int | None = None  # useful multiplications and additions in one call
+    moved_bytes: int | None = None  # that one call must read or write
+    spare_bytes: int | None = None  # allocated beyond the result
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class ShapeResult:
 
     def speedup(self, ours: str, peer: str) -> float | None:
         """None unless both ran and were right."""
-        first, second = self.entrants[ours], self.entrants[peer]
+        first, second = (self.entrants.get(name, Measurement()) for name in (ours, peer))
         if first.correct and second.correct and first.microseconds and second.microseconds:
             return second.microseconds / first.microseconds
         return None

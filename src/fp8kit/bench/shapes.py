@@ -39,7 +39,7 @@ def parse_shape(text: str, axes: str) -> Shape:
     """'16x4096x4096' or '16,4096,4096' as one positive size for each letter of `axes`."""
     parts = re.split(r"\s*[x,]\s*", text.strip().lower())
     if len(parts) != len(axes) or not all(part.isdecimal() and int(part) for part in parts):
-        example = "x".join({"E": "8", "M": "16"}.get(axis, "4096") for axis in axes)
+        example = "x".join({"B": "1", "E": "8", "M": "16"}.get(axis, "4096") for axis in axes)
         raise ValueError(
             f"a shape must be {'x'.join(axes)} in positive integers, such as {example}; "
             f"got {text!r}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from fp8kit.bench import gemm, grouped, portable, quantize, shapes, training
+from fp8kit.bench import gemm, grouped, logits, portable, quantize, shapes, training
 from fp8kit.bench.results import Measurement, Pair, ShapeResult, compare
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import describe_method
@@ -109,7 +108,27 @@ def bench_quantize(
     defaults = shapes.STANDARD_ACTIVATIONS if device.type == "cuda" else shapes.SMALL_ACTIVATIONS
     chosen = [shapes.parse_shape(text, "MK") for text in shape] if shape else defaults
     results = _run(quantize.measure, chosen, device)
-    _report(results, quantize.PAIRS, "MK", device, as_json, quantize.BYTES_PER_ELEMENT)
+    _report(results, quantize.PAIRS, "MK", device, as_json)
+    _fail_if_wrong(results)
+
+
+@app.command("logits")
+def bench_logits(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BxSxT", help="A shape of your own; may be repeated."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Causal MQA logits, beside eager PyTorch in bf16.
+
+    Each of B sequences has S queries, with 64 heads of 128, and T keys, in pages of 64.
+    """
+    device = best_device()
+    defaults = logits.STANDARD_SHAPES if device.type == "cuda" else logits.SMALL_SHAPES
+    chosen = [shapes.parse_shape(text, "BST") for text in shape or ()] or defaults
+    results = _run(logits.measure, chosen, device)
+    _report(results, logits.PAIRS, "BST", device, as_json)
     _fail_if_wrong(results)
 
 
@@ -131,7 +150,6 @@ def _report(
     axes: str,
     device: torch.device,
     as_json: bool,
-    bytes_per_element: int = 0,
 ) -> None:
     comparisons, card = compare(results, pairs), describe_device(device)
     if as_json:
@@ -146,10 +164,10 @@ def _report(
         )
         return
 
-    times = table(*axes, *results[0].entrants, numeric=True)
+    names = max((result.entrants for result in results), key=len)
+    times = table(*axes, *names, numeric=True)
     for result in results:
-        moved = bytes_per_element * math.prod(result.shape)
-        cells = [_cell(measurement, moved) for measurement in result.entrants.values()]
+        cells = [_cell(result.entrants[name]) if name in result.entrants else "" for name in names]
         times.add_row(*map(str, result.shape), *cells)
     ratios = table(
         "ours",
@@ -175,8 +193,9 @@ def _report(
     console = report_console()
     console.print(f"{card['name']}: microseconds a call; {describe_method(device)}.")
     console.print(times, ratios)
-    for name in results[0].entrants:
-        shares = [share for each in results if (share := each.entrants[name].outliers) is not None]
+    for name in names:
+        own = [each.entrants[name] for each in results if name in each.entrants]
+        shares = [each.outliers for each in own if each.outliers is not None]
         if shares:
             console.print(
                 f"{name}: at most {max(shares):.2g} of outputs outside rtol = atol = 0.01."
@@ -184,14 +203,21 @@ def _report(
     console.print("Each timed result was checked against float64. --json has errors and reasons.")
 
 
-def _cell(measurement: Measurement, bytes_moved: int) -> str:
+def _cell(measurement: Measurement) -> str:
     if measurement.microseconds is None:
         return "refused"
     if not measurement.correct:
         return "WRONG"
-    rate = f" ({bytes_moved / measurement.microseconds / 1e3:.0f} GB/s)" if bytes_moved else ""
-    kept = "" if measurement.kept_bytes is None else f" (keeps {measurement.kept_bytes >> 20} MiB)"
-    return f"{measurement.microseconds:.1f}{rate}{kept}"
+    microseconds, remarks = measurement.microseconds, []
+    if measurement.moved_bytes is not None:
+        remarks.append(f"{measurement.moved_bytes / microseconds / 1e3:.0f} GB/s")
+    elif measurement.operations is not None:
+        remarks.append(f"{measurement.operations / microseconds / 1e6:.4g} TFLOP/s")
+    if measurement.kept_bytes is not None:
+        remarks.append(f"keeps {measurement.kept_bytes >> 20} MiB")
+    if measurement.spare_bytes:
+        remarks.append(f"{measurement.spare_bytes} bytes beyond its result")
+    return f"{microseconds:.1f}" + "".join(f" ({remark})" for remark in remarks)
 
 
 def _fail_if_wrong(results: Sequence[ShapeResult]) -> None:

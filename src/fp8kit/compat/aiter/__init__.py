@@ -3,11 +3,14 @@
 from fp8kit.compat.aiter import dtypes
 from fp8kit.compat.aiter.a8w8 import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_bpreshuffle
 from fp8kit.compat.aiter.hipblaslt import hipb_create_extension, hipb_destroy_extension, hipb_mm
+from fp8kit.compat.aiter.logits import deepgemm_fp8_paged_mqa_logits, fp8_mqa_logits
 from fp8kit.compat.aiter.shuffle import shuffle_weight
 from fp8kit.compat.aiter.tuned_gemm import tgemm
 
 __all__ = [
+    "deepgemm_fp8_paged_mqa_logits",
     "dtypes",
+    "fp8_mqa_logits",
     "gemm_a8w8",
     "gemm_a8w8_blockscale",
     "gemm_a8w8_bpreshuffle",
