@@ -35,6 +35,7 @@ def test_every_kernel_and_plan_gives_the_right_answer(target):
     outcomes = run_on_model(target)
     assert [each for each in outcomes if each["fault"]] == []
     operators = {"cast", "quantize", "gemm", "grouped_gemm", "transpose", "sum_groups"}
+    operators |= {"logits", "store_paged_keys"}
     assert {each["operator"] for each in outcomes} == operators
     covered = " ".join(f"{each['case']} {each['plan']}" for each in outcomes)
     for feature in ("row scales", "block scales", "preshuffled", "K split", "odd K", "weight only"):
@@ -73,6 +74,18 @@ def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
         tmp_path, "gfx90a", "every e5m2 code", "devices.py", ", flushes_subnormals=True", ""
     )
     assert outcome["error"] > 0.1
+
+
+def test_a_page_beyond_the_cache_is_caught(tmp_path):
+    (outcome,) = run_with_mistake(
+        tmp_path,
+        "gfx1100",
+        "logits: pages of 1,",
+        "backends/portable/key_reading.py",
+        right="inside = (page >= 0) & (page < pages)",
+        wrong="inside = (page >= 0) & (page <= pages)",
+    )
+    assert "outside every tensor" in outcome["fault"]
 
 
 def test_a_load_beyond_an_operand_fails(tmp_path):

@@ -10,6 +10,7 @@ from support import environment_without_interpreter
 import fp8kit
 import fp8kit.backends.reference
 from fp8kit.bench import gemm as gemm_bench
+from fp8kit.bench import logits as logits_bench
 from fp8kit.bench.products import Entrant, with_row_scales
 from fp8kit.nn import backward_pass
 
@@ -112,6 +113,24 @@ def test_bench_training_fails_on_a_wrong_gradient(run, monkeypatch):
     assert "fp8kit rowwise gave a wrong result" in err
 
 
+def test_bench_logits_counts_only_the_cells_inside_the_windows(run):
+    code, out, _ = run("bench", "logits", "--shape", "1x4x100", "--shape", "3x2x70", "--json")
+    one, three = (result["entrants"] for result in json.loads(out)["results"])
+    assert code == 0
+    assert set(one) - set(three) == {"fp8kit contiguous"}
+    assert all(each["correct"] for each in [*one.values(), *three.values()])
+    assert one["fp8kit contiguous"]["operations"] == 2 * 64 * 128 * (97 + 98 + 99 + 100)
+    assert three["fp8kit paged"]["moved_bytes"] == 3 * 70 * 132
+
+
+def test_bench_logits_fails_on_a_wrong_result(run, monkeypatch):
+    right = logits_bench.mqa_logits
+    monkeypatch.setattr(logits_bench, "mqa_logits", lambda *each: right(*each) * 1.002)
+    code, out, err = run("bench", "logits", "--shape", "1x4x100", "--shape", "2x1x9")
+    assert (code, out.count("WRONG"), out.count("GB/s")) == (1, 1, 2)
+    assert "fp8kit contiguous gave a wrong result" in err
+
+
 def test_bench_quantize(run):
     code, out, _ = run("bench", "quantize", "--shape", "8x256")
     assert (code, out.count("GB/s")) == (0, 4)
@@ -125,6 +144,7 @@ def test_bench_quantize(run):
         (("bench", "gemm", "--plot", "chart.doc"), "--plot must end in an image type"),
         (("bench", "gemm", "--plot", "no/folder/chart.png"), "folder that exists"),
         (("bench", "quantize", "--shape", "100000000x100000000"), "out of memory"),
+        (("bench", "logits", "--shape", "64x64"), "must be BxSxT"),
         (("bench", "grouped", "--shape", "64x64x64"), "must be ExMxNxK"),
         (("bench", "training", "--shape", "2x65x64x64"), "M must be a multiple of 16"),
         (("demo", "--recipe", "fast"), "recipe must be"),
@@ -189,6 +209,7 @@ def test_check_reports_every_operator_and_the_versions(run):
     report = json.loads(out)
     assert (code, report["passed"]) == (0, True)
     operators = {"cast", "quantize", "gemm", "linear", "linear, trained", "grouped_linear, trained"}
+    operators |= {"logits", "store_paged_keys"}
     assert {each["operator"] for each in report["cases"]} == operators
     assert report["versions"]["torch"] == torch.__version__
 

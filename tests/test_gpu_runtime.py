@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from logits_inputs import PagedCall, assert_logits, contiguous_call, expected_logits
 from support import (
     E4M3,
     RECIPES,
@@ -171,3 +172,44 @@ def test_weight_only_makes_no_copy_of_the_weight_for_few_rows(m):
     result = fp8kit.linear(x, weight, recipe="weight_only")
     assert torch.cuda.max_memory_allocated() - before < weight.data.nbytes / 2
     assert_product(result, x, weight)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e4m3fnuz], ids=["ocp", "fnuz"])
+@pytest.mark.parametrize(("heads", "depth"), [(32, 32), (32, 128), (64, 64), (64, 128)])
+@pytest.mark.parametrize(("queries", "keys"), [(2048, 8192), (8192, 65536), (131073, 4096)])
+def test_logits_of_long_prompts_and_of_more_than_2_gib(queries, keys, heads, depth, dtype):
+    require_memory(16)
+    ends = torch.arange(queries) % keys + max(0, keys - queries) + 1
+    q, k, *by_row = contiguous_call(ends // 3, ends, keys, heads, depth, dtype, "cuda")
+    rows = torch.linspace(0, queries - 1, 33, dtype=torch.float64).long()
+    some_queries = q.view(torch.uint8)[rows].view(dtype)
+    expected = expected_logits(some_queries, k, *(each[rows] for each in by_row))
+    assert_logits(fp8kit.mqa_logits(q, k, *by_row)[rows], expected)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e4m3fnuz], ids=["ocp", "fnuz"])
+@pytest.mark.parametrize(("n", "heads"), [(1, 64), (2, 32), (2, 64)])
+@pytest.mark.parametrize(("sequences", "length"), [(256, 4096), (8, 65536)])
+def test_paged_logits_of_large_batches(sequences, length, n, heads, dtype):
+    lengths = torch.randint(length // 2, length * 3 // 2, (sequences,)).tolist()
+    call = PagedCall(lengths, 64, n, heads, 128, dtype, "cuda")
+    assert_logits(fp8kit.paged_mqa_logits(*call.arguments()), call.expected())
+
+
+def test_an_indexer_in_a_graph_sees_new_keys_and_lengths():
+    call = PagedCall([900, 900], 64, 2, 64, 128, device="cuda")
+    q, cache, *rest = call.arguments()
+    keys = torch.randn(call.scales.numel(), 128, device="cuda")
+    slots = torch.arange(len(keys), device="cuda")
+
+    def step():
+        fp8kit.store_paged_keys(keys, cache, slots, E4M3)
+        return fp8kit.paged_mqa_logits(q, cache, *rest)
+
+    graph, result = captured(step)
+    for lengths in ([900, 3], [65, 512]):
+        stored = fp8kit.quantize(keys.normal_(), E4M3)
+        call.codes, call.scales = stored.data.view_as(call.codes), stored.scale.view_as(call.scales)
+        call.lengths.copy_(torch.tensor(lengths))
+        graph.replay()
+        assert_logits(result, call.expected())

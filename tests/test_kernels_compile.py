@@ -43,7 +43,7 @@ def test_check_passes_every_kernel(target):
     kernels = json.loads(report)["kernels"]
     names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
     names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
-    names |= {"_grouped_product"}
+    names |= {"_grouped_product", "_logits", "_store_keys"}
     if target == "sm90":
         names |= {"_skinny_product", "_persistent_product"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names
@@ -53,9 +53,16 @@ def test_check_passes_every_kernel(target):
         assert facts["spilled_bytes"] == 0, kernel
         assert facts["shared_bytes"] <= 1024 * shared_kib, kernel
         if kernel["plan"] and kernel["case"].startswith(
-            ("gemm: row scales", "grouped_gemm: row scales")
+            (
+                "gemm: row scales",
+                "grouped_gemm: row scales",
+                "logits: contiguous",
+                "logits: pages of 64",
+            )
         ):
             assert re.match(instruction, facts["matrix_instructions"][0]), kernel
+        if ", 64 heads of 128" in kernel["case"]:
+            assert 16 in facts["loop_load_widths"], kernel
         if kernel["case"] == "gemm: odd K" and kernel["plan"] and "copied" not in kernel["plan"]:
             assert set(facts["loop_load_widths"]) == {1}, kernel
 

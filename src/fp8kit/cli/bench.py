@@ -164,7 +164,7 @@ def _report(
         )
         return
 
-    names = max((result.entrants for result in results), key=len)
+    names = max((result.entrants for result in results), key=len)  # not all take every shape
     times = table(*axes, *names, numeric=True)
     for result in results:
         cells = [_cell(result.entrants[name]) if name in result.entrants else "" for name in names]

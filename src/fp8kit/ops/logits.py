@@ -171,7 +171,7 @@ def score_pages(
     return result if out is None else out.copy_(result)
 
 
-def plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
+def _plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
     sequences, queries, heads, depth = q.shape
     grain = min(grain_of(q), grain_of(keys.codes))
     paged = keys.table is not None
@@ -182,7 +182,7 @@ def plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
 
 
 def _run(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) -> None:
-    plan = plan_for(q, keys, out.shape[1])
+    plan = _plan_for(q, keys, out.shape[1])
     backend = load_backend(plan.backend, out.device)
     if out.numel():
         with on_device(out.device):

@@ -20,6 +20,9 @@ from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
 from fp8kit.plans.selection import Preference, select_backend
 
 _FEWEST_HEADS, _LEAST_DEPTH = 16, 32  # of any card's matrix instruction
+_MOST_QUERIES, _MOST_KEPT_STEPS = 8, 2
+# Page numbers need registers too, and a tile that lies in one of the usual pages needs just one.
+_PAGED_HEADS, _PAGED_KEYS = 128, 64
 _LEAST_SPAN, _MOST_SPAN = 256, 2048
 _PROGRAMS_FOR_A_PROCESSOR = 8
 
@@ -50,16 +53,16 @@ def _tile(heads: int, keys: int, depth: int, warps: int, stages: int) -> Tile:
     return Tile(heads, keys, depth, warps, stages, swapped=True)
 
 
-_NVIDIA = _Tiles(_tile(128, 64, 128, 4, 3), _tile(64, 64, 128, 4, 3), _tile(64, 64, 32, 4, 2))
+_NVIDIA = _Tiles(_tile(128, 128, 128, 8, 3), _tile(128, 64, 128, 8, 3), _tile(64, 64, 32, 4, 2))
 _CDNA = _Tiles(_tile(128, 128, 128, 4, 2), _tile(64, 64, 128, 4, 2), _tile(64, 64, 32, 4, 2))
-_RDNA = _Tiles(_tile(64, 64, 128, 4, 2), _tile(64, 64, 128, 8, 2), _tile(64, 64, 32, 8, 2))
+_RDNA = _Tiles(_tile(128, 64, 128, 8, 2), _tile(128, 32, 128, 8, 2), _tile(64, 64, 32, 8, 2))
 # Triton's interpreter, whose time goes by the step and hardly by its size.
 _INTERPRETED = _tile(256, 256, 128, 4, 2)
 _TILES = {
     "ampere": _NVIDIA,
     "ada": _NVIDIA,
     "hopper": _NVIDIA._replace(fp8=_tile(256, 64, 128, 4, 4)),
-    "blackwell": _NVIDIA._replace(fp8=_tile(128, 128, 128, 8, 3)),
+    "blackwell": _NVIDIA,
     "cdna2": _CDNA,
     "cdna3": _CDNA,
     "cdna4": _CDNA,
@@ -100,8 +103,14 @@ def _plan(
 ) -> Plan:
     tiles = _TILES[architecture.family]
     tile = tiles.narrow if grain == 1 else tiles.fp8 if dtype is None else tiles.decoding
-    if queries is not None:
-        tile = tile._replace(m=min(tile.m, _padded_heads(heads) * _power_of_two(queries)))
+    if depth > tile.k:  # a second step's sums or queries lie beside the first's
+        tile = tile._replace(m=tile.m // 2, stages=min(tile.stages, 3))
+    together = min(_power_of_two(queries or _MOST_QUERIES), _MOST_QUERIES)
+    tile = tile._replace(m=min(tile.m, _padded_heads(heads) * together))
+    if queries is not None and architecture.gpu:
+        # NVIDIA's pipeline gives half of its stages to the page numbers, which must come first.
+        stages = tile.stages if architecture.is_amd else 2 * tile.stages - 1
+        tile = tile._replace(m=min(tile.m, _PAGED_HEADS), n=min(tile.n, _PAGED_KEYS), stages=stages)
     tile = tile._replace(k=min(tile.k, max(_LEAST_DEPTH, _power_of_two(depth))))
     reason = f"{architecture.name} multiplies these formats on its FP8 units"
     if dtype is not None:
@@ -112,6 +121,12 @@ def _plan(
 def heads_in_tile(heads: int, tile: Tile) -> int:
     """Of one query. A query with more takes a launch for each such share."""
     return min(tile.m, _padded_heads(heads))
+
+
+def kept_steps(depth: int, tile: Tile) -> int:
+    """The tiles in which a program keeps its queries; none if they would be too many."""
+    steps = ceil_div(depth, tile.k)
+    return steps if steps <= _MOST_KEPT_STEPS else 0
 
 
 def parts_of_window(blocks: int, keys: int, architecture: Architecture) -> int:

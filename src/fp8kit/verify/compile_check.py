@@ -15,7 +15,7 @@ from fp8kit.devices import Architecture
 from fp8kit.verify.assembly import KernelFacts, inspect_kernel
 from fp8kit.verify.cases import Case
 from fp8kit.verify.device_check import describe_error
-from fp8kit.verify.expectations import product_faults, resource_faults
+from fp8kit.verify.expectations import instruction_faults, product_faults, resource_faults
 from fp8kit.verify.kernel_cases import kernel_cases
 from fp8kit.verify.stand_in import Launch, pretend_to_be
 
@@ -72,6 +72,9 @@ def _compile_case(architecture: Architecture, index: int) -> dict[str, Compiled]
         faults = list(resource_faults(facts, architecture))
         if case.plan and case.product and facts.name.endswith("_product"):
             faults += product_faults(facts, architecture, case.plan, case.product)
+            plan = summary
+        elif case.plan and facts.name == "_logits":
+            faults += instruction_faults(facts, architecture, case.plan)
             plan = summary
         found[kernel.hash] = Compiled(name, plan, facts, tuple(faults))
     return found

@@ -9,6 +9,7 @@ import torch
 from fp8kit.devices import architecture_of, fp8_dtype
 from fp8kit.verify.cases import Case, quantizer_cases
 from fp8kit.verify.kernel_cases import kernel_cases
+from fp8kit.verify.logits_cases import logits_cases
 from fp8kit.verify.training_cases import training_cases
 from fp8kit.verify.user_cases import user_cases
 
@@ -25,7 +26,10 @@ class Outcome:
 
 def cases_for(device: torch.device) -> list[Case]:
     architecture = architecture_of(device)
-    first = kernel_cases(architecture) if architecture.gpu else quantizer_cases(fp8_dtype(device))
+    if architecture.gpu:
+        first = list(kernel_cases(architecture))
+    else:
+        first = [*quantizer_cases(fp8_dtype(device)), *logits_cases(architecture)]
     return [*first, *user_cases(architecture.gpu), *training_cases()]
 
 

@@ -41,16 +41,20 @@ def resource_faults(facts: KernelFacts, architecture: Architecture) -> Iterator[
         yield f"needs more than the card's {architecture.shared_kib} KiB of shared memory"
 
 
+def instruction_faults(facts: KernelFacts, architecture: Architecture, plan: Plan) -> Iterator[str]:
+    expected = _expected_instruction(architecture, plan)
+    found = facts.matrix_instructions
+    if not found or not all(re.match(expected, name) for name in found):
+        yield f"should multiply with {expected}"
+
+
 def product_faults(
     facts: KernelFacts, architecture: Architecture, plan: Plan, product: Product
 ) -> Iterator[str]:
     assert plan.tile is not None
     if plan.operand_dtype == torch.float32:
         return  # the slow path promises only the right answer
-    expected = _expected_instruction(architecture, plan)
-    found = facts.matrix_instructions
-    if not found or not all(re.match(expected, name) for name in found):
-        yield f"should multiply with {expected}"
+    yield from instruction_faults(facts, architecture, plan)
     aligned = (product.a.aligned or "a" in plan.copied) and (
         product.b.aligned or "b" in plan.copied
     )

@@ -22,6 +22,7 @@ from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_operand, random_values
 from fp8kit.verify.grouped_cases import grouped_cases
+from fp8kit.verify.logits_cases import logits_cases
 from fp8kit.verify.transposing_cases import transposing_cases
 
 _SPLITS = 3
@@ -69,6 +70,7 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
                 yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, product)
     yield from grouped_cases(architecture)
     yield from transposing_cases(own)
+    yield from logits_cases(architecture)
 
 
 def _variants(plan: Plan, plain_only: bool, with_unsplit_rows: bool) -> Iterator[_Variant]:

@@ -1,7 +1,7 @@
 """How the indexer's kernels find and read keys, contiguous or paged, and queries."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -36,6 +36,14 @@ class Rows(NamedTuple):
     col_stride: int
 
 
+class Places(NamedTuple):
+    """The rows of a tile start at `corner + rows`."""
+
+    corner: Any
+    rows: Any
+    inside: Any
+
+
 class KeyScales(NamedTuple):
     ptr: Tensor
     page_stride: int
@@ -64,6 +72,11 @@ def prepare_keys(keys: Keys, decoded: bool) -> tuple[Rows, KeyScales, RowReading
 
 
 @triton.jit
+def page_offset(codes, page, HOW: tl.constexpr):
+    return offset(page, codes.outer_stride) * HOW.grain
+
+
+@triton.jit
 def slot_offsets(codes, slots, HOW: tl.constexpr):
     """Where keys start in their page. Preshuffled, sixteen lie interleaved in one strip."""
     if HOW.preshuffled:
@@ -85,18 +98,56 @@ def depth_offsets(codes, elements, HOW: tl.constexpr):
 
 
 @triton.jit
-def load_rows(
-    codes, corner, rows, inside, step, HOW: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+def locate_keys(
+    codes,
+    scales,
+    table,
+    sequence,
+    pages,
+    first,
+    end,
+    HOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
 ):
-    """One step of DEPTH codes from the rows that start at `corner + rows`; zeros outside them."""
+    """The places of a sequence's KEYS keys from `first` on, and pointers to their scales."""
+    slots = tl.arange(0, KEYS)
+    if PAGE is None:
+        corner, rows = slot_offsets(codes, first, HOW), slot_offsets(codes, slots, HOW)
+        inside = slots < end - first
+        scale_pointers = scales.ptr + offset(slots, scales.stride) + offset(first, scales.stride)
+    elif PAGE % KEYS == 0:  # the tile lies in one page, all of which may be read
+        page = tl.load(_entries(table, sequence, first // PAGE))
+        inside = tl.full((KEYS,), True, tl.int1) & (page >= 0) & (page < pages)
+        corner = page_offset(codes, page, HOW) + slot_offsets(codes, first % PAGE, HOW)
+        rows = slot_offsets(codes, slots, HOW)
+        scale_corner = offset(page, scales.page_stride) + first % PAGE * scales.stride
+        scale_pointers = scales.ptr + slots * scales.stride + scale_corner
+    else:
+        page = tl.load(_entries(table, sequence, (first + slots) // PAGE), slots < end - first, -1)
+        inside = (page >= 0) & (page < pages)
+        slots = (slots if KEYS % PAGE == 0 else first + slots) % PAGE
+        corner, rows = 0, page_offset(codes, page, HOW) + slot_offsets(codes, slots, HOW)
+        scale_pointers = scales.ptr + offset(page, scales.page_stride) + slots * scales.stride
+    return Places(corner, rows, inside), scale_pointers
+
+
+@triton.jit
+def _entries(table, sequence, index):
+    return table.ptr + offset(sequence, table.row_stride) + offset(index, table.col_stride)
+
+
+@triton.jit
+def load_rows(codes, places, step, HOW: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
+    """One step of DEPTH codes from each row, with zeros for those that do not exist."""
     WIDTH: tl.constexpr = DEPTH // HOW.codes_in_element
     FORMAT: tl.constexpr = HOW.format
     elements = step * WIDTH + tl.arange(0, WIDTH)
-    mask = inside[:, None]
+    mask = places.inside[:, None]
     if HOW.depth % DEPTH != 0 or HOW.depth == 0:
         mask = mask & (elements < HOW.depth // HOW.codes_in_element)[None, :]
-    offsets = rows[:, None] + depth_offsets(codes, elements, HOW)[None, :]
-    values = tl.load(codes.ptr + offsets + corner, mask, other=0.0)
+    offsets = places.rows[:, None] + depth_offsets(codes, elements, HOW)[None, :]
+    values = tl.load(codes.ptr + offsets + places.corner, mask, other=0.0)
     if HOW.codes_in_element == 4:
         values = convert_exactly(decode_words(values, FORMAT), DTYPE)
     elif FORMAT is not None:

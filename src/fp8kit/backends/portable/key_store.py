@@ -9,7 +9,12 @@ from fp8kit.backends.keys import Keys
 from fp8kit.backends.portable.codec import encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.floats import divide, reciprocal_for, to_bits, to_float32
-from fp8kit.backends.portable.key_reading import depth_offsets, prepare_keys, slot_offsets
+from fp8kit.backends.portable.key_reading import (
+    depth_offsets,
+    page_offset,
+    prepare_keys,
+    slot_offsets,
+)
 from fp8kit.backends.portable.operands import (
     matrix_argument,
     offset,
@@ -62,7 +67,7 @@ def _store_keys(
 
     page, place = slot // PAGE, (slot % PAGE).to(tl.int32)
     stored = ((slot >= 0) & (page < pages))[:, None]
-    starts = offset(page, codes.outer_stride) * HOW.grain + slot_offsets(codes, place, HOW)
+    starts = page_offset(codes, page, HOW) + slot_offsets(codes, place, HOW)
     offsets = starts[:, None] + depth_offsets(codes, cols, HOW)[None, :]
     tl.store(codes.ptr + offsets, encoded, stored & in_depth)
     pointers = (scales.ptr + offset(page, scales.page_stride) + place * scales.stride)[:, None]

@@ -14,18 +14,19 @@ from fp8kit.backends.keys import Keys, Windows
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.floats import to_float32
 from fp8kit.backends.portable.key_reading import (
+    Places,
     RowReading,
     load_key_scales,
     load_rows,
+    locate_keys,
     prepare_keys,
     prepare_rows,
-    slot_offsets,
 )
-from fp8kit.backends.portable.operands import offset, vector_argument
+from fp8kit.backends.portable.operands import matrix_argument, offset, vector_argument
 from fp8kit.backends.portable.reading import DOT_TYPES
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.plans.logits import heads_in_tile, parts_of_window
+from fp8kit.plans.logits import heads_in_tile, kept_steps, parts_of_window
 from fp8kit.plans.plan import Plan
 
 _OUTSIDE = tl.constexpr(float("-inf"))
@@ -41,6 +42,7 @@ class _Config(NamedTuple):
     tile_heads: int
     tile_keys: int
     tile_depth: int
+    kept_steps: int  # the queries are loaded once, as so many tiles; or if 0, for each tile of keys
     stages: int
     page_size: int | None
     dot_type: Any  # None on FP8 units
@@ -54,12 +56,6 @@ class _Weights(NamedTuple):
     sequence_stride: int
     query_stride: int
     head_stride: int
-
-
-class _Table(NamedTuple):
-    ptr: Tensor
-    sequence_stride: int
-    stride: int
 
 
 @triton.jit
@@ -85,31 +81,46 @@ def _fill(out_rows, exists, first, last):
 
 
 @triton.jit
-def _locate_keys(keys, scales, table, pages, first, end, CONFIG: tl.constexpr):
-    """A tile's corner and rows among the codes, its scales, and which of its keys exist."""
-    KEYS: tl.constexpr = CONFIG.tile_keys
-    PAGE: tl.constexpr = CONFIG.page_size
-    HOW: tl.constexpr = CONFIG.k
-    slots = tl.arange(0, KEYS)
-    inside = slots < end - first
-    if PAGE is None:
-        corner, rows = slot_offsets(keys, first, HOW), slot_offsets(keys, slots, HOW)
-        scale_pointers = scales.ptr + offset(slots, scales.stride) + offset(first, scales.stride)
-    elif PAGE % KEYS == 0:
-        page = tl.load(table.ptr + offset(first // PAGE, table.stride))
-        inside &= (page >= 0) & (page < pages)
-        corner = offset(page, keys.outer_stride) * HOW.grain + slot_offsets(keys, first % PAGE, HOW)
-        rows = slot_offsets(keys, slots, HOW)
-        scale_corner = offset(page, scales.page_stride) + first % PAGE * scales.stride
-        scale_pointers = scales.ptr + slots * scales.stride + scale_corner
+def _load_queries(q, weights, sequence, first_row, queries, CONFIG: tl.constexpr):
+    """Where the heads of a block of queries lie, the tiles of them that are kept, and weights."""
+    HOW: tl.constexpr = CONFIG.q
+    DEPTH: tl.constexpr = CONFIG.tile_depth
+    DOT_TYPE: tl.constexpr = CONFIG.dot_type
+    KEPT: tl.constexpr = CONFIG.kept_steps
+    columns = tl.arange(0, CONFIG.tile_queries * CONFIG.tile_heads)
+    query, head = first_row + columns // CONFIG.tile_heads, columns % CONFIG.tile_heads
+    inside = (query < queries) & (head < CONFIG.heads)
+    rows = offset(query, q.middle_stride) + offset(head, q.row_stride)
+    places = Places(offset(sequence, q.outer_stride) * HOW.grain, rows * HOW.grain, inside)
+    tiles = ()
+    for step in tl.static_range(KEPT):
+        tiles += (load_rows(q, places, step, HOW, DEPTH, DOT_TYPE),)  # type: ignore[assignment]
+    offsets = offset(query, weights.query_stride) + offset(head, weights.head_stride)
+    pointers = weights.ptr + offset(sequence, weights.sequence_stride) + offsets
+    return places, tiles, to_float32(tl.load(pointers, inside, other=0.0))
+
+
+@triton.jit
+def _multiply(q, q_places, q_tiles, k, k_places, CONFIG: tl.constexpr):
+    """[keys, heads of all queries]."""
+    READ_Q: tl.constexpr = CONFIG.q
+    READ_K: tl.constexpr = CONFIG.k
+    DEPTH: tl.constexpr = CONFIG.tile_depth
+    DOT_TYPE: tl.constexpr = CONFIG.dot_type
+    KEPT: tl.constexpr = CONFIG.kept_steps
+    if KEPT == 0:
+        dots = tl.zeros((k_places.rows.shape[0], q_places.rows.shape[0]), tl.float32)
+        for step in range((READ_K.depth + DEPTH - 1) // DEPTH):
+            k_tile = load_rows(k, k_places, step, READ_K, DEPTH, DOT_TYPE)
+            q_tile = load_rows(q, q_places, step, READ_Q, DEPTH, DOT_TYPE)
+            dots += tl.dot(k_tile, q_tile.T, max_num_imprecise_acc=CONFIG.sum_limit)
     else:
-        page = tl.load(table.ptr + offset((first + slots) // PAGE, table.stride), inside, other=0)
-        inside &= (page >= 0) & (page < pages)
-        slots = (slots if KEYS % PAGE == 0 else first + slots) % PAGE
-        corner = 0
-        rows = offset(page, keys.outer_stride) * HOW.grain + slot_offsets(keys, slots, HOW)
-        scale_pointers = scales.ptr + offset(page, scales.page_stride) + slots * scales.stride
-    return corner, rows, scale_pointers, inside
+        k_tile = load_rows(k, k_places, 0, READ_K, DEPTH, DOT_TYPE)
+        dots = tl.dot(k_tile, q_tiles[0].T, max_num_imprecise_acc=CONFIG.sum_limit)
+        for step in tl.static_range(1, KEPT):
+            k_tile = load_rows(k, k_places, step, READ_K, DEPTH, DOT_TYPE)
+            dots += tl.dot(k_tile, q_tiles[step].T, max_num_imprecise_acc=CONFIG.sum_limit)
+    return dots
 
 
 @triton.jit
@@ -140,14 +151,10 @@ def _logits(
     parts,
     CONFIG: tl.constexpr,
 ):
-    READ_Q: tl.constexpr = CONFIG.q
     READ_K: tl.constexpr = CONFIG.k
-    DOT_TYPE: tl.constexpr = CONFIG.dot_type
     QUERIES: tl.constexpr = CONFIG.tile_queries
-    HEADS: tl.constexpr = CONFIG.tile_heads
     KEYS: tl.constexpr = CONFIG.tile_keys
-    DEPTH: tl.constexpr = CONFIG.tile_depth
-    STEPS: tl.constexpr = (READ_K.depth + DEPTH - 1) // DEPTH
+    PAGE: tl.constexpr = CONFIG.page_size
 
     # Neighbouring programs take the same part, so they read the same keys or are equally idle.
     blocks, blocks_in_sequence = tl.num_programs(0) // parts, tl.cdiv(queries, QUERIES)
@@ -167,45 +174,28 @@ def _logits(
     own_last = tl.minimum(own_first + share, last_tile)
 
     if own_last > own_first:
-        columns = tl.arange(0, QUERIES * HEADS)
-        query, head = first_row + columns // HEADS, columns % HEADS
-        is_head = (query < queries) & (head < CONFIG.heads)
-        q_corner = offset(sequence, q.outer_stride) * READ_Q.grain
-        q_rows = (offset(query, q.middle_stride) + offset(head, q.row_stride)) * READ_Q.grain
-        weight_offsets = offset(query, weights.query_stride) + offset(head, weights.head_stride)
-        weight_pointers = weights.ptr + offset(sequence, weights.sequence_stride) + weight_offsets
-        head_weights = to_float32(tl.load(weight_pointers, is_head, other=0.0))
-        if STEPS <= 1:
-            q_tile = load_rows(q, q_corner, q_rows, is_head, 0, READ_Q, DEPTH, DOT_TYPE)
-        if table is not None:
-            table = _Table(table.ptr + offset(sequence, table.sequence_stride), 0, table.stride)
-
+        q_places, q_tiles, head_weights = _load_queries(
+            q, weights, sequence, first_row, queries, CONFIG
+        )
         for tile in tl.range(own_first, own_last, num_stages=CONFIG.stages):
             first = tile * tl.full((), KEYS, tl.int32)
-            corner, key_rows, scale_pointers, inside = _locate_keys(
-                keys, scales, table, pages, first, last_key, CONFIG
+            tl.assume(first >= 0)
+            k_places, scale_pointers = locate_keys(
+                keys, scales, table, sequence, pages, first, last_key, READ_K, KEYS, PAGE
             )
-            key_scales = load_key_scales(scale_pointers, inside)
-            if STEPS <= 1:
-                k_tile = load_rows(keys, corner, key_rows, inside, 0, READ_K, DEPTH, DOT_TYPE)
-                dots = tl.dot(k_tile, q_tile.T, input_precision="ieee")
-            else:
-                dots = tl.zeros((KEYS, QUERIES * HEADS), tl.float32)
-                for step in range(STEPS):
-                    k_tile = load_rows(
-                        keys, corner, key_rows, inside, step, READ_K, DEPTH, DOT_TYPE
-                    )
-                    q_step = load_rows(q, q_corner, q_rows, is_head, step, READ_Q, DEPTH, DOT_TYPE)
-                    dots += tl.dot(k_tile, q_step.T, max_num_imprecise_acc=CONFIG.sum_limit)
+            key_scales = load_key_scales(scale_pointers, k_places.inside)
+            dots = _multiply(q, q_places, q_tiles, keys, k_places, CONFIG)
             values = _weigh_heads(dots, key_scales, head_weights, CONFIG)
 
             cols = (first + tl.arange(0, KEYS))[:, None]
-            pointers, stored = out_rows[None, :] + cols, exists[None, :] & (cols < width)
-            seen = inside[:, None] & (cols >= start[None, :]) & (cols < end[None, :])
+            pointers = out_rows[None, :] + cols
+            seen = k_places.inside[:, None] & (cols >= start[None, :]) & (cols < end[None, :])
             if CONFIG.adds:
                 tl.store(pointers, values + tl.load(pointers, seen), seen)
             else:
-                tl.store(pointers, tl.where(seen, values, _OUTSIDE), stored)
+                # Two stores, since Triton would select in each of the threads that hold a sum.
+                tl.store(pointers, values, seen)
+                tl.store(pointers, _OUTSIDE, exists[None, :] & (cols < width) & ~seen)
 
     if not CONFIG.adds:
         span = tl.cdiv(width, parts)
@@ -221,7 +211,7 @@ def mqa_logits(
     (sequences, queries, heads, _), width = q.shape, out.shape[1]
     architecture, decoded = architecture_of(out.device), not plan.fp8_units
     key_rows, key_scales, key_reading = prepare_keys(keys, decoded)
-    table = None if keys.table is None else _Table(keys.table, *keys.table.stride())
+    table = None if keys.table is None else matrix_argument(keys.table)
     page_size = None if table is None else keys.codes.shape[1]
     tile_heads = heads_in_tile(heads, plan.tile)
     blocks = sequences * ceil_div(queries, plan.tile.m // tile_heads)
@@ -283,6 +273,7 @@ def _settings(
         tile_heads=tile_heads,
         tile_keys=tile.n,
         tile_depth=tile.k,
+        kept_steps=kept_steps(k.depth, tile),
         stages=tile.stages,
         page_size=page_size,
         dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
@@ -292,5 +283,5 @@ def _settings(
     )
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     if architecture.family.startswith("cdna"):
-        options["matrix_instr_nonkdim"] = 16
+        options |= {"matrix_instr_nonkdim": 16, "waves_per_eu": 2}
     return config, options | launch_options(architecture.dependent_launch)
