@@ -7,7 +7,15 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/amd.md", "docs/moving.md", "docs/training.md"]
+    "page",
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/amd.md",
+        "docs/moving.md",
+        "docs/training.md",
+        "docs/indexer.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
