@@ -65,7 +65,7 @@ _TILES = {
     "blackwell": _NVIDIA,
     "cdna2": _CDNA,
     "cdna3": _CDNA,
-    "cdna4": _CDNA,
+    "cdna4": _CDNA._replace(fp8=_tile(128, 64, 128, 4, 2)),
     "rdna3": _RDNA,
     "rdna4": _RDNA,
     "unknown": _RDNA,

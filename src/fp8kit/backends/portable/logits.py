@@ -94,7 +94,9 @@ def _load_queries(q, weights, sequence, first_row, queries, CONFIG: tl.constexpr
     places = Places(offset(sequence, q.outer_stride) * HOW.grain, rows * HOW.grain, inside)
     tiles = ()
     for step in tl.static_range(KEPT):
-        tiles += (load_rows(q, places, step, HOW, DEPTH, DOT_TYPE),)  # type: ignore[assignment]
+        # Transposed here, or Triton 3.9 copies it to shared memory for every tile of keys.
+        tile = load_rows(q, places, step, HOW, DEPTH, DOT_TYPE).T
+        tiles += (tile,)  # type: ignore[assignment]
     offsets = offset(query, weights.query_stride) + offset(head, weights.head_stride)
     pointers = weights.ptr + offset(sequence, weights.sequence_stride) + offsets
     return places, tiles, to_float32(tl.load(pointers, inside, other=0.0))
@@ -116,17 +118,17 @@ def _multiply(q, q_places, q_tiles, k, k_places, CONFIG: tl.constexpr):
             dots += tl.dot(k_tile, q_tile.T, max_num_imprecise_acc=CONFIG.sum_limit)
     else:
         k_tile = load_rows(k, k_places, 0, READ_K, DEPTH, DOT_TYPE)
-        dots = tl.dot(k_tile, q_tiles[0].T, max_num_imprecise_acc=CONFIG.sum_limit)
+        dots = tl.dot(k_tile, q_tiles[0], max_num_imprecise_acc=CONFIG.sum_limit)
         for step in tl.static_range(1, KEPT):
             k_tile = load_rows(k, k_places, step, READ_K, DEPTH, DOT_TYPE)
-            dots += tl.dot(k_tile, q_tiles[step].T, max_num_imprecise_acc=CONFIG.sum_limit)
+            dots += tl.dot(k_tile, q_tiles[step], max_num_imprecise_acc=CONFIG.sum_limit)
     return dots
 
 
 @triton.jit
 def _weigh_heads(dots, key_scales, head_weights, CONFIG: tl.constexpr):
     """[keys, heads of all queries] to [keys, queries]."""
-    # x + |x| is twice the ReLU. Unlike a maximum, it keeps a NaN, and at no cost on any card.
+    # x + |x| is twice the ReLU, and unlike a maximum it keeps a NaN.
     signs = tl.where(key_scales < 0, -1.0, 1.0)
     terms = tl.fma(dots, signs[:, None], tl.abs(dots)) * head_weights[None, :]
     sums = tl.sum(terms.reshape(CONFIG.tile_keys, CONFIG.tile_queries, CONFIG.tile_heads), 2)
