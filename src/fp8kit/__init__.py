@@ -14,6 +14,12 @@ from fp8kit.integrations.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.ops.cast import cast
 from fp8kit.ops.explain import explain
+from fp8kit.ops.fused import (
+    add_rms_norm_quantize,
+    gated_rms_norm_quantize,
+    rms_norm_quantize,
+    silu_mul_quantize,
+)
 from fp8kit.ops.gemm import gemm
 from fp8kit.ops.grouped_gemm import grouped_gemm
 from fp8kit.ops.logits import mqa_logits, paged_mqa_logits
@@ -30,9 +36,11 @@ __all__ = [
     "Plan",
     "QTensor",
     "Recipe",
+    "add_rms_norm_quantize",
     "cast",
     "explain",
     "fp8_dtype",
+    "gated_rms_norm_quantize",
     "gemm",
     "grouped_gemm",
     "grouped_linear",
@@ -43,6 +51,8 @@ __all__ = [
     "prepare_training",
     "quantize",
     "quantize_model",
+    "rms_norm_quantize",
+    "silu_mul_quantize",
     "store_paged_keys",
     "use_backend",
 ]

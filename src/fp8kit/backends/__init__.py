@@ -10,7 +10,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import BothWays, Groups, Operand, ScaleRule
+from fp8kit.backends.arguments import BothWays, ByProducts, Groups, Operand, Prologue, ScaleRule
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
@@ -26,9 +26,16 @@ class Backend(Protocol):
         """Encode one-dimensional `x` into `out`."""
 
     def quantize(
-        self, x: Tensor, data: Tensor, scale: Tensor, fmt: Format, rule: ScaleRule
+        self,
+        x: Tensor,
+        data: Tensor,
+        scale: Tensor,
+        fmt: Format,
+        rule: ScaleRule,
+        prologue: Prologue = ...,
+        by_products: ByProducts = ...,
     ) -> None:
-        """Quantise `x`, [batch, rows, cols], into `data` and `scale`."""
+        """Quantise what `prologue` makes of `x`, [batch, rows, cols], into `data` and `scale`."""
 
     def gemm(
         self, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool

@@ -37,6 +37,15 @@ class Operand(NamedTuple):
         return col_stride == 1 and row_stride >= cols and on_boundaries
 
 
+class ForeignRule(NamedTuple):
+    """Another library's way from amax to a scale, for its adapter. Without `top` there is none."""
+
+    top: float | None = None  # where amax is put, and where larger values saturate
+    amax_floor: float | None = None
+    amax_limit: Tensor | None = None  # one element, which only the device reads
+    scale_floor: float | None = None  # applied last, after pow2, and to blocks of zeros too
+
+
 class ScaleRule(NamedTuple):
     """How a quantiser finds the scales of a [batch, rows, cols] input."""
 
@@ -44,6 +53,39 @@ class ScaleRule(NamedTuple):
     block_cols: Extent
     given: Tensor | None
     limits: ScaleLimits
+    foreign: ForeignRule = ForeignRule()
+
+    @property
+    def may_overflow(self) -> bool:
+        limited = self.limits.amax_limit is not None or self.foreign.amax_limit is not None
+        return limited or self.given is not None
+
+
+class Prologue(NamedTuple):
+    """What a quantiser makes of its input first, in float32. None leaves a step out.
+
+    With `norm(u) = u * rsqrt(mean(u**2) + eps) * weight + bias` along each row, that is
+    `norm(x + residual) * activation(gate)`, or `norm((x + residual) * activation(gate))`.
+    """
+
+    residual: Tensor | None = None  # of the input's shape; only with a norm
+    gate: Tensor | None = None  # likewise
+    weight: Tensor | None = None  # [cols]; without it there is no norm
+    bias: Tensor | None = None  # [cols]
+    eps: float = 0.0
+    activation: str = "silu"  # or "sigmoid", "gelu", "gelu_tanh" or "identity"
+    norm_before_gate: bool = True
+    rounds: bool = False  # the result is rounded to the input's type before it is quantised
+
+
+class ByProducts(NamedTuple):
+    """Where a prologue writes `x + residual`, and its result."""
+
+    sums: Tensor | None = None
+    values: Tensor | None = None
+
+
+NO_PROLOGUE, NO_BY_PRODUCTS = Prologue(), ByProducts()
 
 
 class Groups(NamedTuple):

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from fp8kit.backends import load_backend
+from fp8kit.backends import Backend, load_backend
 from fp8kit.backends.arguments import ScaleRule
 from fp8kit.blocks import (
     Block,
@@ -26,6 +26,9 @@ from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
 from fp8kit.recipes import ScaleLimits, check_positive_float32
 from fp8kit.tensor import QTensor
 
+# A product reads one column of a (1, c) block's scales at each step, a tenth faster if it is
+# contiguous. With a multiple of 16 as its stride, Triton compiles nothing new for more rows.
+SCALE_ALIGNMENT = 16
 _LARGEST_POWER_OF_TWO = 2.0**127
 
 
@@ -61,7 +64,7 @@ def quantize_within(
     x: Tensor, dtype: torch.dtype, block: Block, limits: ScaleLimits, scale: Tensor | None = None
 ) -> QTensor:
     """`quantize` on checked arguments."""
-    shape, block_rows, block_cols = _as_matrices(x.shape, block)
+    shape, block_rows, block_cols = as_matrices(x.shape, block)
     if scale is not None:
         scale = scale.reshape(block_counts(shape, (1, block_rows, block_cols)))
     run = _traced_quantize if is_traced(x, scale) else _quantize
@@ -79,7 +82,7 @@ def given_scale(name: str, scale: Tensor | float, x: Tensor, block: Block, pow2:
     return checked_scale(detached(scale), block, x.shape, x.device, name)
 
 
-def _as_matrices(shape: torch.Size, block: Block) -> tuple[tuple[int, int, int], Extent, Extent]:
+def as_matrices(shape: torch.Size, block: Block) -> tuple[tuple[int, int, int], Extent, Extent]:
     """The input as [batch, rows, cols], and the block's extents in those rows and columns."""
     extents = block_extents(block, shape)
     if block == "outer":
@@ -95,14 +98,25 @@ def _as_matrices(shape: torch.Size, block: Block) -> tuple[tuple[int, int, int],
 def allocate_quantized(
     x: Tensor, dtype: torch.dtype, block_rows: Extent, block_cols: Extent, *_: object
 ) -> tuple[Tensor, Tensor]:
-    counts = block_counts(x.shape, (1, block_rows, block_cols))
     data = x.new_empty(x.shape, dtype=dtype)
-    if block_rows != 1 or block_cols is None:
-        return data, x.new_empty(counts, dtype=torch.float32)
-    # A product reads one column of these scales at each step, a tenth faster if it is contiguous.
-    # Its stride is a multiple of 16, so that Triton compiles nothing new for a new number of rows.
-    stride = ceil_div(counts[1], 16) * 16
-    return data, x.new_empty_strided(counts, (stride * counts[2], 1, stride), dtype=torch.float32)
+    return data, allocate_scales(x, block_rows, block_cols, SCALE_ALIGNMENT)
+
+
+def allocate_scales(
+    x: Tensor, block_rows: Extent, block_cols: Extent, alignment: int | None
+) -> Tensor:
+    """Those of (1, c) blocks lie by column, a multiple of `alignment` apart, unless it is None."""
+    counts = block_counts(x.shape, (1, block_rows, block_cols))
+    if block_rows != 1 or block_cols is None or alignment is None:
+        return x.new_empty(counts, dtype=torch.float32)
+    stride = ceil_div(counts[1], alignment) * alignment
+    return x.new_empty_strided(counts, (stride * counts[2], 1, stride), dtype=torch.float32)
+
+
+def quantizer_for(x: Tensor) -> Backend:
+    backend = backend_for(x.device)
+    # An empty tensor has nothing to encode, but a row of no elements still has a scale.
+    return backend if x.numel() else load_backend("reference", x.device)
 
 
 def _quantize(
@@ -116,10 +130,7 @@ def _quantize(
     amax_floor: float | None = None,
     full_range: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    backend = backend_for(x.device)
-    if x.numel() == 0:
-        # Nothing to encode, but a row of no elements still has a scale.
-        backend = load_backend("reference", x.device)
+    backend = quantizer_for(x)
     data, scale = allocate_quantized(x, dtype, block_rows, block_cols)
     limits = ScaleLimits(pow2, amax_limit, amax_floor, full_range)
     rule = ScaleRule(block_rows, block_cols, given, limits)

@@ -10,8 +10,10 @@ from fp8kit.devices import Architecture
 from fp8kit.plans.tiles import TILE_SETS
 
 _USUAL_ELEMENTS = 4096
-_MOST_ELEMENTS = 32768  # what one program holds in registers
 _ELEMENTS_PER_WARP = 1024
+_MOST_ELEMENTS = 32768  # what one program holds in registers
+_MOST_NORMED_ELEMENTS = 16384  # and beside their weights, and their gates or residuals
+_SMALLEST_GROUP = 16  # as many as a thread holds side by side
 
 
 class QuantizeTile(NamedTuple):
@@ -19,22 +21,46 @@ class QuantizeTile(NamedTuple):
     cols: int
     warps: int
     holds_block: bool  # if not, a first pass over the input has to find each block's maximum
+    holds_rows: bool = False  # if not, a first pass has to find each row's norm, if there is one
+    group: int | None = None  # the length of the blocks along a row, if the tile holds several
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_quantize(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
+def plan_quantize(
+    cols: int, block_rows: Extent, block_cols: Extent, most_elements: int = _MOST_ELEMENTS
+) -> QuantizeTile:
     """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
     width = min(cols, block_cols or cols)
     if block_rows is not None:
         tile_rows, tile_cols = _power_of_two(block_rows), _power_of_two(width)
-        if tile_rows * tile_cols <= _MOST_ELEMENTS:
+        if tile_rows * tile_cols <= most_elements:
             if block_cols == 1:
                 tile_cols = min(128, max(1, _USUAL_ELEMENTS // tile_rows))
             if block_rows == 1:
-                tile_rows = min(64, max(1, _USUAL_ELEMENTS // tile_cols))
+                tile_rows = _rows_for(tile_cols)
             return _tile(tile_rows, tile_cols, holds_block=True)
     tile_cols = 128 if block_cols == 1 else min(_power_of_two(width), _USUAL_ELEMENTS)
     return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_norm(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
+    """Whole rows wherever their blocks allow it, so that the norm needs no pass of its own."""
+    tile_cols = _power_of_two(cols)
+    group = None if block_cols is None or block_cols >= cols else block_cols
+    divides_tile = group is None or (
+        block_rows == 1 and group >= _SMALLEST_GROUP and tile_cols % group == 0
+    )
+    if tile_cols > _MOST_NORMED_ELEMENTS or not divides_tile:
+        return plan_quantize(cols, block_rows, block_cols, _MOST_NORMED_ELEMENTS)
+    tile = _tile(_rows_for(tile_cols), tile_cols, holds_block=block_rows == 1)
+    return tile._replace(holds_rows=True, group=group)
+
+
+def plan_inverse_rms(cols: int) -> QuantizeTile:
+    """For the pass that finds the norms, which walks along its rows."""
+    tile_cols = min(_power_of_two(cols), _USUAL_ELEMENTS)
+    return _tile(_rows_for(tile_cols), tile_cols, holds_block=False)
 
 
 def plan_both_ways(architecture: Architecture, measures: bool, in_runs: bool) -> QuantizeTile:
@@ -51,6 +77,10 @@ def _transposing_warps(architecture: Architecture) -> int:
     """More elements for each thread share the work on scales, but encoding with integers needs
     the registers."""
     return (128 if architecture.exact_convert else 256) // TILE_SETS[architecture.family].lanes
+
+
+def _rows_for(tile_cols: int) -> int:
+    return min(64, max(1, _USUAL_ELEMENTS // tile_cols))
 
 
 def _tile(rows: int, cols: int, holds_block: bool) -> QuantizeTile:

@@ -99,3 +99,9 @@ def divide(x, scale, reciprocal, MAY_OVERFLOW: tl.constexpr):
         remainder = tl.fma(estimate, divisor, dividend)
         result = tl.fma(remainder, reciprocal, estimate)
     return result
+
+
+@triton.jit
+def divide_roughly(x, scale):
+    """As `divide`, but the last bit may be wrong, and a quotient that overflows is infinite."""
+    return tl.fma(x, 0.0, x) * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)

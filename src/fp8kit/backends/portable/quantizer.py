@@ -7,23 +7,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8kit.backends.arguments import ScaleRule
+from fp8kit.backends.arguments import NO_BY_PRODUCTS, NO_PROLOGUE, ByProducts, Prologue, ScaleRule
+from fp8kit.backends.portable.batches import batch_argument, pointers
 from fp8kit.backends.portable.codec import encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
-from fp8kit.backends.portable.floats import divide, nan, reciprocal_for, to_float32
+from fp8kit.backends.portable.floats import divide, divide_roughly, nan, reciprocal_for, to_float32
 from fp8kit.backends.portable.operands import offset
+from fp8kit.backends.portable.prologue import (
+    apply_prologue,
+    find_inverse_rms,
+    prologue_arguments,
+    steps_of,
+)
 from fp8kit.backends.portable.scale_rule import (
-    bounds_argument,
+    dynamic_scale,
     finite_amax,
     is_usable,
     power_of_two_above,
     raise_amax,
-    scale_for,
+    rule_arguments,
 )
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
-from fp8kit.plans.quantize import plan_quantize
+from fp8kit.plans.quantize import plan_norm, plan_quantize
 
 _CAST_TILE = 2048
 
@@ -59,31 +66,6 @@ def cast(x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
     )
 
 
-class _Batch(NamedTuple):
-    """A [batch, rows, cols] tensor of any strides."""
-
-    ptr: Tensor
-    batch_stride: int
-    row_stride: int
-    col_stride: int
-
-
-def _batch_argument(tensor: Tensor) -> _Batch:
-    # The stride of an axis of length 1 is arbitrary; zero keeps it from compiling new variants.
-    batch_stride, row_stride, col_stride = tensor.stride()
-    return _Batch(tensor, batch_stride if len(tensor) > 1 else 0, row_stride, col_stride)
-
-
-@triton.jit
-def _pointers(tensor, batch, rows, cols):
-    return (
-        tensor.ptr
-        + offset(batch, tensor.batch_stride)
-        + offset(rows, tensor.row_stride)[:, None]
-        + offset(cols, tensor.col_stride)[None, :]
-    )
-
-
 @triton.jit
 def _locate(tile, size, extent, tiles_per_block, TILE: tl.constexpr, SHARED: tl.constexpr):
     """Along one axis: a tile's indices, their mask, their blocks, and the blocks that exist."""
@@ -104,6 +86,12 @@ def _locate(tile, size, extent, tiles_per_block, TILE: tl.constexpr, SHARED: tl.
     return start + lanes, inside, blocks, exists
 
 
+@triton.jit
+def _by_group(tile, GROUP: tl.constexpr):
+    """One group to a row."""
+    return tile.reshape(tile.numel // GROUP, GROUP)
+
+
 @triton.jit(do_not_specialize=["rows", "block_rows", "row_tiles", "row_tiles_per_block"])
 def _quantize(
     source,
@@ -119,6 +107,18 @@ def _quantize(
     block_cols,
     col_tiles,
     col_tiles_per_block,
+    amax_limit_ptr,
+    scale_floor,
+    largest,
+    residual,
+    gate,
+    weight,
+    bias,
+    sums,
+    values,
+    inverse_rms,
+    eps,
+    PROLOGUE: tl.constexpr,
     STAGE: tl.constexpr,
     FORMAT: tl.constexpr,
     POW2: tl.constexpr,
@@ -127,6 +127,7 @@ def _quantize(
     COLS_SHARE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
+    GROUP: tl.constexpr,
     EXACT_CONVERT: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
@@ -139,34 +140,55 @@ def _quantize(
     col, col_inside, col_block, col_block_exists = _locate(
         col_tile, cols, block_cols, col_tiles_per_block, TILE_COLS, COLS_SHARE
     )
+    if GROUP is not None:
+        col_block = tl.arange(0, TILE_COLS // GROUP)
+        col_block_exists = col_block * GROUP < cols
     inside = row_inside[:, None] & col_inside[None, :]
     block_exists = row_block_exists[:, None] & col_block_exists[None, :]
 
     wait_for_inputs(DEPENDENT)
-    x = tl.load(_pointers(source, batch, row, col), mask=inside, other=0.0)
-    if x.dtype != tl.float64:
-        x = to_float32(x)
+    if PROLOGUE is None:
+        x = tl.load(pointers(source, batch, row, col), mask=inside, other=0.0)
+        if x.dtype != tl.float64:
+            x = to_float32(x)
+    else:
+        x = apply_prologue(
+            source, residual, gate, weight, bias, sums, values, inverse_rms, eps,
+            batch, row, col, row_inside, inside, cols, PROLOGUE,
+        )  # fmt: skip
+    if GROUP is not None:
+        x = _by_group(x, GROUP)
 
     if STAGE == "measure":
         amax = finite_amax(x, ROWS_SHARE, COLS_SHARE)
-        raise_amax(_pointers(known, batch, row_block, col_block), amax, block_exists)
+        raise_amax(pointers(known, batch, row_block, col_block), amax, block_exists)
     else:
         if STAGE == "whole":
-            scale = scale_for(finite_amax(x, ROWS_SHARE, COLS_SHARE), bounds)
+            amax = finite_amax(x, ROWS_SHARE, COLS_SHARE)
+            scale = dynamic_scale(amax, bounds, amax_limit_ptr, scale_floor, POW2)
         else:
-            scale = tl.load(_pointers(known, batch, row_block, col_block), block_exists, other=1.0)
+            scale = tl.load(pointers(known, batch, row_block, col_block), block_exists, other=1.0)
             if STAGE == "measured":
-                scale = scale_for(scale, bounds)
-        if POW2:
-            scale = power_of_two_above(scale)
+                scale = dynamic_scale(scale, bounds, amax_limit_ptr, scale_floor, POW2)
+            elif POW2:
+                scale = power_of_two_above(scale)
+            if GROUP is not None:
+                scale = _by_group(scale, 1)
 
-        quotient = divide(x, scale, reciprocal_for(scale), MAY_OVERFLOW)
+        if PROLOGUE is not None and PROLOGUE.approximate:
+            quotient = divide_roughly(x, scale)
+        else:
+            quotient = divide(x, scale, reciprocal_for(scale), MAY_OVERFLOW)
         if STAGE == "given":
             quotient = tl.where(is_usable(scale), quotient, nan())
+        if largest is not None:
+            quotient = tl.clamp(quotient, -largest, largest, tl.PropagateNan.ALL)
         encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)
-        tl.store(_pointers(codes, batch, row, col), encoded, mask=inside)
+        if GROUP is not None:
+            encoded, scale = encoded.reshape(inside.shape), scale.reshape(block_exists.shape)
+        tl.store(pointers(codes, batch, row, col), encoded, mask=inside)
         if (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0):
-            tl.store(_pointers(scales, batch, row_block, col_block), scale, mask=block_exists)
+            tl.store(pointers(scales, batch, row_block, col_block), scale, mask=block_exists)
 
 
 class _Axis(NamedTuple):
@@ -184,39 +206,56 @@ def _divide_axis(size: int, extent: int | None, tile: int) -> _Axis:
     return _Axis(size, extent, ceil_div(size, extent) * tiles_per_block, tiles_per_block)
 
 
-def quantize(x: Tensor, data: Tensor, scale: Tensor, fmt: Format, rule: ScaleRule) -> None:
-    architecture = architecture_of(x.device)
-    tile = plan_quantize(x.shape[2], rule.block_rows, rule.block_cols)
+def quantize(
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    fmt: Format,
+    rule: ScaleRule,
+    prologue: Prologue = NO_PROLOGUE,
+    by_products: ByProducts = NO_BY_PRODUCTS,
+) -> None:
+    architecture, has_norm = architecture_of(x.device), prologue.weight is not None
+    tile = (plan_norm if has_norm else plan_quantize)(x.shape[2], rule.block_rows, rule.block_cols)
+    inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
     rows = _divide_axis(x.shape[1], rule.block_rows, tile.rows)
-    cols = _divide_axis(x.shape[2], rule.block_cols, tile.cols)
+    cols = _divide_axis(x.shape[2], None if tile.group else rule.block_cols, tile.cols)
     stages: tuple[str, ...]
     if rule.given is not None:
-        stages, known = ("given",), _batch_argument(rule.given)
+        stages, known = ("given",), batch_argument(rule.given)
     elif tile.holds_block:
         stages, known = ("whole",), None
     else:
-        stages, known = ("measure", "measured"), _batch_argument(scale.new_zeros(scale.shape))
+        stages, known = ("measure", "measured"), batch_argument(scale.new_zeros(scale.shape))
+    bounds, foreign = rule_arguments(rule, fmt)
+    steps = steps_of(prologue)
     for stage in stages:
         _quantize[(x.shape[0] * rows.tiles * cols.tiles,)](
-            _batch_argument(x),
-            _batch_argument(data.view(torch.uint8)),
-            _batch_argument(scale),
+            batch_argument(x),
+            batch_argument(data.view(torch.uint8)),
+            batch_argument(scale),
             known,
-            bounds_argument(rule.limits, fmt),
+            bounds,
             *rows,
             *cols,
+            *foreign,
+            *prologue_arguments(
+                prologue, NO_BY_PRODUCTS if stage == "measure" else by_products, inverse_rms
+            ),
+            PROLOGUE=steps,
             STAGE=stage,
             FORMAT=fmt,
             POW2=rule.limits.pow2,
-            MAY_OVERFLOW=rule.given is not None or rule.limits.amax_limit is not None,
+            MAY_OVERFLOW=rule.may_overflow,
             ROWS_SHARE=rule.block_rows != 1,
             COLS_SHARE=rule.block_cols != 1,
             TILE_ROWS=tile.rows,
             TILE_COLS=tile.cols,
+            GROUP=tile.group,
             EXACT_CONVERT=architecture.exact_convert,
             DEPENDENT=architecture.dependent_launch,
             num_warps=tile.warps,
             # The division is exact only if its products and sums round where they are written.
-            enable_fp_fusion=False,
+            enable_fp_fusion=steps is not None and steps.approximate,
             **launch_options(architecture.dependent_launch),
         )

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from fp8kit.backends.arguments import ScaleRule
 from fp8kit.backends.portable.floats import (
     INTERPRETED,
     LARGEST,
@@ -26,6 +28,24 @@ class Bounds(NamedTuple):
 def bounds_argument(limits: ScaleLimits, fmt: Format) -> Bounds:
     top = fmt.max_value if limits.full_range else fmt.top
     return Bounds(float(limits.amax_floor or 0), float(limits.amax_limit or math.inf), top)
+
+
+class ForeignBounds(NamedTuple):
+    """Each is an argument of its own, because a kernel cannot test a tuple's members for None."""
+
+    amax_limit_ptr: Tensor | None
+    scale_floor: float | None
+    largest: float | None  # where quotients saturate, if that is below the format's own limit
+
+
+def rule_arguments(rule: ScaleRule, fmt: Format) -> tuple[Bounds, ForeignBounds]:
+    top, amax_floor, amax_limit, scale_floor = rule.foreign
+    if top is None:
+        return bounds_argument(rule.limits, fmt), ForeignBounds(None, None, None)
+    if scale_floor is not None:
+        amax_floor = amax_floor or SMALLEST_NORMAL.value  # or zeros would get the scale 1
+    largest = top if rule.may_overflow and top < fmt.max_value else None
+    return Bounds(amax_floor or 0.0, math.inf, top), ForeignBounds(amax_limit, scale_floor, largest)
 
 
 @triton.jit
@@ -57,6 +77,19 @@ def scale_for(amax, bounds):
     amax = tl.minimum(tl.maximum(amax, bounds.amax_floor), bounds.amax_limit)
     top = tl.full(amax.shape, bounds.top, tl.float32)
     return tl.where(amax == 0, 1.0, tl.maximum(tl.div_rn(amax, top), SMALLEST_NORMAL))
+
+
+@triton.jit
+def dynamic_scale(amax, bounds, amax_limit_ptr, scale_floor, POW2: tl.constexpr):
+    if amax_limit_ptr is not None:
+        limit = tl.load(amax_limit_ptr)
+        amax = tl.where(limit < amax, limit, amax)
+    scale = scale_for(amax, bounds)
+    if POW2:
+        scale = power_of_two_above(scale)
+    if scale_floor is not None:
+        scale = tl.maximum(scale, scale_floor)
+    return scale
 
 
 @triton.jit

@@ -1,0 +1,43 @@
+"""A fused quantiser's sum, norm and gate in plain PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends.arguments import ByProducts, Prologue
+
+# PyTorch's own GELUs add 1 to a number near -1, which loses the negative tail.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: x * x.sigmoid(),
+    "sigmoid": torch.sigmoid,
+    "gelu": lambda x: 0.5 * x * torch.erfc(x * -math.sqrt(0.5)),
+    "gelu_tanh": lambda x: x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)).sigmoid(),
+    "identity": lambda x: x,
+}
+
+
+def apply_prologue(source: Tensor, prologue: Prologue, by_products: ByProducts) -> Tensor:
+    x, gates = source.to(torch.promote_types(source.dtype, torch.float32)), None
+    if prologue.residual is not None:
+        x = x + prologue.residual
+    if by_products.sums is not None:
+        by_products.sums.copy_(x)
+    if prologue.gate is not None:
+        gates = _ACTIVATIONS[prologue.activation](prologue.gate.float())
+    if gates is not None and not prologue.norm_before_gate:
+        x = x * gates
+    if prologue.weight is not None:
+        squares = x.square().sum(2, keepdim=True)
+        factors = (squares / x.shape[2] + prologue.eps).rsqrt()
+        x = x * factors.masked_fill(squares.isinf(), math.nan) * prologue.weight
+    if prologue.bias is not None:
+        x = x + prologue.bias
+    if gates is not None and prologue.norm_before_gate:
+        x = x * gates
+    if by_products.values is not None:
+        by_products.values.copy_(x)
+    return x.to(source.dtype).to(x.dtype) if prologue.rounds else x
