@@ -1,0 +1,54 @@
+"""What the adapters of quantisers share."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from fp8kit.checks import check_device, check_dtype, check_shape, check_tensor
+from fp8kit.devices import fp8_dtype
+from fp8kit.formats import FORMATS, FP8_DTYPES, Format
+
+
+def checked_format(name: str, dtype: torch.dtype | None, device: torch.device) -> Format:
+    """None is the device's own E4M3."""
+    if dtype in (torch.int8, torch.uint8):
+        raise TypeError(
+            f"{name} must be an FP8 format, such as torch.float8_e4m3fn; got {dtype}. "
+            "There are no integer quantisers."
+        )
+    dtype = fp8_dtype(device) if dtype is None else dtype
+    check_dtype(name, dtype, FP8_DTYPES)
+    return FORMATS[dtype]
+
+
+def checked_top(name: str, top: float, fmt: Format) -> float:
+    if isinstance(top, bool) or not isinstance(top, (int, float, Real)):
+        raise TypeError(f"{name} must be a number; got {type(top).__name__}.")
+    if not 1 <= float(top) <= fmt.max_value:
+        raise ValueError(f"{name} must be from 1 to {fmt.max_value} for {fmt.dtype}; got {top!r}.")
+    return float(top)
+
+
+def group_block(group_size: int) -> tuple[int, int]:
+    if isinstance(group_size, bool) or not isinstance(group_size, int) or group_size < 1:
+        raise ValueError(f"group_size must be a positive integer; got {group_size!r}.")
+    return 1, group_size
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def check_output(
+    name: str, out: Tensor, dtypes: tuple[torch.dtype, ...], x_name: str, x: Tensor
+) -> None:
+    check_tensor(name, out, dtypes)
+    check_device(name, out.device, x_name, x.device)
+    check_shape(name, out, x.shape, f"as {x_name} has")
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if size > 1 and stride == 0 and out.numel():
+            raise ValueError(f"{name} must not repeat its elements; got strides {out.stride()}.")
