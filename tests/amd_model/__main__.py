@@ -14,6 +14,7 @@ from fp8kit.devices import known_gpu
 from fp8kit.verify import oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, random_operand
 from fp8kit.verify.device_check import run_case
+from fp8kit.verify.fused_cases import FUSED_BOUND, dynamic_error
 from fp8kit.verify.kernel_cases import kernel_cases
 from fp8kit.verify.stand_in import pretend_to_be
 
@@ -37,6 +38,14 @@ def _distant_quantize_error(device):
     return oracle.relative_error(oracle.values(fp8kit.quantize(_spread_over_4_gib(x))), expected)
 
 
+def _distant_fused_error(device):
+    """With groups that make the norm take a pass of its own."""
+    (x, residual), weight = torch.randn(2, 18, 144), torch.randn(144)
+    distant = _spread_over_4_gib(residual)
+    result, _ = fp8kit.add_rms_norm_quantize(x, distant, weight, block=(1, 48))
+    return dynamic_error(result, oracle.rms_norm(x.double() + residual, weight))
+
+
 def _distant_training_error(device):
     """The input's rows and the weight's matrices, forward and backward, beside dense copies."""
     x, weight, grad = torch.randn(144, 32), torch.randn(18, 16 * 32), torch.randn(144, 16)
@@ -58,6 +67,7 @@ def main(target, pattern=""):
         *kernel_cases(architecture),
         Case("gemm", "rows beyond 4 GiB", _distant_product_error, PRODUCT_BOUND),
         Case("quantize", "rows beyond 4 GiB", _distant_quantize_error),
+        Case("quantize", "fused, rows beyond 4 GiB", _distant_fused_error, FUSED_BOUND),
         Case("grouped_gemm", "training on rows beyond 4 GiB", _distant_training_error),
     ]
     with tempfile.TemporaryDirectory() as folder, fp8kit.use_backend("portable"):

@@ -30,6 +30,9 @@ _MODELS = [
     (r"mbcnt\.lo", "count_earlier_lanes", 0),
     (r"mbcnt\.hi", "count_earlier_lanes", 32),
     (r"perm$", "select_bytes", 0),
+    (r"exp2\.f32", "power_of_two", 0),
+    (r"rcp\.f32", "reciprocal", 0),
+    (r"rsq\.f32", "reciprocal_root", 0),
 ]
 _MATRIX_TYPES = ["fp8", "bf8", "f16", "bf16", "f32", "f8f6f4"]  # as `Type` in matrix.c
 _ANY_TYPE = "|".join(_MATRIX_TYPES)

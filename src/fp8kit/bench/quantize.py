@@ -1,4 +1,4 @@
-"""`fp8kit bench quantize`: our quantiser beside the same steps in eager PyTorch."""
+"""`fp8kit bench quantize`: our quantisers beside the same steps in PyTorch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
+from fp8kit.bench import fused
 from fp8kit.bench.results import Measurement, Pair, ShapeResult
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
@@ -18,17 +19,22 @@ from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 
 _BYTES_PER_ELEMENT = 3  # two read, one written
-_TOLERANCE = 2**-4  # half a step of E4M3
 
 _BLOCKS: dict[str, Block] = {
     "fp8kit row": "row",
     "fp8kit 1x128": (1, 128),
     "fp8kit tensor": "tensor",
 }
-PAIRS = (Pair("fp8kit row", "torch row"),)
+PAIRS = (Pair("fp8kit row", "torch row"), *fused.PAIRS)
 
 
 def measure(shape: Shape, device: torch.device) -> ShapeResult:
+    found = _measure_plain(shape, device)
+    # On a CPU, compiling takes minutes and says nothing about any GPU.
+    return ShapeResult(shape, found | fused.measure(shape, device, compiles=device.type == "cuda"))
+
+
+def _measure_plain(shape: Shape, device: torch.device) -> dict[str, Measurement]:
     generator = torch.Generator(device).manual_seed(0)
     copies = [
         torch.randn(shape, device=device, dtype=torch.bfloat16, generator=generator)
@@ -42,8 +48,8 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
     found, moved = {}, _BYTES_PER_ELEMENT * copies[0].numel()
     for name, (microseconds, result) in race(calls, device).items():
         error = oracle.relative_error(oracle.values(result), oracle.values(copies[-1]))
-        found[name] = Measurement(microseconds, error, error <= _TOLERANCE, moved_bytes=moved)
-    return ShapeResult(shape, found)
+        found[name] = Measurement(microseconds, error, error <= fused.HALF_STEP, moved_bytes=moved)
+    return found
 
 
 def _eager_rowwise(x: Tensor) -> QTensor:

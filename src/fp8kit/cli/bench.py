@@ -103,12 +103,15 @@ def bench_quantize(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Quantising bf16, beside eager PyTorch."""
+    """Quantising bf16, plain and fused, beside eager PyTorch and, on a GPU, torch.compile.
+
+    K is the width of the result, so silu_mul reads 2K columns.
+    """
     device = best_device()
     defaults = shapes.STANDARD_ACTIVATIONS if device.type == "cuda" else shapes.SMALL_ACTIVATIONS
     chosen = [shapes.parse_shape(text, "MK") for text in shape] if shape else defaults
     results = _run(quantize.measure, chosen, device)
-    _report(results, quantize.PAIRS, "MK", device, as_json)
+    _report(results, quantize.PAIRS, "MK", device, as_json, row_for_each_entrant=True)
     _fail_if_wrong(results)
 
 
@@ -150,6 +153,7 @@ def _report(
     axes: str,
     device: torch.device,
     as_json: bool,
+    row_for_each_entrant: bool = False,
 ) -> None:
     comparisons, card = compare(results, pairs), describe_device(device)
     if as_json:
@@ -165,10 +169,18 @@ def _report(
         return
 
     names = max((result.entrants for result in results), key=len)  # not all take every shape
-    times = table(*axes, *names, numeric=True)
-    for result in results:
-        cells = [_cell(result.entrants[name]) if name in result.entrants else "" for name in names]
-        times.add_row(*map(str, result.shape), *cells)
+    if row_for_each_entrant:
+        sizes = ["x".join(map(str, result.shape)) for result in results]
+        times = table("x".join(axes), *sizes, numeric=True)
+        for name in names:
+            times.add_row(name, *[_cell(result.entrants[name]) for result in results])
+    else:
+        times = table(*axes, *names, numeric=True)
+        for result in results:
+            cells = [
+                _cell(result.entrants[name]) if name in result.entrants else "" for name in names
+            ]
+            times.add_row(*map(str, result.shape), *cells)
     ratios = table(
         "ours",
         "against",
@@ -210,7 +222,8 @@ def _cell(measurement: Measurement) -> str:
         return "WRONG"
     microseconds, remarks = measurement.microseconds, []
     if measurement.moved_bytes is not None:
-        remarks.append(f"{measurement.moved_bytes / microseconds / 1e3:.0f} GB/s")
+        rate = measurement.moved_bytes / microseconds / 1e3
+        remarks.append(f"{rate:.0f} GB/s" if rate < 1000 else f"{rate / 1e3:.2f} TB/s")
     elif measurement.operations is not None:
         remarks.append(f"{measurement.operations / microseconds / 1e6:.4g} TFLOP/s")
     if measurement.kept_bytes is not None:

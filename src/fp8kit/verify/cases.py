@@ -17,6 +17,7 @@ from fp8kit.ops.quantize import quantize
 from fp8kit.plans.plan import Plan, Product
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
+from fp8kit.verify.fused_cases import FUSED_BOUND, FUSED_CASES
 
 PRODUCT_BOUND = 6e-4
 TRAINING_BOUND = 10 ** (-27.5 / 20)  # rounding both operands to E4M3 leaves 28.5 dB
@@ -55,6 +56,8 @@ def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
             run = functools.partial(_quantize_error, dtype, block)
             yield Case("quantize", f"{name}, block {block}", run)
     yield Case("quantize", f"{dtype_name(own)}, a given scale", _given_scale_error)
+    for name, error in FUSED_CASES.items():
+        yield Case("quantize", name, error, FUSED_BOUND)
 
 
 def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

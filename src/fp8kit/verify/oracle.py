@@ -5,7 +5,6 @@ It imports nothing from the rest of the package, so it cannot share a fault with
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -47,27 +46,72 @@ def nearest_values(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def quantized_values(x: Tensor, dtype: torch.dtype, rows: int, cols: int) -> Tensor:
     """What a finite matrix stands for, once quantised in blocks of `rows` by `cols`."""
-    top = (448 if "e4m3" in str(dtype) else 57344) / (2 if str(dtype).endswith("fnuz") else 1)
-    x, scale = x.float().cpu(), torch.empty(x.shape, dtype=torch.float32)
-    for row, col in itertools.product(range(0, x.shape[0], rows), range(0, x.shape[1], cols)):
-        block = slice(row, row + rows), slice(col, col + cols)
-        scale[block] = float(x[block].abs().max()) / top
+    x = x.float().cpu()
+    scale = (block_amax(x, rows, cols) / top_of(dtype)).float()
     return nearest_values(x / scale, dtype) * scale.double()
+
+
+def top_of(dtype: torch.dtype) -> float:
+    return (448 if "e4m3" in str(dtype) else 57344) / (2 if str(dtype).endswith("fnuz") else 1)
+
+
+def block_amax(x: Tensor, rows: int, cols: int) -> Tensor:
+    """For each element of a finite matrix, the largest magnitude in its block."""
+    rows, cols = min(rows, x.shape[0]), min(cols, x.shape[1])
+    padded = torch.nn.functional.pad(x.double().abs(), (0, -x.shape[1] % cols, 0, -len(x) % rows))
+    blocks = padded.reshape(len(padded) // rows, rows, -1, cols)
+    amax = blocks.amax((1, 3), keepdim=True).expand_as(blocks).reshape(padded.shape)
+    return amax[: x.shape[0], : x.shape[1]]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
+
+
+def activation(x: Tensor, name: str = "silu") -> Tensor:
+    x = x.double()
+    if name == "gelu":
+        return x * torch.erfc(-x / math.sqrt(2)) / 2
+    if name == "gelu_tanh":  # (1 + tanh(u)) / 2, in a form that keeps the negative tail
+        return x / (1 + torch.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return (torch.ones_like(x) if name == "sigmoid" else x) / (1 + torch.exp(-x))
+
+
+def share_of_other_codes(tensor: Any, exact: Tensor, scale: Tensor) -> float:
+    """The share of a QTensor's codes that are not the nearest to `exact / scale`.
+
+    It is infinite if one is more than a step away, or a scale is off by more than float32's noise.
+    """
+    table = code_values(tensor.data.dtype).to(exact.device)
+    found = table[tensor.data.view(torch.uint8).int()].contiguous()
+    nearest = nearest_values(exact / scale, tensor.data.dtype).contiguous()
+    ladder = table[table.isfinite()].unique()
+    steps = (torch.searchsorted(ladder, found) - torch.searchsorted(ladder, nearest)).abs()
+    close = (steps <= 1) & (found.isfinite() == nearest.isfinite())
+    if not (close & ((_element_scales(tensor) / scale - 1).abs() <= 1e-5)).all():
+        return math.inf
+    return float((~same_values(found, nearest)).double().mean())
 
 
 def values(tensor: Any) -> Tensor:
     """What a QTensor stands for, or a plain tensor, in float64."""
     if isinstance(tensor, Tensor):
         return tensor.double()
-    data, scale = tensor.data, tensor.scale.double()
+    data, scale = tensor.data, _element_scales(tensor)
     if tensor.preshuffled:
         data = _in_ordinary_order(data, *tensor.shape[-2:])
-    if isinstance(tensor.block, tuple):
-        for axis, extent in zip((-2, -1), tensor.block, strict=True):
-            size = data.shape[axis]
-            scale = scale.repeat_interleave(min(extent, size), axis).narrow(axis, 0, size)
     result: Tensor = code_values(data.dtype).to(data.device)[data.view(torch.uint8).int()] * scale
     return result
+
+
+def _element_scales(tensor: Any) -> Tensor:
+    scale: Tensor = tensor.scale.double()
+    if isinstance(tensor.block, tuple):
+        for axis, extent in zip((-2, -1), tensor.block, strict=True):
+            size = tensor.shape[axis]
+            scale = scale.repeat_interleave(min(extent, size), axis).narrow(axis, 0, size)
+    return scale
 
 
 def _in_ordinary_order(data: Tensor, rows: int, cols: int) -> Tensor:
