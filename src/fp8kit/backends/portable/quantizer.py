@@ -182,7 +182,8 @@ def _quantize(
         if STAGE == "given":
             quotient = tl.where(is_usable(scale), quotient, nan())
         if largest is not None:
-            quotient = tl.clamp(quotient, -largest, largest, tl.PropagateNan.ALL)
+            quotient = tl.maximum(quotient, -largest, tl.PropagateNan.ALL)
+            quotient = tl.minimum(quotient, largest, tl.PropagateNan.ALL)
         encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)
         if GROUP is not None:
             encoded, scale = encoded.reshape(inside.shape), scale.reshape(block_exists.shape)
