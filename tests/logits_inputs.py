@@ -5,8 +5,6 @@ from support import E4M3, random_operand
 
 from fp8kit.verify import logits_oracle, oracle
 
-TOLERANCE = 1e-3
-
 
 def indices(values, device="cpu"):
     return torch.as_tensor(values, dtype=torch.int32).to(device)
@@ -57,4 +55,4 @@ class PagedCall:
 
 def assert_logits(actual, expected):
     assert actual.dtype == torch.float32
-    assert logits_oracle.error(actual, expected) <= TOLERANCE
+    assert logits_oracle.error(actual, expected) <= 1e-3

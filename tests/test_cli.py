@@ -133,7 +133,7 @@ def test_bench_logits_fails_on_a_wrong_result(run, monkeypatch):
 
 def test_bench_quantize(run):
     code, out, _ = run("bench", "quantize", "--shape", "8x256")
-    assert (code, out.count("GB/s")) == (0, 4)
+    assert (code, out.count("GB/s")) == (0, 20)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def test_errors_use_aiters_names(place, change, error, message):
         ("out_logits", lambda out: out[:3], ValueError, "must have 4 rows"),
         ("out_logits", lambda out: out.half(), TypeError, "out_logits.dtype must be"),
         ("out_logits", lambda out: out[0].expand(4, 9), ValueError, "must not repeat"),
+        ("out_logits", lambda out: out[:, :1].expand(4, 9), ValueError, "must not repeat"),
         ("out_logits", lambda out: out.clone().requires_grad_(), ValueError, "gradient"),
     ],
 )

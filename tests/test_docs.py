@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
         "docs/amd.md",
         "docs/moving.md",
         "docs/training.md",
+        "docs/fused.md",
         "docs/indexer.md",
     ],
 )

@@ -27,6 +27,7 @@ TARGETS = {
 }
 # ptxas is slow, so these targets get each kernel and tile once, and a few of their variants.
 SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|odd K|along K, e)"
+SPARED += "|130 heads|heads of 99"
 NVIDIA_CASES = rf"^(?!.*({SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
 
 
@@ -43,7 +44,7 @@ def test_check_passes_every_kernel(target):
     kernels = json.loads(report)["kernels"]
     names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
     names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
-    names |= {"_grouped_product", "_logits", "_store_keys"}
+    names |= {"_grouped_product", "_inverse_rms", "_logits", "_store_keys"}
     if target == "sm90":
         names |= {"_skinny_product", "_persistent_product"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names

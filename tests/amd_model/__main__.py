@@ -7,15 +7,19 @@ import tempfile
 from dataclasses import asdict
 
 import torch
+from logits_inputs import PagedCall
+from support import expected_quantization
 
 import fp8kit
 from amd_model.host import Card
+from fp8kit.compat.aiter import deepgemm_fp8_paged_mqa_logits
 from fp8kit.devices import known_gpu
-from fp8kit.verify import oracle
+from fp8kit.verify import logits_oracle, oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, random_operand
 from fp8kit.verify.device_check import run_case
 from fp8kit.verify.fused_cases import FUSED_BOUND, dynamic_error
 from fp8kit.verify.kernel_cases import kernel_cases
+from fp8kit.verify.logits_cases import LOGITS_BOUND
 from fp8kit.verify.stand_in import pretend_to_be
 
 
@@ -59,6 +63,20 @@ def _distant_training_error(device):
     return float(not all(map(torch.equal, *results)))
 
 
+def _distant_logits_error(device):
+    """Distant keys are stored in distant pages, and scored into distant rows."""
+    call = PagedCall([127] * 9, 64, 2, 64, 128, fp8kit.fp8_dtype(device))
+    q, cache, weights, lengths, table, width = call.arguments()
+    cache = _spread_over_4_gib(cache.flatten(1)).view(cache.shape)
+    keys = torch.randn(18, 128)
+    fp8kit.store_paged_keys(_spread_over_4_gib(keys), cache, 64 * torch.arange(18), q.dtype)
+    codes, scales = expected_quantization(keys, q.dtype, "row")
+    call.codes[:, 0], call.scales[:, 0] = codes.view(q.dtype), scales[:, 0]
+    out = _spread_over_4_gib(torch.full((18, width), torch.nan))
+    deepgemm_fp8_paged_mqa_logits(q, cache, weights, out, lengths, table, width, KVBlockSize=64)
+    return logits_oracle.error(out, call.expected())
+
+
 def main(target, pattern=""):
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -69,6 +87,7 @@ def main(target, pattern=""):
         Case("quantize", "rows beyond 4 GiB", _distant_quantize_error),
         Case("quantize", "fused, rows beyond 4 GiB", _distant_fused_error, FUSED_BOUND),
         Case("grouped_gemm", "training on rows beyond 4 GiB", _distant_training_error),
+        Case("logits", "rows and pages beyond 4 GiB", _distant_logits_error, LOGITS_BOUND),
     ]
     with tempfile.TemporaryDirectory() as folder, fp8kit.use_backend("portable"):
         card = Card(target, folder)

@@ -21,6 +21,7 @@ from fp8kit.ops.paged_cache import store_paged_keys
 from fp8kit.ops.quantize import quantize
 from fp8kit.tensor import QTensor
 from fp8kit.verify import logits_oracle, oracle
+from fp8kit.verify.logits_cases import LOGITS_BOUND
 
 # (B, S, T): sequences, and the queries and keys of each.
 STANDARD_SHAPES: tuple[Shape, ...] = (
@@ -33,7 +34,7 @@ SMALL_SHAPES: tuple[Shape, ...] = ((1, 32, 256), (4, 2, 512))
 PAIRS = tuple(Pair(f"fp8kit {name}", "bf16") for name in ("contiguous", "paged", "preshuffled"))
 
 _HEADS, _DEPTH, _PAGE_SIZE = 64, 128, 64  # DeepSeek's
-_TOLERANCE, _BF16_TOLERANCE = 1e-3, 2e-2
+_BF16_BOUND = 2e-2
 _CHECKED_ROWS = 16
 _MOST_DOTS = 1 << 28  # that the peer holds at one time
 
@@ -65,7 +66,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
         found[name] = Measurement(
             microseconds,
             error,
-            error <= (_TOLERANCE if ours else _BF16_TOLERANCE),
+            error <= (LOGITS_BOUND if ours else _BF16_BOUND),
             operations=2 * cells * _HEADS * _DEPTH,
             moved_bytes=key_bytes if ours and sequences > 1 else None,
             spare_bytes=_spare_bytes(calls[name][0], device) if ours else None,

@@ -173,10 +173,10 @@ def score_pages(
 
 def _plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
     sequences, queries, heads, depth = q.shape
-    grain = min(grain_of(q), grain_of(keys.codes))
+    byte_loads = 1 in (grain_of(q), grain_of(keys.codes))
     paged = keys.table is not None
     scoring = Scoring(
-        sequences, queries, heads, depth, width, q.dtype, keys.codes.dtype, paged, grain
+        sequences, queries, heads, depth, width, q.dtype, keys.codes.dtype, paged, byte_loads
     )
     return plan_logits(scoring, architecture_of(q.device), preference_for(q.device))
 

@@ -20,7 +20,7 @@ from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
 from fp8kit.plans.selection import Preference, select_backend
 
 _FEWEST_HEADS, _LEAST_DEPTH = 16, 32  # of any card's matrix instruction
-_MOST_QUERIES, _MOST_KEPT_STEPS = 8, 2
+_MOST_QUERIES, _MOST_KEPT_STEPS = 4, 2
 # Page numbers need registers too, and a tile that lies in one of the usual pages needs just one.
 _PAGED_HEADS, _PAGED_KEYS = 128, 64
 _LEAST_SPAN, _MOST_SPAN = 256, 2048
@@ -38,7 +38,7 @@ class Scoring(NamedTuple):
     query_dtype: torch.dtype
     key_dtype: torch.dtype
     paged: bool
-    grain: int  # bytes in one load of the keys
+    byte_loads: bool  # the queries or the keys are not aligned to words
 
 
 class _Tiles(NamedTuple):
@@ -53,7 +53,7 @@ def _tile(heads: int, keys: int, depth: int, warps: int, stages: int) -> Tile:
     return Tile(heads, keys, depth, warps, stages, swapped=True)
 
 
-_NVIDIA = _Tiles(_tile(128, 128, 128, 8, 3), _tile(128, 64, 128, 8, 3), _tile(64, 64, 32, 4, 2))
+_NVIDIA = _Tiles(_tile(128, 64, 128, 8, 3), _tile(128, 64, 128, 8, 3), _tile(64, 64, 32, 4, 2))
 _CDNA = _Tiles(_tile(128, 128, 128, 4, 2), _tile(64, 64, 128, 4, 2), _tile(64, 64, 32, 4, 2))
 _RDNA = _Tiles(_tile(128, 64, 128, 8, 2), _tile(128, 32, 128, 8, 2), _tile(64, 64, 32, 8, 2))
 # Triton's interpreter, whose time goes by the step and hardly by its size.
@@ -62,7 +62,7 @@ _TILES = {
     "ampere": _NVIDIA,
     "ada": _NVIDIA,
     "hopper": _NVIDIA._replace(fp8=_tile(256, 64, 128, 4, 4)),
-    "blackwell": _NVIDIA,
+    "blackwell": _NVIDIA._replace(fp8=_tile(128, 128, 128, 8, 3)),
     "cdna2": _CDNA,
     "cdna3": _CDNA,
     "cdna4": _CDNA._replace(fp8=_tile(128, 64, 128, 4, 2)),
@@ -87,7 +87,7 @@ def plan_logits(scoring: Scoring, architecture: Architecture, preference: Prefer
     # A sequence has the same few queries in every call, while a prompt may have any number.
     sharing = scoring.queries if scoring.paged else None
     return _plan(
-        scoring.heads, scoring.depth, sharing, scoring.grain, obstacle, dtype, architecture
+        scoring.heads, scoring.depth, sharing, scoring.byte_loads, obstacle, dtype, architecture
     )
 
 
@@ -96,13 +96,13 @@ def _plan(
     heads: int,
     depth: int,
     queries: int | None,
-    grain: int,
+    byte_loads: bool,
     obstacle: str | None,
     dtype: torch.dtype | None,
     architecture: Architecture,
 ) -> Plan:
     tiles = _TILES[architecture.family]
-    tile = tiles.narrow if grain == 1 else tiles.fp8 if dtype is None else tiles.decoding
+    tile = tiles.narrow if byte_loads else tiles.fp8 if dtype is None else tiles.decoding
     if depth > tile.k:  # a second step's sums or queries lie beside the first's
         tile = tile._replace(m=tile.m // 2, stages=min(tile.stages, 3))
     together = min(_power_of_two(queries or _MOST_QUERIES), _MOST_QUERIES)

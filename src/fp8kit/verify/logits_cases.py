@@ -26,7 +26,7 @@ _LENGTHS = (_WIDTH - 7, 1)
 
 
 class _Kind(NamedTuple):
-    """Each takes a path of its own through the kernel."""
+    """A usual shape, or one that takes a path of its own through the kernel."""
 
     dtype: torch.dtype
     heads: int = 64
@@ -47,6 +47,7 @@ def logits_cases(architecture: Architecture) -> Iterator[Case]:
     )
     for kind in (
         _Kind(own),
+        _Kind(own, heads=32),
         _Kind(own, page_size=64),
         _Kind(foreign, heads=32, depth=256, page_size=16, preshuffled=True),
         _Kind(own, heads=130, depth=160),
@@ -55,9 +56,9 @@ def logits_cases(architecture: Architecture) -> Iterator[Case]:
     ):
         paged = kind.page_size is not None
         run = functools.partial(_paged_error if paged else _contiguous_error, kind)
-        grain = 16 if kind.depth % 4 == 0 else 1
+        byte_loads = kind.depth % 4 != 0
         scoring = Scoring(
-            1, 2, kind.heads, kind.depth, _WIDTH, kind.dtype, kind.dtype, paged, grain
+            1, 2, kind.heads, kind.depth, _WIDTH, kind.dtype, kind.dtype, paged, byte_loads
         )
         plan = plan_logits(scoring, architecture, Preference()) if architecture.gpu else None
         yield Case("logits", kind.name, run, LOGITS_BOUND, plan)

@@ -96,5 +96,7 @@ def _check_out(out: Tensor, q: Tensor, width: int) -> None:
         )
     if out.requires_grad:
         raise ValueError("out_logits must not require a gradient, since logits have none.")
-    if rows > 1 and out.stride(1) == 1 and out.stride(0) < width:
+    row_stride, col_stride = out.stride()
+    rows_overlap = rows > 1 and row_stride < (width if col_stride == 1 else 1)
+    if rows_overlap or (width > 1 and col_stride == 0):
         raise ValueError(f"out_logits must not repeat its elements; got strides {out.stride()}.")
