@@ -1,7 +1,9 @@
 """AITER's and vLLM's quantisers keep their own scale rules and layouts."""
 
 import inspect
+import re
 
+import numpy as np
 import pytest
 import torch
 from fused_support import BF16, FP16, FP32, assert_codes, inputs_of, power_of_two_above
@@ -22,6 +24,7 @@ from support import (
     name_of,
     strided,
 )
+from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 
 import fp8kit
@@ -329,10 +332,36 @@ def test_compiled_adapters_give_the_same_bits(default_device):
         assert_same(actual.double(), expected.double())
 
 
-def test_inductor_compiles_padding(default_device):
+def test_inductor_is_given_no_codes_to_copy(default_device):
+    """Its Triton kernels refuse the formats that a card lacks, so on a GPU this would raise."""
+
+    def into_buffers(x, output, cache, decoded):
+        padded, _ = scaled_fp8_quant(x, num_token_padding=17, dtype=E4M3FNUZ)
+        scaled_fp8_quant(x, output=output)
+        vllm.convert_fp8(cache, x)
+        vllm.convert_fp8(decoded, cache)
+        return padded
+
     x = torch.randn(3, 40, device=default_device)
-    codes, _ = torch.compile(scaled_fp8_quant, fullgraph=True)(x, num_token_padding=17)
-    assert_same(codes_of(codes[:3]), codes_of(scaled_fp8_quant(x)[0]))
+    found, expected = (
+        [torch.zeros_like(x, dtype=each) for each in (E4M3FNUZ, torch.uint8, FP32)] for _ in "ab"
+    )
+    padded, sources = run_and_get_code(torch.compile(into_buffers, fullgraph=True), x, *found)
+    assert not re.search(r"Float8_\w+\*", "".join(sources))
+    assert_same(codes_of(padded[:3]), codes_of(into_buffers(x, *expected)[:3]))
+    for pair in zip(found, expected, strict=True):
+        assert_same(*map(codes_of, pair))
+
+
+def test_aiter_takes_its_own_16_bit_scales_a_floor_of_zero_and_numpy_sizes():
+    x = torch.tensor([[896.0, -2.0]])
+    options = {"scale_dtype": FP16, "quant_dtype": E4M3}
+    _, scale = aiter.pertoken_quant(x, **options)
+    assert code_values(aiter.pertoken_quant(x, scale, **options)[0]) == [[448, -1]]
+    _, scales = aiter.fused_rms_gated_fp8_group_quant(
+        x, torch.full((2,), 1e-9), None, x, 0.0, fp8_min_scaling_factor=0.0, group_size=np.int64(2)
+    )
+    assert scales.item() == pytest.approx(2 * 2**0.5 * 1e-9, rel=1e-4)
 
 
 def test_a_batch_of_no_rows(device):

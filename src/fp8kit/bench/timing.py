@@ -38,6 +38,7 @@ def race(
     entrants: Mapping[str, Sequence[Call]], device: torch.device
 ) -> dict[str, tuple[float, Any]]:
     """For each entrant, microseconds a call, and what its last call gave while it was timed."""
+    torch.cuda.empty_cache()  # each earlier graph had a memory pool of its own
     timer = _GraphTimer if device.type == "cuda" else _WallTimer
     timers = {name: timer(calls) for name, calls in entrants.items()}
     rounds = [{name: each.measure() for name, each in timers.items()} for _ in range(ROUNDS)]

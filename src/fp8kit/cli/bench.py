@@ -140,11 +140,7 @@ def _run(
     chosen: Sequence[Shape],
     device: torch.device,
 ) -> list[ShapeResult]:
-    results = []
-    for shape in with_progress(chosen, "Timing"):
-        results.append(measure(shape, device))
-        torch.cuda.empty_cache()  # each graph had a memory pool of its own
-    return results
+    return [measure(shape, device) for shape in with_progress(chosen, "Timing")]
 
 
 def _report(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -34,9 +34,13 @@ def checked_top(name: str, top: float, fmt: Format) -> float:
 
 
 def group_block(group_size: int) -> tuple[int, int]:
-    if isinstance(group_size, bool) or not isinstance(group_size, int) or group_size < 1:
+    if (
+        isinstance(group_size, bool)
+        or not isinstance(group_size, (int, Integral))
+        or group_size < 1
+    ):
         raise ValueError(f"group_size must be a positive integer; got {group_size!r}.")
-    return 1, group_size
+    return 1, int(group_size)
 
 
 def as_rows(x: Tensor) -> Tensor:

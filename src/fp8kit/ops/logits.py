@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit import preshuffle
 from fp8kit.backends import load_backend
 from fp8kit.backends.keys import Keys, Windows, grain_of, keys_in_cache
 from fp8kit.blocks import block_extents, spread
@@ -52,9 +53,8 @@ def mqa_logits(q: Tensor, k: QTensor, weights: Tensor, starts: Tensor, ends: Ten
             f"k must have one scale for each key, as block='row' gives; got block {k.block!r}."
         )
     scales = spread(detached(k.scale).reshape(-1), (block_rows,), k.shape).expand(k.shape[0])
-    codes = detached(k.unshuffle().data)
-    run = _traced_logits if is_traced(q, codes, scales, weights, starts, ends) else _logits
-    result: Tensor = run(detached(q), codes, scales, detached(weights), starts, ends)
+    tensors = detached(q), detached(k.data), scales, detached(weights), starts, ends
+    result: Tensor = (_traced_logits if is_traced(*tensors) else _logits)(*tensors, k.preshuffled)
     return result
 
 
@@ -189,14 +189,22 @@ def _run(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) 
             backend.mqa_logits(q, keys, weights, windows, out, plan)
 
 
-def _allocate(q: Tensor, codes: Tensor, *_: object) -> Tensor:
-    return q.new_empty((q.shape[0], codes.shape[0]), dtype=torch.float32)
+def _allocate(q: Tensor, codes: Tensor, scales: Tensor, *_: object) -> Tensor:
+    return q.new_empty((q.shape[0], scales.shape[0]), dtype=torch.float32)
 
 
 def _logits(
-    q: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, starts: Tensor, ends: Tensor
+    q: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    preshuffled: bool,
 ) -> Tensor:
-    out = _allocate(q, codes)
+    if preshuffled:  # here, since Inductor cannot copy a format that the card lacks
+        codes = preshuffle.unshuffle(codes, (len(scales), q.shape[2]))
+    out = _allocate(q, codes, scales)
     _run(q[None], Keys(codes[None], scales[None]), weights[None], Windows(starts, ends), out)
     return out
 

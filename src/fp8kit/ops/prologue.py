@@ -40,7 +40,7 @@ def quantize_fused(
     outputs: Outputs = _CODES_ONLY,
     out: Tensor | None = None,
 ) -> tuple[QTensor, ByProducts]:
-    """On checked arguments. `out`, of the shape of `x` and of type `dtype`, takes the codes."""
+    """On checked arguments. `out`, of the shape of `x`, takes the codes; it may be uint8."""
     shape, block_rows, block_cols = _as_matrices_of_rows(x.shape, block)
     if scale is not None:
         scale = scale.reshape(block_counts(shape, (1, block_rows, block_cols)))
@@ -57,7 +57,7 @@ def quantize_fused(
         )
     else:
         rule = ScaleRule(block_rows, block_cols, scale, ScaleLimits(pow2), foreign)
-        target = out.view(shape) if out is not None and writes_out else None
+        target = out.view(dtype).view(shape) if out is not None and writes_out else None
         results = _run(source, dtype, outputs, rule, prologue, target)
 
     data, scales, *rest = results
@@ -66,10 +66,17 @@ def quantize_fused(
     elif writes_out:
         torch.autograd.graph.increment_version(out)
     else:
-        # As bytes, because Inductor would hand the format to Triton, which may refuse it.
-        out.view(torch.uint8).copy_(data.view(torch.uint8).view(x.shape))
-    quantized = QTensor(out, scales.view(scale_shape(block, x.shape)), block)
+        _copy_codes(out, data.view(x.shape))
+    codes = out if out.dtype == dtype else out.view(dtype)
+    quantized = QTensor(codes, scales.view(scale_shape(block, x.shape)), block)
     return quantized, _by_products([each.view(x.shape) for each in rest], outputs)
+
+
+@torch.library.custom_op("fp8kit::copy_codes", mutates_args=["out"])
+def _copy_codes(out: Tensor, codes: Tensor) -> None:
+    """Opaque, because Inductor would hand the format to Triton, which refuses those that a card
+    lacks. It sees through a view as bytes."""
+    out.view(torch.uint8).copy_(codes.view(torch.uint8))
 
 
 def _as_matrices_of_rows(

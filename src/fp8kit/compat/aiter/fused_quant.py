@@ -213,5 +213,7 @@ def _gated_rule(
         )
     if floor is None:
         floor = 1 / (512 * top)
+    if floor == 0:
+        return ForeignRule(top)
     check_positive_float32("fp8_min_scaling_factor", floor)
     return ForeignRule(top, scale_floor=float(floor))

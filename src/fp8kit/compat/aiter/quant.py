@@ -113,6 +113,8 @@ def _quantize(
     check_dtype("scale_dtype", scale_dtype, FLOAT_DTYPES)
     top = fmt.max_value
     if scale is not None:
+        if isinstance(scale, Tensor) and scale.dtype == scale_dtype:
+            scale = scale.float()  # as an earlier call returned it
         scale = given_scale("scale", scale, x, block, False)
     elif dtypeMax is not None:
         top = checked_top("dtypeMax", dtypeMax, fmt)

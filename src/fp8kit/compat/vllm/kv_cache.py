@@ -29,7 +29,7 @@ def convert_fp8(output: Tensor, input: Tensor, scale: float = 1.0, kv_dtype: str
     codes = _as_codes(output if encodes else input, kv_dtype)
     factor = given_scale("scale", scale, input, "tensor", False)
     if encodes:
-        quantize_fused(input, NO_PROLOGUE, codes.dtype, "tensor", scale=factor, out=codes)
+        quantize_fused(input, NO_PROLOGUE, codes.dtype, "tensor", scale=factor, out=output)
     else:
         output.copy_(QTensor(codes, factor, "tensor").dequantize(output.dtype))
 

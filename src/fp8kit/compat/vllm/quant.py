@@ -49,9 +49,8 @@ def scaled_fp8_quant(
 
     out = output
     if padded_rows > rows:
-        # Sliced as bytes, because Inductor cannot write to a slice of an FP8 tensor.
-        padded = input.new_empty((padded_rows, input.shape[1]), dtype=torch.uint8)
-        output, out = padded.view(fmt.dtype), padded[:rows].view(fmt.dtype)
+        output = input.new_empty((padded_rows, input.shape[1]), dtype=fmt.dtype)
+        out = output[:rows]
     result, _ = quantize_fused(
         input, NO_PROLOGUE, fmt.dtype, block, scale=given, foreign=rule, out=out
     )
