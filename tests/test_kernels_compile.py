@@ -26,8 +26,7 @@ TARGETS = {
     "gfx1201": (r"v_wmma_f32_16x16x16_fp8_fp8", 64),
 }
 # ptxas is slow, so these targets get each kernel and tile once, and a few of their variants.
-SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|odd K|along K, e)"
-SPARED += "|130 heads|heads of 99"
+SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|along K, e)"
 NVIDIA_CASES = rf"^(?!.*({SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
 
 
