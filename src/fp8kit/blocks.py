@@ -21,6 +21,10 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+def next_power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def checked_block(block: Block, name: str = "block") -> Block:
     """`block` as it is stored: a pair may arrive as a list, as it does from JSON."""
     if isinstance(block, str):

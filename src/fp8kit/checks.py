@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -39,6 +40,12 @@ def check_shape(name: str, value: Tensor, needed: Sequence[int], meaning: str) -
         raise ValueError(
             f"{name} must have shape {tuple(needed)}, {meaning}; got {tuple(value.shape)}."
         )
+
+
+def checked_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}.")
+    return float(value)
 
 
 def check_version(package: str, installed: str, oldest: tuple[int, int]) -> None:

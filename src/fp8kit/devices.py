@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fp8kit.formats import find_format
+from fp8kit.formats import Format, find_format, format_of
 
 Target = torch.device | str | int | None
 
@@ -126,6 +126,11 @@ def fp8_dtype(target: Target = None, kind: str = "e4m3") -> torch.dtype:
     current GPU (the CPU if there is none). `kind` is "e4m3" or "e5m2".
     """
     return find_format(kind, architecture_of(target).fnuz).dtype
+
+
+def format_on(device: torch.device, dtype: torch.dtype | None) -> Format:
+    """The format that a call asks for. None is the device's own E4M3."""
+    return format_of(fp8_dtype(device) if dtype is None else dtype)
 
 
 def known_gpu(name: str) -> Architecture:

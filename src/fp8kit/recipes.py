@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import NamedTuple
 
 from fp8kit.blocks import Block, checked_block
+from fp8kit.checks import checked_number
 from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE
 
 
 def check_positive_float32(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
-        raise TypeError(f"{name} must be a number; got {type(value).__name__}.")
-    if not SMALLEST_SCALE <= float(value) <= LARGEST_SCALE:
+    if not SMALLEST_SCALE <= checked_number(name, value) <= LARGEST_SCALE:
         raise ValueError(f"{name} must be a positive, finite, normal float32; got {value!r}.")
 
 

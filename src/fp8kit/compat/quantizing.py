@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Integral, Real
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
-from fp8kit.checks import check_device, check_dtype, check_shape, check_tensor
+from fp8kit.checks import check_device, check_dtype, check_shape, check_tensor, checked_number
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, FP8_DTYPES, Format
 
@@ -26,11 +25,10 @@ def checked_format(name: str, dtype: torch.dtype | None, device: torch.device) -
 
 
 def checked_top(name: str, top: float, fmt: Format) -> float:
-    if isinstance(top, bool) or not isinstance(top, (int, float, Real)):
-        raise TypeError(f"{name} must be a number; got {type(top).__name__}.")
-    if not 1 <= float(top) <= fmt.max_value:
+    number = checked_number(name, top)
+    if not 1 <= number <= fmt.max_value:
         raise ValueError(f"{name} must be from 1 to {fmt.max_value} for {fmt.dtype}; got {top!r}.")
-    return float(top)
+    return number
 
 
 def group_block(group_size: int) -> tuple[int, int]:
@@ -41,10 +39,6 @@ def group_block(group_size: int) -> tuple[int, int]:
     ):
         raise ValueError(f"group_size must be a positive integer; got {group_size!r}.")
     return 1, int(group_size)
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def check_output(

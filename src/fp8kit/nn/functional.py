@@ -10,8 +10,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
-from fp8kit.devices import fp8_dtype
-from fp8kit.formats import format_of
+from fp8kit.devices import format_on
 from fp8kit.nn.forward_pass import fp8_layer
 from fp8kit.nn.frozen_gradients import needs_gradient, with_wide_gradients
 from fp8kit.nn.gathered_weight import GatheredWeight, gathered_codes
@@ -94,7 +93,7 @@ def project(
     if out_dtype is None:
         out_dtype = _natural_dtype(x)
     _check_arguments(x, weight, offsets, bias, out_dtype)
-    dtype = format_of(fp8_dtype(x.device) if dtype is None else dtype).dtype
+    dtype = format_on(x.device, dtype).dtype
     qweight = weight if isinstance(weight, QTensor) else None
     if recipe is None:
         recipe = RECIPES["rowwise"] if qweight is None else recipe_for(qweight.block)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
-from fp8kit.devices import fp8_dtype
+from fp8kit.devices import format_on
 from fp8kit.encoding import decode
-from fp8kit.formats import FORMATS, FP8_DTYPES, format_of
+from fp8kit.formats import FORMATS, FP8_DTYPES
 from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
 
 
@@ -19,7 +19,7 @@ def cast(x: Tensor, dtype: torch.dtype | None, *, saturate: bool = True) -> Tens
     become NaN, or infinity in E5M2. NaN stays NaN. The bytes are the same on every backend.
     """
     check_tensor("x", x, FLOAT_DTYPES + FP8_DTYPES)
-    fmt = format_of(fp8_dtype(x.device) if dtype is None else dtype)
+    fmt = format_on(x.device, dtype)
     x = detached(x)
     if x.dtype in FORMATS:
         x = decode(x)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Prologue
 from fp8kit.blocks import Block, checked_block
-from fp8kit.devices import fp8_dtype
-from fp8kit.formats import format_of
+from fp8kit.devices import format_on
 from fp8kit.ops.fused_checks import (
     GATE_ACTIVATIONS,
     check_alike,
@@ -125,7 +124,7 @@ def _quantize(
     pow2: bool,
     sums_dtype: torch.dtype | None = None,
 ) -> tuple[QTensor, Tensor | None]:
-    dtype = format_of(fp8_dtype(x.device) if dtype is None else dtype).dtype
+    dtype = format_on(x.device, dtype).dtype
     block = checked_block(block)
     if scale is not None:
         scale = given_scale("scale", scale, x, block, pow2)

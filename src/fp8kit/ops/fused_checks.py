@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
 
 from torch import Tensor
 
-from fp8kit.checks import OUTPUT_DTYPES, check_device, check_shape, check_tensor
+from fp8kit.checks import OUTPUT_DTYPES, check_device, check_shape, check_tensor, checked_number
 from fp8kit.formats import LARGEST_SCALE
 
 GATE_ACTIVATIONS = ("silu", "swish", "sigmoid")
@@ -28,11 +27,10 @@ def check_vector(name: str, value: Tensor, x_name: str, x: Tensor) -> None:
 
 
 def checked_eps(name: str, eps: float | None) -> float:
-    if isinstance(eps, bool) or not isinstance(eps, (int, float, Real)):
-        raise TypeError(f"{name} must be a number; got {type(eps).__name__}.")
-    if not 0 <= float(eps) <= LARGEST_SCALE:
+    number = checked_number(name, eps)
+    if not 0 <= number <= LARGEST_SCALE:
         raise ValueError(f"{name} must be a finite float32 that is not negative; got {eps!r}.")
-    return float(eps)
+    return number
 
 
 def checked_activation(activation: str, known: Sequence[str]) -> str:

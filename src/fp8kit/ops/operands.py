@@ -48,14 +48,14 @@ def check_operands(
 def as_operand(tensor: QTensor | Tensor) -> Operand:
     """Fold the leading dimensions into rows."""
     if isinstance(tensor, Tensor):
-        return Operand(_as_matrix(detached(tensor)), None, None, None)
+        return Operand(as_matrix(detached(tensor)), None, None, None)
     if needs_unshuffling(tensor):
         tensor = tensor.unshuffle()
     data, scale, preshuffled = detached(tensor.data), detached(tensor.scale), tensor.preshuffled
     if preshuffled:
         data = data[: tensor.shape[0], : tensor.shape[1]]
     if tensor.block == "tensor":
-        return Operand(_as_matrix(data), scale.view(1, 1), None, None, preshuffled)
+        return Operand(as_matrix(data), scale.view(1, 1), None, None, preshuffled)
 
     *row_extents, block_cols = block_extents(tensor.block, data.shape)
     block_rows = row_extents[0] if data.ndim == 2 else 1
@@ -64,7 +64,7 @@ def as_operand(tensor: QTensor | Tensor) -> Operand:
         scale = spread(scale, row_extents, data.shape).expand(*data.shape[:-1], -1)
     if block_cols is not None and 0 < data.shape[-1] <= block_cols:
         block_cols = None
-    return Operand(_as_matrix(data), _as_matrix(scale), block_rows, block_cols, preshuffled)
+    return Operand(as_matrix(data), as_matrix(scale), block_rows, block_cols, preshuffled)
 
 
 def as_stack(tensor: QTensor) -> Operand:
@@ -109,7 +109,7 @@ def describe(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype
     return Product(m, b.data.shape[-2], k, _layout(a), _layout(b), out_dtype, bias_dtype, dense)
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     if tensor.ndim == 2:
         return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

@@ -8,8 +8,7 @@ from torch import Tensor
 from fp8kit import preshuffle
 from fp8kit.backends.keys import SCALE_BYTES, keys_in_cache
 from fp8kit.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_shape, check_tensor
-from fp8kit.devices import fp8_dtype
-from fp8kit.formats import format_of
+from fp8kit.devices import format_on
 from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
 from fp8kit.recipes import ScaleLimits
 
@@ -35,7 +34,7 @@ def store_paged_keys(
     check_tensor("slots", slots, INDEX_DTYPES)
     check_device("slots", slots.device, "keys", keys.device)
     check_shape("slots", slots, keys.shape[:1], "one for each key")
-    fmt = format_of(fp8_dtype(keys.device) if dtype is None else dtype)
+    fmt = format_on(keys.device, dtype)
     run = _traced_store if is_traced(keys, cache, slots) else _store
     run(detached(keys), cache, slots, fmt.dtype, pow2, preshuffled)
 

@@ -20,8 +20,8 @@ from fp8kit.blocks import (
     scale_shape,
 )
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
-from fp8kit.devices import fp8_dtype
-from fp8kit.formats import FORMATS, format_of
+from fp8kit.devices import format_on
+from fp8kit.formats import FORMATS
 from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
 from fp8kit.recipes import ScaleLimits, check_positive_float32
 from fp8kit.tensor import QTensor
@@ -48,7 +48,7 @@ def quantize(
     Finite overflow saturates. NaN and infinity are stored as NaN and harm no other element.
     """
     check_tensor("x", x, FLOAT_DTYPES)
-    fmt = format_of(fp8_dtype(x.device) if dtype is None else dtype)
+    fmt = format_on(x.device, dtype)
     block = checked_block(block)
     if amax_limit is not None:
         check_positive_float32("amax_limit", amax_limit)

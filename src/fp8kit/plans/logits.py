@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp8kit.blocks import ceil_div
+from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.formats import dtype_name
 from fp8kit.plans.gemm import plan_reference
@@ -105,13 +105,13 @@ def _plan(
     tile = tiles.narrow if byte_loads else tiles.fp8 if dtype is None else tiles.decoding
     if depth > tile.k:  # a second step's sums or queries lie beside the first's
         tile = tile._replace(m=tile.m // 2, stages=min(tile.stages, 3))
-    together = min(_power_of_two(queries or _MOST_QUERIES), _MOST_QUERIES)
+    together = min(next_power_of_two(queries or _MOST_QUERIES), _MOST_QUERIES)
     tile = tile._replace(m=min(tile.m, _padded_heads(heads) * together))
     if queries is not None and architecture.gpu:
         # NVIDIA's pipeline gives half of its stages to the page numbers, which must come first.
         stages = tile.stages if architecture.is_amd else 2 * tile.stages - 1
         tile = tile._replace(m=min(tile.m, _PAGED_HEADS), n=min(tile.n, _PAGED_KEYS), stages=stages)
-    tile = tile._replace(k=min(tile.k, max(_LEAST_DEPTH, _power_of_two(depth))))
+    tile = tile._replace(k=min(tile.k, max(_LEAST_DEPTH, next_power_of_two(depth))))
     reason = f"{architecture.name} multiplies these formats on its FP8 units"
     if dtype is not None:
         reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} in registers"
@@ -140,8 +140,4 @@ def parts_of_window(blocks: int, keys: int, architecture: Architecture) -> int:
 
 
 def _padded_heads(heads: int) -> int:
-    return max(_FEWEST_HEADS, _power_of_two(heads))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+    return max(_FEWEST_HEADS, next_power_of_two(heads))

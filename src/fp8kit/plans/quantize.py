@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from fp8kit.blocks import Extent
+from fp8kit.blocks import Extent, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -32,21 +32,21 @@ def plan_quantize(
     """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
     width = min(cols, block_cols or cols)
     if block_rows is not None:
-        tile_rows, tile_cols = _power_of_two(block_rows), _power_of_two(width)
+        tile_rows, tile_cols = next_power_of_two(block_rows), next_power_of_two(width)
         if tile_rows * tile_cols <= most_elements:
             if block_cols == 1:
                 tile_cols = min(128, max(1, _USUAL_ELEMENTS // tile_rows))
             if block_rows == 1:
                 tile_rows = _rows_for(tile_cols)
             return _tile(tile_rows, tile_cols, holds_block=True)
-    tile_cols = 128 if block_cols == 1 else min(_power_of_two(width), _USUAL_ELEMENTS)
+    tile_cols = 128 if block_cols == 1 else min(next_power_of_two(width), _USUAL_ELEMENTS)
     return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)
 
 
 @functools.lru_cache(maxsize=1024)
 def plan_norm(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
     """Whole rows wherever their blocks allow it, so that the norm needs no pass of its own."""
-    tile_cols = _power_of_two(cols)
+    tile_cols = next_power_of_two(cols)
     group = None if block_cols is None or block_cols >= cols else block_cols
     divides_tile = group is None or (
         block_rows == 1 and group >= _SMALLEST_GROUP and tile_cols % group == 0
@@ -59,7 +59,7 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile
 
 def plan_inverse_rms(cols: int) -> QuantizeTile:
     """For the pass that finds the norms, which walks along its rows."""
-    tile_cols = min(_power_of_two(cols), _USUAL_ELEMENTS)
+    tile_cols = min(next_power_of_two(cols), _USUAL_ELEMENTS)
     return _tile(_rows_for(tile_cols), tile_cols, holds_block=False)
 
 
@@ -86,7 +86,3 @@ def _rows_for(tile_cols: int) -> int:
 def _tile(rows: int, cols: int, holds_block: bool) -> QuantizeTile:
     warps = min(16, max(4, rows * cols // _ELEMENTS_PER_WARP))
     return QuantizeTile(rows, cols, warps, holds_block)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -109,7 +109,7 @@ def _store_error(
     keys = random_values((count, depth), torch.bfloat16, torch.device("cpu"))
     slots = torch.arange(count - 1, -1, -1)
     values = oracle.quantized_values(keys, dtype, 1, depth)
-    scales = keys.float().abs().amax(1) / (224 if "fnuz" in str(dtype) else 448)
+    scales = keys.float().abs().amax(1) / oracle.top_of(dtype)
     codes = (values / scales[:, None]).float().to(dtype).view(torch.uint8)
     slots[1], slots[4] = -1, count
     codes[[1, 4]], scales[[1, 4]] = 0, 0

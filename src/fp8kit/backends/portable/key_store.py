@@ -27,7 +27,7 @@ from fp8kit.backends.portable.scale_rule import (
     power_of_two_above,
     scale_for,
 )
-from fp8kit.blocks import ceil_div
+from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
 from fp8kit.recipes import ScaleLimits
@@ -81,7 +81,7 @@ def _store_keys(
 def store_keys(x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> None:
     architecture, fmt = architecture_of(x.device), FORMATS[cache.codes.dtype]
     codes, scales, reading = prepare_keys(cache, decoded=False)
-    cols = triton.next_power_of_2(max(x.shape[1], 1))
+    cols = next_power_of_two(x.shape[1])
     rows = max(1, _TILE_ELEMENTS // cols)
     _store_keys[(ceil_div(len(x), rows),)](
         matrix_argument(x),

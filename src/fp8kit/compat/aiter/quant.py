@@ -8,9 +8,10 @@ from torch import Tensor
 from fp8kit.backends.arguments import NO_PROLOGUE, ByProducts, ForeignRule, Prologue
 from fp8kit.blocks import Block
 from fp8kit.checks import FLOAT_DTYPES, OUTPUT_DTYPES, check_device, check_dtype, check_tensor
-from fp8kit.compat.quantizing import as_rows, checked_format, checked_top, group_block
+from fp8kit.compat.quantizing import checked_format, checked_top, group_block
 from fp8kit.formats import Format
 from fp8kit.ops.fused_checks import check_rows
+from fp8kit.ops.operands import as_matrix
 from fp8kit.ops.prologue import Outputs, quantize_fused
 from fp8kit.ops.quantize import given_scale
 
@@ -70,7 +71,7 @@ def per_group_quant_hip(
             "num_rows must be None with transpose_scale=True, whose layout would depend on it."
         )
     codes, scales, _ = quantize_groups(
-        as_rows(x), NO_PROLOGUE, fmt, group_size, transposed=transpose_scale
+        as_matrix(x), NO_PROLOGUE, fmt, group_size, transposed=transpose_scale
     )
     return codes.view(x.shape), scales.view(*x.shape[:-1], scales.shape[1])
 
