@@ -11,12 +11,13 @@ from torch.nn import Parameter
 
 from fp8kit.checks import FLOAT_DTYPES, OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
-from fp8kit.nn.functional import linear
+from fp8kit.nn.functional import project
 from fp8kit.nn.layer_state import adapt_state, is_inside_save_pretrained, refuse_save_pretrained
 from fp8kit.nn.read_only import ReadOnlyWeight, refuse_write
 from fp8kit.ops.gemm import check_epilogue
 from fp8kit.ops.operands import check_quantized
 from fp8kit.ops.quantize import given_scale, quantize
+from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import Recipe, checked_recipe, recipe_for
 from fp8kit.tensor import QTensor
 
@@ -135,10 +136,17 @@ class Linear(torch.nn.Linear):
         return self.qweight.dequantize(self.compute_dtype).detach()
 
     def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
+        # As in `linear`, but a repeat is spared the making of `qweight`.
+        operands = x, self.weight_data, self.weight_scale, bias, self.input_scale
+        settings = "layer", self.recipe, self.compute_dtype
+        return run_or_repeat(lambda: self._check_and_project(x, bias), operands, settings)
+
+    def _check_and_project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
         is_quantized = isinstance(x, QTensor)
-        return linear(
+        return project(
             x,
             self.qweight,
+            None,
             bias,
             recipe=self.recipe,
             dtype=self.weight_data.dtype,

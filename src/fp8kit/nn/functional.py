@@ -19,6 +19,7 @@ from fp8kit.nn.master_weight import MasterWeight
 from fp8kit.ops.gemm import check_epilogue, multiply
 from fp8kit.ops.grouped_gemm import check_grouped_operands, check_offsets
 from fp8kit.ops.operands import check_operands
+from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import OWN_RULES, RECIPES, Recipe, TrainingRules, checked_recipe, recipe_for
 from fp8kit.tensor import QTensor
 
@@ -41,10 +42,13 @@ def linear(
     The result has the type of `x`, or autocast's, or bfloat16 for a QTensor.
     DTensors are multiplied shard by shard, each with its own scales.
     """
-    return project(
-        x, weight, None, bias, recipe=recipe, dtype=dtype, input_scale=input_scale,
+    call = partial(
+        project, x, weight, None, bias, recipe=recipe, dtype=dtype, input_scale=input_scale,
         out_dtype=out_dtype,
     )  # fmt: skip
+    if not isinstance(weight, QTensor):
+        return call()
+    return run_or_repeat(call, (x, weight, bias, input_scale), ("linear", recipe, dtype, out_dtype))
 
 
 def grouped_linear(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from fp8kit.ops.operands import (
     traced_fields,
     untraced,
 )
+from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
@@ -37,6 +40,22 @@ def gemm(
     stay in the short accumulator of FP8 units, which is less accurate the longer K is. `out` takes
     the result and must be of type `out_dtype`. There is no gradient: `linear` has one.
     """
+    call = functools.partial(_checked_gemm, a, b, bias, out_dtype, fast_accum, out)
+    return (
+        run_or_repeat(call, (a, b, bias), ("gemm", out_dtype, fast_accum))
+        if out is None
+        else call()
+    )
+
+
+def _checked_gemm(
+    a: QTensor,
+    b: QTensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    out: Tensor | None,
+) -> Tensor:
     check_quantized("a", a)
     check_quantized("b", b)
     check_operands(a, b)

@@ -44,8 +44,11 @@ def plan_quantize(
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_norm(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile:
-    """Whole rows wherever their blocks allow it, so that the norm needs no pass of its own."""
+def plan_norm(cols: int, block_rows: Extent, block_cols: Extent, few_warps: bool) -> QuantizeTile:
+    """Whole rows wherever their blocks allow it, so that the norm needs no pass of its own.
+
+    With `few_warps` a thread holds twice as much, and a processor has more rows under way.
+    """
     tile_cols = next_power_of_two(cols)
     group = None if block_cols is None or block_cols >= cols else block_cols
     divides_tile = group is None or (
@@ -54,7 +57,8 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent) -> QuantizeTile
     if tile_cols > _MOST_NORMED_ELEMENTS or not divides_tile:
         return plan_quantize(cols, block_rows, block_cols, _MOST_NORMED_ELEMENTS)
     tile = _tile(_rows_for(tile_cols), tile_cols, holds_block=block_rows == 1)
-    return tile._replace(holds_rows=True, group=group)
+    warps = max(4, tile.warps // 2) if few_warps else tile.warps
+    return tile._replace(warps=warps, holds_rows=True, group=group)
 
 
 def plan_inverse_rms(cols: int) -> QuantizeTile:

@@ -36,6 +36,7 @@ from fp8kit.backends.portable.operands import (
     scales_argument,
     vector_argument,
 )
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans import hopper
@@ -191,7 +192,7 @@ def _launch(
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
     by_tma = _suits_tma_store(out)
     work = tile_rows * ceil_div(n, tile.n)
-    _persistent_product[(min(work, architecture_of(out.device).processors),)](
+    launcher(_persistent_product, min(work, architecture_of(out.device).processors))(
         _descriptor(a.data, hopper.SLAB, hopper.STEP),
         _descriptor(b_matrix, tile.n, hopper.STEP),
         scales_argument(a),

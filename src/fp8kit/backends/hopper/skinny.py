@@ -21,11 +21,26 @@ from fp8kit.backends.portable.operands import (
     vector_argument,
 )
 from fp8kit.backends.portable.split_sums import part_of, range_of_part
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.plans import hopper
 from fp8kit.plans.plan import Plan
 
 STEP = tl.constexpr(hopper.STEP)
+_AHEAD = 1024
+
+
+@triton.jit
+def _prefetch(pointers, byte_count):
+    """Into L2, which stays coherent, so it is safe while the kernel before may still write them."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0 is unused",
+        "=r,l,r",
+        [pointers, byte_count],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
@@ -44,6 +59,7 @@ def _skinny_product(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ):
     tile_rows, split = tl.cdiv(M, TILE_M), tl.program_id(1)
     rows = tl.program_id(0) % tile_rows * TILE_M + tl.arange(0, TILE_M)
@@ -57,6 +73,9 @@ def _skinny_product(
     b_pointers = b_rows[:, None] + depth[None, :]
     a_pointers = a.ptr + offset(rows, a.row_stride)[None, :] + depth[:, None]
     a_scale_rows = scale_pointers(a_scales, rows, M)
+    ahead = tl.minimum(tl.minimum(last_k, K) - first_k, AHEAD)
+    if AHEAD > 0 and ahead > 0:
+        _prefetch(b_rows + first_k, ahead)
     wait_for_inputs(True)
 
     if SCALE_STEPS:
@@ -96,7 +115,7 @@ def skinny_product(
     """
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[0], plan.tile
-    _skinny_product[(ceil_div(m, tile.m) * ceil_div(n, tile.n), plan.splits)](
+    launcher(_skinny_product, ceil_div(m, tile.m) * ceil_div(n, tile.n), plan.splits)(
         matrix_argument(a.data),
         matrix_argument(b.data),
         scales_argument(a),
@@ -111,6 +130,7 @@ def skinny_product(
         TILE_M=tile.m,
         TILE_N=tile.n,
         STAGES=tile.stages,
+        AHEAD=_AHEAD,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=True,

@@ -36,6 +36,7 @@ from fp8kit.backends.portable.scale_rule import (
     raise_amax,
     scale_for,
 )
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
@@ -210,7 +211,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
             architecture.exact_convert,
             architecture.dependent_launch,
         )
-        _both_ways[(runs * ceil_div(c, tile.cols) * shares,)](
+        launcher(_both_ways, runs * ceil_div(c, tile.cols) * shares)(
             matrix_argument(x),
             _output(by_row, amax, 1),
             _output(by_column, amax[row_amaxes:], 0),

@@ -8,6 +8,7 @@ from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.operands import matrix_argument, offset, store_tile
 from fp8kit.backends.portable.reading import load_tile, prepare_reading
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 
@@ -33,7 +34,7 @@ def decoded_copy(operand: Operand, dtype: torch.dtype, interleaved: bool) -> Ope
     copy = operand.data.new_empty((rows, padded_k), dtype=dtype)
     codes, reading = prepare_reading(operand, decoded=True, interleaved=interleaved)
     dependent = architecture_of(copy.device).dependent_launch
-    _decode_operand[(ceil_div(rows, _ROWS.value) * ceil_div(padded_k, _DEPTH.value),)](
+    launcher(_decode_operand, ceil_div(rows, _ROWS.value) * ceil_div(padded_k, _DEPTH.value))(
         codes,
         matrix_argument(copy),
         rows,

@@ -17,6 +17,7 @@ from fp8kit.backends.portable.group_table import (
     tiles_in,
 )
 from fp8kit.backends.portable.operands import from_corner, matrix_argument, offset, room
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 
 _LINES = tl.constexpr(64)  # of the axis that is not grouped, for each program
@@ -37,7 +38,7 @@ def _sum_groups(x, table_ptr, out_ptr, C):
 
 
 def sum_groups(x: Tensor, groups: Groups, out: Tensor) -> None:
-    _sum_groups[(len(out) * ceil_div(x.shape[1], _LINES.value),)](
+    launcher(_sum_groups, len(out) * ceil_div(x.shape[1], _LINES.value))(
         matrix_argument(x),
         table_of_groups(groups),
         out,
@@ -70,7 +71,7 @@ def _pad_groups(codes, table_ptr, out, R, runs):
 
 def pad_groups(codes: Tensor, groups: Groups, out: Tensor) -> None:
     table = table_of_runs(groups)
-    _pad_groups[(entry_count(table) * ceil_div(len(codes), _LINES.value),)](
+    launcher(_pad_groups, entry_count(table) * ceil_div(len(codes), _LINES.value))(
         matrix_argument(codes.view(torch.uint8)),
         table,
         matrix_argument(out.view(torch.uint8)),

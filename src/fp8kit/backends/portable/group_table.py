@@ -16,6 +16,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import Groups
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.operands import offset, vector_argument
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans import grouped
@@ -135,7 +136,7 @@ def _make_table(
     table = groups.offsets.new_empty((1 + entries, 4))
     architecture = architecture_of(table.device)
     zeroing = 0 if out is None else min(architecture.processors, out.numel() // _ZEROS.value)
-    _list_tiles[(max(ceil_div(entries, _ENTRIES.value), zeroing),)](
+    launcher(_list_tiles, max(ceil_div(entries, _ENTRIES.value), zeroing))(
         vector_argument(groups.offsets),
         table,
         len(groups.offsets),

@@ -30,6 +30,7 @@ from fp8kit.backends.portable.operands import (
     vector_argument,
 )
 from fp8kit.backends.portable.tiled import multiply_tile, prepare_operands
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.plans.plan import Plan
 
@@ -140,7 +141,7 @@ def grouped_gemm(
         table = table_of_tiles(groups, plan.tile.m, out)
         tile_rows = entry_count(table)
     a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
-    _grouped_product[(tile_rows * ceil_div(n, plan.tile.n),)](
+    launcher(_grouped_product, tile_rows * ceil_div(n, plan.tile.n))(
         a_matrix,
         b_matrix,
         scales_argument(a),

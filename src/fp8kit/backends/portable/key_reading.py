@@ -117,14 +117,16 @@ def locate_keys(
         inside = slots < end - first
         scale_pointers = scales.ptr + offset(slots, scales.stride) + offset(first, scales.stride)
     elif PAGE % KEYS == 0:  # the tile lies in one page, all of which may be read
-        page = tl.load(_entries(table, sequence, first // PAGE))
+        page = tl.load(table_entries(table, sequence, first // PAGE))
         inside = tl.full((KEYS,), True, tl.int1) & (page >= 0) & (page < pages)
         corner = page_offset(codes, page, HOW) + slot_offsets(codes, first % PAGE, HOW)
         rows = slot_offsets(codes, slots, HOW)
         scale_corner = offset(page, scales.page_stride) + first % PAGE * scales.stride
         scale_pointers = scales.ptr + slots * scales.stride + scale_corner
     else:
-        page = tl.load(_entries(table, sequence, (first + slots) // PAGE), slots < end - first, -1)
+        page = tl.load(
+            table_entries(table, sequence, (first + slots) // PAGE), slots < end - first, -1
+        )
         inside = (page >= 0) & (page < pages)
         slots = (slots if KEYS % PAGE == 0 else first + slots) % PAGE
         corner, rows = 0, page_offset(codes, page, HOW) + slot_offsets(codes, slots, HOW)
@@ -133,8 +135,18 @@ def locate_keys(
 
 
 @triton.jit
-def _entries(table, sequence, index):
+def table_entries(table, sequence, index):
     return table.ptr + offset(sequence, table.row_stride) + offset(index, table.col_stride)
+
+
+@triton.jit
+def row_pointers(codes, places, elements, HOW: tl.constexpr):
+    """To these elements of each row, with the mask of those that exist."""
+    mask = places.inside[:, None]
+    if HOW.depth % (elements.shape[0] * HOW.codes_in_element) != 0 or HOW.depth == 0:
+        mask = mask & (elements < HOW.depth // HOW.codes_in_element)[None, :]
+    offsets = places.rows[:, None] + depth_offsets(codes, elements, HOW)[None, :]
+    return codes.ptr + offsets + places.corner, mask
 
 
 @triton.jit
@@ -142,12 +154,8 @@ def load_rows(codes, places, step, HOW: tl.constexpr, DEPTH: tl.constexpr, DTYPE
     """One step of DEPTH codes from each row, with zeros for those that do not exist."""
     WIDTH: tl.constexpr = DEPTH // HOW.codes_in_element
     FORMAT: tl.constexpr = HOW.format
-    elements = step * WIDTH + tl.arange(0, WIDTH)
-    mask = places.inside[:, None]
-    if HOW.depth % DEPTH != 0 or HOW.depth == 0:
-        mask = mask & (elements < HOW.depth // HOW.codes_in_element)[None, :]
-    offsets = places.rows[:, None] + depth_offsets(codes, elements, HOW)[None, :]
-    values = tl.load(codes.ptr + offsets + places.corner, mask, other=0.0)
+    pointers, mask = row_pointers(codes, places, step * WIDTH + tl.arange(0, WIDTH), HOW)
+    values = tl.load(pointers, mask, other=0.0)
     if HOW.codes_in_element == 4:
         values = convert_exactly(decode_words(values, FORMAT), DTYPE)
     elif FORMAT is not None:

@@ -27,6 +27,7 @@ from fp8kit.backends.portable.scale_rule import (
     power_of_two_above,
     scale_for,
 )
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
@@ -83,7 +84,7 @@ def store_keys(x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> No
     codes, scales, reading = prepare_keys(cache, decoded=False)
     cols = next_power_of_two(x.shape[1])
     rows = max(1, _TILE_ELEMENTS // cols)
-    _store_keys[(ceil_div(len(x), rows),)](
+    launcher(_store_keys, ceil_div(len(x), rows))(
         matrix_argument(x),
         vector_argument(slots),
         codes._replace(ptr=codes.ptr.view(torch.uint8)),

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
-from fp8kit.backends.portable.floats import to_float32
 from fp8kit.backends.portable.key_reading import (
-    Places,
     RowReading,
     load_key_scales,
     load_rows,
@@ -22,16 +20,28 @@ from fp8kit.backends.portable.key_reading import (
     prepare_keys,
     prepare_rows,
 )
+from fp8kit.backends.portable.key_windows import (
+    FILLED_AT_ONCE,
+    OUTSIDE,
+    fill_outside,
+    load_windows,
+    locate_block,
+    share_out,
+)
 from fp8kit.backends.portable.operands import matrix_argument, offset, vector_argument
+from fp8kit.backends.portable.query_reading import (
+    key_factors,
+    load_weights,
+    locate_heads,
+    weigh_heads,
+    weights_argument,
+)
 from fp8kit.backends.portable.reading import DOT_TYPES
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.logits import heads_in_tile, kept_steps, parts_of_window
 from fp8kit.plans.plan import Plan
-
-_OUTSIDE = tl.constexpr(float("-inf"))
-_FILLED_AT_ONCE = tl.constexpr(256)
-_LEAST_SHARE = tl.constexpr(256)  # keys; fewer would not repay loading the queries
 
 
 class _Config(NamedTuple):
@@ -51,35 +61,6 @@ class _Config(NamedTuple):
     dependent: bool
 
 
-class _Weights(NamedTuple):
-    ptr: Tensor
-    sequence_stride: int
-    query_stride: int
-    head_stride: int
-
-
-@triton.jit
-def _load_windows(starts, ends, sequence, rows, queries, key_count):
-    """Clamped to the keys. An empty window ends at 0 and starts after the last key."""
-    exists = rows < queries
-    if starts is None:
-        length = tl.load(ends.ptr + offset(sequence, ends.stride)).to(tl.int64)
-        start, end = tl.zeros_like(rows), tl.maximum(length, 0) - (queries - 1 - rows)
-    else:
-        start = tl.load(starts.ptr + offset(rows, starts.stride), exists, other=0)
-        end = tl.load(ends.ptr + offset(rows, ends.stride), exists, other=0)
-    start, end = tl.maximum(start, 0), tl.minimum(end, key_count)
-    exists &= start < end
-    return tl.where(exists, start, key_count).to(tl.int32), tl.where(exists, end, 0).to(tl.int32)
-
-
-@triton.jit
-def _fill(out_rows, exists, first, last):
-    for col in tl.range(first, last, _FILLED_AT_ONCE, num_stages=1):
-        cols = (col + tl.arange(0, _FILLED_AT_ONCE))[None, :]
-        tl.store(out_rows[:, None] + cols, _OUTSIDE, exists[:, None] & (cols < last))
-
-
 @triton.jit
 def _load_queries(q, weights, sequence, first_row, queries, CONFIG: tl.constexpr):
     """Where the heads of a block of queries lie, the tiles of them that are kept, and weights."""
@@ -90,16 +71,13 @@ def _load_queries(q, weights, sequence, first_row, queries, CONFIG: tl.constexpr
     columns = tl.arange(0, CONFIG.tile_queries * CONFIG.tile_heads)
     query, head = first_row + columns // CONFIG.tile_heads, columns % CONFIG.tile_heads
     inside = (query < queries) & (head < CONFIG.heads)
-    rows = offset(query, q.middle_stride) + offset(head, q.row_stride)
-    places = Places(offset(sequence, q.outer_stride) * HOW.grain, rows * HOW.grain, inside)
+    places = locate_heads(q, sequence, query, head, inside, HOW)
     tiles = ()
     for step in tl.static_range(KEPT):
         # Transposed here, or Triton 3.9 copies it to shared memory for every tile of keys.
         tile = load_rows(q, places, step, HOW, DEPTH, DOT_TYPE).T
         tiles += (tile,)  # type: ignore[assignment]
-    offsets = offset(query, weights.query_stride) + offset(head, weights.head_stride)
-    pointers = weights.ptr + offset(sequence, weights.sequence_stride) + offsets
-    return places, tiles, to_float32(tl.load(pointers, inside, other=0.0))
+    return places, tiles, load_weights(weights, sequence, query, head, inside)
 
 
 @triton.jit
@@ -125,16 +103,6 @@ def _multiply(q, q_places, q_tiles, k, k_places, CONFIG: tl.constexpr):
     return dots
 
 
-@triton.jit
-def _weigh_heads(dots, key_scales, head_weights, CONFIG: tl.constexpr):
-    """[keys, heads of all queries] to [keys, queries]."""
-    # x + |x| is twice the ReLU, and unlike a maximum it keeps a NaN.
-    signs = tl.where(key_scales < 0, -1.0, 1.0)
-    terms = tl.fma(dots, signs[:, None], tl.abs(dots)) * head_weights[None, :]
-    sums = tl.sum(terms.reshape(CONFIG.tile_keys, CONFIG.tile_queries, CONFIG.tile_heads), 2)
-    return sums * (0.5 * tl.abs(key_scales))[:, None]
-
-
 @triton.jit(do_not_specialize=["queries", "pages", "key_count", "width", "out_stride", "parts"])
 def _logits(
     q,
@@ -158,36 +126,30 @@ def _logits(
     KEYS: tl.constexpr = CONFIG.tile_keys
     PAGE: tl.constexpr = CONFIG.page_size
 
-    # Neighbouring programs take the same part, so they read the same keys or are equally idle.
-    blocks, blocks_in_sequence = tl.num_programs(0) // parts, tl.cdiv(queries, QUERIES)
-    block, part = tl.program_id(0) % blocks, tl.program_id(0) // blocks
-    sequence, first_row = block // blocks_in_sequence, block % blocks_in_sequence * QUERIES
+    sequence, first_row, part = locate_block(queries, parts, QUERIES)
     rows = first_row + tl.arange(0, QUERIES)
     exists = rows < queries
     out_rows = out_ptr + (offset(sequence, queries) + rows) * out_stride
 
     wait_for_inputs(CONFIG.dependent)
-    start, end = _load_windows(starts, ends, sequence, rows, queries, key_count)
-    last_key = tl.max(end)
-    last_tile = tl.cdiv(last_key, KEYS)
-    first_tile = tl.minimum(tl.min(start) // KEYS, last_tile)
-    share = tl.maximum(tl.cdiv(last_tile - first_tile, parts), _LEAST_SHARE // KEYS)
-    own_first = first_tile + part * share
-    own_last = tl.minimum(own_first + share, last_tile)
+    start, end = load_windows(starts, ends, sequence, rows, queries, key_count)
+    share = share_out(start, end, part, parts, KEYS)
 
-    if own_last > own_first:
+    if share.own_last > share.own_first:
         q_places, q_tiles, head_weights = _load_queries(
             q, weights, sequence, first_row, queries, CONFIG
         )
-        for tile in tl.range(own_first, own_last, num_stages=CONFIG.stages):
+        for tile in tl.range(share.own_first, share.own_last, num_stages=CONFIG.stages):
             first = tile * tl.full((), KEYS, tl.int32)
             tl.assume(first >= 0)
             k_places, scale_pointers = locate_keys(
-                keys, scales, table, sequence, pages, first, last_key, READ_K, KEYS, PAGE
+                keys, scales, table, sequence, pages, first, share.last_key, READ_K, KEYS, PAGE
             )
             key_scales = load_key_scales(scale_pointers, k_places.inside)
             dots = _multiply(q, q_places, q_tiles, keys, k_places, CONFIG)
-            values = _weigh_heads(dots, key_scales, head_weights, CONFIG)
+            terms = weigh_heads(dots, key_scales, head_weights)
+            values = tl.sum(terms.reshape(KEYS, QUERIES, CONFIG.tile_heads), 2)
+            values *= key_factors(key_scales)[:, None]
 
             cols = (first + tl.arange(0, KEYS))[:, None]
             pointers = out_rows[None, :] + cols
@@ -197,13 +159,11 @@ def _logits(
             else:
                 # Two stores, since Triton would select in each of the threads that hold a sum.
                 tl.store(pointers, values, seen)
-                tl.store(pointers, _OUTSIDE, exists[None, :] & (cols < width) & ~seen)
+                tl.store(pointers, OUTSIDE, exists[None, :] & (cols < width) & ~seen)
 
     if not CONFIG.adds:
-        span = tl.cdiv(width, parts)
-        left, right = part * span, tl.minimum((part + 1) * span, width)
-        _fill(out_rows, exists, left, tl.minimum(right, first_tile * KEYS))
-        _fill(out_rows, exists, tl.maximum(left, last_tile * KEYS), right)
+        lanes = tl.arange(0, FILLED_AT_ONCE)
+        fill_outside(out_rows, exists, lanes, share, part, parts, width, KEYS)
 
 
 def mqa_logits(
@@ -223,7 +183,6 @@ def mqa_logits(
         if heads > tile_heads:
             own_q, own_weights = (each[:, :, first : first + tile_heads] for each in (q, weights))
         q_rows, q_reading = prepare_rows(own_q, decoded, preshuffled=False)
-        sequence_stride, *weight_strides = own_weights.stride()
         config, options = _settings(
             q_reading,
             key_reading,
@@ -234,9 +193,9 @@ def mqa_logits(
             plan,
             architecture,
         )
-        _logits[(blocks * parts,)](
+        launcher(_logits, blocks * parts)(
             q_rows,
-            _Weights(own_weights, sequence_stride if sequences > 1 else 0, *weight_strides),
+            weights_argument(own_weights),
             key_rows,
             key_scales,
             table,

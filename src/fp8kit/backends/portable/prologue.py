@@ -19,6 +19,7 @@ from fp8kit.backends.portable.batches import (
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.floats import LARGEST, nan, round_to, to_float32
 from fp8kit.backends.portable.operands import offset, room
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.quantize import plan_inverse_rms
@@ -168,7 +169,7 @@ def find_inverse_rms(x: Tensor, prologue: Prologue) -> Tensor:
     tile, dependent = plan_inverse_rms(cols), architecture_of(x.device).dependent_launch
     row_tiles = ceil_div(rows, tile.rows)
     out = x.new_empty((batches, rows, 1), dtype=torch.float32)
-    _inverse_rms[(batches * row_tiles,)](
+    launcher(_inverse_rms, batches * row_tiles)(
         batch_argument(x),
         batch_argument(prologue.residual),
         None if prologue.norm_before_gate else batch_argument(prologue.gate),

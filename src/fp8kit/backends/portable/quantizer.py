@@ -27,6 +27,7 @@ from fp8kit.backends.portable.scale_rule import (
     raise_amax,
     rule_arguments,
 )
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
@@ -53,7 +54,7 @@ def _cast(
 
 def cast(x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
     exact_convert = architecture_of(x.device).exact_convert
-    _cast[(ceil_div(x.numel(), _CAST_TILE),)](
+    launcher(_cast, ceil_div(x.numel(), _CAST_TILE))(
         x,
         out.view(torch.uint8),
         x.numel(),
@@ -217,7 +218,10 @@ def quantize(
     by_products: ByProducts = NO_BY_PRODUCTS,
 ) -> None:
     architecture, has_norm = architecture_of(x.device), prologue.weight is not None
-    tile = (plan_norm if has_norm else plan_quantize)(x.shape[2], rule.block_rows, rule.block_cols)
+    sizes = x.shape[2], rule.block_rows, rule.block_cols
+    # An activation keeps a row waiting longer. Encoding with integers has no registers to spare.
+    few_warps = prologue.gate is not None and architecture.exact_convert and not fmt.fnuz
+    tile = plan_norm(*sizes, few_warps) if has_norm else plan_quantize(*sizes)
     inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
     rows = _divide_axis(x.shape[1], rule.block_rows, tile.rows)
     cols = _divide_axis(x.shape[2], None if tile.group else rule.block_cols, tile.cols)
@@ -231,7 +235,7 @@ def quantize(
     bounds, foreign = rule_arguments(rule, fmt)
     steps = steps_of(prologue)
     for stage in stages:
-        _quantize[(x.shape[0] * rows.tiles * cols.tiles,)](
+        launcher(_quantize, x.shape[0] * rows.tiles * cols.tiles)(
             batch_argument(x),
             batch_argument(data.view(torch.uint8)),
             batch_argument(scale),

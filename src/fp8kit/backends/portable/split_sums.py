@@ -21,6 +21,7 @@ from fp8kit.backends.portable.operands import (
     store_tile,
     vector_argument,
 )
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.plan import Plan
@@ -97,7 +98,7 @@ def _sum_parts(
 def _add_up(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
     m, n = out.shape
     dependent = architecture_of(out.device).dependent_launch
-    _sum_parts[(m * ceil_div(n, _TILE),)](
+    launcher(_sum_parts, m * ceil_div(n, _TILE))(
         parts,
         vector_argument(bias),
         matrix_argument(out),

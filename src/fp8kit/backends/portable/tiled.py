@@ -28,6 +28,7 @@ from fp8kit.backends.portable.operands import (
 )
 from fp8kit.backends.portable.reading import DOT_TYPES, Reading, load_tile, prepare_reading
 from fp8kit.backends.portable.split_sums import part_of, steps_of_part
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.plan import Plan, Scaling
@@ -227,7 +228,7 @@ def tiled_product(
     a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
     programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
-    _tiled_product[(programs,)](
+    launcher(_tiled_product, programs)(
         a_matrix,
         b_matrix,
         scales_argument(a),

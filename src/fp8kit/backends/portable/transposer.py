@@ -19,6 +19,7 @@ from fp8kit.backends.portable.operands import (
     scales_argument,
 )
 from fp8kit.backends.portable.scale_rule import finite_amax
+from fp8kit.backends.recording import launcher
 from fp8kit.blocks import Extent, ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
@@ -82,7 +83,7 @@ def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> No
     (batch, rows, cols), architecture = source.data.shape, architecture_of(out.device)
     tile = plan_transpose(architecture)
     data = source.data.view(torch.uint8) if source.scale is None else source.data
-    _transpose[(batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),)](
+    launcher(_transpose, batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols))(
         matrix_argument(data),
         scales_argument(source),
         data.stride(0),
