@@ -135,3 +135,25 @@ def test_preshuffled_weights_compile_for_any_number_of_rows(default_device, shap
     for m in (3, 70):
         x = torch.randn(m, shape[1], device=default_device)
         assert_product(compiled(x, shuffled), fp8kit.quantize(x), weight)
+
+
+def test_layers_with_the_same_input_quantise_it_once(default_device):
+    weight = torch.randn(64, 64, device=default_device)
+    q, k, v = (fp8kit.nn.Linear.from_weight(n * weight) for n in (1, 2, 3))
+    blockwise = fp8kit.nn.Linear.from_weight(weight, recipe="blockwise")
+
+    def project(x):
+        shared = q(x), k(x), v(x)
+        kept = fp8kit.quantize(x).data  # the caller may write to it, so it is not shared
+        other_block = blockwise(x)
+        x.add_(1)
+        return *shared, other_block, q(x), kept.view(torch.uint8)
+
+    x = torch.randn(2, 5, 64, device=default_device)
+    compiled = torch.compile(project, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        compiled(x.clone())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            found = compiled(x.clone())
+        assert all(map(torch.equal, found, project(x)))
+    assert [event.name for event in profile.events()].count("fp8kit::quantize") == 4
