@@ -27,6 +27,17 @@ class Keys(NamedTuple):
         """How many keys a sequence can have."""
         return self.codes.shape[1] * (1 if self.table is None else self.table.shape[1])
 
+    def suit_tma(self, tile: int) -> bool:
+        """Whether Hopper's copy engine can fetch so many keys, and their scales, as two boxes."""
+        codes, scales = self.codes, self.scales
+        if self.preshuffled or not codes.numel() or scales.dtype != torch.float32:
+            return False
+        in_one_page = self.table is None or codes.shape[1] % tile == 0
+        apart = codes.stride(1) >= codes.shape[2] and (len(codes) == 1 or codes.stride(0) > 0)
+        # Pages of aligned codes keep their scales aligned too.
+        scales_fit = scales.stride(1) == 1 and scales.data_ptr() % LARGEST_GRAIN == 0
+        return in_one_page and apart and scales_fit and grain_of(codes) == LARGEST_GRAIN
+
 
 class Windows(NamedTuple):
     """The keys that each query sees. Neither bound has been clamped.

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from fp8kit import preshuffle
 from fp8kit.backends import load_backend
-from fp8kit.backends.keys import Keys, Windows, grain_of, keys_in_cache
+from fp8kit.backends.keys import LARGEST_GRAIN, Keys, Windows, grain_of, keys_in_cache
 from fp8kit.blocks import block_extents, spread
 from fp8kit.checks import INDEX_DTYPES, OUTPUT_DTYPES, check_device, check_shape, check_tensor
 from fp8kit.devices import architecture_of
 from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
 from fp8kit.ops.operands import check_codes, check_quantized
 from fp8kit.ops.paged_cache import check_cache
+from fp8kit.plans.hopper import SLAB
 from fp8kit.plans.logits import Scoring, plan_logits
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
@@ -175,8 +176,10 @@ def _plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
     sequences, queries, heads, depth = q.shape
     byte_loads = 1 in (grain_of(q), grain_of(keys.codes))
     paged = keys.table is not None
+    suits_tma = grain_of(q) == LARGEST_GRAIN and keys.suit_tma(SLAB)
+    dtypes = q.dtype, keys.codes.dtype
     scoring = Scoring(
-        sequences, queries, heads, depth, width, q.dtype, keys.codes.dtype, paged, byte_loads
+        sequences, queries, heads, depth, width, *dtypes, paged, byte_loads, suits_tma
     )
     return plan_logits(scoring, architecture_of(q.device), preference_for(q.device))
 

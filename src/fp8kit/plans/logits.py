@@ -1,4 +1,4 @@
-"""Plans for MQA logits. No tile here has been timed; each is chosen from its compiled code.
+"""Plans for MQA logits. Only Hopper's tiles have been timed; the rest are chosen from their code.
 
 A tile's M counts heads, of as many queries as fit, and its N counts keys. The keys fill the rows of
 the matrix instruction, so that the sum over heads stays within a few threads.
@@ -15,6 +15,7 @@ from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.formats import dtype_name
 from fp8kit.plans.gemm import plan_reference
+from fp8kit.plans.hopper import SLAB, STEP
 from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
 from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
 from fp8kit.plans.selection import Preference, select_backend
@@ -25,6 +26,8 @@ _MOST_QUERIES, _MOST_KEPT_STEPS = 4, 2
 _PAGED_HEADS, _PAGED_KEYS = 128, 64
 _LEAST_SPAN, _MOST_SPAN = 256, 2048
 _PROGRAMS_FOR_A_PROCESSOR = 8
+# What a consumer of the Hopper kernel has the registers for.
+_CONSUMER_HEADS, _CONSUMER_QUERIES, _MOST_HOPPER_HEADS = 256, 8, 128
 
 
 class Scoring(NamedTuple):
@@ -39,6 +42,7 @@ class Scoring(NamedTuple):
     key_dtype: torch.dtype
     paged: bool
     byte_loads: bool  # the queries or the keys are not aligned to words
+    suits_tma: bool  # all are aligned to 16 bytes, and each tile of keys lies in one plain page
 
 
 class _Tiles(NamedTuple):
@@ -74,7 +78,8 @@ _TILES = {
 
 
 def plan_logits(scoring: Scoring, architecture: Architecture, preference: Preference) -> Plan:
-    if select_backend(architecture, preference) == "reference":
+    backend = select_backend(architecture, preference)
+    if backend == "reference":
         return plan_reference(preference)
     queries, keys = (
         OperandLayout(dtype, 1, None, True) for dtype in (scoring.query_dtype, scoring.key_dtype)
@@ -86,9 +91,22 @@ def plan_logits(scoring: Scoring, architecture: Architecture, preference: Prefer
     dtype = None if obstacle is None else decoded_dtype(product, architecture)
     # A sequence has the same few queries in every call, while a prompt may have any number.
     sharing = scoring.queries if scoring.paged else None
+    fits_hopper = 0 < scoring.heads <= _MOST_HOPPER_HEADS and 0 < scoring.depth <= STEP
+    if backend == "hopper" and obstacle is None and scoring.suits_tma and fits_hopper:
+        return _plan_hopper(scoring.heads, scoring.depth, sharing)
     return _plan(
         scoring.heads, scoring.depth, sharing, scoring.byte_loads, obstacle, dtype, architecture
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_hopper(heads: int, depth: int, queries: int | None) -> Plan:
+    """For a prompt two consumers share each tile of keys, which halves the reads from L2."""
+    together = min(next_power_of_two(queries or _CONSUMER_QUERIES), _CONSUMER_QUERIES)
+    columns = min(_CONSUMER_HEADS, _padded_heads(heads) * together)
+    consumers, stages = (2, 6) if queries is None else (1, 4)
+    tile = _tile(consumers * columns, SLAB, _padded_depth(depth), 4 * consumers, stages)
+    return Plan("hopper", True, "sm90 multiplies these formats on its FP8 units", "streamed", tile)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,7 +129,7 @@ def _plan(
         # NVIDIA's pipeline gives half of its stages to the page numbers, which must come first.
         stages = tile.stages if architecture.is_amd else 2 * tile.stages - 1
         tile = tile._replace(m=min(tile.m, _PAGED_HEADS), n=min(tile.n, _PAGED_KEYS), stages=stages)
-    tile = tile._replace(k=min(tile.k, max(_LEAST_DEPTH, next_power_of_two(depth))))
+    tile = tile._replace(k=min(tile.k, _padded_depth(depth)))
     reason = f"{architecture.name} multiplies these formats on its FP8 units"
     if dtype is not None:
         reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} in registers"
@@ -129,7 +147,7 @@ def kept_steps(depth: int, tile: Tile) -> int:
     return steps if steps <= _MOST_KEPT_STEPS else 0
 
 
-def parts_of_window(blocks: int, keys: int, architecture: Architecture) -> int:
+def parts_of_window(blocks: int, keys: int, architecture: Architecture, consumers: int = 1) -> int:
     """Among how many programs each block of queries shares its keys.
 
     Lengths stay on the device, so the bound on a share is what keeps a long sequence from
@@ -141,3 +159,7 @@ def parts_of_window(blocks: int, keys: int, architecture: Architecture) -> int:
 
 def _padded_heads(heads: int) -> int:
     return max(_FEWEST_HEADS, next_power_of_two(heads))
+
+
+def _padded_depth(depth: int) -> int:
+    return max(_LEAST_DEPTH, next_power_of_two(depth))

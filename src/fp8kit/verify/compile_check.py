@@ -73,7 +73,7 @@ def _compile_case(architecture: Architecture, index: int) -> dict[str, Compiled]
         if case.plan and case.product and facts.name.endswith("_product"):
             faults += product_faults(facts, architecture, case.plan, case.product)
             plan = summary
-        elif case.plan and facts.name == "_logits":
+        elif case.plan and facts.name.endswith("_logits"):
             faults += instruction_faults(facts, architecture, case.plan)
             plan = summary
         found[kernel.hash] = Compiled(name, plan, facts, tuple(faults))

@@ -57,9 +57,9 @@ def logits_cases(architecture: Architecture) -> Iterator[Case]:
         paged = kind.page_size is not None
         run = functools.partial(_paged_error if paged else _contiguous_error, kind)
         byte_loads = kind.depth % 4 != 0
-        scoring = Scoring(
-            1, 2, kind.heads, kind.depth, _WIDTH, kind.dtype, kind.dtype, paged, byte_loads
-        )
+        suits_tma = kind.page_size in (None, 64) and kind.depth % 16 == 0 and not kind.preshuffled
+        sizes = 1, 2, kind.heads, kind.depth, _WIDTH
+        scoring = Scoring(*sizes, kind.dtype, kind.dtype, paged, byte_loads, suits_tma)
         plan = plan_logits(scoring, architecture, Preference()) if architecture.gpu else None
         yield Case("logits", kind.name, run, LOGITS_BOUND, plan)
     for page_size, depth, preshuffled in ((16, 128, True), (3, 99, False)):

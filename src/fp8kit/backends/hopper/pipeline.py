@@ -62,17 +62,26 @@ def allocate_ring(a, b, CONFIG: gl.constexpr):
         B_SCALES: gl.constexpr = CONFIG.tile_n if CONFIG.column_scales else SLAB
         a_scales = gl.allocate_shared_memory(gl.float32, [STAGES * CONFIG.consumers, SLAB], PLAIN)
         b_scales = gl.allocate_shared_memory(gl.float32, [STAGES, B_SCALES], PLAIN)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), 1 + 32 * SCALE_WARPS if CONFIG.scale_steps else 1)
-        mbarrier.init(drained.index(stage), CONFIG.consumers)
-    fence_async_shared()
+    FEEDERS: gl.constexpr = 1 + 32 * SCALE_WARPS if CONFIG.scale_steps else 1
+    filled, drained = allocate_barriers(FEEDERS, CONFIG)
     return a_tiles, b_tiles, a_scales, b_scales, filled, drained
 
 
 @gluon.jit
-def _advance(stage, phase, CONFIG: gl.constexpr):
+def allocate_barriers(FEEDERS: gl.constexpr, CONFIG: gl.constexpr):
+    """For each stage, one that says it is filled, and one that every consumer is done with it."""
+    STAGES: gl.constexpr = CONFIG.stages
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), FEEDERS)
+        mbarrier.init(drained.index(stage), CONFIG.consumers)
+    fence_async_shared()
+    return filled, drained
+
+
+@gluon.jit
+def advance(stage, phase, CONFIG: gl.constexpr):
     wraps = stage == CONFIG.stages - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
 
@@ -94,7 +103,7 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
                 # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
                 slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, row)
                 tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
-            stage, phase = _advance(stage, phase, CONFIG)
+            stage, phase = advance(stage, phase, CONFIG)
 
 
 @gluon.jit
@@ -119,7 +128,7 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
                     async_load(ring.a_scales.index(stage * CONSUMERS + who), a_rows[who] + a_offset)
                 async_load(ring.b_scales.index(stage), b_rows + b_offset)
                 async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
-                stage, phase = _advance(stage, phase, CONFIG)
+                stage, phase = advance(stage, phase, CONFIG)
 
 
 @gluon.jit
@@ -157,7 +166,7 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
                 a_scale *= ring.b_scales.index(stage).load(BY_ROW)
             scales += (a_scale,)
         stages += (stage,)
-        stage, phase = _advance(stage, phase, CONFIG)
+        stage, phase = advance(stage, phase, CONFIG)
     wait_for_turn(WHO, CONFIG)
     for i in gl.static_range(STEPS):
         a = ring.a.index(stages[i] * CONFIG.consumers + WHO)
@@ -217,5 +226,5 @@ def skip_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr
             pass_turn(WHO, CONFIG)
         barrier()
         mbarrier.arrive(ring.drained.index(stage))
-        stage, phase = _advance(stage, phase, CONFIG)
+        stage, phase = advance(stage, phase, CONFIG)
     return stage, phase

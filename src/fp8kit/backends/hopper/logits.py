@@ -1,0 +1,179 @@
+"""MQA logits on sm90: one warp feeds tiles of keys into a ring by TMA, and `scoring` reads them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fp8kit.backends.hopper.gluon_names import tma_load
+from fp8kit.backends.hopper.pipeline import advance, allocate_barriers
+from fp8kit.backends.hopper.schedule import SLAB
+from fp8kit.backends.hopper.scoring import Config, Job, Ring, locate_tile, score_keys
+from fp8kit.backends.keys import SCALE_BYTES, Keys, Windows
+from fp8kit.backends.portable.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.key_reading import prepare_rows
+from fp8kit.backends.portable.key_windows import (
+    FILLED_AT_ONCE,
+    fill_outside,
+    load_windows,
+    locate_block,
+    share_out,
+)
+from fp8kit.backends.portable.operands import matrix_argument, offset, vector_argument
+from fp8kit.backends.portable.query_reading import weights_argument
+from fp8kit.backends.recording import launcher
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.plans.logits import heads_in_tile, parts_of_window
+from fp8kit.plans.plan import Plan
+
+_SCALE_BYTES = gl.constexpr(SCALE_BYTES)
+_SPLIT_COLUMNS = 128  # so many take two chunks
+# The registers that all warps start with, then what a consumer and the feeder hold after they
+# trade, for each number of programs that an SM is to hold.
+_REGISTERS = {1: (168, 232, 40), 2: (128, 232, 24), 3: (80, 136, 24)}
+
+
+class _Out(NamedTuple):
+    ptr: gl.tensor
+    stride: gl.tensor
+    width: gl.tensor
+
+
+@gluon.jit
+def _feed_keys(codes, scales, table, ring, job, CONFIG: gl.constexpr):
+    stage, phase = 0, 1  # the ring starts drained
+    for tile in range(job.first_tile, job.last_tile):
+        page, first = locate_tile(table, job, tile, CONFIG)
+        filled = ring.filled.index(stage)
+        mbarrier.wait(ring.drained.index(stage), phase)
+        mbarrier.expect(filled, SLAB * (ring.codes.shape[3] + _SCALE_BYTES))
+        # For a page or a key that does not exist, TMA reads nothing and gives zeros.
+        tma_load(codes, [page, first, 0], filled, ring.codes.index(stage))
+        tma_load(scales, [page, first], filled, ring.scales.index(stage))
+        stage, phase = advance(stage, phase, CONFIG)
+
+
+@gluon.jit(do_not_specialize=["queries", "pages", "key_count", "width", "out_stride", "parts"])
+def _streamed_logits(
+    q,
+    weights,
+    codes,
+    scales,
+    table,
+    starts,
+    ends,
+    out_ptr,
+    out_stride,
+    queries,
+    pages,
+    key_count,
+    width,
+    parts,
+    CONSUMER_REGISTERS: gl.constexpr,
+    FEEDER_REGISTERS: gl.constexpr,
+    CONFIG: gl.constexpr,
+):
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    QUERIES: gl.constexpr = CONSUMERS * CONFIG.queries
+    DEPTH: gl.constexpr = codes.block_shape[2]
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])
+    HEADS: gl.constexpr = gl.NVMMASharedLayout(DEPTH, 8, rank=2)
+    q_tiles = ()
+    for _ in gl.static_range(CONSUMERS):
+        q_tiles += (
+            gl.allocate_shared_memory(
+                q.ptr.dtype.element_ty, [CONFIG.chunks, CONFIG.columns, DEPTH], HEADS
+            ),
+        )
+    key_tiles = gl.allocate_shared_memory(
+        codes.dtype, [CONFIG.stages, 1, SLAB, DEPTH], codes.layout
+    )
+    scale_tiles = gl.allocate_shared_memory(gl.float32, [CONFIG.stages, 1, SLAB], scales.layout)
+    filled, drained = allocate_barriers(1, CONFIG)
+    ring = Ring(key_tiles, scale_tiles, filled, drained)
+
+    sequence, first_row, part = locate_block(queries, parts, QUERIES)
+    rows = first_row + gl.arange(0, QUERIES, gl.SliceLayout(1, ROWS))
+    wait_for_inputs(True)
+    start, end = load_windows(starts, ends, sequence, rows, queries, key_count)
+    share = share_out(start, end, part, parts, SLAB)
+
+    if share.own_last > share.own_first:
+        job = Job(sequence, first_row, share.own_first, share.own_last, queries, pages, key_count)
+        out = _Out(out_ptr, out_stride, width)
+        # Written in place, because assigning a tuple turns its constants into run-time values.
+        gl.warp_specialize(
+            [
+                (score_keys, (q, weights, table, starts, ends, out, q_tiles[0], ring, job, 0, CONFIG)),
+                (_feed_keys, (codes, scales, table, ring, job, CONFIG)),
+                (score_keys, (q, weights, table, starts, ends, out, q_tiles[-1], ring, job, 1, CONFIG)),
+            ][: 1 + CONSUMERS],
+            [1, 4][:CONSUMERS],
+            [FEEDER_REGISTERS, CONSUMER_REGISTERS][:CONSUMERS],
+        )  # fmt: skip
+
+    out_rows = out_ptr + (offset(sequence, queries) + rows) * out_stride
+    lanes = gl.arange(0, FILLED_AT_ONCE, gl.SliceLayout(0, ROWS))
+    fill_outside(out_rows, rows < queries, lanes, share, part, parts, width, SLAB)
+
+
+def mqa_logits(
+    q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor, plan: Plan
+) -> None:
+    assert plan.tile is not None
+    (sequences, queries, heads, _), width, tile = q.shape, out.shape[1], plan.tile
+    q_rows, q_reading = prepare_rows(q, decoded=False, preshuffled=False)
+    consumers, tile_queries = tile.warps // 4, tile.m // heads_in_tile(heads, tile)
+    chunks = 2 if tile.m // consumers >= _SPLIT_COLUMNS else 1
+    columns = tile.m // (consumers * chunks)
+    page_size = None if keys.table is None else keys.codes.shape[1]
+    config = Config(
+        q_reading,
+        heads,
+        consumers,
+        tile_queries // consumers,
+        chunks,
+        columns,
+        tile.stages,
+        page_size,
+    )
+    entry_registers, consumer_registers, feeder_registers = _REGISTERS[
+        1 if consumers == 2 else 2 if tile.m > 128 else 3
+    ]
+    blocks = sequences * ceil_div(queries, tile_queries)
+    parts = parts_of_window(blocks, width, architecture_of(out.device), consumers)
+    launcher(_streamed_logits, blocks * parts)(
+        q_rows,
+        weights_argument(weights),
+        _descriptor(keys.codes, [1, tile.n, tile.k], swizzle_bytes=tile.k),
+        _descriptor(keys.scales, [1, tile.n], swizzle_bytes=0),
+        None if keys.table is None else matrix_argument(keys.table),
+        vector_argument(windows.starts),
+        vector_argument(windows.ends),
+        out,
+        out.stride(0),
+        queries,
+        len(keys.codes),
+        min(keys.capacity, width),
+        width,
+        parts,
+        CONSUMER_REGISTERS=consumer_registers,
+        FEEDER_REGISTERS=feeder_registers,
+        CONFIG=config,
+        num_warps=4,
+        maxnreg=entry_registers,
+        launch_pdl=True,
+        enable_fp_fusion=True,
+    )
+
+
+def _descriptor(pages: Tensor, block: list[int], swizzle_bytes: int) -> TensorDescriptor:
+    page_stride, *strides = pages.stride()
+    if len(pages) == 1:  # then the stride is arbitrary, but TMA still wants an aligned one
+        page_stride = ceil_div(pages.shape[1] * strides[0], 16) * 16
+    layout = gl.NVMMASharedLayout(swizzle_bytes, 8 * pages.element_size(), rank=pages.ndim)
+    return TensorDescriptor(pages, list(pages.shape), [page_stride, *strides], block, layout)
