@@ -21,6 +21,7 @@ import quick_interpreter  # noqa: E402
 
 import fp8kit  # noqa: E402
 from fp8kit import cli  # noqa: E402
+from fp8kit.ops import repeats  # noqa: E402
 
 quick_interpreter.speed_up()
 
@@ -47,6 +48,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_to_repeat():
+    """Tests change what a process otherwise keeps, such as its tuning."""
+    repeats._replays.clear()
 
 
 @pytest.fixture(params=[ON_REFERENCE, ON_REFERENCE_GPU, ON_PORTABLE, ON_DECODED, ON_HOPPER])

@@ -67,7 +67,7 @@ def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype).fill_(99),
     )
     x, y = torch.arange(8.0)[2:], torch.ones(3)
-    result, replay = record(lambda: mix(x, y), (x, y))  # noqa: F821 (it runs before the del)
+    result, replay = record(lambda: mix(x, y), (x, y))
     assert result.tolist() == [25, 27, 29]
     held = [weakref.ref(each.untyped_storage()) for each in (x, y, result)]
     del x, y, result
@@ -118,11 +118,10 @@ def test_every_kernel_is_launched_where_a_recording_sees_it():
 
 
 @pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable", "decoded"])
-def replays(request, monkeypatch):
-    monkeypatch.setattr(repeats, "_kinds", {})
+def replays(request):
     decoded = request.param == "decoded"
     with fp8kit.use_backend("portable" if decoded else request.param, fp8_units=not decoded):
-        yield repeats._kinds
+        yield repeats._replays
 
 
 def normal(*shape):
@@ -142,9 +141,9 @@ def test_a_repeated_layer_gives_the_bits_of_a_first_call(replays, recipe, m):
         expected = second(x)
         replays.clear()
         first(100 * normal(1, m, 2048))
-        assert [kind.replay is not None for (kind,) in replays.values()] == [True]
+        assert [each is not None for each in replays.values()] == [True]
         assert torch.equal(second(x), expected)
-    assert sum(map(len, replays.values())) == 1
+    assert len(replays) == 1
 
 
 @pytest.mark.gpu
@@ -160,7 +159,7 @@ def test_a_call_that_differs_in_anything_but_addresses_is_not_a_repeat(replays):
         assert fp8kit.gemm(a, b, out_dtype=torch.float32).dtype == torch.float32
         with pytest.raises(ValueError, match="bias must have shape"):
             fp8kit.gemm(a, b, bias=bias[1:])
-    assert sum(map(len, replays.values())) == 5
+    assert len(replays) == 5
 
 
 @pytest.mark.gpu

@@ -52,11 +52,11 @@ def is_traced(*tensors: Tensor | None) -> bool:
     """Whether to go through the custom op: tracers and tensor subclasses have no memory to read."""
     if torch.compiler.is_compiling():
         return True
-    return any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+    return any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
 
 
 def detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))

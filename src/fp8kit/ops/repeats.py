@@ -6,7 +6,7 @@ Checking, planning and Triton's own dispatch take the host ten times as long as 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +14,13 @@ from torch.autograd import forward_ad
 
 from fp8kit.backends.recording import record
 from fp8kit.backends.replay import Replay
-from fp8kit.ops.dispatch import is_traced, situation_of
+from fp8kit.ops.dispatch import PLAIN_TYPES, situation_of
 from fp8kit.plans.selection import current_preference
 from fp8kit.tensor import QTensor
 
-_MOST_KEYS, _MOST_KINDS_FOR_A_KEY = 2048, 16
-
-
-class _Kind(NamedTuple):
-    # Dynamo's test of each tensor's class, type, device, shape, strides and dispatch keys.
-    matches: Callable[..., bool]
-    misalignments: list[int]
-    device: int
-    replay: Replay | None
-
-
-_kinds: dict[Hashable, list[_Kind]] = {}
+_MOST_KINDS = 2048
+_UNSEEN: Any = object()
+_replays: dict[Hashable, Replay | None] = {}
 
 
 def run_or_repeat(
@@ -42,32 +33,33 @@ def run_or_repeat(
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return call()
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    parts, tensors = [settings, current_preference(), autocast, torch.is_grad_enabled()], []
+    parts: list[Any] = [settings, current_preference(), autocast]
+    tensors: list[Any] = []
     for operand in operands:
         if operand is None:
             parts.append(None)
         elif isinstance(operand, QTensor):
-            parts.append((operand.block, operand.preshuffled, operand.shape))
+            parts.append((operand.block, operand.preshuffled and operand.shape))
             tensors += operand.data, operand.scale
-        elif isinstance(operand, Tensor) and operand.is_cuda:
-            parts.append(operand.numel())  # only to keep the lists of kinds short
-            tensors.append(operand)
         else:
-            return call()
+            parts.append(())
+            tensors.append(operand)
+
+    addresses, wants_gradients = [], torch.is_grad_enabled()
     try:
-        kinds = _kinds.get(key := tuple(parts), ())
-    except TypeError:  # a setting cannot be hashed, and `call` will say what is wrong with it
+        for x in tensors:
+            if type(x) not in PLAIN_TYPES or not x.is_cuda or (wants_gradients and x.requires_grad):
+                break
+            addresses.append(address := x.data_ptr())
+            parts += x.shape, x.stride(), x.dtype, address % 16, (device := x.get_device())
+        replay = _replays.get(kind := tuple(parts), _UNSEEN)
+    except (TypeError, RuntimeError):  # a setting has no hash or a tensor no memory
+        replay = None
+
+    if replay is None or not 0 < len(addresses) == len(tensors):
         return call()
-
-    for matches, misalignments, device, replay in kinds:
-        if matches(*tensors):
-            addresses = list(map(Tensor.data_ptr, tensors))
-            if [address % 16 for address in addresses] == misalignments:
-                return call() if replay is None else _repeat(replay, addresses, device)
-    return _record(call, tensors, key) if _can_record(tensors) else call()
-
-
-def _repeat(replay: Replay, addresses: list[int], device: int) -> Tensor:
+    if replay is _UNSEEN:
+        return _record(call, tensors, kind)
     stream = torch._C._cuda_getCurrentRawStream(device)
     if torch._C._cuda_getDevice() == device:
         return replay.run(addresses, stream)
@@ -75,25 +67,12 @@ def _repeat(replay: Replay, addresses: list[int], device: int) -> Tensor:
         return replay.run(addresses, stream)
 
 
-def _can_record(tensors: Sequence[Tensor]) -> bool:
-    if not tensors or is_traced(*tensors) or torch._C._are_functorch_transforms_active():
-        return False
-    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-        return False
-    is_plain = all(x.is_cuda and x.layout is torch.strided and not x.is_nested for x in tensors)
+def _record(call: Callable[[], Tensor], tensors: Sequence[Tensor], kind: Hashable) -> Tensor:
     # During a capture the vendor's library may be untried, so the plan is not the lasting one.
-    return is_plain and not torch.cuda.is_current_stream_capturing()
-
-
-def _record(call: Callable[[], Tensor], tensors: Sequence[Tensor], key: Hashable) -> Tensor:
+    if torch.cuda.is_current_stream_capturing() or torch._C._are_functorch_transforms_active():
+        return call()
     situation_of(tensors[0].device)  # first, since the library's trial is no part of this call
-    result, replay = record(call, tensors)
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    misalignments = [each.data_ptr() % 16 for each in tensors]
-    kind = _Kind(guards.check, misalignments, result.get_device(), replay)
-    if len(_kinds) >= _MOST_KEYS:
-        _kinds.clear()
-    _kinds[key] = [kind, *_kinds.get(key, ())][:_MOST_KINDS_FOR_A_KEY]
+    if len(_replays) >= _MOST_KINDS:
+        _replays.clear()
+    result, _replays[kind] = record(call, tensors)
     return result
