@@ -45,7 +45,7 @@ def test_check_passes_every_kernel(target):
     names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
     names |= {"_grouped_product", "_inverse_rms", "_logits", "_store_keys"}
     if target == "sm90":
-        names |= {"_skinny_product", "_persistent_product"}
+        names |= {"_skinny_product", "_persistent_product", "_streamed_logits"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names
     for kernel in kernels:
         facts = kernel["facts"]
@@ -61,7 +61,7 @@ def test_check_passes_every_kernel(target):
             )
         ):
             assert re.match(instruction, facts["matrix_instructions"][0]), kernel
-        if ", 64 heads of 128" in kernel["case"]:
+        if ", 64 heads of 128" in kernel["case"] and facts["name"] == "_logits":  # not by TMA
             assert 16 in facts["loop_load_widths"], kernel
         if kernel["case"] == "gemm: odd K" and kernel["plan"] and "copied" not in kernel["plan"]:
             assert set(facts["loop_load_widths"]) == {1}, kernel

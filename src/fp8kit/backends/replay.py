@@ -13,7 +13,7 @@ from torch import Tensor
 Launch = Callable[[list[int], int], None]  # takes the address of each buffer, and the stream
 
 # What Inductor's own code allocates with: a third of the time of `torch.empty`.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Place(NamedTuple):

@@ -1,7 +1,5 @@
 """MQA logits on sm90: one warp feeds tiles of keys into a ring by TMA, and `scoring` reads them."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,7 +9,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fp8kit.backends.hopper.gluon_names import tma_load
 from fp8kit.backends.hopper.pipeline import advance, allocate_barriers
 from fp8kit.backends.hopper.schedule import SLAB
-from fp8kit.backends.hopper.scoring import Config, Job, Ring, locate_tile, score_keys
+from fp8kit.backends.hopper.scoring import Config, Job, Out, Ring, locate_tile, score_keys
 from fp8kit.backends.keys import SCALE_BYTES, Keys, Windows
 from fp8kit.backends.portable.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.key_reading import prepare_rows
@@ -35,12 +33,6 @@ _SPLIT_COLUMNS = 128  # so many take two chunks
 # The registers that all warps start with, then what a consumer and the feeder hold after they
 # trade, for each number of programs that an SM is to hold.
 _REGISTERS = {1: (168, 232, 40), 2: (128, 232, 24), 3: (80, 136, 24)}
-
-
-class _Out(NamedTuple):
-    ptr: gl.tensor
-    stride: gl.tensor
-    width: gl.tensor
 
 
 @gluon.jit
@@ -82,13 +74,9 @@ def _streamed_logits(
     DEPTH: gl.constexpr = codes.block_shape[2]
     ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])
     HEADS: gl.constexpr = gl.NVMMASharedLayout(DEPTH, 8, rank=2)
-    q_tiles = ()
-    for _ in gl.static_range(CONSUMERS):
-        q_tiles += (
-            gl.allocate_shared_memory(
-                q.ptr.dtype.element_ty, [CONFIG.chunks, CONFIG.columns, DEPTH], HEADS
-            ),
-        )
+    q_tiles = gl.allocate_shared_memory(
+        q.ptr.dtype.element_ty, [CONSUMERS * CONFIG.chunks, CONFIG.columns, DEPTH], HEADS
+    )
     key_tiles = gl.allocate_shared_memory(
         codes.dtype, [CONFIG.stages, 1, SLAB, DEPTH], codes.layout
     )
@@ -104,17 +92,17 @@ def _streamed_logits(
 
     if share.own_last > share.own_first:
         job = Job(sequence, first_row, share.own_first, share.own_last, queries, pages, key_count)
-        out = _Out(out_ptr, out_stride, width)
+        out = Out(out_ptr, out_stride, width)
         # Written in place, because assigning a tuple turns its constants into run-time values.
         gl.warp_specialize(
             [
-                (score_keys, (q, weights, table, starts, ends, out, q_tiles[0], ring, job, 0, CONFIG)),
+                (score_keys, (q, weights, table, starts, ends, out, q_tiles, ring, job, 0, CONFIG)),
                 (_feed_keys, (codes, scales, table, ring, job, CONFIG)),
-                (score_keys, (q, weights, table, starts, ends, out, q_tiles[-1], ring, job, 1, CONFIG)),
+                (score_keys, (q, weights, table, starts, ends, out, q_tiles, ring, job, 1, CONFIG)),
             ][: 1 + CONSUMERS],
             [1, 4][:CONSUMERS],
             [FEEDER_REGISTERS, CONSUMER_REGISTERS][:CONSUMERS],
-        )  # fmt: skip
+        )
 
     out_rows = out_ptr + (offset(sequence, queries) + rows) * out_stride
     lanes = gl.arange(0, FILLED_AT_ONCE, gl.SliceLayout(0, ROWS))

@@ -53,7 +53,15 @@ class Ring(NamedTuple):
     drained: Any
 
 
+class Out(NamedTuple):
+    ptr: Any
+    stride: Any
+    width: Any
+
+
 class Job(NamedTuple):
+    """What one program does. The tiles are of keys."""
+
     sequence: Any
     first_row: Any
     first_tile: Any
@@ -94,7 +102,9 @@ def _sum_heads(terms, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _keep_queries(q, weights, q_tiles, first_row, job, MMA: gl.constexpr, CONFIG: gl.constexpr):
+def _keep_queries(
+    q, weights, q_tiles, first_row, job, WHO: gl.constexpr, MMA: gl.constexpr, CONFIG: gl.constexpr
+):
     """Copies the codes to `q_tiles`, and gives each chunk's weights."""
     READ_Q: gl.constexpr = CONFIG.q
     CHUNKS: gl.constexpr = CONFIG.chunks
@@ -105,7 +115,7 @@ def _keep_queries(q, weights, q_tiles, first_row, job, MMA: gl.constexpr, CONFIG
         query, head, inside = _heads_of(chunk, first_row, job, gl.SliceLayout(1, COPY), CONFIG)
         places = locate_heads(q, job.sequence, query, head, inside, READ_Q)
         pointers, mask = row_pointers(q, places, elements, READ_Q)
-        async_load(q_tiles.index(chunk), pointers, mask)
+        async_load(q_tiles.index(WHO * CHUNKS + chunk), pointers, mask)
     async_copy.commit_group()
     head_weights = ()
     for chunk in gl.static_range(CHUNKS):
@@ -153,7 +163,7 @@ def score_keys(
     first_row = job.first_row + WHO * CONFIG.queries
     rows = first_row + gl.arange(0, CONFIG.queries, gl.SliceLayout(0, OUT))
     start, end = load_windows(starts, ends, job.sequence, rows, job.queries, job.key_count)
-    head_weights = _keep_queries(q, weights, q_tiles, first_row, job, MMA, CONFIG)
+    head_weights = _keep_queries(q, weights, q_tiles, first_row, job, WHO, MMA, CONFIG)
     slots = gl.arange(0, SLAB, gl.SliceLayout(1, OUT))[:, None]
     outs = out.ptr + ((offset(job.sequence, job.queries) + rows) * out.stride)[None, :] + slots
     widths = gl.where(rows < job.queries, out.width, 0)[None, :]
@@ -168,11 +178,11 @@ def score_keys(
         keys = ring.codes.index(stage).reshape([SLAB, q_tiles.shape[2]])
         pending = ()
         for chunk in gl.static_range(CHUNKS):
-            heads = q_tiles.index(chunk).permute((1, 0))
+            heads = q_tiles.index(WHO * CHUNKS + chunk).permute((1, 0))
             pending += (warpgroup_mma(keys, heads, unset, use_acc=False, is_async=True),)
 
         if CHUNKS == 2:
-            dots = warpgroup_mma_wait(1, deps=(pending[0],))
+            dots = warpgroup_mma_wait(1, deps=(pending[CHUNKS - 2],))
             early = _sum_heads(weigh_heads(dots, key_scales, head_weights[0]), CONFIG)
             early = _computed_here(early)
             # Here, because ptxas moves no wait for a product across it.
