@@ -9,6 +9,8 @@ import fp8kit
 from fp8kit.backends.keys import Keys, keys_in_cache
 from fp8kit.devices import architecture_of
 from fp8kit.ops import logits
+from fp8kit.plans.logits import parts_in_waves
+from fp8kit.plans.plan import Tile
 
 SIZES = [
     (64, 128, 1),
@@ -51,6 +53,22 @@ def test_what_tma_cannot_fetch_gets_the_portable_kernel(monkeypatch):
         assert kernel_for(monkeypatch, keys) == "logits"
     assert kernel_for(monkeypatch, pages(), heads=129) == "logits"
     assert kernel_for(monkeypatch, pages(dtype=E4M3FNUZ), dtype=E4M3FNUZ) == "logits"
+
+
+@pytest.mark.parametrize(
+    ("blocks", "keys", "warps", "parts"),
+    [
+        (256, 8192, 8, 1),  # two waves, both almost full
+        (16, 16384, 8, 8),  # one wave
+        (132, 131072, 8, 8),  # one long window must not be left to one program
+        (128, 8192, 4, 3),  # three programs on each SM
+        (1, 1000, 4, 4),  # no share is tiny
+        (5000, 1, 4, 1),
+    ],
+)
+def test_programs_fill_whole_waves(blocks, keys, warps, parts):
+    tile = Tile(128 if warps == 4 else 512, 64, 128, warps, 4)
+    assert parts_in_waves(blocks, keys, tile, architecture_of("sm90")) == parts
 
 
 @pytest.mark.hopper

@@ -147,6 +147,6 @@ _traced_quantize = torch.library.custom_op("fp8kit::quantize", _quantize, mutate
 def _(
     x: Tensor, dtype: torch.dtype, rows: Extent, cols: Extent, *_: object
 ) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling():
+    if torch._guards.TracingContext.try_get():  # under torch.compile, not just fake tensors
         teach_inductor()
     return allocate_quantized(x, dtype, rows, cols)

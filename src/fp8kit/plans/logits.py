@@ -28,6 +28,9 @@ _LEAST_SPAN, _MOST_SPAN = 256, 2048
 _PROGRAMS_FOR_A_PROCESSOR = 8
 # What a consumer of the Hopper kernel has the registers for.
 _CONSUMER_HEADS, _CONSUMER_QUERIES, _MOST_HOPPER_HEADS = 256, 8, 128
+_MOST_STREAMED_SPAN = {1: 4096, 2: 16384}  # by consumers; a prompt's windows differ less
+_START_COST = 320  # keys that a program could score in the time that it takes to start
+_WAVES_TRIED = 4
 
 
 class Scoring(NamedTuple):
@@ -147,7 +150,7 @@ def kept_steps(depth: int, tile: Tile) -> int:
     return steps if steps <= _MOST_KEPT_STEPS else 0
 
 
-def parts_of_window(blocks: int, keys: int, architecture: Architecture, consumers: int = 1) -> int:
+def parts_of_window(blocks: int, keys: int, architecture: Architecture) -> int:
     """Among how many programs each block of queries shares its keys.
 
     Lengths stay on the device, so the bound on a share is what keeps a long sequence from
@@ -155,6 +158,24 @@ def parts_of_window(blocks: int, keys: int, architecture: Architecture, consumer
     """
     span = blocks * keys // (_PROGRAMS_FOR_A_PROCESSOR * architecture.processors)
     return max(1, ceil_div(keys, min(max(span, _LEAST_SPAN), _MOST_SPAN)))
+
+
+def resident_programs(tile: Tile) -> int:
+    """How many programs of the Hopper kernel an SM has the registers for."""
+    return 1 if tile.warps > 4 else 2 if tile.m == _CONSUMER_HEADS else 3
+
+
+@functools.lru_cache(maxsize=1024)
+def parts_in_waves(blocks: int, keys: int, tile: Tile, architecture: Architecture) -> int:
+    """`parts_of_window` for the Hopper kernel, whose few programs should fill their last wave."""
+    wave = resident_programs(tile) * architecture.processors
+    fewest = ceil_div(keys, _MOST_STREAMED_SPAN[tile.warps // 4])
+    most, waves = ceil_div(keys, _LEAST_SPAN), ceil_div(blocks * fewest, wave)
+    filling = (min(most, (waves + more) * wave // blocks) for more in range(_WAVES_TRIED))
+    return min(
+        (fewest, *filling),
+        key=lambda parts: ceil_div(blocks * parts, wave) * (keys / parts + _START_COST),
+    )
 
 
 def _padded_heads(heads: int) -> int:

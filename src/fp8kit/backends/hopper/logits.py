@@ -25,7 +25,7 @@ from fp8kit.backends.portable.query_reading import weights_argument
 from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.plans.logits import heads_in_tile, parts_of_window
+from fp8kit.plans.logits import heads_in_tile, parts_in_waves, resident_programs
 from fp8kit.plans.plan import Plan
 
 _SCALE_BYTES = gl.constexpr(SCALE_BYTES)
@@ -129,11 +129,9 @@ def mqa_logits(
         tile.stages,
         page_size,
     )
-    entry_registers, consumer_registers, feeder_registers = _REGISTERS[
-        1 if consumers == 2 else 2 if tile.m > 128 else 3
-    ]
+    entry_registers, consumer_registers, feeder_registers = _REGISTERS[resident_programs(tile)]
     blocks = sequences * ceil_div(queries, tile_queries)
-    parts = parts_of_window(blocks, width, architecture_of(out.device), consumers)
+    parts = parts_in_waves(blocks, width, tile, architecture_of(out.device))
     launcher(_streamed_logits, blocks * parts)(
         q_rows,
         weights_argument(weights),

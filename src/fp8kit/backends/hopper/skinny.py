@@ -27,20 +27,6 @@ from fp8kit.plans import hopper
 from fp8kit.plans.plan import Plan
 
 STEP = tl.constexpr(hopper.STEP)
-_AHEAD = 1024
-
-
-@triton.jit
-def _prefetch(pointers, byte_count):
-    """Into L2, which stays coherent, so it is safe while the kernel before may still write them."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0 is unused",
-        "=r,l,r",
-        [pointers, byte_count],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
@@ -59,7 +45,6 @@ def _skinny_product(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ):
     tile_rows, split = tl.cdiv(M, TILE_M), tl.program_id(1)
     rows = tl.program_id(0) % tile_rows * TILE_M + tl.arange(0, TILE_M)
@@ -73,9 +58,6 @@ def _skinny_product(
     b_pointers = b_rows[:, None] + depth[None, :]
     a_pointers = a.ptr + offset(rows, a.row_stride)[None, :] + depth[:, None]
     a_scale_rows = scale_pointers(a_scales, rows, M)
-    ahead = tl.minimum(tl.minimum(last_k, K) - first_k, AHEAD)
-    if AHEAD > 0 and ahead > 0:
-        _prefetch(b_rows + first_k, ahead)
     wait_for_inputs(True)
 
     if SCALE_STEPS:
@@ -130,7 +112,6 @@ def skinny_product(
         TILE_M=tile.m,
         TILE_N=tile.n,
         STAGES=tile.stages,
-        AHEAD=_AHEAD,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=True,
