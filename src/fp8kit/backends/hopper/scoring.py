@@ -114,7 +114,7 @@ def _keep_queries(
     for chunk in gl.static_range(CHUNKS):
         query, head, inside = _heads_of(chunk, first_row, job, gl.SliceLayout(1, COPY), CONFIG)
         places = locate_heads(q, job.sequence, query, head, inside, READ_Q)
-        pointers, mask = row_pointers(q, places, elements, READ_Q)
+        pointers, mask = row_pointers(q, places, elements, READ_Q, DEPTH)
         async_load(q_tiles.index(WHO * CHUNKS + chunk), pointers, mask)
     async_copy.commit_group()
     head_weights = ()

@@ -140,10 +140,10 @@ def table_entries(table, sequence, index):
 
 
 @triton.jit
-def row_pointers(codes, places, elements, HOW: tl.constexpr):
-    """To these elements of each row, with the mask of those that exist."""
+def row_pointers(codes, places, elements, HOW: tl.constexpr, DEPTH: tl.constexpr):
+    """To the elements of a step of DEPTH codes in each row, with the mask of those that exist."""
     mask = places.inside[:, None]
-    if HOW.depth % (elements.shape[0] * HOW.codes_in_element) != 0 or HOW.depth == 0:
+    if HOW.depth % DEPTH != 0 or HOW.depth == 0:
         mask = mask & (elements < HOW.depth // HOW.codes_in_element)[None, :]
     offsets = places.rows[:, None] + depth_offsets(codes, elements, HOW)[None, :]
     return codes.ptr + offsets + places.corner, mask
@@ -154,7 +154,7 @@ def load_rows(codes, places, step, HOW: tl.constexpr, DEPTH: tl.constexpr, DTYPE
     """One step of DEPTH codes from each row, with zeros for those that do not exist."""
     WIDTH: tl.constexpr = DEPTH // HOW.codes_in_element
     FORMAT: tl.constexpr = HOW.format
-    pointers, mask = row_pointers(codes, places, step * WIDTH + tl.arange(0, WIDTH), HOW)
+    pointers, mask = row_pointers(codes, places, step * WIDTH + tl.arange(0, WIDTH), HOW, DEPTH)
     values = tl.load(pointers, mask, other=0.0)
     if HOW.codes_in_element == 4:
         values = convert_exactly(decode_words(values, FORMAT), DTYPE)
