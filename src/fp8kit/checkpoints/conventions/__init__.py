@@ -1,0 +1,26 @@
+"""One module for each way of describing FP8 weights in a config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark
+from fp8kit.checkpoints.conventions.settings import Settings
+from fp8kit.checkpoints.scheme import Scheme
+
+READERS = {
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": fp8.read,
+    "fbgemm_fp8": fbgemm.read,
+    "quark": quark.read,
+    "modelopt": modelopt.read,
+}
+
+
+def read_scheme(quantization_config: Mapping[str, Any]) -> Scheme:
+    """The scheme of a `quantization_config`, or of hf_quant_config.json. Others than FP8 raise."""
+    settings = Settings(quantization_config, "quantization_config")
+    is_modelopt = "quantization" in settings or "quant_algo" in settings
+    method = settings.choice("quant_method", READERS, "modelopt" if is_modelopt else None)
+    return READERS[method](settings)

@@ -1,0 +1,89 @@
+"""The `compressed-tensors` convention of llm-compressor and vLLM."""
+
+from __future__ import annotations
+
+from fp8kit.blocks import Block
+from fp8kit.checkpoints.conventions.settings import Settings, marked_regex
+from fp8kit.checkpoints.scheme import LayerScheme, Scheme
+from fp8kit.recipes import RECIPES, Recipe
+
+_FORMATS = ["float-quantized", "naive-quantized", "mixed-precision", "dense"]
+# A group may be a list of targets under one of these names.
+_PRESETS = {
+    "FP8": LayerScheme(RECIPES["tensorwise"], static_input=True),
+    "FP8_DYNAMIC": LayerScheme(RECIPES["rowwise"]),
+    "FP8_BLOCK": LayerScheme(RECIPES["blockwise"]),
+}
+
+
+def read(settings: Settings) -> Scheme:
+    settings.require_empty("transform_config", "moe_sparsity_config")
+    settings.section("sparsity_config").choice("format", ["dense"], "dense")
+    groups = settings.section("config_groups")
+    if not groups.names() and "kv_cache_scheme" not in settings:
+        settings.refuse("config_groups", "it must describe the layers")
+    by_target = {}
+    for name in groups.names():
+        targets, layer_scheme = _group(groups, name)
+        by_target.update(dict.fromkeys(targets, layer_scheme))
+    settings.choice("format", _FORMATS, "float-quantized")
+    ignored = settings.matcher("ignore", as_regex=marked_regex)
+    patterns = [
+        (
+            Settings({"targets": [target]}, groups.path).matcher("targets", as_regex=marked_regex),
+            each,
+        )
+        for target, each in sorted(by_target.items())
+        if marked_regex(target) is not None
+    ]
+
+    def layer(module: str) -> LayerScheme | None:
+        """A name comes before a regex, and that before the class."""
+        if ignored(module):
+            return None
+        if module in by_target:
+            return by_target[module]
+        return next(
+            (each for matches, each in patterns if matches(module)), by_target.get("Linear")
+        )
+
+    return Scheme("compressed-tensors", layer)
+
+
+def _group(groups: Settings, name: str) -> tuple[list[str], LayerScheme | None]:
+    if isinstance(groups.get(name), list):
+        if name.upper() not in _PRESETS:
+            groups.refuse(name, f"of the presets, fp8kit reads {', '.join(_PRESETS)}")
+        return groups.strings(name), _PRESETS[name.upper()]
+    group = groups.section(name)
+    targets = group.strings("targets")
+    if "weights" not in group:  # it is about attention, whose scales are kept with the KV cache's
+        return targets, None
+    weights = group.section("weights")
+    weight_block = _block(weights, ["tensor", "channel", "group", "block"])
+    weights.choice("dynamic", [False], False)
+    group.choice("format", _FORMATS, "float-quantized")
+    group.require_empty("output_activations")
+    if "input_activations" not in group:
+        return targets, LayerScheme(Recipe(weight_block, None))
+    inputs = group.section("input_activations")
+    dynamic = inputs.choice("dynamic", [False, True], False)
+    input_block = _block(inputs, ["tensor", "token", "group"] if dynamic else ["tensor"])
+    return targets, LayerScheme(Recipe(weight_block, input_block), static_input=not dynamic)
+
+
+def _block(settings: Settings, strategies: list[str]) -> Block:
+    kind = f"{settings.get('type', 'int')}{settings.get('num_bits', 8)}"
+    if kind.lower() != "float8":
+        raise ValueError(f"Unsupported scheme: {settings.path} is {kind}; fp8kit reads float8.")
+    settings.choice("symmetric", [True], True)
+    implied = {None: "tensor", -1: "channel"}
+    size = settings.get("group_size")
+    strategy = settings.choice(
+        "strategy", strategies, implied[size] if size in (None, -1) else "group"
+    )
+    if strategy == "block":
+        return settings.block("block_structure")
+    if strategy == "group":
+        return settings.group("group_size")
+    return "tensor" if strategy == "tensor" else "row"

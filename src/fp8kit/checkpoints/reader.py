@@ -1,0 +1,158 @@
+"""A checkpoint, opened: its config, and its tensors sorted into FP8 layers and the rest."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.checkpoints.conventions import read_scheme
+from fp8kit.checkpoints.folder import find_folder, list_tensors
+from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
+from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
+from fp8kit.checkpoints.shard import StoredTensor
+from fp8kit.checkpoints.text import read_json
+from fp8kit.formats import FP8_DTYPES, dtype_name
+
+MODELOPT_CONFIG = "hf_quant_config.json"
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+
+_KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|prob_output)_scale|[qkv]_proj\.output_scale)$")
+_ZERO_POINT = re.compile(r"\.(weight|input|output|[qkv])_zero_point$")
+_WEIGHT_SCALE = re.compile(r"(\.weight|_proj)_(global_)?scale(_inv|_2)?$")
+_OTHER_SCALE = re.compile(
+    r"(\.|_proj_)((input|activation|output|pre_quant)_(global_)?scale|weight_(g_idx|packed))$"
+)
+
+
+class StoredLayer(NamedTuple):
+    """The names of an FP8 layer's tensors. Its bias is an ordinary tensor."""
+
+    scheme: LayerScheme
+    weight: str
+    weight_scale: str
+    input_scale: str | None
+
+
+class Checkpoint:
+    """Names, types and shapes are checked on opening, and a layer's scales when it is read.
+
+    `layers` is keyed by module. A stack of experts has no `.weight`, and goes by its own name.
+    `plain` names the tensors that are not quantised, and `kv_scales` those of the KV cache.
+    """
+
+    def __init__(self, folder: Path, allow_pickle: bool = False) -> None:
+        self.folder = folder
+        if not (folder / "config.json").exists():
+            raise ValueError(f"{folder} must hold a config.json; it has none.")
+        self.config = read_json(folder / "config.json")
+        self.quantization_config = _quantization_config(folder, self.config)
+        settings = self.quantization_config
+        self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
+        self.tensors: dict[str, StoredTensor] = list_tensors(folder, allow_pickle)
+        self.layers = {
+            name.removesuffix(".weight"): self._stored_layer(name)
+            for name, tensor in self.tensors.items()
+            if tensor.dtype in FP8_DTYPES
+        }
+        self.kv_scales: list[str] = []
+        self.plain: list[str] = []
+        used = {name for layer in self.layers.values() for name in layer[1:]}
+        for name in self.tensors:
+            if name not in used:
+                self._sort(name)
+
+    def read(self, name: str) -> Tensor:
+        """A tensor as it is stored, in memory of its own."""
+        return self.tensors[name].read()
+
+    def read_layer(self, module: str) -> QuantizedLayer:
+        """In OCP, on the CPU. A stack's input scale may have an element for each expert."""
+        scheme, weight, scale, input_name = self.layers[module]
+        block = scheme.recipe.weight_block
+        qweight = checked_weight(scale, self.read(weight), self.read(scale), block)
+        if input_name is None:
+            return QuantizedLayer(qweight, scheme.recipe)
+        input_scale = checked_scale_values(input_name, self.read(input_name))
+        return QuantizedLayer(qweight, scheme.recipe, input_scale.squeeze())
+
+    def _stored_layer(self, weight: str) -> StoredLayer:
+        module, stored = weight.removesuffix(".weight"), self.tensors[weight]
+        if self.scheme is None:
+            raise ValueError(f"{weight} is FP8, but config.json has no quantization_config.")
+        scheme = self.scheme.layer(module)
+        if scheme is None:
+            raise ValueError(f"{weight} is FP8, but quantization_config leaves {module} out.")
+        if stored.dtype != torch.float8_e4m3fn or len(stored.shape) not in (2, 3):
+            raise ValueError(
+                f"Unsupported scheme: {weight} must be an e4m3fn matrix or a stack of them; got "
+                f"{dtype_name(stored.dtype)} of shape {stored.shape}."
+            )
+        suffixes = [name.removeprefix("weight") for name in scheme.weight_scale_names]
+        scale = self._find(module, [weight + suffix for suffix in suffixes])
+        stored_block(scale, self.tensors[scale].shape, scheme.recipe.weight_block, stored.shape)
+        if not scheme.static_input:
+            return StoredLayer(scheme, weight, scale, None)
+        prefix = f"{module}_" if module == weight else f"{module}."
+        input_scale = self._find(module, [prefix + name for name in scheme.input_scale_names])
+        shape = self.tensors[input_scale].shape
+        if tuple(size for size in shape if size != 1) not in ((), stored.shape[:-2]):
+            raise ValueError(f"{input_scale} must be one number; got shape {shape}.")
+        return StoredLayer(scheme, weight, scale, input_scale)
+
+    def _find(self, module: str, names: list[str]) -> str:
+        for name in names:
+            if name in self.tensors:
+                return name
+        raise ValueError(f"The FP8 layer {module} is missing its scale, {' or '.join(names)}.")
+
+    def _sort(self, name: str) -> None:
+        """A tensor that belongs to no FP8 layer."""
+        is_quantized = self.scheme is not None
+        if is_quantized and _KV_SCALE.search(name):
+            checked_scale_values(name, self.read(name))
+            self.kv_scales.append(name)
+        elif is_quantized and _ZERO_POINT.search(name):
+            if self.read(name).float().any():
+                raise ValueError(f"Unsupported scheme: {name} is not zero.")
+        elif _WEIGHT_SCALE.search(name) or (is_quantized and _OTHER_SCALE.search(name)):
+            raise ValueError(
+                f"{name} would go unused: its layer is not stored in FP8, or quantization_config "
+                "gives it no such scale."
+            )
+        else:
+            self.plain.append(name)
+
+
+def open_checkpoint(
+    name_or_path: str | os.PathLike[str],
+    *,
+    subfolder: str = "",
+    allow_pickle: bool = False,
+    **hub_options: Any,
+) -> Checkpoint:
+    """A folder, or a model on the Hub. `hub_options`, such as `revision`, go to the download."""
+    folder = find_folder(name_or_path, subfolder, allow_pickle, **hub_options)
+    return Checkpoint(folder, allow_pickle)
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key not in _CONFIG_KEYS
+    }
+
+
+def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
+    text_config = config.get("text_config")
+    for section in (config, text_config if isinstance(text_config, dict) else {}):
+        for key in _CONFIG_KEYS:
+            if section.get(key) is not None:
+                return section[key]
+    return read_json(folder / MODELOPT_CONFIG) if (folder / MODELOPT_CONFIG).exists() else None

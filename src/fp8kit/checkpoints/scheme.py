@@ -1,0 +1,42 @@
+"""What a quantisation config says, in terms that are the same for every convention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fp8kit.recipes import Recipe
+from fp8kit.tensor import QTensor
+
+
+@dataclass(frozen=True)
+class LayerScheme:
+    """How one layer is stored. Its scales go by one of the given names, beside `weight`."""
+
+    recipe: Recipe
+    static_input: bool = False
+    weight_scale_names: tuple[str, ...] = ("weight_scale",)
+    input_scale_names: tuple[str, ...] = ("input_scale",)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`layer(module)` is the scheme of the linear layer of that name, or None if it is left out.
+
+    Configs seldom list heads and routers, so where a checkpoint's tensors are at hand, they
+    decide: a float weight without scales is not quantised.
+    """
+
+    convention: str
+    layer: Callable[[str], LayerScheme | None]
+
+
+class QuantizedLayer(NamedTuple):
+    """A weight as [N, K], or a stack of experts', with the static scale of its input if any."""
+
+    weight: QTensor
+    recipe: Recipe
+    input_scale: Tensor | None = None
