@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +14,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.integrations.layer_selection import is_ordinary_parameter
+from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.functional import project
 from fp8kit.recipes import Recipe
 
 _IMPLEMENTATION = "fp8kit"
+
+# Rows sorted by expert, each expert's end row and each row's expert, to a result for each row.
+ApplyExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,9 @@ class ExpertsSettings:
 
 
 def holds_experts(module: Module) -> bool:
-    """Whether it seems to keep experts' weights in stacks, where no Linear shows them."""
+    """Whether it seems to keep experts' float weights in stacks, where no Linear shows them."""
+    if isinstance(module, FrozenModule):
+        return False
     name = type(module).__name__
     has_matrices = any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
     is_named_so = "Expert" in name and not name.endswith(("Norm", "Router", "Gate"))
@@ -56,6 +64,10 @@ def weight_names(experts: Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
 
+def bias_of(experts: Any, name: str) -> Tensor | None:
+    return getattr(experts, f"{name}_bias") if experts.has_bias else None
+
+
 def train_experts_in_fp8(experts: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
     experts.fp8_settings = _registered_settings(recipe, dtype)
     # The model's config also steers skipped experts, and any other model that was built from it.
@@ -63,12 +75,26 @@ def train_experts_in_fp8(experts: Any, recipe: Recipe, dtype: torch.dtype | None
     experts.config._experts_implementation_internal = _IMPLEMENTATION
 
 
+def stop_training_in_fp8(experts: Any) -> None:
+    if vars(experts).pop("fp8_settings", None) is not None:
+        experts.config._experts_implementation_internal = "eager"  # the config is its own copy
+
+
 def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Sort the tokens by expert, apply each expert to its own, and mix the results."""
-    up, down = weight_names(experts)
-    count = experts.down_proj.shape[0]
+    apply = partial(apply_experts, experts, partial(_project, experts))
+    return mix_experts(hidden_states, top_k_index, top_k_weights, experts.down_proj.shape[0], apply)
+
+
+def mix_experts(
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    count: int,
+    apply: ApplyExperts,
+) -> Tensor:
+    """Sort the tokens by expert, apply each of `count` experts to its own, and mix the results."""
     tokens, top_k = top_k_index.shape
     ids, order = top_k_index.flatten().sort(stable=True)
     positions = order.argsort()
@@ -76,26 +102,39 @@ def experts_forward(
     every_id = torch.arange(count, dtype=ids.dtype, device=ids.device)
     offsets = torch.searchsorted(ids, every_id, right=True, out_int32=True)
 
-    rows = _Reorder.apply(hidden_states, order, positions, top_k)
-    rows = _project(experts, up, rows, offsets)
-    rows = experts.act_fn(rows) if up == "up_proj" else experts._apply_gate(rows)
-    rows = _project(experts, down, rows, offsets)
-    if getattr(experts, "has_post_expert_norm", False):
-        rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
-        rows = rows.masked_fill((ids >= count)[:, None], 0)
+    rows = apply(_Reorder.apply(hidden_states, order, positions, top_k), offsets, ids)
     rows = _Reorder.apply(rows, positions, order, 1).unflatten(0, (tokens, top_k))
     weights = top_k_weights.masked_fill(top_k_index >= count, 0)
     mixed: Tensor = (rows * weights[..., None]).sum(1)
     return mixed.to(hidden_states.dtype)
 
 
-def _project(experts: Any, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+def apply_experts(
+    experts: Any,
+    multiply: Callable[[str, Tensor, Tensor, Tensor], Tensor],
+    rows: Tensor,
+    offsets: Tensor,
+    ids: Tensor,
+) -> Tensor:
+    """The steps of transformers' experts. `multiply` also gets the name of the weight to use."""
+    up, down = weight_names(experts)
+    rows = multiply(up, rows, offsets, ids)
+    rows = experts.act_fn(rows) if up == "up_proj" else experts._apply_gate(rows)
+    rows = multiply(down, rows, offsets, ids)
+    if getattr(experts, "has_post_expert_norm", False):
+        count = offsets.shape[0]
+        rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
+        rows = rows.masked_fill((ids >= count)[:, None], 0)
+    return rows
+
+
+def _project(experts: Any, name: str, rows: Tensor, offsets: Tensor, _ids: Tensor) -> Tensor:
     weight, settings = getattr(experts, name), experts.fp8_settings
     return project(
         rows,
         weight.mT if experts.is_transposed else weight,
         offsets,
-        getattr(experts, f"{name}_bias") if experts.has_bias else None,
+        bias_of(experts, name),
         recipe=settings.recipe,
         dtype=settings.dtype,
     )

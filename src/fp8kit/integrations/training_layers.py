@@ -50,7 +50,8 @@ def train_in_fp8(
 ) -> None:
     fp8_class: type = TrainingConv1D if transformers_models.is_conv1d(layer) else linear_class
     # A class that an earlier conversion gave it names the one that it had before.
-    layer.__class__ = _combined(fp8_class, vars(type(layer)).get("float_class", type(layer)))
+    float_class = vars(type(layer)).get("float_class", type(layer))
+    layer.__class__ = combined_class(fp8_class, float_class, "Training")
     layer.recipe, layer.fp8_dtype, layer.rules = recipe, dtype, rules
     transformers_models.rebind_device_hook(layer)
 
@@ -69,7 +70,7 @@ def close_fast_paths(model: Module, layers: Iterable[Module]) -> None:
 
 
 @cache
-def _combined(fp8_class: type, float_class: type) -> type:
+def combined_class(fp8_class: type, float_class: type, prefix: str) -> type:
     """A class that is both, so that a subclass's own methods and FSDP's survive."""
     if issubclass(fp8_class, float_class):
         return fp8_class
@@ -77,11 +78,12 @@ def _combined(fp8_class: type, float_class: type) -> type:
         return float_class
 
     def reduce(self: Module, _protocol: int) -> tuple[Any, ...]:
-        return _blank, (fp8_class, float_class), self.__getstate__()  # pickle cannot import it
+        # Pickle cannot import it.
+        return _blank, (fp8_class, float_class, prefix), self.__getstate__()
 
     members = {"float_class": float_class, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(f"Training{float_class.__name__}", (fp8_class, float_class), members)
+    return type(f"{prefix}{float_class.__name__}", (fp8_class, float_class), members)
 
 
-def _blank(fp8_class: type, float_class: type) -> object:
-    return object.__new__(_combined(fp8_class, float_class))
+def _blank(fp8_class: type, float_class: type, prefix: str = "Training") -> object:
+    return object.__new__(combined_class(fp8_class, float_class, prefix))

@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fp8kit.checks import FLOAT_DTYPES, OUTPUT_DTYPES, check_dtype, check_tensor
+from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
+from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.functional import linear
-from fp8kit.nn.layer_state import adapt_state, is_inside_save_pretrained, refuse_save_pretrained
-from fp8kit.nn.read_only import ReadOnlyWeight, refuse_write
 from fp8kit.ops.gemm import check_epilogue
 from fp8kit.ops.operands import check_quantized
 from fp8kit.ops.quantize import given_scale, quantize
 from fp8kit.recipes import Recipe, checked_recipe, recipe_for
 from fp8kit.tensor import QTensor
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 4: torch.int32}
 
-
-class Linear(torch.nn.Linear):
+class Linear(FrozenModule, torch.nn.Linear):
     """A drop-in `torch.nn.Linear` that stores FP8 codes and multiplies in FP8.
 
     Its state is `weight_data`, `weight_scale`, and `input_scale` and `bias` if it has them.
     `qweight` is the weight as a QTensor, and `weight` a read-only view in `compute_dtype`.
     """
 
+    weight_names = ("weight",)
     weight_data: Parameter
     weight_scale: Tensor
     input_scale: Tensor | None
@@ -66,10 +61,11 @@ class Linear(torch.nn.Linear):
         self.register_parameter(
             "bias", None if bias is None else Parameter(bias.detach().clone(), bias.requires_grad)
         )
-        self.weight_data = Parameter(_dense_copy(qweight.unshuffle().data), requires_grad=False)
-        self.register_buffer("weight_scale", _dense_copy(qweight.scale))
-        self.register_buffer(
-            "input_scale", None if input_scale is None else _dense_copy(input_scale)
+        self._register_frozen(
+            "weight",
+            _dense_copy(qweight.unshuffle().data),
+            _dense_copy(qweight.scale),
+            None if input_scale is None else _dense_copy(input_scale),
         )
 
     @classmethod
@@ -110,29 +106,19 @@ class Linear(torch.nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        if torch.compiler.is_compiling():
-            # Dynamo cannot make the subclass; it drops these values again if nothing reads them.
-            return self._dequantized()
-        return ReadOnlyWeight.create(
-            self._dequantized, self._project, self.weight_data, self.compute_dtype
-        )
+        return self._read_only("weight", self._project)
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
         return self._project(input, self.bias)
+
+    def recipe_of(self, name: str) -> Recipe:
+        return self.recipe
 
     def extra_repr(self) -> str:
         return (
             f"{super().extra_repr()}, format={dtype_name(self.weight_data.dtype)}, "
             f"weight_block={self.recipe.weight_block!r}, input_block={self.recipe.input_block!r}"
         )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            refuse_write()
-        super().__setattr__(name, value)
-
-    def _dequantized(self) -> Tensor:
-        return self.qweight.dequantize(self.compute_dtype).detach()
 
     def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
         is_quantized = isinstance(x, QTensor)
@@ -145,38 +131,6 @@ class Linear(torch.nn.Linear):
             input_scale=None if is_quantized else self.input_scale,
             out_dtype=self.compute_dtype if is_quantized else None,
         )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """Let `.to()`, `.half()` and the like move codes and scales, but never convert them."""
-        protected = (self.weight_data, self.weight_scale, self.input_scale)
-        compute_dtype = fn(self.weight_scale.new_empty(0, dtype=self.compute_dtype)).dtype
-        check_dtype("The dtype of an fp8kit.nn.Linear", compute_dtype, FLOAT_DTYPES)
-
-        def apply(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in protected):
-                return fn(tensor)
-            bits = tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()])
-            result = fn(bits)
-            if result.dtype != bits.dtype:  # `.type()` converts integers too
-                result = bits.to(result.device)
-            return result.view(tensor.dtype)
-
-        super()._apply(apply, recurse)
-        self.compute_dtype = compute_dtype
-        return self
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if is_inside_save_pretrained():
-            refuse_save_pretrained()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        adapt_state(state_dict, prefix, self.qweight, self.recipe, self.input_scale is not None)
-        if self.input_scale is None and prefix + "input_scale" in state_dict:
-            self.input_scale = self.weight_scale.new_empty(())
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:

@@ -26,8 +26,9 @@ _SHARES_MEMORY_WITH_NUMPY = {Tensor.numpy, Tensor.__array__}
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "The weight of an fp8kit.nn.Linear is read-only: a change would not reach its FP8 codes. "
-        "Change the float layer, then convert it again."
+        "A frozen FP8 weight is read-only: a change would not reach its codes. To merge a PEFT "
+        "adapter, call fp8kit.merge_adapters(model). For any other change, call "
+        "fp8kit.dequantize_model(model) first, and quantize_model afterwards."
     )
 
 
@@ -43,7 +44,7 @@ class ReadOnlyWeight(Tensor):
 
     @staticmethod
     def create(
-        read: Callable[[], Tensor], project: Projection, like: Tensor, dtype: torch.dtype
+        read: Callable[[], Tensor], project: Projection | None, like: Tensor, dtype: torch.dtype
     ) -> ReadOnlyWeight:
         weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(
             ReadOnlyWeight, like.shape, dtype=dtype, device=like.device
