@@ -6,9 +6,11 @@ from fp8kit.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint, 
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
 from fp8kit.checkpoints.text import read_json, read_text
+from fp8kit.checkpoints.writer import CheckpointWriter, write_checkpoint
 
 __all__ = [
     "Checkpoint",
+    "CheckpointWriter",
     "LayerScheme",
     "QuantizedLayer",
     "Scheme",
@@ -21,4 +23,5 @@ __all__ = [
     "read_scheme",
     "read_text",
     "without_quantization",
+    "write_checkpoint",
 ]

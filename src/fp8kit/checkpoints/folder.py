@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import zipfile
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -18,6 +19,18 @@ from fp8kit.checkpoints.text import HEADER_LIMIT, read_json
 SAFETENSORS, PICKLE, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
 # The tokenizer, configs, licence and the model's own code: what travels with the weights.
 SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "LICENSE*")
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+
+def is_weights_file(name: str) -> bool:
+    """Whether it holds or describes weights, and so is outdated once they are written anew."""
+    pattern = r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
+    return name == MODELOPT_CONFIG or re.fullmatch(pattern, name) is not None
+
+
+def is_side_file(name: str) -> bool:
+    is_about_weights = is_weights_file(name) or name.endswith(INDEX_SUFFIX)
+    return not is_about_weights and any(fnmatchcase(name, glob) for glob in SIDE_FILES)
 
 
 def find_folder(

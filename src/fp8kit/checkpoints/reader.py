@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
-from fp8kit.checkpoints.folder import find_folder, list_tensors
+from fp8kit.checkpoints.folder import MODELOPT_CONFIG, find_folder, list_tensors
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
 from fp8kit.checkpoints.shard import StoredTensor
 from fp8kit.checkpoints.text import read_json
 from fp8kit.formats import FP8_DTYPES, dtype_name
 
-MODELOPT_CONFIG = "hf_quant_config.json"
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|prob_output)_scale|[qkv]_proj\.output_scale)$")

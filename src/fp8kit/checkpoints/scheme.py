@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -40,3 +40,12 @@ class QuantizedLayer(NamedTuple):
     weight: QTensor
     recipe: Recipe
     input_scale: Tensor | None = None
+
+
+@dataclass
+class Contents:
+    """What has been written, for a convention to describe."""
+
+    layers: dict[LayerScheme, list[str]] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    kv_scales: dict[str, int] = field(default_factory=dict)  # the number of elements in each

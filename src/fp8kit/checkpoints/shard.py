@@ -10,6 +10,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -132,4 +133,5 @@ class ShardWriter:
 
     def close(self) -> None:
         for spool in self._spools.values():
-            spool.close()
+            with suppress(OSError):  # it flushes, which fails again on a full disk
+                spool.close()

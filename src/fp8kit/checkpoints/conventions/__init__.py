@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark
 from fp8kit.checkpoints.conventions.settings import Settings
-from fp8kit.checkpoints.scheme import Scheme
+from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
+from fp8kit.recipes import Recipe
 
 READERS = {
     "compressed-tensors": compressed_tensors.read,
@@ -15,6 +16,20 @@ READERS = {
     "fbgemm_fp8": fbgemm.read,
     "quark": quark.read,
     "modelopt": modelopt.read,
+}
+
+
+class Writable(NamedTuple):
+    """`stored_as(recipe, static_input)` is the nearest scheme that it has, or raises."""
+
+    stored_as: Callable[[Recipe, bool], LayerScheme]
+    describe: Callable[[Contents], dict[str, Any]]
+    scalar_shape: tuple[int, ...]
+
+
+WRITERS = {
+    "compressed-tensors": Writable(compressed_tensors.stored_as, compressed_tensors.describe, (1,)),
+    "fp8": Writable(fp8.stored_as, fp8.describe, ()),
 }
 
 

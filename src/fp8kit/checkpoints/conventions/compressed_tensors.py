@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fp8kit.blocks import Block
 from fp8kit.checkpoints.conventions.settings import Settings, marked_regex
-from fp8kit.checkpoints.scheme import LayerScheme, Scheme
+from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import RECIPES, Recipe
 
 _FORMATS = ["float-quantized", "naive-quantized", "mixed-precision", "dense"]
@@ -87,3 +89,46 @@ def _block(settings: Settings, strategies: list[str]) -> Block:
     if strategy == "group":
         return settings.group("group_size")
     return "tensor" if strategy == "tensor" else "row"
+
+
+def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
+    weight_block = "row" if recipe.weight_block == "outer" else recipe.weight_block
+    input_block = "tensor" if static_input else recipe.input_block
+    spans_tokens = isinstance(input_block, tuple) and input_block[0] != 1
+    if weight_block == "column" or input_block in ("column", "outer") or spans_tokens:
+        raise ValueError(f"compressed-tensors has no strategy for the blocks of {recipe}.")
+    return LayerScheme(Recipe(weight_block, input_block), static_input)
+
+
+def describe(contents: Contents) -> dict[str, Any]:
+    """The commonest scheme takes the class, and the others name their layers."""
+    groups = {}
+    ranked = sorted(contents.layers.items(), key=lambda pair: -len(pair[1]))
+    for rank, (layer, modules) in enumerate(ranked):
+        block = layer.recipe.input_block
+        groups[f"group_{rank}"] = {
+            "targets": modules if rank else ["Linear"],
+            "weights": _arguments(layer.recipe.weight_block, "channel", False),
+            "input_activations": block and _arguments(block, "token", not layer.static_input),
+            "output_activations": None,
+            "format": "float-quantized",
+        }
+    per_head = any(count > 1 for count in contents.kv_scales.values())
+    kv_cache = _arguments("row" if per_head else "tensor", "attn_head", False)
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": contents.ignored,
+        "kv_cache_scheme": kv_cache if contents.kv_scales else None,
+    }
+
+
+def _arguments(block: Block, row_strategy: str, dynamic: bool) -> dict[str, Any]:
+    arguments = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": dynamic}
+    if not isinstance(block, tuple):
+        return {**arguments, "strategy": "tensor" if block == "tensor" else row_strategy}
+    if block[0] == 1:
+        return {**arguments, "strategy": "group", "group_size": block[1]}
+    return {**arguments, "strategy": "block", "block_structure": list(block)}

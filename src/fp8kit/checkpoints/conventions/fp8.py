@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fp8kit.checkpoints.conventions.settings import Settings, transformers_regex
-from fp8kit.checkpoints.scheme import LayerScheme, Scheme
+from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import Recipe, recipe_for
 
 
@@ -25,3 +27,35 @@ def read(settings: Settings) -> Scheme:
         "ignored_layers", "modules_to_not_convert", as_regex=transformers_regex
     )
     return Scheme("fp8", lambda module: None if ignored(module) else layer)
+
+
+def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
+    """The config says only that inputs are dynamic. Their block follows the weight's."""
+    block = recipe.weight_block
+    if recipe.input_block is None or not (block == "tensor" or isinstance(block, tuple)):
+        raise ValueError(
+            "The fp8 convention holds only weights scaled per tensor or in blocks, with quantised "
+            f"inputs; got {recipe}. Use compressed-tensors, or the blockwise recipe."
+        )
+    input_block = "tensor" if static_input else recipe_for(block).input_block
+    name = "weight_scale" if block == "tensor" else "weight_scale_inv"
+    return LayerScheme(Recipe(block, input_block, recipe.pow2), static_input, (name,))
+
+
+def describe(contents: Contents) -> dict[str, Any]:
+    (layer, modules), *others = contents.layers.items()
+    if others:
+        raise ValueError(
+            f"The fp8 convention has one recipe for all layers, but {modules[0]} and "
+            f"{others[0][1][0]} differ. Use compressed-tensors."
+        )
+    block = layer.recipe.weight_block
+    return {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "static" if layer.static_input else "dynamic",
+        "weight_block_size": None if block == "tensor" else list(block),
+        **({"scale_fmt": "ue8m0"} if layer.recipe.pow2 else {}),
+        "ignored_layers": contents.ignored,  # vLLM's name for it
+        "modules_to_not_convert": contents.ignored,  # and transformers'
+    }
