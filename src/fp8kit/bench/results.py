@@ -24,12 +24,28 @@ class Measurement:
     operations: int | None = None  # useful multiplications and additions in one call
     moved_bytes: int | None = None  # that one call must read or write
     spare_bytes: int | None = None  # allocated beyond the result
+    tokens: int | None = None  # that one step of a model takes in
+
+    @property
+    def work(self) -> tuple[float, str]:
+        """A number that gives a rate when it is divided by microseconds, and that rate's unit."""
+        if self.tokens:
+            return self.tokens * 1e6, "tokens/s"
+        if self.moved_bytes:
+            return self.moved_bytes / 1e3, "GB/s"
+        return (self.operations / 1e6, "TFLOP/s") if self.operations else (1e6, "calls/s")
+
+
+def is_ours(entrant: str) -> bool:
+    return entrant.startswith("fp8kit")
 
 
 @dataclass(frozen=True)
 class ShapeResult:
     shape: Shape
     entrants: dict[str, Measurement]
+    case: str = ""  # where a benchmark runs a shape in several ways
+    eager: bool = False  # timed by the wall clock, on a GPU too
 
     def speedup(self, ours: str, peer: str) -> float | None:
         """None unless both ran and were right."""

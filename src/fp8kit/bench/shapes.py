@@ -35,6 +35,10 @@ STANDARD_ACTIVATIONS: tuple[Shape, ...] = ((32, 7168), (16384, 7168))
 SMALL_ACTIVATIONS: tuple[Shape, ...] = ((32, 7168),)
 
 
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
 def parse_shape(text: str, axes: str) -> Shape:
     """'16x4096x4096' or '16,4096,4096' as one positive size for each letter of `axes`."""
     parts = re.split(r"\s*[x,]\s*", text.strip().lower())

@@ -35,12 +35,17 @@ def describe_method(device: torch.device) -> str:
 
 
 def race(
-    entrants: Mapping[str, Sequence[Call]], device: torch.device
+    entrants: Mapping[str, Sequence[Call]], device: torch.device, graphs: bool = True
 ) -> dict[str, tuple[float, Any]]:
-    """For each entrant, microseconds a call, and what its last call gave while it was timed."""
+    """For each entrant, microseconds a call, and what its last call gave while it was timed.
+
+    Without `graphs` it is wall time, which counts the host's work too.
+    """
     torch.cuda.empty_cache()  # each earlier graph had a memory pool of its own
-    timer = _GraphTimer if device.type == "cuda" else _WallTimer
-    timers = {name: timer(calls) for name, calls in entrants.items()}
+    timers = {
+        name: _GraphTimer(calls) if graphs and device.type == "cuda" else _WallTimer(calls, device)
+        for name, calls in entrants.items()
+    }
     rounds = [{name: each.measure() for name, each in timers.items()} for _ in range(ROUNDS)]
     return {
         name: (statistics.median(times[name] for times in rounds), each.result)
@@ -76,11 +81,17 @@ class _GraphTimer:
 
 
 class _WallTimer:
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.call = calls[-1]
-        self.result = self.call()
+    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
+        self.calls, self.device = calls, device
+        self.result = calls[-1]()
 
     def measure(self) -> float:
-        start = time.perf_counter()
-        self.result = self.call()
-        return (time.perf_counter() - start) * 1e6
+        start = self._clock()
+        for call in self.calls:
+            self.result = call()
+        return (self._clock() - start) * 1e6 / len(self.calls)
+
+    def _clock(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
