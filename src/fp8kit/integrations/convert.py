@@ -1,21 +1,30 @@
-"""quantize_model: a model's linear layers become FP8 layers."""
+"""quantize_model: a model's linear layers and experts become frozen FP8 ones."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import format_of
-from fp8kit.integrations import transformers_models
-from fp8kit.integrations.layer_selection import Skip, is_distributed, select_layers, skip_rule
+from fp8kit.integrations import adapters, experts, report, transformers_models
+from fp8kit.integrations.batches import check_batches
+from fp8kit.integrations.calibration import Calibrated, calibrate
+from fp8kit.integrations.frozen_experts import freeze_experts, quantized_stacks
+from fp8kit.integrations.layer_selection import Skip, check_model, select_modules, skip_rule
+from fp8kit.integrations.layer_swap import check_holds_weights, replace_layer
+from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.nn import Linear
+from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.recipes import Recipe, checked_recipe
 
 Model = TypeVar("Model", bound=Module)
+Named = dict[Module, list[str]]
 
 
 def quantize_model(
@@ -24,55 +33,96 @@ def quantize_model(
     recipe: Recipe | str = "rowwise",
     dtype: torch.dtype | None = None,
     skip: Skip = None,
+    calibration: Iterable[Any] | None = None,
     convert_head: bool = False,
 ) -> Model:
-    """Replace each `torch.nn.Linear` and GPT-2 `Conv1D` with an FP8 layer, in place.
+    """Freeze each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts in FP8, in place.
 
-    The output head is left alone unless `convert_head` is set, and so are experts' routers, other
-    layers whose weight is tied, sharded or computed, and layers with a `forward` or state of their
-    own. `skip` leaves more: it holds names or patterns such as "layers.0" and "*_proj", or is a
-    function of (name, module).
+    The output head is left alone unless `convert_head` is set, and so are experts' routers, PEFT's
+    adapters, other layers whose weight is tied, sharded or computed, and layers with a `forward` or
+    state of their own. `skip` leaves more: it holds names or patterns such as "layers.0" and
+    "*_proj", or is a function of (name, module). With `calibration`, an iterable of batches, inputs
+    get static scales. `conversion_report(model)` says what was done, and why.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
+    check_model(model)
     recipe = checked_recipe(recipe)
     if dtype is not None:
         format_of(dtype)
-    layers = select_layers(model, skip_rule(skip, model), convert_head)
-    layers = {layer: names for layer, names in layers.items() if not is_distributed(layer.weight)}
-    if not layers and not any(isinstance(module, Linear) for module in model.modules()):
-        warnings.warn("quantize_model found no layer to convert.", stacklevel=2)
-    for layer, names in layers.items():  # all checks first, so that a refusal changes nothing
-        check_tensor(f"{names[0] or 'model'}.weight", layer.weight, OUTPUT_DTYPES)
-        if transformers_models.is_offloaded(layer):
-            raise ValueError(
-                f"model must hold its weights, but {names[0]}.weight is offloaded. "
-                "Convert the model before dispatching it."
-            )
+    obstacles = Obstacles(model, convert_head)
 
-    while layers:  # popped, so that each float weight is freed as soon as it is converted
-        layer, names = layers.popitem()
-        converted = _convert(layer, recipe, dtype)
-        for name in names:
-            _replace(model, name, converted)
+    def is_possible(module: Module) -> bool:
+        return obstacles.reason(module) is None
+
+    # Checks, calibration and warnings come first, so that a refusal changes nothing.
+    chosen = select_modules(model, is_possible, skip_rule(skip, model))
+    _check_weights(chosen)
+    calibrated = {}
+    if calibration is not None:
+        _check_calibration(calibration, recipe, chosen)
+        calibrated = calibrate(model, chosen, calibration, recipe, dtype)
+        _warn_of(calibrated, chosen)
+    if not chosen and not any(isinstance(module, FrozenModule) for module in model.modules()):
+        warnings.warn(
+            "quantize_model found no layer to convert; conversion_report says why.", stacklevel=2
+        )
+
+    for module in model.modules():
+        if is_possible(module) and module not in chosen:
+            report.note_left(module, "named by skip")
+    adapters.accept_frozen_adapters(model)
+    while chosen:  # popped, so that each float weight is freed as soon as it is converted
+        module, names = chosen.popitem()
+        scales, notes = calibrated.pop(module, Calibrated({}, []))
+        frozen = _freeze(model, names, module, recipe, dtype, scales)
+        for text in notes:
+            report.note(frozen, text)
     transformers_models.guard_converted(model)
     return model
 
 
-def _convert(layer: Any, recipe: Recipe, dtype: torch.dtype | None) -> Linear:
-    weight = layer.weight.data  # without any mark for the FP8 all-gather
-    weight = weight.T if transformers_models.is_conv1d(layer) else weight
-    converted = Linear.from_weight(weight, recipe=recipe, dtype=dtype).train(layer.training)
-    converted.bias = layer.bias  # the same parameter, so that its ties hold
-    for name, hooks in vars(layer).items():
-        if name.startswith(("_forward_", "_backward_", "_is_full_backward_")):
-            setattr(converted, name, hooks)
-    transformers_models.carry_device_hook(layer, converted)
-    return converted
+def _check_weights(chosen: Named) -> None:
+    for module, names in chosen.items():
+        for name in experts.product_weights(module):
+            check_tensor(f"{names[0] or 'model'}.{name}", getattr(module, name), OUTPUT_DTYPES)
+        check_holds_weights(names[0], module, "Convert")
 
 
-def _replace(model: Module, name: str, converted: Linear) -> None:
-    if name:
-        model.set_submodule(name, converted)
-    else:  # the model is itself one layer
-        model.__class__, model.__dict__ = Linear, converted.__dict__
+def _check_calibration(calibration: object, recipe: Recipe, chosen: Named) -> None:
+    check_batches(calibration)
+    if recipe.input_block is None:
+        raise ValueError(f"calibration must be None when inputs are not quantised; got {recipe}.")
+    if not chosen:
+        raise ValueError("calibration would go unused: the model has no float layer to convert.")
+    for module, names in chosen.items():
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+            raise ValueError(
+                f"model must hold its weights to be calibrated; {names[0] or 'model'} is on meta."
+            )
+
+
+def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:
+    noted = [(names[module][0], each.notes) for module, each in calibrated.items() if each.notes]
+    if noted:
+        name, notes = noted[0]
+        more = f" conversion_report lists {len(noted) - 1} more layers." if noted[1:] else ""
+        warnings.warn(f"{name or 'model'}: {'; '.join(notes)}.{more}", stacklevel=3)
+
+
+def _freeze(
+    model: Module,
+    names: list[str],
+    module: Any,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    input_scales: dict[str, Tensor],
+) -> Module:
+    if experts.uses_experts_interface(module):
+        stacks = quantized_stacks(module, recipe, dtype)
+        return freeze_experts(module, stacks, recipe=recipe, input_scales=input_scales)
+    weight = module.weight.data  # without any mark for the FP8 all-gather
+    weight = weight.T if transformers_models.is_conv1d(module) else weight
+    layer = Linear.from_weight(weight, recipe=recipe, dtype=dtype)
+    layer.bias = module.bias  # the same parameter, so that its ties hold
+    layer.input_scale = input_scales.get("weight")
+    replace_layer(model, names, module, layer)
+    return layer if names[0] else model

@@ -64,6 +64,23 @@ def weight_names(experts: Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
 
+def product_weights(module: Module) -> tuple[str, ...]:
+    """The names of the weights of float experts, or of a linear layer."""
+    return weight_names(module) if uses_experts_interface(module) else ("weight",)
+
+
+def float_stack(experts: Any, name: str) -> Tensor:
+    """The weight as [E, N, K]."""
+    weight: Tensor = getattr(experts, name).data
+    return weight.mT if experts.is_transposed else weight
+
+
+def activate(experts: Any, rows: Tensor) -> Tensor:
+    has_gate = getattr(experts, "has_gate", True)
+    activated: Tensor = experts._apply_gate(rows) if has_gate else experts.act_fn(rows)
+    return activated
+
+
 def bias_of(experts: Any, name: str) -> Tensor | None:
     return getattr(experts, f"{name}_bias") if experts.has_bias else None
 
@@ -118,8 +135,7 @@ def apply_experts(
 ) -> Tensor:
     """The steps of transformers' experts. `multiply` also gets the name of the weight to use."""
     up, down = weight_names(experts)
-    rows = multiply(up, rows, offsets, ids)
-    rows = experts.act_fn(rows) if up == "up_proj" else experts._apply_gate(rows)
+    rows = activate(experts, multiply(up, rows, offsets, ids))
     rows = multiply(down, rows, offsets, ids)
     if getattr(experts, "has_post_expert_norm", False):
         count = offsets.shape[0]

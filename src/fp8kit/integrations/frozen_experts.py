@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter, functional
 
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_shape, check_tensor
@@ -19,6 +20,7 @@ from fp8kit.integrations import transformers_models
 from fp8kit.integrations.experts import (
     apply_experts,
     bias_of,
+    float_stack,
     mix_experts,
     stop_training_in_fp8,
     uses_experts_interface,
@@ -33,6 +35,9 @@ from fp8kit.ops.operands import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
 from fp8kit.tensor import QTensor
 
+# Factors of [E, N, r] and [E, r, K], and what their product is multiplied by.
+LowRank = tuple[Tensor, Tensor, float]
+
 
 class FrozenExperts(FrozenModule):
     """Put before the experts' own class, whose activation, biases and norms stay in use.
@@ -44,12 +49,12 @@ class FrozenExperts(FrozenModule):
     recipes: dict[str, Recipe]
     stack_blocks: dict[str, Block]
     down_proj_data: Tensor
-    is_transposed: bool
+    adapters: dict[str, list[LowRank]]  # only during a call through PEFT
 
     # The one that a class lacks raises AttributeError, as it should.
-    gate_up_proj = property(lambda self: self._weight("gate_up_proj"))
-    up_proj = property(lambda self: self._weight("up_proj"))
-    down_proj = property(lambda self: self._weight("down_proj"))
+    gate_up_proj = property(lambda self: self._read_only("gate_up_proj"))
+    up_proj = property(lambda self: self._read_only("up_proj"))
+    down_proj = property(lambda self: self._read_only("down_proj"))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         count, apply = self.down_proj_data.shape[0], partial(apply_experts, self, self._project)
@@ -58,15 +63,35 @@ class FrozenExperts(FrozenModule):
     def recipe_of(self, name: str) -> Recipe:
         return self.recipes[name]
 
+    def stored_layout(self, name: str) -> StackLayout:
+        """A checkpoint with stacked experts may have scaled gate and up as one matrix."""
+        stack, layout = self.qweight_of(name), layout_of(self, name, self.recipes[name])
+        if layout.stack_block(stack.shape) == stack.block:
+            return layout
+        return StackLayout("tensor" if stack.block == "outer" else stack.block)
+
+    @contextmanager
+    def with_adapters(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:
+        if not hasattr(wrapper, "get_delta_factors"):
+            raise RuntimeError(
+                "This release of PEFT cannot run adapters on FP8 experts. Upgrade it, merge them "
+                "with fp8kit.merge_adapters(model), or call fp8kit.dequantize_model(model)."
+            )
+        factors = [wrapper.get_delta_factors(adapter) for adapter in adapters]
+        if self.is_transposed:
+            factors = [(right.mT, left.mT, scaling) for left, right, scaling in factors]
+        self.adapters[wrapper.parameter_name] = factors
+        try:
+            yield
+        finally:
+            del self.adapters[wrapper.parameter_name]
+
     def extra_repr(self) -> str:
         return "\n".join(
             f"{name}: format={dtype_name(self.qweight_of(name).dtype)}, "
             f"weight_block={recipe.weight_block!r}, input_block={recipe.input_block!r}"
             for name, recipe in self.recipes.items()
         )
-
-    def _weight(self, name: str) -> Tensor:
-        return self._read_only(name, transposed=self.is_transposed)
 
     def _block_of(self, name: str) -> Block:
         return self.stack_blocks[name]
@@ -77,9 +102,12 @@ class FrozenExperts(FrozenModule):
             scale = scale[ids.clamp(max=scale.shape[0] - 1), None]
             recipe = replace(recipe, input_block="row")
         bias = bias_of(self, name)
-        return grouped_linear(
+        result = grouped_linear(
             rows, weight, offsets, bias, recipe=recipe, dtype=weight.dtype, input_scale=scale
         )
+        for factors in self.adapters.get(name, ()):
+            result = result + _low_rank_product(rows, ids, *factors)
+        return result
 
     def _adapt_float_weight(self, state: dict[str, Any], prefix: str, name: str) -> None:
         """Release 0.1 left experts as they were, so its converted models have float ones."""
@@ -87,11 +115,11 @@ class FrozenExperts(FrozenModule):
         if keys.data in state or keys.scale in state:
             raise ValueError(f"The state dict must have {key} or its FP8 form; it has both.")
         check_tensor(key, state[key], OUTPUT_DTYPES)
-        check_stored_shape(key, state[key], self._weight(name).shape)
+        check_stored_shape(key, state[key], self._read_only(name).shape)
         weights = state.pop(key).mT if self.is_transposed else state.pop(key)
         device = weights.device if current.data.is_meta else current.device
-        recipe = self.recipes[name]
-        stack = layout_of(self, name, recipe).quantize(weights, current.dtype, recipe.pow2, device)
+        pow2 = self.recipes[name].pow2
+        stack = self.stored_layout(name).quantize(weights, current.dtype, pow2, device)
         state[keys.data], state[keys.scale] = stack.data, stack.scale
 
 
@@ -99,12 +127,6 @@ def layout_of(experts: Module, name: str, recipe: Recipe) -> StackLayout:
     """Gate and up are scaled apart, as in checkpoints, unless their rows are interleaved."""
     has_halves = name == "gate_up_proj" and getattr(experts, "is_concatenated", True)
     return StackLayout(recipe.weight_block, 2 if has_halves else 1)
-
-
-def float_stack(experts: Any, name: str) -> Tensor:
-    """The weight as [E, N, K]."""
-    weight: Tensor = getattr(experts, name).data
-    return weight.mT if experts.is_transposed else weight
 
 
 def quantized_stacks(
@@ -167,6 +189,7 @@ def freeze_experts(
     experts.__class__ = combined_class(FrozenExperts, type(experts), "Frozen")
     experts.weight_names, experts.recipes, experts.compute_dtype = names, recipes, compute_dtype
     experts.stack_blocks = {name: qweights[name].block for name in names}
+    experts.adapters = {}
     for name in names:
         weight, scale = qweights[name].unshuffle(), input_scales.get(name)
         experts._register_frozen(
@@ -178,6 +201,31 @@ def freeze_experts(
     transformers_models.rebind_device_hook(experts)
     frozen: FrozenExperts = experts
     return frozen
+
+
+def thaw_experts(experts: Any, weights: Mapping[str, Tensor]) -> Module:
+    """Undo `freeze_experts`, with these float weights."""
+    for name in experts.weight_names:
+        for key in keys_of(name):
+            delattr(experts, key)
+    for name in ("weight_names", "recipes", "compute_dtype", "stack_blocks", "adapters"):
+        delattr(experts, name)
+    experts.__class__ = experts.float_class
+    for name, weight in weights.items():
+        experts.register_parameter(name, Parameter(weight, requires_grad=False))
+    transformers_models.rebind_device_hook(experts)
+    thawed: Module = experts
+    return thawed
+
+
+def _low_rank_product(
+    rows: Tensor, ids: Tensor, left: Tensor, right: Tensor, scaling: float
+) -> Tensor:
+    """Two dense products over all experts' factors, with each row masked to its own in between."""
+    count, rank, _ = right.shape
+    is_own = ids[:, None] == torch.arange(count, device=ids.device).repeat_interleave(rank)
+    inner = functional.linear(rows.to(right.dtype), right.flatten(0, 1)).where(is_own, 0)
+    return functional.linear(inner, left.transpose(0, 1).flatten(1)) * scaling
 
 
 def _check_weights(

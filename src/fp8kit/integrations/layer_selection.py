@@ -17,14 +17,19 @@ from fp8kit.nn.master_weight import MasterWeight
 SkipRule = Callable[[str, Module], bool]
 Skip = str | Iterable[str] | SkipRule | None
 
-_HEAD_NAMES = ("head", "classifier", "score", "qa_outputs", "embed_out", "logits_proj")
+HEAD_NAMES = ("head", "classifier", "score", "qa_outputs", "embed_out", "logits_proj")
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
 
 
 def select_layers(
     model: Module, is_skipped: SkipRule, convert_head: bool, *, convert_tied: bool = False
 ) -> dict[Module, list[str]]:
     """Each layer to convert, with every name that it has in `model`."""
-    heads, routers, shared = _heads(model), _routers(model), shared_parameters(model)
+    heads, routers, shared = find_heads(model), find_routers(model), shared_parameters(model)
     return {
         layer: names
         for layer, names in select_modules(model, is_plain_linear, is_skipped).items()
@@ -62,11 +67,16 @@ def is_plain_linear(module: Module) -> bool:
     is_ours = owner.__module__.startswith("fp8kit.")
     if not (owner.forward is torch.nn.Linear.forward or is_ours or has_plain_forward(owner)):
         return False
-    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+    if has_own_forward(module):
         return False
     if module._modules or module._buffers or module._parameters.keys() - {"weight", "bias"}:
         return False
     return is_ordinary_parameter(module._parameters.get("weight"))
+
+
+def has_own_forward(module: Module) -> bool:
+    """Set on the object, by something other than accelerate."""
+    return "forward" in vars(module) and not hasattr(module, "_hf_hook")
 
 
 def is_ordinary_parameter(value: object) -> bool:
@@ -97,19 +107,19 @@ def bypassed_layers(model: Module) -> set[Module]:
     }
 
 
-def _heads(model: Module) -> set[Module]:
+def find_heads(model: Module) -> set[Module]:
     if "_orig_mod" in model._modules:  # torch.compile's wrapper
-        return _heads(model.get_submodule("_orig_mod"))
+        return find_heads(model.get_submodule("_orig_mod"))
     roots = output_heads(model)
     roots += [
         child
         for name, child in model.named_children()
-        if name in _HEAD_NAMES or name.endswith("_head")
+        if name in HEAD_NAMES or name.endswith("_head")
     ]
     return {module for root in roots for module in root.modules()}
 
 
-def _routers(model: Module) -> set[Module]:
+def find_routers(model: Module) -> set[Module]:
     """A mixture of experts' routers are tiny, and a small error there picks another expert."""
     return {
         module
@@ -135,11 +145,11 @@ def skip_rule(skip: Skip, model: Module) -> SkipRule:
                 "skip must be names or patterns, or a function of (name, module); "
                 f"got {pattern!r:.80}."
             )
-        if not any(_matches(name, pattern) for name in names):
+        if not any(matches_pattern(name, pattern) for name in names):
             warnings.warn(f"skip pattern {pattern!r} matches no module.", stacklevel=3)
-    return lambda name, _: any(_matches(name, pattern) for pattern in patterns)
+    return lambda name, _: any(matches_pattern(name, pattern) for pattern in patterns)
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches_pattern(name: str, pattern: str) -> bool:
     """Whole parts of the dotted name, so "mlp" takes all below an `mlp` and "1" is not "11"."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -50,8 +50,7 @@ def prepare_training(
     `convert_head` choose layers as in `quantize_model`, but tied layers are converted too.
     With `fp8_all_gather`, FSDP2 sends the converted weights that are not tied as FP8.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
+    layer_selection.check_model(model)
     recipe = checked_recipe(recipe)
     if dtype is not None:
         format_of(dtype)

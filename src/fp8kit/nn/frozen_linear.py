@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter, functional
 
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
@@ -25,6 +28,7 @@ class Linear(FrozenModule, torch.nn.Linear):
     """
 
     weight_names = ("weight",)
+    was_conv1d = False  # it stands in for GPT-2's layer, whose weight is [K, N]
     weight_data: Parameter
     weight_scale: Tensor
     input_scale: Tensor | None
@@ -113,6 +117,14 @@ class Linear(FrozenModule, torch.nn.Linear):
 
     def recipe_of(self, name: str) -> Recipe:
         return self.recipe
+
+    def with_adapters(self, wrapper: Any, adapters: list[str]) -> AbstractContextManager[object]:
+        def add_products(_: Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:
+            for adapter in adapters:
+                result = result + functional.linear(*inputs, wrapper.get_delta_weight(adapter))
+            return result
+
+        return self.register_forward_hook(add_products)
 
     def extra_repr(self) -> str:
         return (

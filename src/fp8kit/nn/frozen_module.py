@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from fp8kit.blocks import Block
 from fp8kit.checks import FLOAT_DTYPES, check_dtype
 from fp8kit.nn.frozen_state import adapt_state, keys_of
 from fp8kit.nn.layer_state import is_inside_save_pretrained, refuse_save_pretrained
+from fp8kit.nn.peft_parameters import is_search_by_peft, route_adapters_to_frozen_modules
 from fp8kit.nn.read_only import Projection, ReadOnlyWeight, refuse_write
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
@@ -29,6 +33,7 @@ class FrozenModule(Module):
     """
 
     weight_names: tuple[str, ...] = ()
+    is_transposed = False  # the float weights were [..., K, N], and still read so
     compute_dtype: torch.dtype
 
     def qweight_of(self, name: str) -> QTensor:
@@ -42,10 +47,29 @@ class FrozenModule(Module):
         scale: Tensor | None = getattr(self, keys_of(name).input_scale)
         return scale
 
+    def dequantized(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        values = self.qweight_of(name).dequantize(dtype or self.compute_dtype).detach()
+        return values.mT.contiguous() if self.is_transposed else values
+
+    def with_adapters(self, wrapper: Any, adapters: list[str]) -> AbstractContextManager[object]:
+        """Add the products of these adapters of PEFT's `ParamWrapper` to those of its weight."""
+        raise NotImplementedError
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        registered = super().named_parameters(prefix, recurse, remove_duplicate)
+        if recurse or torch.compiler.is_compiling() or not is_search_by_peft(sys._getframe(1)):
+            return registered
+        route_adapters_to_frozen_modules()
+        return chain(registered, [(name, getattr(self, name)) for name in self.weight_names])
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.weight_names:
+        if name not in self.weight_names:
+            super().__setattr__(name, value)
+        # PEFT assigns a layer its own weight when it unloads an adapter.
+        elif getattr(value, "codes", None) is not getattr(self, keys_of(name).data):
             refuse_write()
-        super().__setattr__(name, value)
 
     def _block_of(self, name: str) -> Block:
         return self.recipe_of(name).weight_block
@@ -58,23 +82,14 @@ class FrozenModule(Module):
         self.register_buffer(keys.scale, scale)
         self.register_buffer(keys.input_scale, input_scale)
 
-    def _read_only(
-        self, name: str, project: Projection | None = None, transposed: bool = False
-    ) -> Tensor:
+    def _read_only(self, name: str, project: Projection | None = None) -> Tensor:
         if torch.compiler.is_compiling():
             # Dynamo cannot make the subclass; it drops these values again if nothing reads them.
-            return self._dequantized(name, transposed)
-        data = getattr(self, keys_of(name).data)
-        return ReadOnlyWeight.create(
-            partial(self._dequantized, name, transposed),
-            project,
-            data.mT if transposed else data,
-            self.compute_dtype,
-        )
-
-    def _dequantized(self, name: str, transposed: bool) -> Tensor:
-        values = self.qweight_of(name).dequantize(self.compute_dtype).detach()
-        return values.mT.contiguous() if transposed else values
+            return self.dequantized(name)
+        codes = getattr(self, keys_of(name).data)
+        shape = codes.mT.shape if self.is_transposed else codes.shape
+        read = partial(self.dequantized, name)
+        return ReadOnlyWeight.create(read, project, codes, shape, self.compute_dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FrozenModule:
         """Let `.to()`, `.half()` and the like move codes and scales, but never convert them."""

@@ -41,15 +41,20 @@ class ReadOnlyWeight(Tensor):
     _is_hf_initialized = True  # or transformers would initialise it
     read: Callable[[], Tensor]
     project: Projection | None
+    codes: Tensor | None = None  # what it stands for; a view of it has none
 
     @staticmethod
     def create(
-        read: Callable[[], Tensor], project: Projection | None, like: Tensor, dtype: torch.dtype
+        read: Callable[[], Tensor],
+        project: Projection | None,
+        codes: Tensor,
+        shape: torch.Size,
+        dtype: torch.dtype,
     ) -> ReadOnlyWeight:
         weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(
-            ReadOnlyWeight, like.shape, dtype=dtype, device=like.device
+            ReadOnlyWeight, shape, dtype=dtype, device=codes.device
         )
-        weight.read, weight.project = read, project
+        weight.read, weight.project, weight.codes = read, project, codes
         return weight
 
     @classmethod

@@ -1,0 +1,57 @@
+"""Finding PEFT's adapters in a model, without importing PEFT."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.nn import Module
+
+from fp8kit.blocks import Block, scale_shape
+from fp8kit.nn.frozen_state import keys_of
+from fp8kit.recipes import RECIPES
+from fp8kit.tensor import QTensor
+
+
+def is_wrapper(module: Module) -> bool:
+    """PEFT's layer around a `base_layer`."""
+    return _is_peft(module, "BaseTunerLayer")
+
+
+def adapter_parts(model: Module) -> set[Module]:
+    """The modules that PEFT added to be trained: adapters, and the copies in `modules_to_save`."""
+    return {
+        part
+        for module in model.modules()
+        if is_wrapper(module) or _is_peft(module, "AuxiliaryTrainingWrapper")
+        for name, child in module.named_children()
+        if name != "base_layer"
+        for part in child.modules()
+    }
+
+
+def accept_frozen_adapters(model: Module) -> None:
+    """Release 0.1 froze adapters along with the model, and its state dicts must still load."""
+    for part in adapter_parts(model):
+        hooks = [getattr(each, "hook", None) for each in part._load_state_dict_pre_hooks.values()]
+        if "weight" in part._parameters and _dequantize_entry not in hooks:
+            part.register_load_state_dict_pre_hook(_dequantize_entry)
+
+
+def _dequantize_entry(_: Module, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
+    """The recipe is not stored. Any entry that no named one explains is reported as unexpected."""
+    keys = keys_of("weight", prefix)
+    if keys.data not in state or keys.scale not in state:
+        return
+    block: Block
+    for block in {recipe.weight_block: None for recipe in RECIPES.values()}:
+        if state[keys.scale].shape == scale_shape(block, state[keys.data].shape):
+            weight = QTensor(state.pop(keys.data), state.pop(keys.scale), block)
+            state[prefix + "weight"] = weight.dequantize()
+            return
+
+
+def _is_peft(module: Module, class_name: str) -> bool:
+    return any(
+        kind.__name__ == class_name and kind.__module__.startswith("peft.")
+        for kind in type(module).__mro__
+    )

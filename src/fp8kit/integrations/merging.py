@@ -1,0 +1,133 @@
+"""merge_adapters: PEFT's adapters go into a frozen model's weights, and none is lost."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from fp8kit.integrations import adapters, transformers_models
+from fp8kit.integrations.dequantize import float_layer, thaw
+from fp8kit.integrations.frozen_experts import FrozenExperts
+from fp8kit.integrations.layer_selection import select_modules
+from fp8kit.integrations.layer_swap import check_holds_weights
+from fp8kit.nn import Linear
+from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.requantize import requantize
+
+
+def merge_adapters(
+    model: Any, *, keep_fp8: bool = False, adapter_names: Sequence[str] | None = None
+) -> Module:
+    """PEFT's `merge_and_unload` for a model with frozen FP8 weights. It returns the base model.
+
+    Layers with an adapter become float layers that hold the sum. With `keep_fp8` they stay FP8, and
+    the sum is rounded stochastically: to nearest, most of a small adapter would vanish.
+    `adapter_names` defaults to the active adapters.
+    """
+    if not isinstance(model, Module) or not hasattr(model, "merge_and_unload"):
+        raise TypeError(f"model must be a PeftModel that can merge; got {type(model).__name__}.")
+    chosen = _checked_names(model, adapter_names)
+    wrappers: dict[Module, list[Any]] = {}
+    for module in filter(adapters.is_wrapper, model.modules()):
+        wrappers.setdefault(_base_of(module), []).append(module)
+    layers = select_modules(
+        model, lambda each: isinstance(each, FrozenModule) and each in wrappers, lambda *_: False
+    )
+    for module, names in layers.items():
+        check_holds_weights(names[0], module, "Merge adapters into")
+    _check_finite(model, chosen)
+
+    while layers:  # popped, so that the codes are freed one layer at a time
+        frozen, names = layers.popitem()
+        assert isinstance(frozen, FrozenModule)
+        _merge_layer(model, names, frozen, wrappers.pop(frozen), chosen, keep_fp8)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        base: Module = model.merge_and_unload(safe_merge=True, adapter_names=chosen)
+    transformers_models.guard_converted(base)
+    return base
+
+
+def _merge_layer(
+    model: Module,
+    names: list[str],
+    frozen: FrozenModule,
+    wrappers: list[Any],
+    adapter_names: list[str],
+    keep_fp8: bool,
+) -> None:
+    """PEFT merges into a float32 stand-in, so every kind of adapter keeps its own arithmetic."""
+    stand_in, merged_before = _stand_in(frozen), _count_merged(wrappers)
+    (innermost,) = (each for each in wrappers if each.base_layer is frozen)
+    innermost.base_layer = stand_in
+    try:
+        for wrapper in wrappers:
+            wrapper.merge(safe_merge=True, adapter_names=adapter_names)
+    finally:  # even after an error, what PEFT marked as merged must be in the weights
+        innermost.base_layer = frozen
+        if _count_merged(wrappers) > merged_before:
+            sums = {name: getattr(stand_in, name).data for name in frozen.weight_names}
+            if keep_fp8:
+                _round_into(frozen, sums)
+            else:
+                sums = {name: each.to(frozen.compute_dtype) for name, each in sums.items()}
+                thaw(model, names, frozen, sums, "an adapter was merged into it")
+
+
+def _stand_in(frozen: FrozenModule) -> Module:
+    if isinstance(frozen, Linear):
+        return float_layer(frozen.dequantized("weight", torch.float32), frozen.bias)
+    stand_in = Module()
+    for name in frozen.weight_names:
+        weight = frozen.dequantized(name, torch.float32)
+        stand_in.register_parameter(name, Parameter(weight, requires_grad=False))
+    return stand_in
+
+
+def _round_into(frozen: FrozenModule, sums: Mapping[str, Tensor]) -> None:
+    for name, values in sums.items():
+        stored = frozen.qweight_of(name)
+        if isinstance(frozen, FrozenExperts):
+            layout = frozen.stored_layout(name)
+            for expert, weight in enumerate(values.mT if frozen.is_transposed else values):
+                for part, matrix in enumerate(weight.chunk(layout.parts)):
+                    rounded = requantize(layout.read(stored, expert, part), matrix)
+                    layout.write(stored, expert, part, rounded)
+        else:
+            rounded = requantize(stored, values)
+            stored.data.detach().copy_(rounded.data)
+            stored.scale.copy_(rounded.scale)
+
+
+def _checked_names(model: Any, adapter_names: Sequence[str] | None) -> list[str]:
+    """PEFT skips a name that it does not know, and then unloads every adapter."""
+    if adapter_names is None:
+        return list(model.active_adapters)
+    if isinstance(adapter_names, str):
+        raise TypeError(f"adapter_names must be a list of names; got {adapter_names!r}.")
+    if not adapter_names or not set(adapter_names) <= model.peft_config.keys():
+        raise ValueError(
+            f"adapter_names must be some of {list(model.peft_config)}; got {adapter_names!r}."
+        )
+    return list(adapter_names)
+
+
+def _check_finite(model: Module, adapter_names: list[str]) -> None:
+    for name, parameter in model.named_parameters():
+        is_chosen = not set(name.split(".")).isdisjoint(adapter_names)
+        if is_chosen and parameter.element_size() > 1 and not parameter.isfinite().all():
+            raise ValueError(f"{name} must be finite to be merged; it holds NaN or infinity.")
+
+
+def _base_of(wrapper: Any) -> Module:
+    base: Module = wrapper.get_base_layer()
+    return base
+
+
+def _count_merged(wrappers: list[Any]) -> int:
+    return sum(len(wrapper.merged_adapters) for wrapper in wrappers)
