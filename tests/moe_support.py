@@ -50,3 +50,12 @@ def expected_mixture(x, ids, weights, gate_up, down, round_input=lambda x, name,
         share = weights.where(ids == expert, 0).sum(1, keepdim=True)
         total = total + share * (rows @ down[expert].cpu().T)
     return total
+
+
+def tokens_for(model):
+    return (torch.arange(24, device=model.device) * 7 % 96).view(2, 12)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(tokens_for(model)).logits

@@ -186,7 +186,8 @@ def freeze_experts(
     for name in names:
         delattr(experts, name)
     stop_training_in_fp8(experts)
-    experts.__class__ = combined_class(FrozenExperts, type(experts), "Frozen")
+    float_class: type = type(experts)
+    experts.__class__ = combined_class(FrozenExperts, float_class, "Frozen")
     experts.weight_names, experts.recipes, experts.compute_dtype = names, recipes, compute_dtype
     experts.stack_blocks = {name: qweights[name].block for name in names}
     experts.adapters = {}

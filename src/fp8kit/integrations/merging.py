@@ -29,7 +29,7 @@ def merge_adapters(
     the sum is rounded stochastically: to nearest, most of a small adapter would vanish.
     `adapter_names` defaults to the active adapters.
     """
-    if not isinstance(model, Module) or not hasattr(model, "merge_and_unload"):
+    if not hasattr(model, "merge_and_unload"):
         raise TypeError(f"model must be a PeftModel that can merge; got {type(model).__name__}.")
     chosen = _checked_names(model, adapter_names)
     wrappers: dict[Module, list[Any]] = {}

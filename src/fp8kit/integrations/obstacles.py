@@ -10,10 +10,6 @@ from fp8kit.integrations.transformers_models import is_conv1d
 from fp8kit.nn.frozen_module import FrozenModule
 
 
-def is_linear(module: Module) -> bool:
-    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
-
-
 class Obstacles:
     """`quantize_model` chooses by these reasons and the report gives them, so the two agree."""
 
@@ -44,7 +40,7 @@ class Obstacles:
 
 
 def _reason_in_class(module: Module) -> str | None:
-    if is_linear(module):
+    if isinstance(module, torch.nn.Linear) or is_conv1d(module):
         if layer_selection.is_plain_linear(module):
             return None
         return "it has a forward, state or computed weight of its own"

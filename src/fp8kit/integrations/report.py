@@ -10,13 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from fp8kit.blocks import Block
 from fp8kit.formats import dtype_name
-from fp8kit.integrations import experts
 from fp8kit.integrations.layer_selection import check_model
-from fp8kit.integrations.obstacles import Obstacles, is_linear
+from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.nn.frozen_module import FrozenModule
 
 
@@ -105,12 +104,10 @@ def _converted(name: str, module: FrozenModule, key: str) -> WeightReport:
 
 
 def _float_weights(module: Module) -> list[tuple[str, Tensor]]:
-    """A computed weight is listed under its layer, not by its ingredients."""
-    if is_linear(module) or experts.uses_experts_interface(module):
-        return [(name, getattr(module, name)) for name in experts.product_weights(module)]
+    """What a weight is computed from is listed under its layer."""
     if isinstance(module, ParametrizationList):
         return []
-    named = module.named_parameters(recurse=False)
+    named = module.named_parameters(recurse=is_parametrized(module))
     return [(name, each) for name, each in named if is_lazy(each) or each.ndim >= 2]
 
 

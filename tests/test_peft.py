@@ -1,0 +1,271 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from moe_support import build, experts_of, logits, tokens_for
+from support import E4M3, assert_close, assert_same, each_format, random_operand
+from torch import nn
+
+import fp8kit
+from fp8kit import QTensor, conversion_report, dequantize_model, merge_adapters, quantize_model
+from fp8kit.nn.requantize import requantize
+from fp8kit.verify import oracle
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out is set to")
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+ADAPTERS = {
+    "lora": ("llama", {"target_modules": "all-linear"}),
+    "dora": ("llama", {"target_modules": ["v_proj", "down_proj"], "use_dora": True}),
+    "conv1d": ("gpt2", {"target_modules": ["c_proj"], "use_dora": True}),
+    "parameter": ("llama", {"target_modules": ["q_proj"], "target_parameters": ["v_proj.weight"]}),
+    "experts": ("mixtral", {"target_modules": ["v_proj"], "target_parameters": STACKS}),
+    "transposed": ("gpt_oss", {"target_modules": [], "target_parameters": STACKS}),
+}
+each_adapter = pytest.mark.parametrize("kind", ADAPTERS)
+
+
+def adapted(base, kind="lora", size=0.02):
+    """With the same random adapter each time."""
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, **ADAPTERS[kind][1])).eval()
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in sorted(model.named_parameters()):
+        if "lora_A" in name or "lora_B" in name:
+            values = torch.randn(parameter.shape, generator=generator)
+            parameter.data.copy_(values * (size if "lora_B" in name else 0.1))
+    return model
+
+
+def frozen_and_float(kind, recipe="weight_only", device="cpu"):
+    """A frozen model, and a float one with the values of its codes, which the oracle decodes."""
+    plain = build(ADAPTERS[kind][0], device)
+    frozen = quantize_model(copy.deepcopy(plain), recipe=recipe)
+    for entry in conversion_report(frozen).converted:
+        values = oracle.values(frozen.get_submodule(entry.module).qweight_of(entry.weight))
+        is_transposed = kind == "conv1d" or (kind == "transposed" and values.ndim == 3)
+        plain.get_parameter(entry.name).data.copy_(values.mT if is_transposed else values)
+    return frozen, plain
+
+
+def loss_of(model):
+    return model(tokens_for(model), labels=tokens_for(model), use_cache=False).loss
+
+
+def gradients(model):
+    model.zero_grad()
+    loss_of(model).backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+
+@each_adapter
+@pytest.mark.parametrize(("recipe", "tolerance"), [("weight_only", 1e-4), ("rowwise", 0.15)])
+def test_gradients_are_those_of_the_float_model(default_device, kind, recipe, tolerance):
+    frozen, plain = frozen_and_float(kind, recipe, default_device)
+    actual, expected = gradients(adapted(frozen, kind)), gradients(adapted(plain, kind))
+    assert actual.keys() == expected.keys()
+    if default_device != "cpu":  # float32 inputs may be multiplied in 16 bits there
+        tolerance = max(tolerance, 0.02)
+    for name, gradient in expected.items():
+        assert gradient.any()
+        assert_close(actual[name], gradient.double(), tolerance)
+
+
+def test_a_layers_gradients_match_the_oracle(fast_device):
+    model = adapted(quantize_model(build("llama", fast_device)))
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    x, grad = torch.randn(9, 32, device=fast_device), torch.randn(9, 24, device=fast_device)
+    a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
+    y = layer(x.requires_grad_())
+    actual = y.detach(), *torch.autograd.grad(y, [x, a, b], grad)
+
+    weight, dtype = oracle.values(layer.base_layer.qweight).cpu(), layer.base_layer.qweight.dtype
+    x, a, b, grad = (each.detach().cpu().double() for each in (x, a, b, grad))
+    y = oracle.quantized_values(x, dtype, 1, 32) @ weight.T + 2 * x @ a.T @ b.T  # alpha / r is 2
+    expected = y, grad @ (weight + 2 * b @ a), 2 * (grad @ b).T @ x, 2 * grad.T @ x @ a.T
+    for each, wanted in zip(actual, expected, strict=True):
+        assert_close(each, wanted)
+
+
+@pytest.mark.parametrize("kind", ["lora", "experts"])
+def test_the_loss_falls_and_the_adapter_saves_and_loads(default_device, kind, tmp_path):
+    base = quantize_model(build(ADAPTERS[kind][0], default_device).bfloat16())
+    model = adapted(copy.deepcopy(base), kind, size=0)
+    optimizer, first = torch.optim.Adam(model.parameters(), 0.02), loss_of(model).item()
+    for _ in range(8):
+        gradients(model)
+        optimizer.step()
+    assert loss_of(model).item() < first - 0.15
+    model.save_pretrained(tmp_path)
+    with model.disable_adapter():
+        assert_same(logits(model), logits(base))
+    assert_same(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["lora", "experts"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_gradient(kind, reentrant):
+    model = adapted(quantize_model(build(ADAPTERS[kind][0])), kind).train()
+    expected = gradients(model)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()
+    torch.testing.assert_close(gradients(model), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "w1", "w2", "w3"]])
+def test_peft_finds_the_same_targets_as_in_the_float_model(targets):
+    found = [
+        peft.get_peft_model_state_dict(
+            peft.get_peft_model(each, peft.LoraConfig(target_modules=targets))
+        ).keys()
+        for each in frozen_and_float("experts")
+    ]
+    assert found[0] == found[1]
+
+
+@each_adapter
+@pytest.mark.parametrize("route", ["merge_and_unload", "merge_adapter"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_pefts_own_merges_raise_and_name_the_way(kind, route, safe_merge):
+    model = adapted(frozen_and_float(kind)[0], kind)
+    expected = logits(model)
+    with pytest.raises(RuntimeError, match=r"fp8kit\.merge_adapters"):
+        getattr(model, route)(safe_merge=safe_merge)
+    assert_same(logits(model), expected)
+    torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+@each_adapter
+@pytest.mark.parametrize(
+    "merge", [merge_adapters, lambda m: dequantize_model(m).merge_and_unload()]
+)
+def test_a_merge_into_float_weights_equals_pefts_on_the_float_model(kind, merge):
+    frozen, plain = frozen_and_float(kind)
+    merged, expected = merge(adapted(frozen, kind)), adapted(plain, kind).merge_and_unload()
+    assert merged is frozen
+    torch.testing.assert_close(logits(merged), logits(expected))
+    torch.testing.assert_close(dequantize_model(merged).state_dict(), expected.state_dict())
+
+
+@each_adapter
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+def test_a_merge_in_fp8_keeps_a_small_adapter_on_average(default_device, kind, recipe):
+    frozen, plain = frozen_and_float(kind, recipe, default_device)
+    report, before = conversion_report(frozen), copy.deepcopy(plain.state_dict())
+    merge_adapters(adapted(frozen, kind, size=5e-4), keep_fp8=True)
+    assert conversion_report(frozen) == report
+    after = dequantize_model(frozen).state_dict()
+    exact = adapted(plain, kind, size=5e-4).merge_and_unload().state_dict()
+    got, wanted = (
+        torch.cat([(state[key] - before[key]).flatten() for key in before])
+        for state in (after, exact)
+    )
+    assert got @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+def test_a_loaded_model_is_tuned_merged_in_fp8_and_saved(recipe, tmp_path):
+    fp8kit.save_pretrained(quantize_model(build("mixtral"), recipe=recipe), tmp_path / "base")
+    model = adapted(fp8kit.from_pretrained(tmp_path / "base"), "experts", size=0.2)
+    expected = logits(model)
+    merged = merge_adapters(model, keep_fp8=True)
+    assert oracle.relative_error(logits(merged), expected.double()) < 0.1
+    fp8kit.save_pretrained(merged, tmp_path / "merged")
+    loaded = fp8kit.from_pretrained(tmp_path / "merged")
+    assert_same(experts_of(loaded).gate_up_proj + 0, experts_of(merged).gate_up_proj + 0)
+
+
+def test_a_loaded_model_merged_into_float_weights_is_an_ordinary_one(tmp_path):
+    fp8kit.save_pretrained(quantize_model(build("llama")), tmp_path / "base")
+    merged = merge_adapters(adapted(fp8kit.from_pretrained(tmp_path / "base")))
+    merged.save_pretrained(tmp_path / "merged")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert_same(logits(loaded), logits(merged))
+
+
+def test_a_change_below_half_a_step_is_right_on_average_and_repeatable():
+    old = QTensor(torch.ones(100, 100).to(E4M3), torch.ones(()), "tensor")
+    values = oracle.values(requantize(old, torch.full((100, 100), 1.03)))
+    assert values.unique().tolist() == [1, 1.125]
+    assert values.mean().item() == pytest.approx(1.03, abs=0.002)
+    assert_same(oracle.values(requantize(old, torch.full((100, 100), 1.03))), values)
+
+
+@each_format
+def test_unchanged_values_stay_exact_and_no_value_saturates(dtype):
+    old = fp8kit.quantize(oracle.values(random_operand((4, 200))).float(), dtype)
+    old.data[3], old.scale[3] = 0, 1
+    values = oracle.values(old).float()
+    values[1, 0], values[3] = 3 * values[1].abs().max(), 1e-9
+    new = requantize(old, values)
+    assert_same(new.scale[:3] / old.scale[:3], [[1], [4], [1]])
+    assert_same(oracle.values(new)[::2], oracle.values(old)[::2])
+    torch.testing.assert_close(
+        oracle.values(new)[1::2, 0].float(), values[1::2, 0], rtol=0.25, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, ValueError, r"up_proj\.lora_A\.default\.weight must be finite"),
+        ({"adapter_names": ["other"]}, ValueError, r"some of \['default'\]; got \['other'\]"),
+        ({"adapter_names": "default"}, TypeError, "must be a list"),
+        ({"model": nn.Linear(2, 2)}, TypeError, "must be a PeftModel"),
+    ],
+)
+def test_a_refused_merge_changes_nothing(options, error, message):
+    model = adapted(quantize_model(build("llama")))
+    model.base_model.model.model.layers[0].mlp.up_proj.lora_A.default.weight.data[0, 0] = torch.nan
+    before = conversion_report(model)
+    with pytest.raises(error, match=message):
+        merge_adapters(**{"model": model} | options)
+    assert conversion_report(model) == before
+
+
+def test_only_the_named_adapters_are_merged_and_other_layers_stay_fp8():
+    model = adapted(frozen_and_float("lora")[0])
+    model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.set_adapter("other")
+    expected = logits(model)
+    model.set_adapter("default")
+    merged = merge_adapters(model, adapter_names=["other"])
+    torch.testing.assert_close(logits(merged), expected)
+    assert len(conversion_report(merged).converted) == 6
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[], init_ia3_weights=False),
+        peft.LoHaConfig(target_modules=["v_proj"], init_weights=False),
+    ],
+    ids=["ia3", "loha"],
+)
+def test_other_kinds_of_adapter_merge_and_unload(config):
+    base = frozen_and_float("lora")[0]
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    expected = logits(model)
+    assert_same(logits(copy.deepcopy(model).unload()), logits(base))
+    with pytest.raises(RuntimeError, match=r"fp8kit\.merge_adapters"):
+        model.merge_adapter()
+    torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+@each_adapter
+def test_converting_a_peft_model_leaves_its_adapters_trainable(kind):
+    frozen, plain = frozen_and_float(kind)
+    model = quantize_model(adapted(plain, kind), recipe="weight_only")
+    assert len(conversion_report(model).converted) == len(conversion_report(frozen).converted)
+    torch.testing.assert_close(gradients(model), gradients(adapted(frozen, kind)))
+
+
+def test_a_state_dict_with_frozen_adapters_still_loads():
+    """Release 0.1 converted the adapters' own layers too."""
+    source, target = (quantize_model(adapted(build("llama"))) for _ in range(2))
+    layers = [model.base_model.model.model.layers[0].mlp.up_proj for model in (source, target)]
+    layers[0].lora_A.default = fp8kit.nn.Linear.from_float(layers[0].lora_A.default)
+    target.load_state_dict(source.state_dict())
+    expected = oracle.values(layers[0].lora_A.default.qweight)
+    assert_same(layers[1].lora_A.default.weight.detach(), expected)
