@@ -10,6 +10,11 @@ check_version("PyTorch", torch.__version__, (2, 11))
 from fp8kit import nn
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.convert import quantize_model
+from fp8kit.integrations.dequantize import dequantize_model
+from fp8kit.integrations.loading import from_pretrained
+from fp8kit.integrations.merging import merge_adapters
+from fp8kit.integrations.report import ConversionReport, WeightReport, conversion_report
+from fp8kit.integrations.saving import save_pretrained
 from fp8kit.integrations.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.ops.cast import cast
@@ -33,18 +38,24 @@ from fp8kit.tensor import QTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConversionReport",
     "Plan",
     "QTensor",
     "Recipe",
+    "WeightReport",
     "add_rms_norm_quantize",
     "cast",
+    "conversion_report",
+    "dequantize_model",
     "explain",
     "fp8_dtype",
+    "from_pretrained",
     "gated_rms_norm_quantize",
     "gemm",
     "grouped_gemm",
     "grouped_linear",
     "linear",
+    "merge_adapters",
     "mqa_logits",
     "nn",
     "paged_mqa_logits",
@@ -52,6 +63,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "rms_norm_quantize",
+    "save_pretrained",
     "silu_mul_quantize",
     "store_paged_keys",
     "use_backend",

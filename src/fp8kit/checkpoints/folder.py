@@ -6,31 +6,16 @@ import os
 import pickle
 import re
 import zipfile
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8kit.checkpoints.file_names import INDEX_SUFFIX, PICKLE, SAFETENSORS, SIDE_FILES
 from fp8kit.checkpoints.shard import StoredTensor, list_safetensors
 from fp8kit.checkpoints.text import HEADER_LIMIT, read_json
-
-SAFETENSORS, PICKLE, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
-# The tokenizer, configs, licence and the model's own code: what travels with the weights.
-SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "LICENSE*")
-MODELOPT_CONFIG = "hf_quant_config.json"
-
-
-def is_weights_file(name: str) -> bool:
-    """Whether it holds or describes weights, and so is outdated once they are written anew."""
-    pattern = r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
-    return name == MODELOPT_CONFIG or re.fullmatch(pattern, name) is not None
-
-
-def is_side_file(name: str) -> bool:
-    is_about_weights = is_weights_file(name) or name.endswith(INDEX_SUFFIX)
-    return not is_about_weights and any(fnmatchcase(name, glob) for glob in SIDE_FILES)
 
 
 def find_folder(
@@ -85,22 +70,30 @@ def list_tensors(folder: Path, allow_pickle: bool = False) -> dict[str, StoredTe
             )
         if single.is_file():  # transformers prefers it too
             return list_file(single)
-        places = _read_index(index)
-        tensors: dict[str, StoredTensor] = {}
-        for file in sorted(set(places.values())):
-            first = next(name for name in places if places[name] == file)
-            found = list_file(_shard_path(index, file, first))
-            for name in found.keys() & tensors.keys():
-                raise ValueError(f"{name} is in both {tensors[name].file} and {file}.")
-            tensors.update(found)
-        for name, file in places.items():
-            if name not in tensors:
-                raise ValueError(f"{index} puts {name} in {file}, which does not hold it.")
-        return tensors
+        return _list_shards(index, list_file)
     raise ValueError(
         f"{folder} must hold {SAFETENSORS} or {SAFETENSORS}{INDEX_SUFFIX}; it has neither. "
         "A pickle is read only with --allow-pickle or allow_pickle=True."
     )
+
+
+def _list_shards(
+    index: Path, list_file: Callable[[Path], dict[str, StoredTensor]]
+) -> dict[str, StoredTensor]:
+    places = _read_index(index)
+    tensors: dict[str, StoredTensor] = {}
+    for file, example in sorted({file: name for name, file in places.items()}.items()):
+        try:
+            found = list_file(_shard_path(index, file))
+        except ValueError as error:
+            raise ValueError(f"{error} It should hold {example}, for one.") from None
+        if twice := found.keys() & tensors.keys():
+            raise ValueError(f"{min(twice)} is in both {tensors[min(twice)].file} and {file}.")
+        tensors.update(found)
+    for name, file in places.items():
+        if name not in tensors:
+            raise ValueError(f"{index} puts {name} in {file}, which does not hold it.")
+    return tensors
 
 
 def _read_index(index: Path) -> dict[str, str]:
@@ -119,14 +112,14 @@ def _read_index(index: Path) -> dict[str, str]:
     return places
 
 
-def _shard_path(index: Path, file: str, first_tensor: str) -> Path:
+def _shard_path(index: Path, file: str) -> Path:
     path, root = index.parent / file, index.parent.resolve()
     for parent in root.parents:
         if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
             root = parent.parent.parent  # in the Hub's cache every file is a link to a blob
             break
     if not path.is_file():
-        raise ValueError(f"The shard {path} is missing. It should hold {first_tensor}, for one.")
+        raise ValueError(f"The shard {path} is missing.")
     if not path.resolve().is_relative_to(root):
         raise ValueError(f"{index} points outside its folder: {file} links to {path.resolve()}.")
     return path

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
-from fp8kit.checkpoints.folder import MODELOPT_CONFIG, find_folder, list_tensors
+from fp8kit.checkpoints.file_names import MODELOPT_CONFIG
+from fp8kit.checkpoints.folder import find_folder, list_tensors
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
-from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
+from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme, layer_name
 from fp8kit.checkpoints.shard import StoredTensor
 from fp8kit.checkpoints.text import read_json
 from fp8kit.formats import FP8_DTYPES, dtype_name
@@ -25,7 +26,7 @@ _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|prob_output)_scale|[qkv]_proj\.output
 _ZERO_POINT = re.compile(r"\.(weight|input|output|[qkv])_zero_point$")
 _WEIGHT_SCALE = re.compile(r"(\.weight|_proj)_(global_)?scale(_inv|_2)?$")
 _OTHER_SCALE = re.compile(
-    r"(\.|_proj_)((input|activation|output|pre_quant)_(global_)?scale|weight_(g_idx|packed))$"
+    r"(\.|_proj_)((input|activation|output|pre_quant)_(global_)?scale|weight_(g_idx|packed)|input_rotation)$"
 )
 
 
@@ -41,7 +42,7 @@ class StoredLayer(NamedTuple):
 class Checkpoint:
     """Names, types and shapes are checked on opening, and a layer's scales when it is read.
 
-    `layers` is keyed by module. A stack of experts has no `.weight`, and goes by its own name.
+    `layers` is keyed by module. A stack of experts goes by its tensor's own name.
     `plain` names the tensors that are not quantised, and `kv_scales` those of the KV cache.
     """
 
@@ -55,7 +56,7 @@ class Checkpoint:
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
         self.tensors: dict[str, StoredTensor] = list_tensors(folder, allow_pickle)
         self.layers = {
-            name.removesuffix(".weight"): self._stored_layer(name)
+            layer_name(name, len(tensor.shape)): self._stored_layer(name)
             for name, tensor in self.tensors.items()
             if tensor.dtype in FP8_DTYPES
         }
@@ -92,13 +93,11 @@ class Checkpoint:
                 f"Unsupported scheme: {weight} must be an e4m3fn matrix or a stack of them; got "
                 f"{dtype_name(stored.dtype)} of shape {stored.shape}."
             )
-        suffixes = [name.removeprefix("weight") for name in scheme.weight_scale_names]
-        scale = self._find(module, [weight + suffix for suffix in suffixes])
+        scale = self._find(module, scheme.weight_scales_of(weight))
         stored_block(scale, self.tensors[scale].shape, scheme.recipe.weight_block, stored.shape)
         if not scheme.static_input:
             return StoredLayer(scheme, weight, scale, None)
-        prefix = f"{module}_" if module == weight else f"{module}."
-        input_scale = self._find(module, [prefix + name for name in scheme.input_scale_names])
+        input_scale = self._find(module, scheme.input_scales_of(weight))
         shape = self.tensors[input_scale].shape
         if tuple(size for size in shape if size != 1) not in ((), stored.shape[:-2]):
             raise ValueError(f"{input_scale} must be one number; got shape {shape}.")

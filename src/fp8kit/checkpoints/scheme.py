@@ -21,6 +21,14 @@ class LayerScheme:
     weight_scale_names: tuple[str, ...] = ("weight_scale",)
     input_scale_names: tuple[str, ...] = ("input_scale",)
 
+    def weight_scales_of(self, weight: str) -> list[str]:
+        """The whole names, for a weight such as `mlp.up.weight` or `experts.down_proj`."""
+        return [weight + name.removeprefix("weight") for name in self.weight_scale_names]
+
+    def input_scales_of(self, weight: str) -> list[str]:
+        prefix = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+        return [prefix + name for name in self.input_scale_names]
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -49,3 +57,8 @@ class Contents:
     layers: dict[LayerScheme, list[str]] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     kv_scales: dict[str, int] = field(default_factory=dict)  # the number of elements in each
+
+
+def layer_name(weight: str, ndim: int) -> str:
+    """A matrix goes by its module. A stack goes by its tensor, since its module has several."""
+    return weight.removesuffix(".weight") if ndim == 2 else weight

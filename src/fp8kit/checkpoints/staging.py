@@ -35,9 +35,14 @@ def staged_folder(folder: Path, is_outdated: Callable[[str], bool]) -> Iterator[
         try:
             _clear(new, old, folder)
             new.mkdir()
-            yield new
-            for path in (*new.rglob("*"), new):
-                _sync(path)
+            try:
+                yield new
+                for path in (*new.rglob("*"), new):
+                    _sync(path)
+            except OSError as error:
+                if error.errno and not error.filename:  # "No space left" does not say where
+                    error.filename = str(folder)
+                raise
             if folder.exists():
                 _keep_others(folder, new, is_outdated)
             if not (folder.exists() and _exchange(new, folder)):

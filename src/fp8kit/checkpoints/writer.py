@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -16,13 +14,18 @@ from typing import Any
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import WRITERS
-from fp8kit.checkpoints.folder import INDEX_SUFFIX, SAFETENSORS, is_side_file, is_weights_file
+from fp8kit.checkpoints.file_names import (
+    INDEX_SUFFIX,
+    SAFETENSORS,
+    copy_side_files,
+    is_weights_file,
+)
 from fp8kit.checkpoints.reader import Checkpoint, without_quantization
 from fp8kit.checkpoints.scales import checked_scale_values
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
 from fp8kit.checkpoints.staging import staged_folder
-from fp8kit.checkpoints.text import read_text, write_json
+from fp8kit.checkpoints.text import write_json
 from fp8kit.formats import E4M3FN, FORMATS, dtype_name
 from fp8kit.recipes import Recipe
 
@@ -83,7 +86,8 @@ class CheckpointWriter:
             scale = scale.reshape(WRITERS[self._convention].scalar_shape)
         parent, _, kind = name.rpartition(".")
         for each in [f"{parent}.k_scale", f"{parent}.v_scale"] if kind == "kv_scale" else [name]:
-            self._contents.kv_scales[each] = scale.numel()
+            if each.endswith((".k_scale", ".v_scale")):
+                self._contents.kv_scales[each] = scale.numel()
             self._put({each: scale})
 
     def add_layer(self, module: str, layer: QuantizedLayer) -> None:
@@ -105,30 +109,24 @@ class CheckpointWriter:
         scheme = self._scheme(self._convention, module, recipe, layer.input_scale is not None)
         weight = layer.weight.unshuffle().to_format(E4M3FN.dtype)
         scalar_shape = WRITERS[self._convention].scalar_shape
-        prefix = f"{module}_" if is_stack else f"{module}."
         data_name = module if is_stack else f"{module}.weight"
-        scale_name = data_name + scheme.weight_scale_names[0].removeprefix("weight")
+        scale_name = scheme.weight_scales_of(data_name)[0]
         scale = checked_scale_values(scale_name, weight.scale)
         tensors = {
             data_name: weight.data,
             scale_name: scale if scale.ndim else scale.reshape(scalar_shape),
         }
         if layer.input_scale is not None:
-            name = prefix + scheme.input_scale_names[0]
+            name = scheme.input_scales_of(data_name)[0]
             scale = checked_scale_values(name, layer.input_scale * (source.top / E4M3FN.top))
             tensors[name] = scale.reshape(scalar_shape) if scale.numel() == 1 else scale
         self._contents.layers.setdefault(scheme, []).append(module)
+        if len(self._contents.layers[scheme]) == 1:  # a mix that it cannot hold should fail early
+            WRITERS[self._convention].describe(self._contents)
         self._put(tensors)
 
     def copy_side_files(self, source: Path) -> None:
-        """The tokenizer and the other configs. Their readers take neither a BOM nor UTF-16."""
-        for path in sorted(source.iterdir()):
-            if not (is_side_file(path.name) and path.is_file()):
-                continue
-            if path.suffix in (".json", ".jinja", ".txt") and not _is_plain_utf8(path):
-                (self.folder / path.name).write_bytes(read_text(path).encode())
-            else:
-                shutil.copyfile(path, self.folder / path.name)
+        copy_side_files(source, self.folder)
 
     def finish(self, config: Mapping[str, Any]) -> None:
         self._save_shard()
@@ -165,6 +163,12 @@ class CheckpointWriter:
                     f"values, but inputs will be scaled as in {stored}.",
                     stacklevel=3,
                 )
+            if convention == "fp8" and stored.weight_block == "tensor":
+                warnings.warn(
+                    "Per-tensor scales get vLLM's names in the fp8 convention. Plain transformers "
+                    "looks for others and would compute nonsense: give it compressed-tensors.",
+                    stacklevel=3,
+                )
             self._schemes[recipe, static] = scheme
         return self._schemes[recipe, static]
 
@@ -187,9 +191,3 @@ class CheckpointWriter:
 
     def _shard_path(self, number: int) -> Path:
         return self.folder / f"shard-{number}"
-
-
-def _is_plain_utf8(path: Path) -> bool:
-    """If so, its bytes are kept: a carriage return in a vocabulary may be a token."""
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4)) == "utf-8"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import typer
 
-from fp8kit.cli import bench, check, demo, info, tune
+from fp8kit.cli import bench, check, demo, info, quantize, tune, verify
 from fp8kit.cli.output import fail
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command()(demo.demo)
 app.command()(info.info)
 app.command()(check.check)
 app.command()(tune.tune)
+app.command()(quantize.quantize)
+app.command()(verify.verify)
 app.add_typer(bench.app, name="bench")
 
 

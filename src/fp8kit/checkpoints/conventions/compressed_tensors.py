@@ -24,7 +24,7 @@ def read(settings: Settings) -> Scheme:
     groups = settings.section("config_groups")
     if not groups.names() and "kv_cache_scheme" not in settings:
         settings.refuse("config_groups", "it must describe the layers")
-    by_target = {}
+    by_target: dict[str, LayerScheme | None] = {}
     for name in groups.names():
         targets, layer_scheme = _group(groups, name)
         by_target.update(dict.fromkeys(targets, layer_scheme))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fp8kit.checkpoints.conventions.settings import Settings, transformers_regex
+from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.scheme import LayerScheme, Scheme
 from fp8kit.recipes import Recipe
 
@@ -13,5 +13,5 @@ def read(settings: Settings) -> Scheme:
     except (TypeError, ValueError):
         settings.refuse("activation_scale_ub", "it must be a positive number")
     layer = LayerScheme(recipe)
-    ignored = settings.matcher("modules_to_not_convert", as_regex=transformers_regex)
+    ignored = settings.loose_matcher("modules_to_not_convert")
     return Scheme("fbgemm_fp8", lambda module: None if ignored(module) else layer)

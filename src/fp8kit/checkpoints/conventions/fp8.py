@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fp8kit.checkpoints.conventions.settings import Settings, transformers_regex
+from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import Recipe, recipe_for
 
@@ -23,9 +23,7 @@ def read(settings: Settings) -> Scheme:
         names if block == "tensor" else names[::-1],
         ("input_scale", "activation_scale"),
     )
-    ignored = settings.matcher(
-        "ignored_layers", "modules_to_not_convert", as_regex=transformers_regex
-    )
+    ignored = settings.loose_matcher("ignored_layers", "modules_to_not_convert")
     return Scheme("fp8", lambda module: None if ignored(module) else layer)
 
 

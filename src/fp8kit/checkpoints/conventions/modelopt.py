@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import fnmatch
-
-from fp8kit.checkpoints.conventions.settings import Settings
+from fp8kit.checkpoints.conventions.settings import Settings, glob_regex
 from fp8kit.checkpoints.scheme import LayerScheme, Scheme
 from fp8kit.recipes import Recipe
 
@@ -19,5 +17,5 @@ def read(settings: Settings) -> Scheme:
     if "quantization" in settings:  # the form of hf_quant_config.json
         settings = settings.section("quantization")
     layer = _ALGORITHMS[settings.choice("quant_algo", _ALGORITHMS)]
-    ignored = settings.matcher("ignore", "exclude_modules", as_regex=fnmatch.translate)
+    ignored = settings.matcher("ignore", "exclude_modules", as_regex=glob_regex)
     return Scheme("modelopt", lambda module: None if ignored(module) else layer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -83,11 +84,27 @@ class Settings:
                     ) from None
         return lambda name: name in names or any(pattern.match(name) for pattern in patterns)
 
+    def loose_matcher(self, *keys: str) -> Matcher:
+        """transformers' rule: an entry is a regex, or a name's first or last parts."""
+        matches = self.matcher(*keys, as_regex=_transformers_regex)
+        entries = {entry for key in keys for entry in self.strings(key)}
+
+        def matches_loosely(name: str) -> bool:
+            dots = [index for index, letter in enumerate(name) if letter == "."]
+            ends = [end for dot in dots for end in (name[:dot], name[dot + 1 :])]
+            return matches(name) or not entries.isdisjoint(ends)
+
+        return matches_loosely
+
 
 def marked_regex(entry: str) -> str | None:
     return entry.removeprefix("re:") if entry.startswith("re:") else None
 
 
-def transformers_regex(entry: str) -> str:
-    """A regex that ends where a part of the name does, or the name's last parts."""
-    return rf"(?:{entry})(?:(?<=\.)|(?=\.|$))|.*\.{re.escape(entry)}$"
+def glob_regex(entry: str) -> str | None:
+    return fnmatch.translate(entry) if re.search(r"[*?\[]", entry) else None
+
+
+def _transformers_regex(entry: str) -> str | None:
+    """It must end where a part of the name does. Plain names, often thousands, need none."""
+    return None if re.fullmatch(r"[\w.]*\w", entry) else rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"

@@ -1,0 +1,183 @@
+"""One checkpoint becomes another, a tensor at a time: into FP8, between conventions, or back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from fp8kit.checkpoints import Checkpoint, CheckpointWriter, QuantizedLayer, write_checkpoint
+from fp8kit.checkpoints.conventions import WRITERS
+from fp8kit.checkpoints.file_names import is_tokenizer_file, is_weights_file
+from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
+from fp8kit.checkpoints.scheme import layer_name
+from fp8kit.checkpoints.writer import SHARD_BYTES
+from fp8kit.checks import FLOAT_DTYPES
+from fp8kit.integrations.checkpoint_roles import Architecture, Role
+from fp8kit.integrations.layer_selection import Skip
+from fp8kit.recipes import Recipe, checked_recipe
+
+BF16 = "bf16"
+TARGETS = (*WRITERS, BF16)
+DEFAULT_RECIPES = {"compressed-tensors": "rowwise", "fp8": "blockwise"}
+
+
+@dataclass
+class CheckpointReport:
+    source_convention: str | None
+    convention: str | None
+    source_bytes: int
+    output_bytes: int = 0
+    converted: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # each weight, with the reason
+    kv_scales: list[str] = field(default_factory=list)
+
+
+def quantize_checkpoint(
+    source: Checkpoint,
+    folder: Path,
+    *,
+    to: str = "compressed-tensors",
+    recipe: Recipe | str | None = None,
+    skip: Skip = None,
+    device: torch.device | str = "cpu",
+    max_shard_bytes: int = SHARD_BYTES,
+    trust_remote_code: bool = False,
+    progress: Callable[[list[str]], Iterable[str]] = iter,
+) -> CheckpointReport:
+    """A source that is FP8 already keeps its codes and scales, so it takes no recipe."""
+    _check_request(source, to, recipe, skip)
+    _check_output(source, folder)
+    chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
+    if chosen is not None:
+        WRITERS[to].stored_as(chosen, False)
+    architecture = Architecture(source, skip, trust_remote_code)
+    roles = {} if chosen is None else _roles(source, architecture, to)
+    layers = {layer.weight: module for module, layer in source.layers.items()}
+    quantized = sorted([*layers, *(name for name, role in roles.items() if role.kind != "left")])
+    if not quantized:
+        raise ValueError(f"{source.folder} has no linear layer to quantise.")
+    if to != BF16:
+        _warn_about_other_loaders(source, architecture, quantized, roles)
+
+    convention = None if to == BF16 else to
+    report = CheckpointReport(
+        source.scheme.convention if source.scheme else None,
+        convention,
+        sum(tensor.nbytes for tensor in source.tensors.values()),
+        converted=[layer_name(name, len(source.tensors[name].shape)) for name in quantized],
+        left={name: role.reason for name, role in roles.items() if role.kind == "left"},
+        kv_scales=source.kv_scales,
+    )
+    with write_checkpoint(folder, source.config, convention, max_shard_bytes, _is_outdated) as out:
+        out.copy_side_files(source.folder)
+        for module in architecture.layers_without(quantized):
+            out.leave(module)
+        for name in source.kv_scales if convention else []:
+            out.add_kv_scale(name, source.read(name))
+        for name in progress(sorted([*source.plain, *layers])):
+            if name in layers and convention:
+                out.add_layer(layers[name], source.read_layer(layers[name]))
+            elif name in layers:
+                _add_dequantized(out, source, layers[name], architecture)
+            elif chosen is not None and name in roles and roles[name].kind != "left":
+                _add_quantized(out, source, name, roles[name], chosen, torch.device(device))
+            else:
+                out.add(name, source.read(name))
+    report.output_bytes = out.nbytes
+    return report
+
+
+def _check_request(source: Checkpoint, to: str, recipe: Recipe | str | None, skip: Skip) -> None:
+    if to not in TARGETS:
+        raise ValueError(f"--to must be one of {', '.join(TARGETS)}; got {to!r}.")
+    if source.layers and (recipe is not None or skip):
+        raise ValueError(
+            f"{source.folder} is FP8 already, and its values are kept, so --recipe and --skip do "
+            "not apply. Start from the original model, or go through --to bf16."
+        )
+    if (source.folder / "adapter_config.json").exists():
+        raise ValueError(f"{source.folder} has an adapter, which would be lost. Merge it first.")
+    if to == BF16 and not source.layers:
+        raise ValueError(f"{source.folder} has no FP8 layer to turn into bf16.")
+
+
+def _check_output(source: Checkpoint, folder: Path) -> None:
+    folder = folder.expanduser()
+    needed = {source.folder, *(tensor.file for tensor in source.tensors.values())}
+    if any(path.resolve().is_relative_to(folder.resolve()) for path in needed):
+        raise ValueError(f"The output, {folder}, must not be the source or hold it.")
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
+        raise ValueError(f"{folder} must be new, empty or an earlier output; it holds other files.")
+
+
+def _warn_about_other_loaders(
+    source: Checkpoint, architecture: Architecture, quantized: list[str], roles: dict[str, Role]
+) -> None:
+    if any(map(architecture.is_transposed, quantized)):
+        warnings.warn(
+            "Only fp8kit will load this checkpoint: no convention covers GPT-2's Conv1D layers.",
+            stacklevel=3,
+        )
+    stacks = [name for name in quantized if len(source.tensors[name].shape) == 3]
+    if any(name not in roles or not roles[name].parts for name in stacks):
+        warnings.warn(
+            "The experts are stored in stacks. Without an FP8 GPU, plain transformers drops the "
+            "scales of those and computes nonsense: load them with fp8kit there.",
+            stacklevel=3,
+        )
+
+
+def _is_outdated(name: str) -> bool:
+    """An earlier output may have been of another model."""
+    return is_weights_file(name) or is_tokenizer_file(name) or name == "generation_config.json"
+
+
+def _roles(source: Checkpoint, architecture: Architecture, to: str) -> dict[str, Role]:
+    """The weights among the source's tensors."""
+    roles = {}
+    for name in source.plain:
+        stored = source.tensors[name]
+        role = architecture.role(name)
+        if role.kind == "stack" and not role.parts and to != "fp8":
+            raise ValueError(
+                f"{name} is a stack of experts, for which {to} has no form in this architecture. "
+                "Use --to fp8, or --skip experts."
+            )
+        if role.kind not in ("left", "other") and stored.dtype not in FLOAT_DTYPES:
+            raise ValueError(f"Unsupported scheme: the weight {name} is of type {stored.dtype}.")
+        if role.kind != "other":
+            roles[name] = role
+    return roles
+
+
+def _add_quantized(
+    out: CheckpointWriter,
+    source: Checkpoint,
+    name: str,
+    role: Role,
+    recipe: Recipe,
+    device: torch.device,
+) -> None:
+    weight = source.read(name)
+    matrices = {layer_name(name, weight.ndim): weight.T if role.kind == "transposed" else weight}
+    if role.parts:
+        matrices = {
+            f"{name.rpartition('.')[0]}.{expert}.{part}": matrix
+            for expert, parts in enumerate(weight)
+            for part, matrix in zip(role.parts, parts.chunk(len(role.parts)), strict=True)
+        }
+    for module, matrix in matrices.items():
+        codes = quantize_in_pieces(name, matrix, recipe.weight_block, recipe.pow2, device)
+        out.add_layer(module, QuantizedLayer(codes, recipe))
+
+
+def _add_dequantized(
+    out: CheckpointWriter, source: Checkpoint, module: str, architecture: Architecture
+) -> None:
+    name, weight = source.layers[module].weight, source.read_layer(module).weight
+    weight = weight.mT if architecture.is_transposed(name) else weight
+    out.add(name, dequantize_in_pieces(weight, torch.bfloat16))
