@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.nn import Module, Parameter
 
-from fp8kit.nn import Linear
+from fp8kit.formats import FP8_DTYPES
+from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.frozen_state import keys_of
 from fp8kit.nn.layer_state import refuse_save_pretrained
+
+QUANT_METHOD = "fp8kit"
+DTYPE_MARKER = "dtype_marker"
 
 
 def is_conv1d(module: Module) -> bool:
@@ -31,10 +35,6 @@ def output_heads(model: Module) -> list[Module]:
     return [head for head in heads if head is not None]
 
 
-def is_offloaded(layer: Module) -> bool:
-    return hasattr(layer, "_hf_hook") and bool(layer.weight.is_meta)
-
-
 def carry_device_hook(old: Module, new: Module) -> None:
     """accelerate moves a layer's inputs between devices by wrapping its `forward`."""
     if hasattr(old, "_hf_hook"):
@@ -50,25 +50,55 @@ def rebind_device_hook(layer: Any) -> None:
 
 
 def guard_converted(model: Module) -> None:
-    """Keep `dtype` and `save_pretrained` from giving wrong results on a converted model."""
+    """Keep `dtype` and `save_pretrained` from giving wrong results on a converted model.
+
+    A model with no FP8 layer left becomes an ordinary one again.
+    """
     for each in _pretrained_models(model):
-        layers = [module for module in each.modules() if isinstance(module, Linear)]
-        if not layers:
+        first = next((part for part in each.modules() if isinstance(part, FrozenModule)), None)
+        if first is None:
+            _unguard(each)
             continue
-        each.save_pretrained = refuse_save_pretrained  # before it writes any file
-        if each.dtype == layers[0].weight_data.dtype:
+        if not _was_loaded(each):  # if it was, its quantiser refuses
+            each.save_pretrained = refuse_save_pretrained  # before it writes any file
+        if each.dtype in FP8_DTYPES:
             # `dtype` is that of the first float parameter, and a module's own come first.
-            marker = layers[0].weight_scale.new_empty(0, dtype=layers[0].compute_dtype)
-            each.register_parameter("dtype_marker", Parameter(marker, requires_grad=False))
+            scale = first.get_buffer(keys_of(first.weight_names[0]).scale)
+            marker = scale.new_empty(0, dtype=first.compute_dtype)
+            each.register_parameter(DTYPE_MARKER, Parameter(marker, requires_grad=False))
+
+
+def untie(model: Module, key: str) -> None:
+    """Keep transformers from tying a weight, such as an FP8 head's, to the float embedding."""
+    for prefix, each in model.named_modules():
+        if _is_pretrained(each) and key.startswith(start := prefix and f"{prefix}."):
+            for table in ("all_tied_weights_keys", "_tied_weights_keys"):
+                ties = dict(getattr(each, table) or {})  # a copy, since it may be the class's
+                if ties.pop(key.removeprefix(start), None):
+                    setattr(each, table, ties)
+
+
+def _was_loaded(model: Any) -> bool:
+    return getattr(model, "quantization_method", None) == QUANT_METHOD
+
+
+def _unguard(model: Any) -> None:
+    if vars(model).get("save_pretrained") is refuse_save_pretrained:
+        del model.save_pretrained
+    model._parameters.pop(DTYPE_MARKER, None)
+    if _was_loaded(model):
+        for each in _pretrained_models(model):
+            vars(each.config).pop("_is_quantized", None)
+        model.hf_quantizer.remove_quantization_config(model)
 
 
 def _name_in_transformers(kind: type) -> str:
     return kind.__name__ if kind.__module__.startswith("transformers.") else ""
 
 
-def _pretrained_models(model: torch.nn.Module) -> list[Any]:
-    return [
-        module
-        for module in model.modules()
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
-    ]
+def _is_pretrained(module: Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _pretrained_models(model: Module) -> list[Any]:
+    return [module for module in model.modules() if _is_pretrained(module)]

@@ -1,0 +1,96 @@
+"""from_pretrained: an FP8 checkpoint of any convention becomes a transformers model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+from fp8kit.checkpoints import open_checkpoint
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_UNSUPPORTED = (
+    *("quantization_config", "state_dict", "gguf_file", "variant", "proxies", "adapter_kwargs"),
+    *("tp_plan", "tp_size", "device_mesh", "distributed_config"),
+)
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    model_class: type | None = None,
+    allow_pickle: bool = False,
+    **transformers_kwargs: Any,
+) -> Any:
+    """Load a folder or a Hub model whose weights are FP8. They stay so, in the card's encoding.
+
+    The class is the one that its config names, unless `model_class` gives another, or an Auto
+    class. `transformers_kwargs`, such as `device_map` and `dtype`, mean what they do there.
+    """
+    from fp8kit.integrations.pretrained import configs, quantizer
+
+    options = dict(transformers_kwargs)
+    for name in _UNSUPPORTED:
+        if options.pop(name, None) is not None:
+            raise ValueError(f"fp8kit.from_pretrained does not take {name}.")
+    hub = {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None)) is not None}
+    checkpoint = open_checkpoint(name_or_path, allow_pickle=allow_pickle, **hub)
+    if checkpoint.scheme is None or not checkpoint.layers:
+        raise ValueError(
+            f"{name_or_path} has no FP8 weights. Load it with transformers and call "
+            "fp8kit.quantize_model, or convert it with `fp8kit quantize`."
+        )
+
+    trusted = bool(options.pop("trust_remote_code", False))
+    wants_info = options.pop("output_loading_info", False)
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    request = quantizer.Request(checkpoint, options.pop("key_mapping", None))
+    config, options = configs.model_config(checkpoint, trusted, options)
+    found_class = configs.find_model_class(checkpoint, config, model_class, trusted)
+    dtype = configs.stored_dtype(checkpoint, config) if dtype == "auto" else dtype
+    if found_class.config_class is type(config.get_text_config()):
+        config = config.get_text_config()  # the language model of a larger one
+    if found_class.can_generate() and options.get("generation_config") is None:
+        options["generation_config"] = configs.generation_config(checkpoint)
+
+    model, info = found_class.from_pretrained(
+        None,  # so that every file goes through our reader and its checks
+        config=config,
+        state_dict=request.state,
+        quantization_config=quantizer.Fp8kitConfig(checkpoint.scheme.convention, request),
+        dtype=dtype,
+        output_loading_info=True,
+        **options,
+    )
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    if info["missing_keys"] and model_class is None:
+        raise ValueError(
+            f"{name_or_path} lacks {_some(info['missing_keys'])}. If those are meant to start "
+            f"from random values, pass model_class={found_class.__name__}."
+        )
+    _report(request)
+    return (model, info) if wants_info else model
+
+
+def _report(request: Any) -> None:
+    checkpoint, notes = request.checkpoint, []
+    if request.dequantized:
+        notes.append(
+            f"The model has no FP8 layer for {_some(request.dequantized)}. Those weights were "
+            "dequantised, and their inputs are not quantised."
+        )
+    if checkpoint.kv_scales:
+        notes.append(
+            f"transformers' cache is not FP8, so it does not use {_some(checkpoint.kv_scales)}. "
+            "These KV-cache scales are kept in model.hf_quantizer.kv_scales, and saved again."
+        )
+    if (checkpoint.folder / "adapter_config.json").exists():
+        notes.append(f"The adapter in {checkpoint.folder} was not loaded; load it with PEFT.")
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+
+
+def _some(names: Any) -> str:
+    shown = sorted(names)[:3]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")

@@ -1,0 +1,1 @@
+"""The parts of `from_pretrained` and `save_pretrained`. These modules import transformers."""
