@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import sys
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
@@ -59,18 +60,24 @@ def tokenize(tokenizer: Any, text: str) -> Tensor:
     return tokens
 
 
-def _context_length(model: Any) -> int:
-    length = getattr(model.config, "max_position_embeddings", None) or 0
-    return length if length > 0 else sys.maxsize
+def context_length(model: Any) -> int:
+    config = model.config.get_text_config()
+    names = ("max_position_embeddings", "max_target_positions")  # the second is Whisper's
+    lengths = [getattr(config, name, None) or 0 for name in names]
+    return next((length for length in lengths if length > 0), sys.maxsize)
+
+
+def windows(model: Any, tokens: Tensor) -> Iterator[Tensor]:
+    """They overlap by one token, so that each token is predicted once."""
+    window = min(_LONGEST_WINDOW, context_length(model))
+    for start in range(0, len(tokens) - 1, window):
+        yield tokens[start : start + window + 1]
 
 
 @torch.no_grad()
 def perplexity(model: Any, tokens: Tensor) -> float:
-    """Over windows that overlap by one token, so that each token is predicted once."""
-    window = min(_LONGEST_WINDOW, _context_length(model))
     total = 0.0
-    for start in range(0, len(tokens) - 1, window):
-        piece = tokens[start : start + window + 1].to(model.device)
+    for piece in windows(model, tokens.to(model.device)):
         logits = model(piece[None, :-1], use_cache=False).logits[0].float()
         total += float(torch.nn.functional.cross_entropy(logits, piece[1:], reduction="sum"))
     return math.exp(total / (len(tokens) - 1))
@@ -88,7 +95,7 @@ def answer(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
         )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
-    length, longest = inputs["input_ids"].shape[1], _context_length(model)
+    length, longest = inputs["input_ids"].shape[1], context_length(model)
     if length + new_tokens > longest:
         raise ValueError(
             f"the prompt and the answer must fit the model's {longest} tokens; "
