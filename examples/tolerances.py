@@ -7,12 +7,18 @@ Each row is what `fp8kit verify MODEL --recipe RECIPE` reports. It fails if any 
 """
 
 import argparse
-import json
-import subprocess
 import sys
+from pathlib import Path
 
+from fp8kit.cli.output import best_device
 from fp8kit.recipes import RECIPES
-from fp8kit.verify.limits import MEASURES
+from fp8kit.verify.input_files import read_passage
+from fp8kit.verify.language_model import silence_logs
+from fp8kit.verify.limits import MEASURES, failures
+from fp8kit.verify.model_comparison import compare_models
+from fp8kit.verify.model_inputs import audio_inputs, text_inputs
+from fp8kit.verify.model_pair import Original
+from fp8kit.verify.twin import quantized_twin
 
 TEXT_MODELS = (
     "HuggingFaceTB/SmolLM2-135M",
@@ -22,47 +28,49 @@ TEXT_MODELS = (
 SPEECH_MODEL = "openai/whisper-tiny"
 
 
-def verify(*arguments):
-    command = [sys.executable, "-m", "fp8kit", "verify", *arguments, "--json"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
-    return json.loads(output) if output else sys.exit(1)
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
-def cells(report):
-    perplexities = [report["original_perplexity"], report["quantized_perplexity"]]
-    return [
-        report["original"].partition("/")[2],
-        report["recipe"],
-        "" if None in perplexities else "{:.2f} to {:.2f}".format(*perplexities),
-        *[
-            "" if report[name] is None else f"{report[name]:{measure.format}}"
-            for name, measure in MEASURES.items()
-        ],
-        "yes" if report["passed"] else "no",
-    ]
+def cells_of(findings):
+    before, after = findings.original_perplexity, findings.quantized_perplexity
+    yield "" if before is None else f"{before:.2f} to {after:.2f}"
+    for name, measure in MEASURES.items():
+        value = getattr(findings, name)
+        yield "" if value is None else f"{value:{measure.format}}"
 
 
-def print_row(texts):
-    print("|", " | ".join(texts), "|", flush=True)
+def print_model(original, inputs):
+    """Whether it passes in every recipe."""
+    print(f"{original.name}: {inputs.description}", file=sys.stderr)
+    verdicts = []
+    for recipe in RECIPES:
+        quantized = quantized_twin(original.model, recipe)
+        findings = compare_models(original.model, quantized, inputs.batches)
+        verdicts.append(not failures(findings, {}))
+        name = original.name.partition("/")[2]
+        print_row(name, recipe, *cells_of(findings), "yes" if verdicts[-1] else "no")
+    return all(verdicts)
 
 
 def main():
     parser = argparse.ArgumentParser(description="Print the tolerance table as Markdown.")
-    parser.add_argument("speech", help="a WAV file for Whisper")
-    parser.add_argument("--text", help="a text file for the others; default: the package's sample")
+    parser.add_argument("speech", type=Path, help="a WAV file for Whisper")
+    parser.add_argument("--text", type=Path, help="for the others; default: the package's sample")
     options = parser.parse_args()
-    inputs = dict.fromkeys(TEXT_MODELS, ("--text", options.text) if options.text else ())
-    inputs[SPEECH_MODEL] = ("--audio", options.speech)
+    text = options.text and read_passage(options.text)
+    silence_logs()
 
     labels = [each.label[0].upper() + each.label[1:] for each in MEASURES.values()]
-    print_row(["Model", "Recipe", "Perplexity", *labels, "Passes"])
+    print_row("Model", "Recipe", "Perplexity", *labels, "Passes")
     print("|---|---|" + "--:|" * (1 + len(labels)) + "---|")
     passed = True
-    for model, arguments in inputs.items():
-        for recipe in RECIPES:
-            report = verify(model, "--recipe", recipe, *arguments)
-            print_row(cells(report))
-            passed &= report["passed"]
+    for name in (*TEXT_MODELS, SPEECH_MODEL):
+        original = Original(name, best_device())
+        if name == SPEECH_MODEL:
+            passed &= print_model(original, audio_inputs(original, [options.speech]))
+        else:
+            passed &= print_model(original, text_inputs(original, text))
     return 0 if passed else 1
 
 

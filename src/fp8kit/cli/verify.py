@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8kit.cli.info import describe_device, versions
+from fp8kit.cli.model_options import PickleFlag, RemoteCodeFlag
 from fp8kit.cli.output import (
     DeviceOption,
     JsonFlag,
@@ -57,12 +58,8 @@ def verify(
     min_top1: Annotated[float | None, _limit_option("top1_agreement")] = None,
     max_error: Annotated[float | None, _limit_option("output_error")] = None,
     layers: Annotated[int, typer.Option(min=0, help="How many of the worst to print.")] = 5,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Read pytorch_model.bin if there is no other.")
-    ] = False,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
-    ] = False,
+    allow_pickle: PickleFlag = False,
+    trust_remote_code: RemoteCodeFlag = False,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
