@@ -2,6 +2,7 @@
 # the environment that has it: make test VENV=/path/to/env
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 # It builds the CPU model of AMD's instructions, and must read the IR of Triton's own LLVM.
@@ -10,14 +11,19 @@ export CLANG ?= clang-22
 BIN := $(VENV)/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/python -m pip install --quiet
+VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
+PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test lint memcheck clang
+.PHONY: demo test test-vllm lint memcheck clang
 
 demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
 test: $(VENV)/.fp8kit-dev clang
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+
+test-vllm: $(VLLM_VENV)/.fp8kit-vllm
+	$(VLLM_VENV)/bin/python -m pytest -q tests_vllm
 
 lint: $(VENV)/.fp8kit-dev
 	$(BIN)/ruff check .
@@ -46,4 +52,14 @@ $(VENV)/.fp8kit-demo: pyproject.toml
 $(VENV)/.fp8kit-dev: $(VENV)/.fp8kit-demo
 	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) "triton==3.6.0"
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# vLLM pins packages that the other tests need newer, so it has an environment of its own. That one
+# looks in VENV for whatever it lacks, which spares a second PyTorch.
+$(VLLM_VENV)/.fp8kit-vllm: $(VENV)/.fp8kit-dev $(wildcard tests_vllm/requirements*.txt)
+	$(BIN)/python -m venv --without-pip $(VLLM_VENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" \
+		> "$$($(VLLM_VENV)/bin/python $(PACKAGES))/shared.pth"
+	$(VLLM_INSTALL) --requirement tests_vllm/requirements.txt
+	$(VLLM_INSTALL) --no-deps --requirement tests_vllm/requirements-no-deps.txt
 	touch $@

@@ -1,0 +1,116 @@
+"""From a `quantization_config` and the name of a vLLM layer to how that layer is quantised."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fp8kit.checkpoints import LayerScheme, read_scheme
+from fp8kit.integrations.layer_selection import HEAD_NAMES, matches_pattern
+from fp8kit.recipes import Recipe, checked_recipe
+
+METHOD = "fp8kit"
+_ANY_OTHER_LAYER = "?"
+_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    recipe: Recipe
+    static_input: bool  # the checkpoint has a scale for the input
+    quantizes_on_load: bool
+
+
+class LayerPlans:
+    """`settings` are a checkpoint's, or ours for a 16-bit model: a `recipe` and a `skip` list."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._stored_names: dict[str, str] = {}
+        self._quantizes_on_load = settings.get("quant_method") == METHOD
+        self._scheme_of = (
+            _own_scheme(settings) if self._quantizes_on_load else read_scheme(settings).layer
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """vLLM pickles its config for the workers, and a scheme holds closures."""
+        return LayerPlans, (self._settings,), {"_stored_names": self._stored_names}
+
+    def follow_renaming(self, rename: Callable[[str], str | None]) -> None:
+        """vLLM renames modules, and only one way, so find what the settings' own names become."""
+        for stored in _strings(self._settings):
+            renamed = rename(f"{stored}.weight")
+            if renamed is not None and renamed != f"{stored}.weight":
+                self._stored_names[renamed.removesuffix(".weight")] = stored
+
+    def for_linear(self, name: str, fused: Mapping[str, Sequence[str]]) -> LayerPlan | None:
+        """`fused` gives the layers on disk that make up each of vLLM's, such as `qkv_proj`."""
+        last = name.rpartition(".")[2]
+        return self._plan(
+            name, [name.removesuffix(last) + each for each in fused.get(last, [last])]
+        )
+
+    def for_experts(
+        self, name: str, gate_and_up: Sequence[str], down: str
+    ) -> tuple[LayerPlan, LayerPlan] | None:
+        """The first expert speaks for all. Loading refuses one that is stored in another way."""
+        first = self._plan(name, [f"{name}.0.{each}" for each in gate_and_up if each])
+        second = self._plan(name, [f"{name}.0.{down}"])
+        if first is None and second is None:
+            return None
+        if first is None or second is None:
+            raise ValueError(f"{name} must have all of its projections in FP8, or none; got some.")
+        return first, second
+
+    def _plan(self, whole: str, names: Sequence[str]) -> LayerPlan | None:
+        if self._scheme(whole) != self._scheme_of(_ANY_OTHER_LAYER):
+            names = [whole]  # the settings single it out, so it is one module on disk too
+        schemes = {name: self._scheme(name) for name in names}
+        scheme, *others = set(schemes.values())
+        if others:
+            found = "; ".join(
+                f"{name}: {'16 bits' if each is None else each}" for name, each in schemes.items()
+            )
+            raise ValueError(f"vLLM fuses these layers, so they must be quantised alike. {found}.")
+        if scheme is None:
+            return None
+        recipe = scheme.recipe
+        if recipe.input_block == "tensor" and not scheme.static_input:
+            # One scale for a batch would let each request change the answers to the others.
+            recipe = replace(recipe, input_block="row")
+        return LayerPlan(recipe, scheme.static_input, self._quantizes_on_load)
+
+    def _scheme(self, name: str) -> LayerScheme | None:
+        parent = name
+        while parent and parent not in self._stored_names:
+            parent = parent.rpartition(".")[0]
+        return self._scheme_of(self._stored_names.get(parent, "") + name.removeprefix(parent))
+
+
+def _own_scheme(settings: dict[str, Any]) -> Callable[[str], LayerScheme | None]:
+    if unknown := sorted(settings.keys() - {"quant_method", "recipe", "skip"}):
+        raise ValueError(f"fp8kit's quantization_config takes recipe and skip; got {unknown}.")
+    scheme = LayerScheme(checked_recipe(settings.get("recipe", "rowwise")))
+    skip = settings.get("skip", [])
+    if not isinstance(skip, list) or not all(isinstance(each, str) for each in skip):
+        raise TypeError(f"skip must be a list of names or patterns; got {skip!r:.80}.")
+
+    def scheme_of(name: str) -> LayerScheme | None:
+        parts = name.split(".")
+        is_head = parts[0] in HEAD_NAMES or parts[-1].endswith("_head")
+        is_router = parts[-1] in _ROUTER_NAMES or "router" in parts
+        is_skipped = any(matches_pattern(name, pattern) for pattern in skip)
+        return None if is_head or is_router or is_skipped else scheme
+
+    return scheme_of
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings([*value, *value.values()])
+    elif isinstance(value, list):
+        for each in value:
+            yield from _strings(each)

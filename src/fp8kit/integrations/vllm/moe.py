@@ -1,0 +1,147 @@
+"""vLLM's routed experts. vLLM itself routes, runs shared experts and sums over ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+from fp8kit.integrations.vllm.experts import ACTIVATIONS, Projection, routed_experts
+from fp8kit.integrations.vllm.layer_plans import LayerPlan
+from fp8kit.integrations.vllm.linear import loads_dummy_weights
+from fp8kit.integrations.vllm.parts import Share
+from fp8kit.integrations.vllm.weight import LayerWeight, Receive
+
+_PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
+_UNSUPPORTED_FIELDS = (
+    "swiglu_limit",
+    "swiglu_alpha",
+    "swiglu_beta",
+    "qat_activation_key",
+    "intermediate_pad",
+    "tp_shard_with_padding",
+    "is_lora_enabled",
+)
+
+
+class Fp8KitMoEMethod(FusedMoEMethodBase):
+    def __init__(self, layer: Any, gate_up: LayerPlan, down: LayerPlan) -> None:
+        super().__init__(layer.moe_config)
+        if options := _unsupported_options(layer, gate_up):
+            raise ValueError(f"fp8kit cannot run {layer.layer_name} with {', '.join(options)}.")
+        self.plans = gate_up, down
+        self.uses_meta_device = down.quantizes_on_load  # to vLLM, "takes 16-bit weights"
+        self._is_dummy = loads_dummy_weights()
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        inner = intermediate_size_per_partition
+        shares = {
+            "w13_": Share((num_experts, 2 * inner, hidden_size), hidden_size, [inner]),
+            "w2_": Share((num_experts, hidden_size, inner), self.moe.intermediate_size, []),
+        }
+        self.weights = {}
+        for plan, (stem, share) in zip(self.plans, shares.items(), strict=True):
+            self.weights[stem] = LayerWeight(layer, _ExpertsLayout(), plan, share, stem)
+            if self.moe.has_bias:
+                bias: Any = Parameter(torch.zeros(share.shape[:2], dtype=params_dtype), False)
+                bias.weight_loader = attributes["weight_loader"]
+                layer.register_parameter(f"{stem}bias", bias)
+        layer.quantizes_on_load = True  # vLLM must call our loaders, not replay their copies
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        for weight in self.weights.values():
+            weight.finish(self._is_dummy)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """It describes scales to vLLM's own kernels, none of which runs."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: object = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
+        gate_up, down = [
+            Projection(
+                weight.quantized(layer),
+                weight.recipe,
+                weight.input_scale(layer),
+                getattr(layer, f"{stem}bias", None),
+            )
+            for stem, weight in self.weights.items()
+        ]
+        activation = layer.activation.value
+        return routed_experts(
+            x, topk_ids, topk_weights, gate_up, down, activation, layer.expert_map
+        )
+
+
+def _unsupported_options(layer: Any, gate_up: LayerPlan) -> list[str]:
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    options = [f"{name}={getattr(moe, name)}" for name in _UNSUPPORTED_FIELDS if getattr(moe, name)]
+    if moe.activation.value not in ACTIVATIONS:
+        options.append(f"activation={moe.activation.value}")
+    if moe.moe_backend != "auto":
+        options.append(f"moe_backend={moe.moe_backend}")
+    has_own_exchange = parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
+    if has_own_exchange or parallel.use_passthrough_all2all:
+        options.append(f"all2all_backend={parallel.all2all_backend}")
+    if layer.expert_map_manager.num_fused_shared_experts:
+        options.append("fused shared experts")
+    if layer.apply_router_weight_on_input and moe.experts_per_token != 1:
+        options.append(f"apply_router_weight_on_input and top_k={moe.experts_per_token}")
+    block = gate_up.recipe.weight_block
+    is_ragged = isinstance(block, tuple) and moe.intermediate_size % block[0]
+    if is_ragged and not gate_up.quantizes_on_load:
+        # vLLM halves the scales of a gate and up that are stored as one, wherever a block ends.
+        options.append(f"blocks of {block} on an intermediate size of {moe.intermediate_size}")
+    return options
+
+
+class _ExpertsLayout:
+    """A part's key is its expert's id among all ranks, and vLLM's name for its projection."""
+
+    def loader(self, layer: Any, receive: Receive) -> Callable[..., object]:
+        def load(
+            param: Parameter,
+            loaded_weight: Tensor,
+            weight_name: str,
+            shard_id: str,
+            expert_id: int,
+            return_success: bool = False,
+        ) -> bool:
+            is_local: bool = layer._map_global_expert_id_to_local_expert_id(expert_id) >= 0
+            if is_local:
+                receive(param, loaded_weight, (expert_id, shard_id))
+            return is_local
+
+        load.supports_moe_loading = True  # type: ignore[attr-defined]
+        return load
+
+    def place(self, layer: Any, target: Tensor, source: Tensor, key: Any) -> None:
+        """vLLM cuts a matrix along K only if it takes it for a weight."""
+        view: Any = Parameter(target, requires_grad=False)
+        view.quant_method = "channel"
+        kind = "weight_scale" if source.shape[1] == target.shape[2] else "weight"
+        layer.weight_loader(view, source, kind, shard_id=key[1], expert_id=key[0])
+
+    def describe(self, layer: Any, key: Any = None) -> str:
+        part = "" if key is None else f" (expert {key[0]}, {_PROJECTIONS[key[1]]})"
+        return f"{layer.layer_name}{part}"

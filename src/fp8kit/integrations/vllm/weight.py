@@ -1,0 +1,208 @@
+"""One FP8 weight of a vLLM layer, from its parameters through loading to the product."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from fp8kit.blocks import Block, ceil_div
+from fp8kit.checkpoints import checked_weight
+from fp8kit.checks import OUTPUT_DTYPES
+from fp8kit.devices import fp8_dtype
+from fp8kit.formats import E4M3FN, E4M3FNUZ, FORMATS, dtype_name
+from fp8kit.integrations.vllm.layer_plans import LayerPlan
+from fp8kit.integrations.vllm.parts import SCALE_NAMES, Part, Share
+from fp8kit.ops.quantize import quantize
+from fp8kit.tensor import QTensor
+
+_UNPLACED = -math.inf
+_DUMMY_SCALE = 2.0**-40  # for random codes, and for padding, where it must not be the largest
+
+# Takes a parameter, a tensor of the checkpoint, and the key of the part to which that belongs.
+Receive = Callable[[Parameter, Tensor, Any], None]
+
+
+class Layout(Protocol):
+    """How vLLM loads a kind of layer."""
+
+    def loader(self, layer: Any, receive: Receive) -> Callable[..., object]:
+        """`receive`, with the signature that vLLM calls."""
+
+    def place(self, layer: Any, target: Tensor, source: Tensor, key: Any) -> None:
+        """Copy this rank's share of a whole matrix to where its part lies in `target`."""
+
+    def describe(self, layer: Any, key: Any = None) -> str:
+        """The layer or one of its parts, for a message."""
+
+
+class LayerWeight:
+    """The parameter `<stem>weight` of `layer`, and the scales that go with it.
+
+    The parameters that bear the checkpoint's names for scales are empty, and only lead to a loader.
+    The scales that are used are `<stem>scale_of_weight` and `<stem>scale_of_input`, which keep
+    their addresses on a reload.
+    """
+
+    def __init__(
+        self, layer: Module, layout: Layout, plan: LayerPlan, share: Share, stem: str = ""
+    ) -> None:
+        self.plan, self.recipe = plan, share.recipe_for(plan.recipe)
+        self._layer = weakref.proxy(layer)  # vLLM keeps the loaders in a table of its own
+        self._layout, self._share, self._stem = layout, share, stem
+        self._parts: dict[Any, Part] = {}
+
+        codes = torch.empty(share.shape, dtype=fp8_dtype(torch.get_default_device()))
+        self._register("weight", codes, self._receive_weight)
+        for name, field in SCALE_NAMES.items():
+            parameter = self._register(name, torch.empty(0), partial(self._receive_scale, field))
+            # A reload finishes a layer once it has counted all elements, and must wait for these.
+            parameter.weight_loader_numel = 0 if plan.quantizes_on_load else 1
+            if field == "weight_scale" and plan.recipe.weight_block == "row":
+                parameter.output_dim = 0  # for models that split or reorder a weight's rows
+            elif field == "weight_scale" and plan.recipe.weight_block != "tensor":
+                parameter.quant_method = "block"  # for models that transpose their experts
+
+    def quantized(self, layer: Module) -> QTensor:
+        codes, scale = (getattr(layer, self._stem + name) for name in ("weight", "scale_of_weight"))
+        return QTensor(codes, scale, self.recipe.weight_block)
+
+    def input_scale(self, layer: Module) -> Tensor | None:
+        """One number, or one for each expert."""
+        return getattr(layer, f"{self._stem}scale_of_input") if self.plan.static_input else None
+
+    def finish(self, is_dummy: bool = False) -> None:
+        """Check and place the scales. Dummy weights arrive without any."""
+        parts, self._parts = self._parts, {}
+        codes, name = self._tensor("weight"), self._layout.describe(self._layer)
+        if not parts and (codes.dtype not in FORMATS or self._has_scales()):
+            return
+        if not parts and not is_dummy:
+            raise ValueError(
+                f"{name} got no weight. The checkpoint lacks it, or the model loads it in a way "
+                "that fp8kit cannot follow."
+            )
+        for part in parts.values():
+            part.check_complete(self.plan)
+        if (self._placed(parts, Part.ones_by_row) == _UNPLACED).any():
+            raise ValueError(f"{name} is incomplete: the checkpoint lacks some of its weights.")
+        stored = next((part.dtype for part in parts.values()), codes.dtype)
+        if stored not in FORMATS:
+            return
+
+        block = self.recipe.weight_block
+        height, width = block if isinstance(block, tuple) else (1, codes.shape[-1])
+        by_row = partial(Part.weight_scale_by_row, block=self.plan.recipe.weight_block, width=width)
+        scale = self._placed(parts, by_row, ceil_div(codes.shape[-1], width))
+        scale = _one_row_for_each_block(name, scale, height)
+        _check_and_encode(f"The weight scale of {name}", codes, stored, scale, block)
+        self._keep("scale_of_weight", scale)
+        if self.plan.static_input:
+            # Fused parts share their input, so the largest scale serves them all.
+            largest = self._placed(parts, Part.input_scale_by_row).amax((-2, -1))
+            self._keep("scale_of_input", largest * (FORMATS[stored].top / FORMATS[codes.dtype].top))
+
+    def _placed(
+        self, parts: dict[Any, Part], by_row: Callable[[Part], Tensor], columns: int = 1
+    ) -> Tensor:
+        """Each part's `by_row`, laid out as the weight is."""
+        shape, device = (*self._share.shape[:-1], columns), self._tensor("weight").device
+        first = _UNPLACED if parts else _DUMMY_SCALE
+        grid = torch.full(shape, first, dtype=torch.float32, device=device)
+        grid[..., shape[-2] - self._share.padding :, :] = _DUMMY_SCALE
+        for key, part in parts.items():
+            self._layout.place(self._layer, grid, by_row(part), key)
+        return grid
+
+    def _tensor(self, name: str) -> Tensor:
+        return self._layer.get_parameter(self._stem + name).data  # type: ignore[no-any-return]
+
+    def _has_scales(self) -> bool:
+        return hasattr(self._layer, f"{self._stem}scale_of_weight")
+
+    def _register(self, name: str, data: Tensor, receive: Receive) -> Any:
+        parameter: Any = Parameter(data, requires_grad=False)
+        parameter.weight_loader = self._layout.loader(self._layer, receive)
+        self._layer.register_parameter(self._stem + name, parameter)
+        return parameter
+
+    def _keep(self, name: str, scale: Tensor) -> None:
+        if (earlier := getattr(self._layer, self._stem + name, None)) is None:
+            self._layer.register_parameter(self._stem + name, Parameter(scale, requires_grad=False))
+        else:
+            earlier.data.copy_(scale)
+
+    def _part(self, key: Any) -> Part:
+        if not self._parts and self._has_scales():
+            # Until `finish`, old scales would make new codes look like an answer.
+            self._tensor("scale_of_weight").fill_(math.nan)
+        return self._parts.setdefault(key, Part(self._layout.describe(self._layer, key)))
+
+    def _receive_scale(self, field: str, _: Parameter, scale: Tensor, key: Any) -> None:
+        part = self._part(key)
+        if self.plan.quantizes_on_load:
+            raise ValueError(f"{part.name} has a scale, but the model's config says it is not FP8.")
+        part.receive_scale(field, scale)
+
+    def _receive_weight(self, parameter: Parameter, weight: Tensor, key: Any) -> None:
+        part = self._part(key)
+        self._check_weight(part.name, weight)
+        if self.plan.quantizes_on_load and parameter.is_meta:  # a reload is counting elements
+            weight = torch.empty_like(weight, dtype=parameter.dtype, device="meta")
+        elif self.plan.quantizes_on_load:
+            recipe = self.plan.recipe
+            weight = weight.to(parameter.device).contiguous()
+            whole = quantize(weight, parameter.dtype, block=recipe.weight_block, pow2=recipe.pow2)
+            weight, part.weight_scale = whole.data, whole.scale
+        other = next((each for each in self._parts.values() if each.dtype is not None), part)
+        if other.dtype not in (None, weight.dtype):
+            raise ValueError(
+                f"vLLM fuses {other.name} and {part.name}, so they must have one type; "
+                f"got {other.dtype} and {weight.dtype}."
+            )
+        part.shape, part.dtype = weight.shape, weight.dtype
+        if weight.dtype in FORMATS:
+            weight = weight.view(parameter.dtype)  # the bytes; `finish` gives them their meaning
+        elif parameter.dtype in FORMATS:  # configs seldom list every layer that they leave out
+            parameter.data = torch.zeros_like(parameter.data, dtype=self._layer.params_dtype)
+        self._layout.place(self._layer, parameter.data, weight, key)
+
+    def _check_weight(self, name: str, weight: Tensor) -> None:
+        if weight.ndim != 2 or weight.shape[1] != self._share.whole_width:
+            raise ValueError(
+                f"The weight of {name} must have shape (N, {self._share.whole_width}); "
+                f"got {tuple(weight.shape)}."
+            )
+        allowed: tuple[torch.dtype, ...] = OUTPUT_DTYPES
+        if not self.plan.quantizes_on_load:
+            allowed = (E4M3FN.dtype, E4M3FNUZ.dtype, *(() if self._stem else allowed))
+        if weight.dtype not in allowed:
+            raise ValueError(
+                f"The weight of {name} must be {' or '.join(map(dtype_name, allowed))}, going by "
+                f"the model's config; got {dtype_name(weight.dtype)}."
+            )
+
+
+def _one_row_for_each_block(name: str, scale: Tensor, height: int) -> Tensor:
+    firsts = scale[..., ::height, :].contiguous()
+    repeated = firsts.repeat_interleave(height, dim=-2)[..., : scale.shape[-2], :]
+    if not torch.equal(repeated.nan_to_num(), scale.nan_to_num()):
+        raise ValueError(f"vLLM cuts {name} inside its blocks, where its sizes show no cut.")
+    return firsts
+
+
+def _check_and_encode(
+    name: str, codes: Tensor, stored: torch.dtype, scale: Tensor, block: Block
+) -> None:
+    """Move `stored` bytes to the encoding of `codes`, in place and an expert at a time."""
+    for matrix, grid in zip(codes, scale, strict=True) if codes.ndim == 3 else [(codes, scale)]:
+        own = checked_weight(name, matrix.view(stored), grid, block).to_format(codes.dtype)
+        grid.copy_(own.scale)
+        if stored != codes.dtype:
+            matrix.copy_(own.data)

@@ -1,0 +1,104 @@
+"""Whole models through vLLM's `LLM`, which finds the plugin by its entry point."""
+
+import sys
+
+import pytest
+import torch
+import transformers
+from ranks import in_new_process
+from vllm import LLM, SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.plugins import load_general_plugins
+
+import fp8kit
+
+PROMPT = [3, 14, 15, 92, 65, 35]
+SIZES = {
+    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.2,
+}  # fmt: skip
+
+
+def engine(model, **options):
+    return LLM(
+        str(model), quantization="fp8kit", dtype="float32", enforce_eager=True, max_model_len=64,
+        kv_cache_memory_bytes=2**24, compilation_config={"custom_ops": ["none"]}, **options,
+    )  # fmt: skip
+
+
+def fp8_layers(model):
+    return {
+        name: each.quant_method.plans[0] if "experts" in name else each.quant_method.plan
+        for name, each in model.named_modules()
+        if any(p.element_size() == 1 for p in each.parameters(recurse=False))
+    }
+
+
+def continue_texts(model, prompts):
+    llm = engine(model)
+    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=4))
+    return [each.outputs[0].text for each in outputs], len(llm.apply_model(fp8_layers)[0])
+
+
+@pytest.mark.download
+def test_smollm2_generates_sensible_text():
+    prompts = ["The capital of France is", "Monday, Tuesday, Wednesday,"]
+    texts, layers = in_new_process(continue_texts, "HuggingFaceTB/SmolLM2-135M-Instruct", prompts)
+    assert layers == 30 * 4
+    assert texts[0].startswith(" Paris")
+    assert texts[1].startswith(" Thursday, Friday")
+
+
+def tiny_moe():
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(
+        **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
+    )
+    return transformers.Qwen3MoeForCausalLM(config).eval()
+
+
+def served(folder, **options):
+    """The last hidden state's logits for PROMPT, the FP8 layers, and the KV cache's scales."""
+    llm, seen = engine(folder, skip_tokenizer_init=True, **options), []
+    (model,) = llm.apply_model(lambda model: model)
+    model.logits_processor.register_forward_hook(lambda *call: seen.append(call[-1].tolist()))
+    llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(temperature=0, max_tokens=1))
+    return seen[0][0], fp8_layers(model)
+
+
+def assert_same_logits(logits, model):
+    expected = model(torch.tensor([PROMPT])).logits[0, -1]
+    torch.testing.assert_close(torch.tensor(logits), expected, rtol=0, atol=1e-4)
+
+
+def test_a_saved_mixture_of_experts_gives_the_logits_that_it_gave_before(tmp_path):
+    model = fp8kit.quantize_model(tiny_moe(), skip=["o_proj"])
+    fp8kit.save_pretrained(model, tmp_path)
+    logits, layers = in_new_process(served, tmp_path)
+    assert [name.split(".", 3)[3] for name in layers] == [
+        "self_attn.qkv_proj",
+        "mlp.experts.routed_experts",
+    ]
+    assert_same_logits(logits, model)
+
+
+def test_a_16_bit_model_is_quantised_as_quantize_model_does_it(tmp_path):
+    model, settings = tiny_moe(), {"recipe": "weight_only", "skip": ["o_proj"]}
+    model.save_pretrained(tmp_path)
+    overrides = {"quantization_config": {"quant_method": "fp8kit", **settings}}
+    logits, layers = in_new_process(served, tmp_path, hf_overrides=overrides)
+    assert [plan.recipe.input_block for plan in layers.values()] == [None, None]
+    assert_same_logits(logits, fp8kit.quantize_model(model, **settings))
+
+
+def method_without_the_flag(folder):
+    load_general_plugins()
+    ours = {name for name in sys.modules if name.startswith("fp8kit.integrations.vllm.")}
+    return EngineArgs(str(folder)).create_model_config().quantization, ours
+
+
+def test_nothing_changes_without_the_flag(tmp_path):
+    fp8kit.save_pretrained(fp8kit.quantize_model(tiny_moe()), tmp_path)
+    method, imported = in_new_process(method_without_the_flag, tmp_path)
+    assert method == "compressed-tensors"
+    assert {name.rpartition(".")[2] for name in imported} == {"config", "layer_plans"}

@@ -1,0 +1,211 @@
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from layers import (
+    EXPERTS,
+    GATE_UP,
+    HIDDEN,
+    INNER,
+    QKV,
+    TOKENS,
+    Model,
+    dense_checkpoint,
+    dense_model,
+    in_vllm,
+    moe_checkpoint,
+    moe_model,
+    quant_config,
+    rank_count,
+    route,
+)
+from stored import CONVENTIONS, Checkpoint, assert_matches
+from torch.nn import functional
+from vllm.distributed import get_tensor_model_parallel_rank as this_rank
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+ONE_OF_EACH_KIND = ["fp8 static", "fp8 block", "16 bits"]
+
+
+def share(columns):
+    return columns.chunk(rank_count(), dim=1)[this_rank()]
+
+
+def check_dense(layers, checkpoint, wrap=lambda layer: layer):
+    x, inner = torch.randn(TOKENS, HIDDEN), torch.randn(TOKENS, INNER)
+    q, k, v = checkpoint.product(x, QKV).split([len(checkpoint.values[name]) for name in QKV], 1)
+    gate, up = checkpoint.product(x, GATE_UP).chunk(2, dim=1)
+    assert_matches(wrap(layers.qkv_proj)(x), torch.cat([share(q), k, v], 1))
+    assert_matches(wrap(layers.gate_up_proj)(x), torch.cat([share(gate), share(up)], 1))
+    assert_matches(wrap(layers.replicated)(x), checkpoint.product(x, ["m.replicated"]))
+    expected = checkpoint.product(inner, ["m.down_proj"], rank_count())
+    assert_matches(wrap(layers.down_proj)(inner), expected)
+
+
+def check_moe(run, checkpoint, cuts=1, top_k=2, activation="silu", weigh_input=False):
+    x, logits = torch.randn(TOKENS, HIDDEN), torch.randn(TOKENS, EXPERTS)
+    logits[:, 1] -= 100  # an expert with no tokens
+    weights, ids = route(x, logits, top_k, False)
+    expected = torch.zeros(TOKENS, HIDDEN, dtype=torch.float64)
+    for expert in range(EXPERTS):
+        weight, name = (weights * (ids == expert)).sum(1, keepdim=True), f"m.experts.{expert}"
+        rows = x * weight.clamp(min=1e-3) if weigh_input else x
+        gate, up = checkpoint.product(rows, [f"{name}.gate_proj", f"{name}.up_proj"]).chunk(2, 1)
+        result = checkpoint.product(ACTIVATIONS[activation](gate) * up, [f"{name}.down_proj"], cuts)
+        expected += result * (weight > 0 if weigh_input else weight)
+    assert_matches(run(x, logits), expected)
+
+
+def dense_matches(convention):
+    checkpoint = dense_checkpoint(convention)
+    with in_vllm():
+        layers = dense_model(quant_config(checkpoint.convention.config)).load(checkpoint.tensors)
+        assert all(layer.weight.element_size() == 1 for layer in layers.values())
+        check_dense(layers, checkpoint)
+    return layers
+
+
+def moe_matches(convention, expert_parallel=False, top_k=2, **options):
+    checkpoint = moe_checkpoint(convention, options.get("has_bias", False))
+    with in_vllm(expert_parallel):
+        model = moe_model(quant_config(checkpoint.convention.config), top_k, **options)
+        experts = model.load(checkpoint.tensors).experts
+        held = EXPERTS // rank_count() if expert_parallel else EXPERTS
+        assert len(experts.routed_experts.w13_weight) == held
+        check_moe(
+            experts, checkpoint, 1 if expert_parallel else rank_count(), top_k,
+            options.get("activation", "silu"), options.get("apply_router_weight_on_input", False),
+        )  # fmt: skip
+    return experts.routed_experts
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("check", [dense_matches, moe_matches])
+def test_layers_match_the_oracle(on_ranks, check, convention):
+    on_ranks(check, convention)
+
+
+@pytest.mark.parametrize("convention", ONE_OF_EACH_KIND)
+def test_experts_match_the_oracle_under_expert_parallel(two_ranks, convention):
+    two_ranks(moe_matches, convention, expert_parallel=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "gelu"},
+        {"activation": "gelu_tanh"},
+        {"has_bias": True},
+        {"apply_router_weight_on_input": True, "top_k": 1},
+    ],
+    ids=str,
+)
+def test_the_options_of_experts_are_applied(two_ranks, options):
+    two_ranks(moe_matches, "compressed-tensors", **options)
+
+
+def matches_in_fnuz(convention):
+    fnuz = torch.float8_e4m3fnuz
+    with (
+        mock.patch("fp8kit.integrations.vllm.weight.fp8_dtype", return_value=fnuz),
+        mock.patch.object(Checkpoint, "input_format", fnuz),  # it saturates one code later
+    ):
+        assert dense_matches(convention).qkv_proj.weight.dtype == fnuz
+        assert moe_matches(convention).w2_weight.dtype == fnuz
+
+
+@pytest.mark.parametrize("convention", ["fp8 dynamic", "fp8 block", "quark", "16 bits"])
+def test_weights_and_static_scales_move_to_the_cards_encoding(one_rank, convention):
+    one_rank(matches_in_fnuz, convention)
+
+
+def fused_on_disk_matches(convention):
+    """Its blocks straddle gate and up, and vLLM adds rows of padding."""
+    checkpoint, x = Checkpoint(CONVENTIONS[convention]), torch.randn(TOKENS, HIDDEN)
+    checkpoint.add("m.fused", 2 * INNER, HIDDEN)
+    with in_vllm():
+        config = quant_config(checkpoint.convention.config)
+        layer = MergedColumnParallelLinear(
+            HIDDEN, [INNER, INNER], False, quant_config=config, prefix="m.fused", padding_size=16
+        )
+        result, padding = (
+            Model(config, fused=layer)
+            .load(checkpoint.tensors)
+            .fused(x)[0]
+            .split([2 * INNER // rank_count(), 16], dim=1)
+        )
+    gate, up = checkpoint.product(x, ["m.fused"]).chunk(2, dim=1)
+    assert_matches(result, torch.cat([share(gate), share(up)], 1))
+    assert not padding.any()
+
+
+@pytest.mark.parametrize("convention", ONE_OF_EACH_KIND)
+def test_a_layer_that_is_fused_on_disk_matches_the_oracle(two_ranks, convention):
+    two_ranks(fused_on_disk_matches, convention)
+
+
+def whole_blocks_stay():
+    assert moe_matches("fp8 block").w13_scale_of_weight.shape == (EXPERTS, 2, 2)
+    assert dense_matches("fp8 block").replicated.scale_of_weight.shape == (2, 2)
+
+
+def test_blocks_that_nothing_cuts_keep_one_scale_each(one_rank):
+    one_rank(whole_blocks_stay)
+
+
+def traced_matches(convention):
+    """A whole graph has no place for a value that is read on the host."""
+    compiled = partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")
+    dense, moe = dense_checkpoint(convention), moe_checkpoint(convention)
+    torch.compiler.reset()
+    with in_vllm():
+        config = quant_config(dense.convention.config)
+        qkv = dense_model(config).load(dense.tensors).qkv_proj
+        x = torch.randn(TOKENS, HIDDEN)
+        assert_matches(compiled(qkv)(x), dense.product(x, QKV))
+        experts = compiled(
+            moe_model(config).load(moe.tensors).experts.routed_experts.forward_modular
+        )
+        check_moe(lambda x, logits: experts(x, *route(x, logits, 2, False)), moe)
+
+
+@pytest.mark.parametrize("convention", ["fp8 static", "fp8 block"])
+def test_the_methods_trace_as_one_graph(one_rank, convention):
+    one_rank(traced_matches, convention)
+
+
+def reloaded_matches(convention, starts_as_dummy):
+    first, second = dense_checkpoint(convention), dense_checkpoint(convention)
+    with in_vllm() as config:
+        config.load_config.load_format = "dummy" if starts_as_dummy else "auto"
+        model = dense_model(quant_config(first.convention.config))
+        reload.record_metadata_for_reloading(model)
+        if starts_as_dummy:
+            DummyModelLoader(config.load_config).load_weights(model, None)
+        layers = model.load({} if starts_as_dummy else first.tensors)
+        assert layers.qkv_proj(torch.randn(TOKENS, HIDDEN)).isfinite().all()
+        addresses = {name: each.data_ptr() for name, each in model.named_parameters()}
+
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(second.tensors.items())
+        reload.finalize_layerwise_reload(model, None)
+        check_dense(layers, second)
+
+        model.load_weights(first.tensors.items())
+        assert layers.replicated(torch.randn(TOKENS, HIDDEN)).isnan().all()  # it is half done
+        check_dense(model.load(first.tensors), first)
+        assert addresses == {name: each.data_ptr() for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize("starts_as_dummy", [False, True])
+@pytest.mark.parametrize("convention", ONE_OF_EACH_KIND)
+def test_new_weights_replace_old_ones_at_the_same_addresses(one_rank, convention, starts_as_dummy):
+    one_rank(reloaded_matches, convention, starts_as_dummy)
