@@ -151,6 +151,9 @@ def test_functional_linear_on_the_weight_runs_in_fp8():
         lambda layer: layer.weight.requires_grad_(),
         lambda layer: setattr(layer.weight, "data", torch.ones(16, 32)),
         lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.ones(16, 32))),
+        lambda layer: delattr(layer, "weight"),
+        lambda layer: setattr(layer, "weight", layer.weight.T),
+        lambda layer: setattr(layer, "weight", converted().weight),
         lambda layer: layer.reset_parameters(),
     ],
 )

@@ -1,5 +1,6 @@
 import copy
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -259,6 +260,29 @@ def test_converting_a_peft_model_leaves_its_adapters_trainable(kind):
     model = quantize_model(adapted(plain, kind), recipe="weight_only")
     assert len(conversion_report(model).converted) == len(conversion_report(frozen).converted)
     torch.testing.assert_close(gradients(model), gradients(adapted(frozen, kind)))
+
+
+def test_a_model_prepared_for_kbit_training_merges_into_float32():
+    base = peft.prepare_model_for_kbit_training(frozen_and_float("lora")[0].bfloat16())
+    model = adapted(base)
+    expected = logits(model)
+    torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+def test_a_model_with_a_frozen_head_that_was_tied_merges():
+    base = build("gpt2")
+    model = adapted(quantize_model(base, recipe="weight_only", convert_head=True), "conv1d")
+    expected = logits(model)
+    torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+def test_an_offloaded_model_is_reported_on_but_not_merged():
+    base = quantize_model(build("llama"))
+    report = conversion_report(base)
+    base = accelerate.cpu_offload(base, torch.device("cpu"))
+    assert conversion_report(base) == report
+    with pytest.raises(ValueError, match="weight_data is offloaded"):
+        merge_adapters(peft.get_peft_model(base, peft.LoraConfig()))
 
 
 def test_a_state_dict_with_frozen_adapters_still_loads():

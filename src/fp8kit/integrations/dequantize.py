@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from fp8kit.formats import FP8_DTYPES
 from fp8kit.integrations import adapters, report, transformers_models
 from fp8kit.integrations.frozen_experts import FrozenExperts, thaw_experts
 from fp8kit.integrations.layer_selection import Skip, check_model, select_modules, skip_rule
@@ -31,15 +32,31 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
     for module, names in chosen.items():
         check_holds_weights(names[0], module, "Dequantise")
     is_trainable = not any(adapters.is_wrapper(module) for module in model.modules())
+    dtype = widened_dtype(model)
     while chosen:  # popped, so that the codes are freed one layer at a time
         module, names = chosen.popitem()
         assert isinstance(module, FrozenModule)
-        weights = {name: module.dequantized(name) for name in module.weight_names}
+        weights = {name: module.dequantized(name, dtype) for name in module.weight_names}
         thawed = thaw(model, names, module, weights, "dequantised")
         for name in weights:
             thawed.get_parameter(name).requires_grad_(is_trainable)
     transformers_models.guard_converted(model)
     return model
+
+
+def widened_dtype(model: Module) -> torch.dtype | None:
+    """float32, if the rest of the model was cast to it behind the frozen layers' back.
+
+    PEFT's `prepare_model_for_kbit_training` does that.
+    """
+    parts = adapters.adapter_parts(model)
+    dtypes = {
+        parameter.dtype
+        for module in model.modules()
+        if module not in parts
+        for parameter in module.parameters(recurse=False)
+    }
+    return torch.float32 if dtypes - set(FP8_DTYPES) == {torch.float32} else None
 
 
 def thaw(

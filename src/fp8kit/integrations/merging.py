@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fp8kit.integrations import adapters, transformers_models
-from fp8kit.integrations.dequantize import float_layer, thaw
+from fp8kit.integrations.dequantize import float_layer, thaw, widened_dtype
 from fp8kit.integrations.frozen_experts import FrozenExperts
 from fp8kit.integrations.layer_selection import select_modules
 from fp8kit.integrations.layer_swap import check_holds_weights
@@ -33,8 +33,9 @@ def merge_adapters(
         raise TypeError(f"model must be a PeftModel that can merge; got {type(model).__name__}.")
     chosen = _checked_names(model, adapter_names)
     wrappers: dict[Module, list[Any]] = {}
-    for module in filter(adapters.is_wrapper, model.modules()):
-        wrappers.setdefault(_base_of(module), []).append(module)
+    wrapper: Any
+    for wrapper in filter(adapters.is_wrapper, model.modules()):
+        wrappers.setdefault(wrapper.get_base_layer(), []).append(wrapper)
     layers = select_modules(
         model, lambda each: isinstance(each, FrozenModule) and each in wrappers, lambda *_: False
     )
@@ -42,10 +43,12 @@ def merge_adapters(
         check_holds_weights(names[0], module, "Merge adapters into")
     _check_finite(model, chosen)
 
+    widened = widened_dtype(model)
     while layers:  # popped, so that the codes are freed one layer at a time
         frozen, names = layers.popitem()
         assert isinstance(frozen, FrozenModule)
-        _merge_layer(model, names, frozen, wrappers.pop(frozen), chosen, keep_fp8)
+        dtype = None if keep_fp8 else widened or frozen.compute_dtype
+        _merge_layer(model, names, frozen, wrappers.pop(frozen), chosen, dtype)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
         base: Module = model.merge_and_unload(safe_merge=True, adapter_names=chosen)
@@ -59,7 +62,7 @@ def _merge_layer(
     frozen: FrozenModule,
     wrappers: list[Any],
     adapter_names: list[str],
-    keep_fp8: bool,
+    float_dtype: torch.dtype | None,  # None keeps the layer in FP8
 ) -> None:
     """PEFT merges into a float32 stand-in, so every kind of adapter keeps its own arithmetic."""
     stand_in, merged_before = _stand_in(frozen), _count_merged(wrappers)
@@ -72,10 +75,10 @@ def _merge_layer(
         innermost.base_layer = frozen
         if _count_merged(wrappers) > merged_before:
             sums = {name: getattr(stand_in, name).data for name in frozen.weight_names}
-            if keep_fp8:
+            if float_dtype is None:
                 _round_into(frozen, sums)
             else:
-                sums = {name: each.to(frozen.compute_dtype) for name, each in sums.items()}
+                sums = {name: each.to(float_dtype) for name, each in sums.items()}
                 thaw(model, names, frozen, sums, "an adapter was merged into it")
 
 
@@ -122,11 +125,6 @@ def _check_finite(model: Module, adapter_names: list[str]) -> None:
         is_chosen = not set(name.split(".")).isdisjoint(adapter_names)
         if is_chosen and parameter.element_size() > 1 and not parameter.isfinite().all():
             raise ValueError(f"{name} must be finite to be merged; it holds NaN or infinity.")
-
-
-def _base_of(wrapper: Any) -> Module:
-    base: Module = wrapper.get_base_layer()
-    return base
 
 
 def _count_merged(wrappers: list[Any]) -> int:

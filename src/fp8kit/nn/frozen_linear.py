@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter, functional
 
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
-from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.frozen_module import FrozenModule, stored_weight
 from fp8kit.nn.functional import linear
 from fp8kit.ops.gemm import check_epilogue
 from fp8kit.ops.operands import check_quantized
@@ -106,7 +106,7 @@ class Linear(FrozenModule, torch.nn.Linear):
 
     @property
     def qweight(self) -> QTensor:
-        return QTensor(self.weight_data, self.weight_scale, self.recipe.weight_block)
+        return stored_weight(self.weight_data, self.weight_scale, self.recipe.weight_block)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

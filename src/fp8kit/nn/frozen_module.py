@@ -25,6 +25,11 @@ from fp8kit.tensor import QTensor
 _INTEGER_OF_SIZE = {1: torch.uint8, 4: torch.int32}
 
 
+def stored_weight(data: Tensor, scale: Tensor, block: Block) -> QTensor:
+    """accelerate offloads parameters and may leave buffers, and the two must share a device."""
+    return QTensor(data, scale.to("meta") if data.is_meta else scale, block)
+
+
 class FrozenModule(Module):
     """Each of `weight_names` is stored as plain tensors under `keys_of(name)`.
 
@@ -38,7 +43,9 @@ class FrozenModule(Module):
 
     def qweight_of(self, name: str) -> QTensor:
         keys = keys_of(name)
-        return QTensor(getattr(self, keys.data), getattr(self, keys.scale), self._block_of(name))
+        return stored_weight(
+            getattr(self, keys.data), getattr(self, keys.scale), self._block_of(name)
+        )
 
     def recipe_of(self, name: str) -> Recipe:
         raise NotImplementedError
@@ -70,6 +77,11 @@ class FrozenModule(Module):
         # PEFT assigns a layer its own weight when it unloads an adapter.
         elif getattr(value, "codes", None) is not getattr(self, keys_of(name).data):
             refuse_write()
+
+    def __delattr__(self, name: str) -> None:
+        if name in self.weight_names:
+            refuse_write()
+        super().__delattr__(name)
 
     def _block_of(self, name: str) -> Block:
         return self.recipe_of(name).weight_block

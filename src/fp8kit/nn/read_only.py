@@ -71,8 +71,10 @@ class ReadOnlyWeight(Tensor):
             array = func(args[0].read(), *args[1:], **kwargs)
             array.flags.writeable = False
             return array
-        if func is Tensor.data_ptr:
-            raise RuntimeError("This weight has no float memory; use .clone() or layer.qweight.")
+        if func is Tensor.data_ptr:  # PEFT's check for ties passes over this kind of RuntimeError
+            raise NotImplementedError(
+                "This weight has no float memory; use .clone() or layer.qweight."
+            )
         if _changes_attribute(func, args, kwargs):
             refuse_write()
         with torch._C.DisableTorchFunctionSubclass():
