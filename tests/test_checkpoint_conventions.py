@@ -279,3 +279,23 @@ def test_kv_cache_scales_are_reported_and_checked(tmp_path):
     assert sorted(open_checkpoint(write_folder(tmp_path, tensors, STATIC)).kv_scales) == names
     with pytest.raises(ValueError, match=r"a\.k_scale must hold positive"):
         open_checkpoint(write_folder(tmp_path, {"a.k_scale": torch.tensor(math.nan)}, STATIC))
+
+
+def spoiled(value):
+    """Copies of a JSON value with one of its parts, or all of it, of another type."""
+    yield from (None, True, -1, 0.5, "x", [], [[]], {}, {"x": 1})
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from ({**value, key: other} for other in spoiled(part))
+
+
+def test_a_value_of_any_wrong_type_gives_a_clear_error_or_a_scheme():
+    refusals = set()
+    for config, *_ in CASES.values():
+        for each in spoiled(config):
+            try:
+                read_scheme(each).layer("mlp.up")
+            except ValueError as error:
+                refusals.add(str(error))
+    assert len(refusals) > 100
+    assert all("quantization_config" in message for message in refusals)

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         "docs/models.md",
+        "docs/checkpoints.md",
         "docs/amd.md",
         "docs/moving.md",
         "docs/training.md",

@@ -141,7 +141,9 @@ def open_checkpoint(
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: without_quantization(value) if key == "text_config" and value else value
+        key: without_quantization(value)
+        if key == "text_config" and isinstance(value, dict)
+        else value
         for key, value in config.items()
         if key not in _CONFIG_KEYS
     }

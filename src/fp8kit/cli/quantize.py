@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from rich.progress import DownloadColumn, Progress
 
 from fp8kit.checkpoints import Checkpoint, open_checkpoint
+from fp8kit.cli.model_options import PickleFlag, RemoteCodeFlag
 from fp8kit.cli.output import (
     DeviceOption,
     JsonFlag,
@@ -44,12 +45,8 @@ def quantize(
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the Hub.")
     ] = None,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Read pytorch_model.bin if there is no other.")
-    ] = False,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
-    ] = False,
+    allow_pickle: PickleFlag = False,
+    trust_remote_code: RemoteCodeFlag = False,
     device: DeviceOption = None,
     json: JsonFlag = False,
 ) -> None:

@@ -75,9 +75,12 @@ def _group(groups: Settings, name: str) -> tuple[list[str], LayerScheme | None]:
 
 
 def _block(settings: Settings, strategies: list[str]) -> Block:
-    kind = f"{settings.get('type', 'int')}{settings.get('num_bits', 8)}"
-    if kind.lower() != "float8":
-        raise ValueError(f"Unsupported scheme: {settings.path} is {kind}; fp8kit reads float8.")
+    kind, bits = settings.get("type", "int"), settings.get("num_bits", 8)
+    if (str(kind).lower(), bits) != ("float", 8):
+        raise ValueError(
+            f"Unsupported scheme: {settings.path} is {kind}{bits!r} by its type and num_bits; "
+            "fp8kit reads float8."
+        )
     settings.choice("symmetric", [True], True)
     implied = {None: "tensor", -1: "channel"}
     size = settings.get("group_size")
