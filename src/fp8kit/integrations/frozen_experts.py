@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter, functional
+from torch.nn import Module, Parameter
 
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_shape, check_tensor
@@ -31,12 +31,10 @@ from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import check_stored_shape, keys_of
 from fp8kit.nn.functional import grouped_linear
+from fp8kit.nn.peft_parameters import LowRank
 from fp8kit.ops.operands import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
 from fp8kit.tensor import QTensor
-
-# Factors of [E, N, r] and [E, r, K], and what their product is multiplied by.
-LowRank = tuple[Tensor, Tensor, float]
 
 
 class FrozenExperts(FrozenModule):
@@ -72,15 +70,9 @@ class FrozenExperts(FrozenModule):
 
     @contextmanager
     def with_adapters(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:
-        if not hasattr(wrapper, "get_delta_factors"):
-            raise RuntimeError(
-                "This release of PEFT cannot run adapters on FP8 experts. Upgrade it, merge them "
-                "with fp8kit.merge_adapters(model), or call fp8kit.dequantize_model(model)."
-            )
-        factors = [wrapper.get_delta_factors(adapter) for adapter in adapters]
-        if self.is_transposed:
-            factors = [(right.mT, left.mT, scaling) for left, right, scaling in factors]
-        self.adapters[wrapper.parameter_name] = factors
+        self.adapters[wrapper.parameter_name] = [
+            LowRank.of(wrapper, adapter, self.is_transposed) for adapter in adapters
+        ]
         try:
             yield
         finally:
@@ -105,8 +97,8 @@ class FrozenExperts(FrozenModule):
         result = grouped_linear(
             rows, weight, offsets, bias, recipe=recipe, dtype=weight.dtype, input_scale=scale
         )
-        for factors in self.adapters.get(name, ()):
-            result = result + _low_rank_product(rows, ids, *factors)
+        for adapter in self.adapters.get(name, ()):
+            result = result + adapter.multiply(rows, ids)
         return result
 
     def _adapt_float_weight(self, state: dict[str, Any], prefix: str, name: str) -> None:
@@ -217,16 +209,6 @@ def thaw_experts(experts: Any, weights: Mapping[str, Tensor]) -> Module:
     transformers_models.rebind_device_hook(experts)
     thawed: Module = experts
     return thawed
-
-
-def _low_rank_product(
-    rows: Tensor, ids: Tensor, left: Tensor, right: Tensor, scaling: float
-) -> Tensor:
-    """Two dense products over all experts' factors, with each row masked to its own in between."""
-    count, rank, _ = right.shape
-    is_own = ids[:, None] == torch.arange(count, device=ids.device).repeat_interleave(rank)
-    inner = functional.linear(rows.to(right.dtype), right.flatten(0, 1)).where(is_own, 0)
-    return functional.linear(inner, left.transpose(0, 1).flatten(1)) * scaling
 
 
 def _check_weights(

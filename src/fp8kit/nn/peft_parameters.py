@@ -11,7 +11,37 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class LowRank(NamedTuple):
+    """An adapter of stacked experts, which adds `scaling * left @ right` to their [E, N, K]."""
+
+    left: Tensor
+    right: Tensor
+    scaling: float
+
+    @staticmethod
+    def of(wrapper: Any, adapter: str, is_transposed: bool) -> LowRank:
+        count = wrapper.num_experts
+        left = wrapper.lora_B[adapter].weight.unflatten(1, (-1, count)).permute(2, 0, 1)
+        right = wrapper.lora_A[adapter].weight.unflatten(0, (count, -1))
+        # Their product lies as the float weight did only if PEFT swapped the features.
+        if getattr(wrapper, "_did_swap_in_out_features", False) == is_transposed:
+            left, right = right.mT, left.mT
+        return LowRank(left, right, wrapper.scaling[adapter])
+
+    def multiply(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """Two dense products over all experts, with each row masked to its own in between."""
+        count, rank, _ = self.right.shape
+        is_own = ids[:, None] == torch.arange(count * rank, device=ids.device) // rank
+        inner = functional.linear(rows, self.right.flatten(0, 1).to(rows.dtype)).where(is_own, 0)
+        left = self.left.transpose(0, 1).flatten(1).to(rows.dtype)
+        return functional.linear(inner, left) * self.scaling
 
 
 def is_search_by_peft(caller: FrameType) -> bool:
