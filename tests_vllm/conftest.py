@@ -1,5 +1,7 @@
 """Real vLLM on the CPU. Its state is global, so every test does its work in forked processes."""
 
+import gc
+import importlib
 import os
 import tempfile
 
@@ -17,12 +19,24 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
+gc.disable()  # vLLM's import makes millions of objects, which each collection would walk
 
 import cpu_kernels  # noqa: E402
 import pytest  # noqa: E402
 from ranks import Ranks  # noqa: E402
 
 cpu_kernels.install()
+# Otherwise each process that builds an engine would import these again.
+for module in (
+    "entrypoints.llm",
+    "entrypoints.common.cli_args",
+    "model_executor.layers.quantization.online.base",
+    "v1.worker.cpu_worker",
+):
+    importlib.import_module(f"vllm.{module}")
+importlib.import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
+gc.freeze()
+gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def fp8_layers(model):
 
 def continue_texts(model, prompts):
     llm = engine(model)
-    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=4))
+    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3))
     return [each.outputs[0].text for each in outputs], len(llm.apply_model(fp8_layers)[0])
 
 
@@ -58,7 +58,7 @@ def tiny_moe():
 
 
 def served(folder, **options):
-    """The last hidden state's logits for PROMPT, the FP8 layers, and the KV cache's scales."""
+    """The logits of the token after PROMPT, and the FP8 layers."""
     llm, seen = engine(folder, skip_tokenizer_init=True, **options), []
     (model,) = llm.apply_model(lambda model: model)
     model.logits_processor.register_forward_hook(lambda *call: seen.append(call[-1].tolist()))

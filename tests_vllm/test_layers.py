@@ -23,7 +23,8 @@ from layers import (
 from stored import CONVENTIONS, Checkpoint, assert_matches
 from torch.nn import functional
 from vllm.distributed import get_tensor_model_parallel_rank as this_rank
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -39,15 +40,15 @@ def share(columns):
     return columns.chunk(rank_count(), dim=1)[this_rank()]
 
 
-def check_dense(layers, checkpoint, wrap=lambda layer: layer):
+def check_dense(layers, checkpoint):
     x, inner = torch.randn(TOKENS, HIDDEN), torch.randn(TOKENS, INNER)
     q, k, v = checkpoint.product(x, QKV).split([len(checkpoint.values[name]) for name in QKV], 1)
     gate, up = checkpoint.product(x, GATE_UP).chunk(2, dim=1)
-    assert_matches(wrap(layers.qkv_proj)(x), torch.cat([share(q), k, v], 1))
-    assert_matches(wrap(layers.gate_up_proj)(x), torch.cat([share(gate), share(up)], 1))
-    assert_matches(wrap(layers.replicated)(x), checkpoint.product(x, ["m.replicated"]))
+    assert_matches(layers.qkv_proj(x), torch.cat([share(q), k, v], 1))
+    assert_matches(layers.gate_up_proj(x), torch.cat([share(gate), share(up)], 1))
+    assert_matches(layers.replicated(x), checkpoint.product(x, ["m.replicated"]))
     expected = checkpoint.product(inner, ["m.down_proj"], rank_count())
-    assert_matches(wrap(layers.down_proj)(inner), expected)
+    assert_matches(layers.down_proj(inner), expected)
 
 
 def check_moe(run, checkpoint, cuts=1, top_k=2, activation="silu", weigh_input=False):
@@ -67,8 +68,9 @@ def check_moe(run, checkpoint, cuts=1, top_k=2, activation="silu", weigh_input=F
 def dense_matches(convention):
     checkpoint = dense_checkpoint(convention)
     with in_vllm():
-        layers = dense_model(quant_config(checkpoint.convention.config)).load(checkpoint.tensors)
-        assert all(layer.weight.element_size() == 1 for layer in layers.values())
+        model = dense_model(quant_config(checkpoint.convention.config))
+        assert all(layer.weight.element_size() == 1 for layer in model.m.values())  # from the start
+        layers = model.load(checkpoint.tensors)
         check_dense(layers, checkpoint)
     return layers
 
@@ -152,6 +154,22 @@ def test_a_layer_that_is_fused_on_disk_matches_the_oracle(two_ranks, convention)
     two_ranks(fused_on_disk_matches, convention)
 
 
+def latent_weight_is_read_exactly():
+    checkpoint = Checkpoint(CONVENTIONS["fp8 static"])
+    checkpoint.add("m.kv_b_proj", INNER, HIDDEN)
+    with in_vllm():
+        config = quant_config(checkpoint.convention.config)
+        layer = ColumnParallelLinear(
+            HIDDEN, INNER, False, quant_config=config, prefix="m.kv_b_proj"
+        )
+        Model(config, kv_b_proj=layer).load(checkpoint.tensors)
+    assert_matches(get_and_maybe_dequant_weights(layer), checkpoint.values["m.kv_b_proj"])
+
+
+def test_a_static_input_scale_does_not_distort_the_weight_that_latent_attention_reads(one_rank):
+    one_rank(latent_weight_is_read_exactly)
+
+
 def whole_blocks_stay():
     assert moe_matches("fp8 block").w13_scale_of_weight.shape == (EXPERTS, 2, 2)
     assert dense_matches("fp8 block").replicated.scale_of_weight.shape == (2, 2)
@@ -199,6 +217,7 @@ def reloaded_matches(convention, starts_as_dummy):
         reload.finalize_layerwise_reload(model, None)
         check_dense(layers, second)
 
+        # vLLM's direct reload calls the loaders on the finished layers.
         model.load_weights(first.tensors.items())
         assert layers.replicated(torch.randn(TOKENS, HIDDEN)).isnan().all()  # it is half done
         check_dense(model.load(first.tensors), first)
