@@ -25,6 +25,7 @@ MODELS = {
         {**SIZES, "hidden_size": 128, "intermediate_size": 256, "head_dim": 64},
     ),
     "ragged": ("LlamaForCausalLM", {**SIZES, "hidden_size": 130, "intermediate_size": 192}),
+    "mistral": ("MistralForCausalLM", SIZES),
     "mixtral": ("MixtralForCausalLM", {**SIZES, **EVERY_EXPERT}),
     "qwen3_moe": (  # expert 10 sorts before expert 2 as text
         "Qwen3MoeForCausalLM",

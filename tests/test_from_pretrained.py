@@ -100,7 +100,7 @@ def test_each_expert_keeps_its_input_scale(tmp_path):
 def test_experts_may_be_stacked_on_disk(tmp_path, name):
     written = Written(tmp_path, name, "fp8-block", layers="self_attn.*_proj.weight")
     twin = written.twin()
-    written.tensors = {k: each for k, each in written.tensors.items() if ".w" not in k[-10:-7]}
+    written.tensors = {k: t for k, t in written.tensors.items() if "_moe.experts." not in k}
     for key in (f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"):
         stack = twin.get_parameter(key).data
         layers = [random_layer("x", stack.shape[1:], written.form) for _ in stack]
@@ -233,6 +233,23 @@ def test_generate_and_pipeline_give_the_float_models_tokens(tmp_path):
     generate = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")
     (result,) = generate("w5 w9", max_new_tokens=4, do_sample=False, return_tensors=True)
     assert result["generated_token_ids"] == expected[0].tolist()
+
+
+def test_a_hub_name_is_found_in_the_cache(tmp_path):
+    written, commit = Written(tmp_path, shards=2), "a" * 40
+    snapshot = tmp_path / "cache" / "models--someone--tiny" / "snapshots" / commit
+    snapshot.parent.mkdir(parents=True)
+    written.folder.rename(snapshot)
+    options = {"cache_dir": tmp_path / "cache", "revision": commit, "local_files_only": True}
+    model = from_pretrained("someone/tiny", **options)
+    assert model.name_or_path == model.config.name_or_path == "someone/tiny"
+    assert_same_weights(model, written.twin())
+
+
+def test_a_config_that_transformers_reads_as_another_type_gets_that_types_class(tmp_path):
+    written = Written(tmp_path, "mistral")
+    written.config["layer_types"] = ["full_attention"]
+    assert type(from_pretrained(written.write())) is transformers.MinistralForCausalLM
 
 
 def test_a_loaded_model_can_be_copied_and_pickled(tmp_path):

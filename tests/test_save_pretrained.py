@@ -17,10 +17,11 @@ from pretrained_support import (
 )
 from support import E4M3, E4M3FNUZ, E5M2, RECIPES, assert_close, assert_same
 
-from fp8kit import Recipe, from_pretrained, quantize_model, save_pretrained
+from fp8kit import Recipe, dequantize_model, from_pretrained, quantize_model, save_pretrained
 from fp8kit.checkpoints.shard import ShardWriter
 
 SMALL_BLOCKS = Recipe((16, 16), (1, 16))
+pytestmark = pytest.mark.filterwarnings("ignore:Per-tensor scales get vLLM's names")
 
 
 def assert_same_tensors(found, expected):
@@ -45,7 +46,6 @@ def config_of(folder):
         *[("mixtral", recipe, "compressed-tensors", E4M3) for recipe in RECIPES],
         ("mixtral", "tensorwise", "fp8", E4M3FNUZ),
         ("qwen3_moe", SMALL_BLOCKS, "fp8", E4M3FNUZ),
-        ("gpt_oss", Recipe((8, 8), (1, 8)), "fp8", E4M3),
         ("llama", "rowwise", "compressed-tensors", E4M3FNUZ),
         ("bert", "rowwise", "compressed-tensors", E4M3),
         ("nomic", "tensorwise", "compressed-tensors", E4M3),
@@ -121,6 +121,14 @@ def test_gpt2_comes_back_with_its_fp8_head_and_a_warning(tmp_path):
     assert_same(logits(loaded), logits(model))
     other = build("gpt2")
     assert other.lm_head.weight is other.transformer.wte.weight
+
+
+def test_experts_with_no_layers_of_their_own_on_disk_stay_stacked(tmp_path):
+    model = quantize_model(build("gpt_oss"), recipe=SMALL_BLOCKS)
+    with pytest.warns(UserWarning, match="stored in stacks"):
+        save_pretrained(model, tmp_path, convention="fp8")
+    assert stored_tensors(tmp_path)["model.layers.0.mlp.experts.down_proj"].shape == (3, 24, 32)
+    assert_same(logits(from_pretrained(tmp_path, device_map="cpu")), logits(model))
 
 
 def test_layers_may_differ_in_recipe_or_stay_float(tmp_path):
@@ -210,6 +218,14 @@ def test_transformers_own_save_raises_unless_it_saves_only_adapters(tmp_path):
         save_pretrained(model, tmp_path / "out")
     model.save_pretrained(tmp_path / "out")
     assert [key.split(".")[-2] for key in stored_tensors(tmp_path / "out")] == ["lora_A", "lora_B"]
+
+
+def test_a_dequantised_model_is_an_ordinary_one_again(tmp_path):
+    written = Written(tmp_path, "mixtral")
+    model = dequantize_model(from_pretrained(written.folder))
+    model.save_pretrained(tmp_path / "out")
+    assert "quantization_config" not in config_of(tmp_path / "out")
+    assert_same_tensors(stored_tensors(tmp_path / "out"), stored_tensors(tmp_path / "float"))
 
 
 # The real compressed-tensors package

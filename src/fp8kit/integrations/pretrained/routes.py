@@ -126,6 +126,12 @@ def row_numbers(probe: Tensor) -> Tensor | None:
     return probe[..., 0].contiguous() if is_whole else None
 
 
+def as_slice(rows: Tensor) -> slice | None:
+    """None unless the numbers follow one another."""
+    is_run = rows.ndim == 1 and len(rows) > 0 and bool((rows.diff() == 1).all())
+    return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else None
+
+
 def _seen_with(model: Any, state: Mapping[str, Tensor]) -> Any:
     """Some steps ask the model for a weight's shape, and a frozen weight is no parameter."""
     view = copy.copy(model)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8kit.checkpoints import QuantizedLayer
 from fp8kit.integrations.frozen_experts import layout_of
-from fp8kit.integrations.pretrained.routes import as_stored, numbered_rows, row_numbers
+from fp8kit.integrations.pretrained.routes import as_slice, as_stored, numbered_rows, row_numbers
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import keys_of
 
@@ -62,8 +62,8 @@ def _names_by_rows(stored: dict[str, Tensor]) -> dict[tuple[int, int], str]:
     names = {}
     for name, probe in stored.items():
         rows = row_numbers(probe)
-        if rows is not None and rows.ndim == 1 and bool((rows.diff() == 1).all()):
-            names[int(rows[0]), len(rows)] = name
+        if rows is not None and (run := as_slice(rows)):
+            names[run.start, run.stop - run.start] = name
     return names
 
 

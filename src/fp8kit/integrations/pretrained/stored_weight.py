@@ -14,6 +14,7 @@ from fp8kit.blocks import Block, block_extents, ceil_div, scale_shape
 from fp8kit.checkpoints import Checkpoint, QuantizedLayer, checked_scale_values
 from fp8kit.checkpoints.scales import stored_block
 from fp8kit.formats import E4M3FN
+from fp8kit.integrations.pretrained.routes import as_slice
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
@@ -62,56 +63,45 @@ class StoredWeight:
         first = self.sources[0]
         recipe = first.checkpoint.layers[first.module].scheme.recipe
         height, width = _extents(first.outline())
-        owners = self._scale_rows().view(-1, self.rows.shape[-1] // parts)
+        count = len(self.sources)  # so that no two sources share a number
+        every = [_scale_rows(each.outline()) * count + i for i, each in enumerate(self.sources)]
+        owners = torch.cat(every)[self.rows].view(-1, self.rows.shape[-1] // parts)
         changes = (owners[:, 1:] != owners[:, :-1]).any(0).nonzero().flatten() + 1
-        if width is None and height != 1:
-            return replace(recipe, weight_block="row" if len(changes) else "tensor")
         if width is None:
-            return replace(recipe, weight_block="row")
+            return replace(recipe, weight_block="row" if height or len(changes) else "tensor")
         height = math.gcd(height or owners.shape[1], *changes.tolist())
         return replace(recipe, weight_block=(height, width))
 
     def read(self, block: Block, dtype: torch.dtype) -> tuple[QTensor, Tensor | None]:
         """The weight in `block`, which must fit its recipe, and the input scale of each matrix."""
-        numbers, places = self.rows.flatten().sort()
-        codes, scales, input_scales, start = None, [], [], 0
+        shape, (numbers, places) = self.shape, self.rows.flatten().sort()
+        needed = scale_shape(block, shape)
+        is_copied = len(self.sources) > 1 or as_slice(self.rows.flatten()) is None
+        # All are made first: small tensors kept among the sources' would fragment the heap.
+        codes = torch.empty(len(numbers) * is_copied, shape[-1], dtype=torch.uint8, device="cpu")
+        scales = codes.new_empty(len(numbers), needed[-1] if needed else 1, dtype=torch.float32)
+        input_scales, start = scales.new_empty(len(numbers)), 0
         for source in self.sources:
             weight, _, input_scale = source.read(dtype)
             count = weight.shape[:-1].numel()
-            source_codes = weight.data.view(torch.uint8).reshape(count, -1)
-            wanted = slice(*torch.searchsorted(numbers, numbers.new_tensor([start, start + count])))
-            if len(self.sources) == 1 and _is_in_order(self.rows, count):
-                codes = source_codes.contiguous()
+            own = slice(*torch.searchsorted(numbers, numbers.new_tensor([start, start + count])))
+            taken, filled = _index(numbers[own] - start), _index(places[own])
+            stored = weight.data.view(torch.uint8).reshape(count, -1)[taken]
+            if is_copied:
+                codes[filled] = stored
             else:
-                if codes is None:
-                    codes = source_codes.new_empty(len(numbers), weight.shape[-1])
-                codes[places[wanted]] = source_codes[numbers[wanted] - start]
-            scales.append(weight.scale.reshape(-1, torch.atleast_1d(weight.scale).shape[-1]))
+                codes = stored.contiguous() if len(stored) == count else stored.clone()
+            scales[filled] = weight.scale.reshape(-1, scales.shape[1])[_scale_rows(weight)[taken]]
             if input_scale is not None:
-                input_scales.append(input_scale[..., None].expand(weight.shape[:-1]).flatten())
+                per_row = input_scale[..., None].expand(weight.shape[:-1])
+                input_scales[filled] = per_row.flatten()[taken]
             start += count
-        assert codes is not None
 
-        height = block_extents(block, self.shape)[-2] or self.shape[-2]
-        scale = torch.cat(scales)[self._scale_rows()[..., ::height]]
-        scale = scale.reshape(scale_shape(block, self.shape))
+        height = block_extents(block, shape)[-2] or shape[-2]
+        scale = scales.view(*shape[:-1], -1)[..., ::height, :].reshape(needed).clone()
         # Joined matrices get one input, and only the largest of their scales is sure to hold it.
-        input_scale = torch.cat(input_scales)[self.rows].amax(-1) if input_scales else None
-        return QTensor(codes.view(self.shape).view(dtype), scale, block), input_scale
-
-    def _scale_rows(self) -> Tensor:
-        """For each row, the number of its scales' row among those of the sources."""
-        owners, start = [], 0
-        for source in self.sources:
-            weight = source.outline()
-            count, length = weight.shape[:-2].numel(), weight.shape[-2]
-            height = _extents(weight)[0] or length
-            stride = 0 if weight.block == "tensor" else ceil_div(length, height)
-            within = torch.arange(length, device="cpu") // height
-            matrices = torch.arange(count, device="cpu")[:, None]
-            owners.append((start + stride * matrices + within).flatten())
-            start += max(count * stride, 1)
-        return torch.cat(owners)[self.rows]
+        input_scale = input_scales.view(shape[:-1]).amax(-1) if self.has_input_scale else None
+        return QTensor(codes.reshape(shape).view(dtype), scale.contiguous(), block), input_scale
 
 
 def meta_weight(shape: Sequence[int], block: Block, dtype: torch.dtype) -> QTensor:
@@ -123,8 +113,18 @@ def _extents(weight: QTensor) -> tuple[int | None, ...]:
     return block_extents(weight.block, weight.shape)[-2:]
 
 
-def _is_in_order(rows: Tensor, count: int) -> bool:
-    return torch.equal(rows.flatten(), torch.arange(count, dtype=rows.dtype, device=rows.device))
+def _scale_rows(weight: QTensor) -> Tensor:
+    """For each row of codes, which row of scales it has."""
+    count, length = weight.shape[:-2].numel(), weight.shape[-2]
+    height = _extents(weight)[0] or length
+    stride = 0 if weight.block == "tensor" else ceil_div(length, height)
+    within = torch.arange(length, device="cpu") // height
+    return (stride * torch.arange(count, device="cpu")[:, None] + within).flatten()
+
+
+def _index(rows: Tensor) -> Tensor | slice:
+    """A slice copies faster, and needs no temporary."""
+    return as_slice(rows) or rows
 
 
 def _recoded(module: str, layer: QuantizedLayer, dtype: torch.dtype) -> QuantizedLayer:
