@@ -66,6 +66,15 @@ def test_fusing_and_cutting_change_no_value(default_device, recipe, quantizes_on
     assert torch.equal(weight.quantized(layer).dequantize(torch.float64).cpu(), expected[:, :192])
 
 
+def test_a_weight_that_is_smaller_than_its_block_loads():
+    layer, plan = torch.nn.Module(), LayerPlan(RECIPES["blockwise"], False, False)
+    weight = LayerWeight(layer, FirstRankOfTwo(), plan, Share((48, 64), 64, []))
+    layer.weight.weight_loader(layer.weight, torch.ones(48, 64).to(E4M3), 0)
+    layer.weight_scale.weight_loader(layer.weight_scale, torch.full((1, 1), 0.25), 0)
+    weight.finish()
+    assert torch.equal(weight.quantized(layer).dequantize(), torch.full((48, 64), 0.25))
+
+
 def two_experts(device, recipe, static):
     scale = torch.tensor([0.01, 0.02], device=device) if static else None
     return [

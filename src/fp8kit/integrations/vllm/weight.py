@@ -190,7 +190,7 @@ class LayerWeight:
 
 
 def _one_row_for_each_block(name: str, scale: Tensor, height: int) -> Tensor:
-    firsts = scale[..., ::height, :].contiguous()
+    firsts = scale[..., ::height, :].clone(memory_format=torch.contiguous_format)
     repeated = firsts.repeat_interleave(height, dim=-2)[..., : scale.shape[-2], :]
     if not torch.equal(repeated.nan_to_num(), scale.nan_to_num()):
         raise ValueError(f"vLLM cuts {name} inside its blocks, where its sizes show no cut.")
@@ -203,6 +203,6 @@ def _check_and_encode(
     """Move `stored` bytes to the encoding of `codes`, in place and an expert at a time."""
     for matrix, grid in zip(codes, scale, strict=True) if codes.ndim == 3 else [(codes, scale)]:
         own = checked_weight(name, matrix.view(stored), grid, block).to_format(codes.dtype)
-        grid.copy_(own.scale)
+        grid.copy_(own.scale.clone())  # it may be a view of the grid
         if stored != codes.dtype:
             matrix.copy_(own.data)
