@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
         "README.md",
         "docs/models.md",
         "docs/checkpoints.md",
+        "docs/accuracy.md",
         "docs/amd.md",
         "docs/moving.md",
         "docs/training.md",
