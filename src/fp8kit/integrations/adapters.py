@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from fp8kit.blocks import Block, scale_shape
 from fp8kit.nn.frozen_state import keys_of
+from fp8kit.nn.peft_parameters import route_adapters_to_frozen_modules
 from fp8kit.recipes import RECIPES
 from fp8kit.tensor import QTensor
 
@@ -29,8 +30,10 @@ def adapter_parts(model: Module) -> set[Module]:
     }
 
 
-def accept_frozen_adapters(model: Module) -> None:
-    """Release 0.1 froze adapters along with the model, and its state dicts must still load."""
+def prepare_for_frozen_base(model: Module) -> None:
+    """For adapters that were added while the model was a float one."""
+    if any(is_wrapper(module) for module in model.modules()):
+        route_adapters_to_frozen_modules()
     for part in adapter_parts(model):
         hooks = [getattr(each, "hook", None) for each in part._load_state_dict_pre_hooks.values()]
         if "weight" in part._parameters and _dequantize_entry not in hooks:
@@ -38,7 +41,7 @@ def accept_frozen_adapters(model: Module) -> None:
 
 
 def _dequantize_entry(_: Module, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
-    """The recipe is not stored. Any entry that no named one explains is reported as unexpected."""
+    """Release 0.1 froze adapters too. Its state dicts do not say the recipe, so try the named."""
     keys = keys_of("weight", prefix)
     if keys.data not in state or keys.scale not in state:
         return

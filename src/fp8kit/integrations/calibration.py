@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from torch.nn import Module, functional
 
 from fp8kit.devices import format_on
 from fp8kit.encoding import finite_magnitudes, round_up_to_power_of_two, scale_for
+from fp8kit.formats import Format
 from fp8kit.integrations import experts
 from fp8kit.integrations.batches import run_batches
 from fp8kit.recipes import Recipe
@@ -58,22 +59,18 @@ def calibrate(
     records: dict[Module, _Record] = {module: defaultdict(_Seen) for module in modules}
     with ExitStack() as hooks:
         for module, record in records.items():
-            watch = _watch_experts if experts.uses_experts_interface(module) else _watch_layer
-            hook = partial(_with_arguments, watch, record)
+            hook = partial(_watch, record)
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         run_batches(model, batches)
     return {module: _scales(module, record, recipe, dtype) for module, record in records.items()}
 
 
-def _with_arguments(
-    watch: Callable[..., None], record: _Record, module: Module, args: Any, kwargs: Any
-) -> None:
-    watch(record, module, *args, **kwargs)
-
-
-def _watch_layer(record: _Record, _: Module, *args: Tensor, **kwargs: Tensor) -> None:
-    (x,) = *args, *kwargs.values()  # its name differs between classes
-    record["weight", 0].add(x)
+def _watch(record: _Record, module: Module, args: Any, kwargs: Any) -> None:
+    if experts.uses_experts_interface(module):
+        _watch_experts(record, module, *args, **kwargs)
+    else:
+        x = args[0] if args else next(iter(kwargs.values()))  # its name differs between classes
+        record["weight", 0].add(x)
 
 
 def _watch_experts(
@@ -95,33 +92,30 @@ def _scales(
 ) -> Calibrated:
     if not record:
         return Calibrated({}, ["calibration never reached it, so its input scale is dynamic"])
-    result = Calibrated({}, [])
-    if any(seen.non_finite for seen in record.values()):
-        result.notes.append("NaN or infinity in its calibration inputs was left out of the scale")
-    for name, seen in _by_weight(module, record):
-        weight, largest = getattr(module, name), max(each.amax for each in seen)
-        if largest == 0:
-            result.scales.clear()  # checkpoints have one scheme for a module
-            result.notes.append("calibration gave it no usable input, so its scale is dynamic")
-            return result
-        amax = [each.amax if _is_enough(each) else largest for each in seen]
-        limited = torch.tensor(amax, dtype=torch.float64).clamp(0, recipe.amax_limit)
-        scale = scale_for(limited, format_on(weight.device, dtype))
-        scale = round_up_to_power_of_two(scale) if recipe.pow2 else scale
-        result.scales[name] = scale.view(weight.shape[:-2]).to(weight.device)
-    rare = [str(expert) for expert, each in enumerate(seen) if not _is_enough(each)]
-    if rare and weight.ndim == 3:
-        result.notes.append(
-            f"{len(rare)} of {len(seen)} experts got fewer than {ENOUGH_TOKENS} calibration "
+    names, notes = experts.product_weights(module), []
+    weight = getattr(module, names[0])
+    shape = weight.shape[:-2]
+    seen = {name: [record[name, expert] for expert in range(shape.numel())] for name in names}
+    if any(each.non_finite for each in record.values()):
+        notes.append("NaN or infinity in its calibration inputs was left out of the scale")
+    if not all(any(each.amax for each in seen[name]) for name in names):
+        return Calibrated({}, [*notes, "calibration gave it no usable input, so it stays dynamic"])
+    rare = [str(index) for index, each in enumerate(seen[names[-1]]) if not _is_enough(each)]
+    if rare and shape:
+        notes.append(
+            f"{len(rare)} of {shape[0]} experts got fewer than {ENOUGH_TOKENS} calibration "
             f"tokens, and take the layer's largest scale: {', '.join(rare)}"
         )
-    return result
+    fmt = format_on(weight.device, dtype)
+    scales = {name: _scale(seen[name], recipe, fmt).view(shape).to(weight.device) for name in names}
+    return Calibrated(scales, notes)
 
 
-def _by_weight(module: Module, record: _Record) -> Iterator[tuple[str, list[_Seen]]]:
-    for name in dict.fromkeys(name for name, _ in record):
-        count = getattr(module, name).shape[:-2].numel()
-        yield name, [record[name, expert] for expert in range(count)]
+def _scale(seen: list[_Seen], recipe: Recipe, fmt: Format) -> Tensor:
+    largest = max(each.amax for each in seen)
+    amax = [each.amax if _is_enough(each) else largest for each in seen]
+    scale = scale_for(torch.tensor(amax, dtype=torch.float64).clamp(0, recipe.amax_limit), fmt)
+    return round_up_to_power_of_two(scale) if recipe.pow2 else scale
 
 
 def _is_enough(seen: _Seen) -> bool:

@@ -69,7 +69,7 @@ def quantize_model(
     for module in model.modules():
         if is_possible(module) and module not in chosen:
             report.note_left(module, "named by skip")
-    adapters.accept_frozen_adapters(model)
+    adapters.prepare_for_frozen_base(model)
     while chosen:  # popped, so that each float weight is freed as soon as it is converted
         module, names = chosen.popitem()
         scales, notes = calibrated.pop(module, Calibrated({}, []))

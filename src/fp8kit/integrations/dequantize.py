@@ -23,7 +23,7 @@ Model = TypeVar("Model", bound=Module)
 def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
     """Give each frozen layer the float weight that its codes stand for, in place.
 
-    The weight gets the dtype that it reported, and is trainable unless the model has PEFT adapters.
+    The weight gets the model's dtype, and is trainable unless the model has PEFT adapters.
     `skip` is as in `quantize_model`.
     """
     check_model(model)

@@ -26,15 +26,14 @@ def check_model(model: object) -> None:
 
 
 def select_layers(
-    model: Module, is_skipped: SkipRule, convert_head: bool, *, convert_tied: bool = False
+    model: Module, is_skipped: SkipRule, convert_head: bool
 ) -> dict[Module, list[str]]:
-    """Each layer to convert, with every name that it has in `model`."""
-    heads, routers, shared = find_heads(model), find_routers(model), shared_parameters(model)
+    """Each layer to train in FP8, with every name that it has in `model`."""
+    heads, routers = find_heads(model), find_routers(model)
     return {
         layer: names
         for layer, names in select_modules(model, is_plain_linear, is_skipped).items()
-        if layer not in routers
-        and (convert_head if layer in heads else convert_tied or id(layer.weight) not in shared)
+        if layer not in routers and (convert_head or layer not in heads)
     }
 
 

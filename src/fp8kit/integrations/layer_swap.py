@@ -31,14 +31,12 @@ def replace_layer(model: Module, names: Iterable[str], old: Module, new: Module)
 
 
 def check_holds_weights(name: str, module: Module, action: str) -> None:
-    is_offloaded = hasattr(module, "_hf_hook") and [
-        key for key, parameter in module.named_parameters(recurse=False) if parameter.is_meta
-    ]
-    if is_offloaded:
-        raise ValueError(
-            f"model must hold its weights, but {name or 'model'}.{is_offloaded[0]} is offloaded. "
-            f"{action} the model before dispatching it."
-        )
+    for key, parameter in module.named_parameters(recurse=False):
+        if parameter.is_meta and hasattr(module, "_hf_hook"):
+            raise ValueError(
+                f"model must hold its weights, but {name or 'model'}.{key} is offloaded. "
+                f"{action} the model before dispatching it."
+            )
 
 
 def _tell_adapter(wrapper: Module, is_transposed: bool) -> None:

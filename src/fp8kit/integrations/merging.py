@@ -17,6 +17,7 @@ from fp8kit.integrations.layer_selection import select_modules
 from fp8kit.integrations.layer_swap import check_holds_weights
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.peft_parameters import check_orientation
 from fp8kit.nn.requantize import requantize
 
 
@@ -35,6 +36,7 @@ def merge_adapters(
     wrappers: dict[Module, list[Any]] = {}
     wrapper: Any
     for wrapper in filter(adapters.is_wrapper, model.modules()):
+        check_orientation(wrapper)
         wrappers.setdefault(wrapper.get_base_layer(), []).append(wrapper)
     layers = select_modules(
         model, lambda each: isinstance(each, FrozenModule) and each in wrappers, lambda *_: False

@@ -55,7 +55,7 @@ def prepare_training(
     if dtype is not None:
         format_of(dtype)
     is_skipped = layer_selection.skip_rule(skip, model)
-    chosen = layer_selection.select_layers(model, is_skipped, convert_head, convert_tied=True)
+    chosen = layer_selection.select_layers(model, is_skipped, convert_head)
     chosen |= layer_selection.select_modules(model, experts.holds_experts, is_skipped)
     convert_chosen(model, chosen, recipe, dtype, OWN_RULES, fp8_all_gather)
     return model

@@ -9,7 +9,7 @@ applies them is wrapped.
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, wraps
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -51,6 +51,17 @@ def is_search_by_peft(caller: FrameType) -> bool:
     )
 
 
+def check_orientation(wrapper: Any) -> None:
+    """Such an adapter, trained on the float layer, would be applied transposed."""
+    if hasattr(wrapper, "parameter_name") and getattr(
+        wrapper.get_base_layer(), "was_conv1d", False
+    ):
+        raise ValueError(
+            "target_parameters must not name the weight of a frozen Conv1D. Name the layer in "
+            "target_modules, or call fp8kit.dequantize_model before adding the adapter."
+        )
+
+
 @cache
 def route_adapters_to_frozen_modules() -> None:
     from peft.tuners.lora import layer
@@ -59,7 +70,9 @@ def route_adapters_to_frozen_modules() -> None:
         return
     parametrize = layer.ParamWrapper._activate_lora
 
+    @wraps(parametrize)
     def activate(wrapper: Any, active_adapters: list[str]) -> AbstractContextManager[object]:
+        check_orientation(wrapper)
         base, context = wrapper.get_base_layer(), parametrize
         if wrapper.parameter_name in getattr(base, "weight_names", ()):
             context = base.with_adapters
