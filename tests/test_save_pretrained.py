@@ -1,6 +1,7 @@
 import copy
 import json
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -100,6 +101,24 @@ def test_an_offloaded_model_is_saved_whole(tmp_path, offload_buffers):
     save_pretrained(model, tmp_path / "out")
     assert_same_tensors(stored_tensors(tmp_path / "out"), written.tensors)
     assert model.get_parameter(fp8_keys(model)[0]).is_meta
+
+
+def test_a_tied_head_may_be_offloaded(tmp_path):
+    written = Written(tmp_path, form="compressed-weights")
+    options = {"device_map": places("cpu", "disk"), "offload_folder": tmp_path / "disk"}
+    model = from_pretrained(written.folder, **options)
+    assert_close(logits(model), logits(written.twin()), 1e-5)
+    save_pretrained(model, tmp_path / "out")
+    assert_same_tensors(stored_tensors(tmp_path / "out"), written.tensors)
+
+
+def test_a_model_offloaded_to_main_memory_runs_and_is_saved(tmp_path):
+    written = Written(tmp_path, "mixtral")
+    model = from_pretrained(written.folder, device_map="cpu")
+    expected = logits(model)
+    assert_same(logits(accelerate.cpu_offload(model, "cpu")), expected)
+    save_pretrained(model, tmp_path / "out")
+    assert_same_tensors(stored_tensors(tmp_path / "out"), written.tensors)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from fp8kit.checkpoints import open_checkpoint
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _UNSUPPORTED = (
     *("quantization_config", "state_dict", "gguf_file", "variant", "proxies", "adapter_kwargs"),
-    *("tp_plan", "tp_size", "device_mesh", "distributed_config"),
+    *("code_revision", "tp_plan", "tp_size", "device_mesh", "distributed_config"),
 )
 
 
@@ -43,7 +43,8 @@ def from_pretrained(
 
     trusted = bool(options.pop("trust_remote_code", False))
     wants_info = options.pop("output_loading_info", False)
-    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    older_dtype = options.pop("torch_dtype", None)
+    dtype = options.pop("dtype", None) or older_dtype or "auto"
     request = quantizer.Request(checkpoint, options.pop("key_mapping", None))
     config, options = configs.model_config(checkpoint, trusted, options)
     found_class = configs.find_model_class(checkpoint, config, model_class, trusted)

@@ -115,6 +115,10 @@ def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
     state = remove_tied_weights_from_state_dict(dict(every), model)
     for key, tensor in state.items():
         state[key] = load_offloaded_parameter(model, key) if tensor.is_meta else tensor
+    for key, source in model.all_tied_weights_keys.items():  # offloading hides a tie
+        is_twice = {key, source} <= state.keys() and every[key].is_meta
+        if is_twice and state[key].cpu().equal(state[source].cpu()):
+            del state[key]
     for name, tensor in as_stored(model, state).items():
         writer.add(name, tensor)
 
@@ -135,6 +139,7 @@ def _add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> Non
         tokenizer.save_pretrained(writer.folder)
     elif (source := _source_folder(model)) is not None:
         writer.copy_side_files(source)
+        (writer.folder / "adapter_config.json").unlink(missing_ok=True)  # its weights stay behind
     if model.can_generate():
         model.generation_config.save_pretrained(writer.folder)
     if model._auto_class is not None:

@@ -88,7 +88,19 @@ class Fp8kitQuantizer(HfQuantizer):
             for name in module.weight_names if isinstance(module, FrozenModule) else ():
                 # transformers makes every float parameter that it loads trainable.
                 module.get_parameter(keys_of(name).data).requires_grad_(False)
+        _tie_on_disk(model)
         guard_converted(model)
+
+
+def _tie_on_disk(model: Any) -> None:
+    """transformers lists an offloaded weight under both its names only if it read the files."""
+    for pair in model.all_tied_weights_keys.items():
+        for key, other in (pair, pair[::-1]):
+            hook = getattr(model.get_submodule(key.rpartition(".")[0]), "_hf_hook", None)
+            weights: Any = getattr(hook, "weights_map", None)
+            index = weights.dataset.index if hasattr(weights, "dataset") else {}
+            if other in index:
+                index.setdefault(key, index[other])
 
 
 def _main_device(device_map: Any) -> torch.device | str | int | None:
