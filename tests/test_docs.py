@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         "docs/models.md",
+        "docs/loading.md",
         "docs/checkpoints.md",
         "docs/accuracy.md",
         "docs/amd.md",
