@@ -11,6 +11,9 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         "docs/models.md",
+        "docs/loading.md",
+        "docs/checkpoints.md",
+        "docs/accuracy.md",
         "docs/amd.md",
         "docs/moving.md",
         "docs/training.md",

@@ -50,13 +50,12 @@ def prepare_training(
     `convert_head` choose layers as in `quantize_model`, but tied layers are converted too.
     With `fp8_all_gather`, FSDP2 sends the converted weights that are not tied as FP8.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
+    layer_selection.check_model(model)
     recipe = checked_recipe(recipe)
     if dtype is not None:
         format_of(dtype)
     is_skipped = layer_selection.skip_rule(skip, model)
-    chosen = layer_selection.select_layers(model, is_skipped, convert_head, convert_tied=True)
+    chosen = layer_selection.select_layers(model, is_skipped, convert_head)
     chosen |= layer_selection.select_modules(model, experts.holds_experts, is_skipped)
     convert_chosen(model, chosen, recipe, dtype, OWN_RULES, fp8_all_gather)
     return model

@@ -26,8 +26,9 @@ _SHARES_MEMORY_WITH_NUMPY = {Tensor.numpy, Tensor.__array__}
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "The weight of an fp8kit.nn.Linear is read-only: a change would not reach its FP8 codes. "
-        "Change the float layer, then convert it again."
+        "A frozen FP8 weight is read-only: a change would not reach its codes. To merge a PEFT "
+        "adapter, call fp8kit.merge_adapters(model). For any other change, call "
+        "fp8kit.dequantize_model(model) first, and quantize_model afterwards."
     )
 
 
@@ -40,15 +41,20 @@ class ReadOnlyWeight(Tensor):
     _is_hf_initialized = True  # or transformers would initialise it
     read: Callable[[], Tensor]
     project: Projection | None
+    codes: Tensor | None = None  # what it stands for; a view of it has none
 
     @staticmethod
     def create(
-        read: Callable[[], Tensor], project: Projection, like: Tensor, dtype: torch.dtype
+        read: Callable[[], Tensor],
+        project: Projection | None,
+        codes: Tensor,
+        shape: torch.Size,
+        dtype: torch.dtype,
     ) -> ReadOnlyWeight:
         weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(
-            ReadOnlyWeight, like.shape, dtype=dtype, device=like.device
+            ReadOnlyWeight, shape, dtype=dtype, device=codes.device
         )
-        weight.read, weight.project = read, project
+        weight.read, weight.project, weight.codes = read, project, codes
         return weight
 
     @classmethod
@@ -65,8 +71,10 @@ class ReadOnlyWeight(Tensor):
             array = func(args[0].read(), *args[1:], **kwargs)
             array.flags.writeable = False
             return array
-        if func is Tensor.data_ptr:
-            raise RuntimeError("This weight has no float memory; use .clone() or layer.qweight.")
+        if func is Tensor.data_ptr:  # PEFT's check for ties passes over this kind of RuntimeError
+            raise NotImplementedError(
+                "This weight has no float memory; use .clone() or layer.qweight."
+            )
         if _changes_attribute(func, args, kwargs):
             refuse_write()
         with torch._C.DisableTorchFunctionSubclass():

@@ -1,0 +1,41 @@
+"""One module for each way of describing FP8 weights in a config."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark
+from fp8kit.checkpoints.conventions.settings import Settings
+from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
+from fp8kit.recipes import Recipe
+
+READERS = {
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": fp8.read,
+    "fbgemm_fp8": fbgemm.read,
+    "quark": quark.read,
+    "modelopt": modelopt.read,
+}
+
+
+class Writable(NamedTuple):
+    """`stored_as(recipe, static_input)` is the nearest scheme that it has, or raises."""
+
+    stored_as: Callable[[Recipe, bool], LayerScheme]
+    describe: Callable[[Contents], dict[str, Any]]
+    scalar_shape: tuple[int, ...]
+
+
+WRITERS = {
+    "compressed-tensors": Writable(compressed_tensors.stored_as, compressed_tensors.describe, (1,)),
+    "fp8": Writable(fp8.stored_as, fp8.describe, ()),
+}
+
+
+def read_scheme(quantization_config: Mapping[str, Any]) -> Scheme:
+    """The scheme of a `quantization_config`, or of hf_quant_config.json. Others than FP8 raise."""
+    settings = Settings(quantization_config, "quantization_config")
+    is_modelopt = "quantization" in settings or "quant_algo" in settings
+    method = settings.choice("quant_method", READERS, "modelopt" if is_modelopt else None)
+    return READERS[method](settings)

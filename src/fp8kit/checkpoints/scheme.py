@@ -1,0 +1,64 @@
+"""What a quantisation config says, in terms that are the same for every convention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fp8kit.recipes import Recipe
+from fp8kit.tensor import QTensor
+
+
+@dataclass(frozen=True)
+class LayerScheme:
+    """How one layer is stored. Its scales go by one of the given names, beside `weight`."""
+
+    recipe: Recipe
+    static_input: bool = False
+    weight_scale_names: tuple[str, ...] = ("weight_scale",)
+    input_scale_names: tuple[str, ...] = ("input_scale",)
+
+    def weight_scales_of(self, weight: str) -> list[str]:
+        """The whole names, for a weight such as `mlp.up.weight` or `experts.down_proj`."""
+        return [weight + name.removeprefix("weight") for name in self.weight_scale_names]
+
+    def input_scales_of(self, weight: str) -> list[str]:
+        prefix = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+        return [prefix + name for name in self.input_scale_names]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`layer(module)` is the scheme of the linear layer of that name, or None if it is left out.
+
+    Configs seldom list heads and routers, so where a checkpoint's tensors are at hand, they
+    decide: a float weight without scales is not quantised.
+    """
+
+    convention: str
+    layer: Callable[[str], LayerScheme | None]
+
+
+class QuantizedLayer(NamedTuple):
+    """A weight as [N, K], or a stack of experts', with the static scale of its input if any."""
+
+    weight: QTensor
+    recipe: Recipe
+    input_scale: Tensor | None = None
+
+
+@dataclass
+class Contents:
+    """What has been written, for a convention to describe."""
+
+    layers: dict[LayerScheme, list[str]] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    kv_scales: dict[str, int] = field(default_factory=dict)  # the number of elements in each
+
+
+def layer_name(weight: str, ndim: int) -> str:
+    """A matrix goes by its module. A stack goes by its tensor, since its module has several."""
+    return weight.removesuffix(".weight") if ndim == 2 else weight
