@@ -157,3 +157,27 @@ def test_layers_with_the_same_input_quantise_it_once(default_device):
             found = compiled(x.clone())
         assert all(map(torch.equal, found, project(x)))
     assert [event.name for event in profile.events()].count("fp8kit::quantize") == 4
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize("widths", [(512, 128, 64), (256, 72)], ids=str)
+def test_layers_with_the_same_input_multiply_in_one_call(recipe, widths):
+    layers = [
+        fp8kit.nn.Linear.from_weight(4**i * torch.randn(n, 4096, device="cuda"), recipe=recipe)
+        for i, n in enumerate(widths)
+    ]
+    compiled = torch.compile(lambda x: [each(x) for each in layers], fullgraph=True, dynamic=True)
+    for rows in (3, 40, 1000):
+        x = torch.randn(rows, 4096, device="cuda")
+        with torch.no_grad():
+            compiled(x)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls:
+                found = compiled(x)
+        ours = [event.name for event in calls.events() if event.name.startswith("fp8kit")]
+        assert ours == ["fp8kit::quantize", "fp8kit::joined_gemm"]
+        for result, layer in zip(found, layers, strict=True):
+            assert result.is_contiguous()
+            assert_product(
+                result, fp8kit.quantize(x, block=layer.recipe.input_block), layer.qweight
+            )

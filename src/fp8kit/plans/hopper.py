@@ -63,7 +63,7 @@ _OUTPUTS_PER_US = 18.5e3  # that one SM scales and stores
 _SUM_START_US, _PART_BYTES_PER_US = 1.02, 2.14e6
 
 _MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
-_MOST_SKINNY_ROWS = 320
+MOST_SKINNY_ROWS = 320
 
 
 def hopper_obstacle(product: Product) -> str | None:
@@ -135,7 +135,7 @@ def _options(product: Product, processors: int) -> Iterator[tuple[Candidate, int
         # K is split only to fill SMs that would be idle. Each takes two skinny programs.
         program_counts = [0, 2 * processors // 3, processors]
         if candidate.kernel == "skinny":
-            if candidate.tile.m != skinny_rows or product.m > _MOST_SKINNY_ROWS:
+            if candidate.tile.m != skinny_rows or product.m > MOST_SKINNY_ROWS:
                 continue
             program_counts.append(2 * processors)
         tiles = max(1, _tile_count(product, candidate.tile))

@@ -4,6 +4,9 @@ Hopper's matrix instruction has 64 rows but as few as 8 columns, so the operands
 weights fill the rows. Loads use plain pointers, because descriptors cost host time on each call.
 """
 
+import itertools
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,6 +19,7 @@ from fp8kit.backends.portable.operands import (
     offset,
     scale_offset,
     scale_pointers,
+    scale_rows,
     scales_argument,
     store_tile,
     vector_argument,
@@ -41,6 +45,9 @@ def _skinny_product(
     N,
     K,
     splits,
+    later_starts,  # the columns at which further weights, laid out as `b` is, take its place
+    later_codes,
+    later_scales,
     SCALE_STEPS: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -52,18 +59,24 @@ def _skinny_product(
     cols = first_col + tl.arange(0, TILE_N)
     first_k, last_k = range_of_part(split, splits, K, STEP)
 
+    start, b_codes, b_scale_ptr = 0, b.ptr, b_scales.ptr
+    if later_starts is not None:
+        for i in tl.static_range(len(later_starts)):
+            if first_col >= later_starts[i]:
+                start, b_codes, b_scale_ptr = later_starts[i], later_codes[i], later_scales[i]
+
     depth = tl.arange(0, STEP)
     # Columns past the end repeat the last one; their results are never stored.
-    b_rows = b.ptr + offset(tl.minimum(cols, N - 1), b.row_stride)
+    b_rows = b_codes + offset(tl.minimum(cols, N - 1) - start, b.row_stride)
     b_pointers = b_rows[:, None] + depth[None, :]
     a_pointers = a.ptr + offset(rows, a.row_stride)[None, :] + depth[:, None]
     a_scale_rows = scale_pointers(a_scales, rows, M)
     wait_for_inputs(True)
 
     if SCALE_STEPS:
-        b_scale_row = scale_pointers(b_scales, first_col, N)
+        b_scale_row = b_scale_ptr + scale_rows(b_scales, first_col - start, N - start)
     else:
-        b_scale = tl.load(scale_pointers(b_scales, cols, N))
+        b_scale = tl.load(b_scale_ptr + scale_rows(b_scales, cols - start, N - start))
         a_scale = tl.load(a_scale_rows)
     if bias is not None:
         bias_values = load_bias(bias, cols, N)
@@ -89,14 +102,23 @@ def _skinny_product(
 
 
 def skinny_product(
-    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: Plan,
+    fast_accum: bool,
+    later: Sequence[Operand] = (),
 ) -> None:
     """`out` has the parts of a split product one below the other.
 
-    Accurate sums cost nothing here, so `fast_accum` changes nothing.
+    Accurate sums cost nothing here, so `fast_accum` changes nothing. The columns of `later` weights
+    follow those of `b`, and each weight but the last fills whole tiles.
     """
     assert plan.tile is not None
-    (m, k), n, tile = a.data.shape, b.data.shape[0], plan.tile
+    (m, k), tile = a.data.shape, plan.tile
+    *starts, n = itertools.accumulate(len(each.data) for each in (b, *later))
+    others = tuple(starts), tuple(each.data for each in later), tuple(each.scale for each in later)
     launcher(_skinny_product, ceil_div(m, tile.m) * ceil_div(n, tile.n), plan.splits)(
         matrix_argument(a.data),
         matrix_argument(b.data),
@@ -108,6 +130,7 @@ def skinny_product(
         n,
         k,
         plan.splits,
+        *(others if later else (None,) * 3),
         SCALE_STEPS=plan.scaling == "step",
         TILE_M=tile.m,
         TILE_N=tile.n,

@@ -80,10 +80,14 @@ def tile_pointers(matrix, rows, cols):
 
 
 @triton.jit
-def scale_pointers(scales, rows, row_count):
+def scale_rows(scales, rows, row_count):
     """Where each row's scales start. Rows past the end borrow the last row's."""
-    blocks = tl.minimum(rows, row_count - 1) // scales.block_rows
-    return scales.ptr + offset(blocks, scales.row_stride)
+    return offset(tl.minimum(rows, row_count - 1) // scales.block_rows, scales.row_stride)
+
+
+@triton.jit
+def scale_pointers(scales, rows, row_count):
+    return scales.ptr + scale_rows(scales, rows, row_count)
 
 
 @triton.jit
