@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -61,12 +61,18 @@ class Part:
     dtype: torch.dtype | None = None
     weight_scale: Tensor | None = None
     input_scale: Tensor | None = None
+    _stored_names: dict[str, str] = field(default_factory=dict)
 
-    def receive_scale(self, field: str, scale: Tensor) -> None:
-        if field != "zero_point":
-            setattr(self, field, scale.clone())  # some loaders reuse their buffers
-        elif scale.float().any():
-            raise ValueError(f"{self.name} has a zero point that is not 0; FP8 is symmetric.")
+    def receive_scale(self, stored_name: str, scale: Tensor) -> None:
+        kind = SCALE_NAMES[stored_name]
+        if kind == "zero_point":
+            if scale.float().any():
+                raise ValueError(f"{self.name} has a zero point that is not 0; FP8 is symmetric.")
+        elif (first := self._stored_names.setdefault(kind, stored_name)) != stored_name:
+            names = " or ".join(sorted([first, stored_name]))
+            raise ValueError(f"{self.name} must have {names}; it has both.")
+        else:
+            setattr(self, kind, scale.clone())  # some loaders reuse their buffers
 
     def check_complete(self, plan: LayerPlan) -> None:
         if self.dtype is None:

@@ -61,7 +61,7 @@ class LayerWeight:
         codes = torch.empty(share.shape, dtype=fp8_dtype(torch.get_default_device()))
         self._register("weight", codes, self._receive_weight)
         for name, field in SCALE_NAMES.items():
-            parameter = self._register(name, torch.empty(0), partial(self._receive_scale, field))
+            parameter = self._register(name, torch.empty(0), partial(self._receive_scale, name))
             # A reload finishes a layer once it has counted all elements, and must wait for these.
             parameter.weight_loader_numel = 0 if plan.quantizes_on_load else 1
             if field == "weight_scale" and plan.recipe.weight_block == "row":
@@ -144,11 +144,11 @@ class LayerWeight:
             self._tensor("scale_of_weight").fill_(math.nan)
         return self._parts.setdefault(key, Part(self._layout.describe(self._layer, key)))
 
-    def _receive_scale(self, field: str, _: Parameter, scale: Tensor, key: Any) -> None:
+    def _receive_scale(self, name: str, _: Parameter, scale: Tensor, key: Any) -> None:
         part = self._part(key)
         if self.plan.quantizes_on_load:
             raise ValueError(f"{part.name} has a scale, but the model's config says it is not FP8.")
-        part.receive_scale(field, scale)
+        part.receive_scale(name, scale)
 
     def _receive_weight(self, parameter: Parameter, weight: Tensor, key: Any) -> None:
         part = self._part(key)
