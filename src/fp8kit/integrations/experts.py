@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from torch.nn import Module
 
 from fp8kit.integrations.layer_selection import is_ordinary_parameter
 from fp8kit.nn.frozen_module import FrozenModule
-from fp8kit.nn.functional import project
+from fp8kit.nn.functional import grouped_linear, project
 from fp8kit.recipes import Recipe
+from fp8kit.tensor import QTensor
 
 _IMPLEMENTATION = "fp8kit"
 
@@ -32,6 +33,25 @@ class ExpertsSettings:
     def __reduce__(self) -> tuple[Any, ...]:
         """A process that unpickles a converted model has not registered anything yet."""
         return _registered_settings, (self.recipe, self.dtype)
+
+
+class Projection(NamedTuple):
+    """One frozen weight of all experts. Each tensor has the experts along its first axis."""
+
+    weight: QTensor
+    recipe: Recipe
+    input_scale: Tensor | None = None
+    bias: Tensor | None = None
+
+    def multiply(self, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
+        recipe, scale = self.recipe, self.input_scale
+        if scale is not None:  # each row takes the scale of its expert
+            scale = scale[ids.clamp(max=scale.shape[0] - 1), None]
+            recipe = replace(recipe, input_block="row")
+        return grouped_linear(
+            rows, self.weight, offsets, self.bias, recipe=recipe, dtype=self.weight.dtype,
+            input_scale=scale,
+        )  # fmt: skip
 
 
 def holds_experts(module: Module) -> bool:

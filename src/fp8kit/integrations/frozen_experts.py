@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from fp8kit.devices import format_on
 from fp8kit.formats import dtype_name
 from fp8kit.integrations import transformers_models
 from fp8kit.integrations.experts import (
+    Projection,
     apply_experts,
     bias_of,
     float_stack,
@@ -30,7 +30,6 @@ from fp8kit.integrations.training_layers import combined_class
 from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import check_stored_shape, keys_of
-from fp8kit.nn.functional import grouped_linear
 from fp8kit.nn.peft_parameters import LowRank
 from fp8kit.ops.operands import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
@@ -90,13 +89,7 @@ class FrozenExperts(FrozenModule):
 
     def _project(self, name: str, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
         weight, recipe, scale = self.qweight_of(name), self.recipes[name], self.input_scale_of(name)
-        if scale is not None:  # each row takes the scale of its expert
-            scale = scale[ids.clamp(max=scale.shape[0] - 1), None]
-            recipe = replace(recipe, input_block="row")
-        bias = bias_of(self, name)
-        result = grouped_linear(
-            rows, weight, offsets, bias, recipe=recipe, dtype=weight.dtype, input_scale=scale
-        )
+        result = Projection(weight, recipe, scale, bias_of(self, name)).multiply(rows, offsets, ids)
         for adapter in self.adapters.get(name, ()):
             result = result + adapter.multiply(rows, ids)
         return result

@@ -3,43 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
-from fp8kit.integrations.experts import mix_experts
+from fp8kit.integrations.experts import Projection, mix_experts
 from fp8kit.nn.functional import grouped_linear
 from fp8kit.ops.fused import silu_mul_quantize
-from fp8kit.recipes import Recipe
-from fp8kit.tensor import QTensor
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
-
-
-class Projection(NamedTuple):
-    """Each tensor has the experts along its first axis."""
-
-    weight: QTensor
-    recipe: Recipe
-    input_scale: Tensor | None = None
-    bias: Tensor | None = None
-
-    def multiply(self, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
-        recipe, scale = self.recipe, self.input_scale
-        if scale is not None:  # each row takes the scale of its expert
-            scale = scale[ids.clamp(max=scale.shape[0] - 1), None]
-            recipe = replace(recipe, input_block="row")
-        return grouped_linear(
-            rows, self.weight, offsets, self.bias, recipe=recipe, dtype=self.weight.dtype,
-            input_scale=scale,
-        )  # fmt: skip
 
 
 def routed_experts(

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from fp8kit.integrations.vllm.experts import ACTIVATIONS, Projection, routed_experts
+from fp8kit.integrations.experts import Projection
+from fp8kit.integrations.vllm.experts import ACTIVATIONS, routed_experts
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.linear import loads_dummy_weights
 from fp8kit.integrations.vllm.parts import Share
