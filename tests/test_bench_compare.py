@@ -27,7 +27,7 @@ def races(monkeypatch):
 
 
 def early_report(ours=100.0, peer=100.0, shape=(4, 64, 128), name="fp8kit row", correct=True):
-    """As version 0.1 printed it, without the benchmark's name or cases."""
+    """A report without the benchmark's name or cases."""
     entrants = {
         name: {"microseconds": ours, "error": 0.002, "correct": correct, "note": ""},
         "bf16": {"microseconds": peer, "error": 0.002, "correct": True, "note": ""},

@@ -298,7 +298,6 @@ def test_an_offloaded_model_is_reported_on_but_not_merged():
 
 
 def test_a_state_dict_with_frozen_adapters_still_loads():
-    """Release 0.1 converted the adapters' own layers too."""
     source, target = (quantize_model(adapted(build("llama"))) for _ in range(2))
     layers = [model.base_model.model.model.layers[0].mlp.up_proj for model in (source, target)]
     layers[0].lora_A.default = fp8kit.nn.Linear.from_float(layers[0].lora_A.default)

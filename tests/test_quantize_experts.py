@@ -45,7 +45,6 @@ def test_gate_and_up_are_scaled_apart(recipe, block):
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
 @pytest.mark.parametrize("on_meta", [False, True])
 def test_a_state_dict_with_float_experts_loads_whole(name, recipe, on_meta):
-    """Release 0.1 converted what `skip="experts"` converts now."""
     source = quantize_model(build(name), recipe=recipe, skip="experts")
     state = copy.deepcopy(source.state_dict())
     target = quantize_model(build(name, "meta" if on_meta else "cpu"), recipe=recipe)

@@ -41,7 +41,7 @@ def prepare_for_frozen_base(model: Module) -> None:
 
 
 def _dequantize_entry(_: Module, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
-    """Release 0.1 froze adapters too. Its state dicts do not say the recipe, so try the named."""
+    """An adapter may be frozen in a state dict, which does not say the recipe: try the named."""
     keys = keys_of("weight", prefix)
     if keys.data not in state or keys.scale not in state:
         return

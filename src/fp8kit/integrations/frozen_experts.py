@@ -95,7 +95,7 @@ class FrozenExperts(FrozenModule):
         return result
 
     def _adapt_float_weight(self, state: dict[str, Any], prefix: str, name: str) -> None:
-        """Release 0.1 left experts as they were, so its converted models have float ones."""
+        """A state dict may have FP8 layers beside float experts, which are quantised here."""
         key, keys, current = prefix + name, keys_of(name, prefix), self.qweight_of(name)
         if keys.data in state or keys.scale in state:
             raise ValueError(f"The state dict must have {key} or its FP8 form; it has both.")
