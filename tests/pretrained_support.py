@@ -130,10 +130,10 @@ FORMS = {
 }
 
 
-def build(name):
+def build(name, **changes):
     class_name, sizes = MODELS[name]
     model_class = getattr(transformers, class_name)
-    model = model_class(model_class.config_class(**sizes)).eval()
+    model = model_class(model_class.config_class(**sizes | changes)).eval()
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.02)

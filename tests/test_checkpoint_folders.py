@@ -138,7 +138,7 @@ def test_the_library_reads_what_is_written(tmp_path):
 
 
 @pytest.mark.parametrize("convention", ["compressed-tensors", "fp8"])
-@pytest.mark.filterwarnings("ignore:Per-tensor scales")
+@pytest.mark.filterwarnings("ignore:Plain transformers may")
 def test_fnuz_is_written_as_ocp_with_the_same_values(tmp_path, convention):
     codes = torch.tensor([[0x38, 0x7E]], dtype=torch.uint8).view(torch.float8_e4m3fnuz)
     weight = fp8kit.QTensor(codes, torch.tensor(4.0), "tensor")
@@ -157,7 +157,7 @@ def write_layers(folder, recipes, convention="compressed-tensors", dtype=FP8):
             out.add_layer(name, QuantizedLayer(weight, recipe))
 
 
-@pytest.mark.filterwarnings("ignore:Per-tensor scales")
+@pytest.mark.filterwarnings("ignore:Plain transformers may")
 def test_layers_may_differ_where_the_convention_allows_it(tmp_path):
     recipes = {
         "a": Recipe((2, 2), (1, 2)),

@@ -138,7 +138,7 @@ def test_conv1d_is_stored_as_a_linear_layer_and_turned_back(source, out, tmp_pat
         model.transformer.state_dict(),
         **model.config.to_dict() | {"architectures": ["GPT2LMHeadModel"]},
     )
-    assert "Only fp8kit will load" in run("quantize", source, out)[2]
+    assert "Only fp8kit loads" in run("quantize", source, out)[2]
     stored = stored_tensors(out)
     assert stored["h.0.attn.c_attn.weight"].shape == (384, 128)
     assert stored["wpe.weight"].dtype == torch.float32

@@ -22,7 +22,7 @@ from fp8kit import Recipe, dequantize_model, from_pretrained, quantize_model, sa
 from fp8kit.checkpoints.shard import ShardWriter
 
 SMALL_BLOCKS = Recipe((16, 16), (1, 16))
-pytestmark = pytest.mark.filterwarnings("ignore:Per-tensor scales get vLLM's names")
+pytestmark = pytest.mark.filterwarnings("ignore:Plain transformers may compute wrong results")
 
 
 def assert_same_tensors(found, expected):
@@ -148,6 +148,15 @@ def test_experts_with_no_layers_of_their_own_on_disk_stay_stacked(tmp_path):
         save_pretrained(model, tmp_path, convention="fp8")
     assert stored_tensors(tmp_path)["model.layers.0.mlp.experts.down_proj"].shape == (3, 24, 32)
     assert_same(logits(from_pretrained(tmp_path, device_map="cpu")), logits(model))
+
+
+@pytest.mark.parametrize(("width", "is_misread"), [(8, False), (24, True), (32, False)])
+def test_blocks_that_plain_transformers_misreads_give_a_warning(
+    tmp_path, recwarn, width, is_misread
+):
+    model = quantize_model(build("llama", intermediate_size=width), recipe=SMALL_BLOCKS)
+    save_pretrained(model, tmp_path, convention="fp8")
+    assert sum("part of a block" in str(each.message) for each in recwarn) == is_misread
 
 
 def test_layers_may_differ_in_recipe_or_stay_float(tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8kit.checkpoints.conventions import WRITERS
+from fp8kit.checkpoints.conventions import WRITERS, fp8
 from fp8kit.checkpoints.file_names import (
     INDEX_SUFFIX,
     SAFETENSORS,
@@ -66,6 +66,7 @@ class CheckpointWriter:
         self._schemes: dict[tuple[Recipe, bool], LayerScheme] = {}
         self._shard, self._shard_number = ShardWriter(folder), 1
         self._places: dict[str, int] = {}
+        self._has_warned = False
 
     def add(self, name: str, tensor: Tensor) -> None:
         """A tensor that is not quantised."""
@@ -123,6 +124,12 @@ class CheckpointWriter:
         self._contents.layers.setdefault(scheme, []).append(module)
         if len(self._contents.layers[scheme]) == 1:  # a mix that it cannot hold should fail early
             WRITERS[self._convention].describe(self._contents)
+        if self._convention == "fp8" and not self._has_warned and (cause := fp8.misreading(weight)):
+            self._has_warned = True
+            warnings.warn(
+                f"Plain transformers may compute wrong results from this checkpoint: {cause}.",
+                stacklevel=2,
+            )
         self._put(tensors)
 
     def copy_side_files(self, source: Path) -> None:
@@ -161,12 +168,6 @@ class CheckpointWriter:
                 warnings.warn(
                     f"The {convention} convention cannot express {recipe}. The weights keep their "
                     f"values, but inputs will be scaled as in {stored}.",
-                    stacklevel=3,
-                )
-            if convention == "fp8" and stored.weight_block == "tensor":
-                warnings.warn(
-                    "Per-tensor scales get vLLM's names in the fp8 convention. Plain transformers "
-                    "looks for others and would compute nonsense: give it compressed-tensors.",
                     stacklevel=3,
                 )
             self._schemes[recipe, static] = scheme

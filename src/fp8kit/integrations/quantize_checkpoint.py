@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
 from fp8kit.integrations.checkpoint_roles import Architecture, Role
 from fp8kit.integrations.layer_selection import Skip
+from fp8kit.integrations.transformers_models import warn_of_stored_conv1d
 from fp8kit.recipes import Recipe, checked_recipe
 
 BF16 = "bf16"
@@ -60,8 +60,8 @@ def quantize_checkpoint(
     quantized = sorted([*layers, *(name for name, role in roles.items() if role.kind != "left")])
     if not quantized:
         raise ValueError(f"{source.folder} has no linear layer to quantise.")
-    if to != BF16:
-        _warn_about_other_loaders(source, architecture, quantized, roles)
+    if to != BF16 and any(map(architecture.is_transposed, quantized)):
+        warn_of_stored_conv1d()
 
     convention = None if to == BF16 else to
     report = CheckpointReport(
@@ -112,23 +112,6 @@ def _check_output(source: Checkpoint, folder: Path) -> None:
         raise ValueError(f"The output, {folder}, must not be the source or hold it.")
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
         raise ValueError(f"{folder} must be new, empty or an earlier output; it holds other files.")
-
-
-def _warn_about_other_loaders(
-    source: Checkpoint, architecture: Architecture, quantized: list[str], roles: dict[str, Role]
-) -> None:
-    if any(map(architecture.is_transposed, quantized)):
-        warnings.warn(
-            "Only fp8kit will load this checkpoint: no convention covers GPT-2's Conv1D layers.",
-            stacklevel=3,
-        )
-    stacks = [name for name in quantized if len(source.tensors[name].shape) == 3]
-    if any(name not in roles or not roles[name].parts for name in stacks):
-        warnings.warn(
-            "The experts are stored in stacks. Without an FP8 GPU, plain transformers drops the "
-            "scales of those and computes nonsense: load them with fp8kit there.",
-            stacklevel=3,
-        )
 
 
 def _is_outdated(name: str) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,25 +44,14 @@ def save_pretrained(
 
     with write_checkpoint(folder, _config(pretrained), convention, max_shard_bytes) as writer:
         _add_side_files(writer, pretrained, tokenizer)
-        has_stacks = False
         for module, layer in stored_layers(pretrained):
             writer.add_layer(module, layer)
-            has_stacks |= layer.weight.ndim == 3
         _add_float_tensors(writer, pretrained)
         quantizer = getattr(pretrained, "hf_quantizer", None)
         for name, scale in getattr(quantizer, "kv_scales", {}).items():
             writer.add_kv_scale(name, scale)
     if any(getattr(module, "was_conv1d", False) for module in pretrained.modules()):
-        warnings.warn(
-            f"Only fp8kit loads {folder}: other loaders have no FP8 form of GPT-2's Conv1D.",
-            stacklevel=2,
-        )
-    if has_stacks:
-        warnings.warn(
-            f"Load {folder} with fp8kit: its experts are stored in stacks, whose scales plain "
-            "transformers drops where it has no FP8 GPU.",
-            stacklevel=2,
-        )
+        transformers_models.warn_of_stored_conv1d()
 
 
 def _checked_model(model: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import Recipe, recipe_for
+from fp8kit.tensor import QTensor
 
 
 def read(settings: Settings) -> Scheme:
@@ -38,6 +39,20 @@ def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
     input_block = "tensor" if static_input else recipe_for(block).input_block
     name = "weight_scale" if block == "tensor" else "weight_scale_inv"
     return LayerScheme(Recipe(block, input_block, recipe.pow2), static_input, (name,))
+
+
+def misreading(weight: QTensor) -> str | None:
+    """Why plain transformers would not get this weight's values."""
+    if weight.ndim == 3:
+        return "its experts are stored in stacks, whose scales it drops without an FP8 GPU"
+    if not isinstance(weight.block, tuple):
+        return "per-tensor scales get vLLM's names, and it looks for others"
+    if any(size > own and size % own for size, own in zip(weight.shape, weight.block, strict=True)):
+        return (
+            f"a weight of {tuple(weight.shape)} ends in part of a block, and without an FP8 GPU it "
+            "takes all blocks to be of one size"
+        )
+    return None
 
 
 def describe(contents: Contents) -> dict[str, Any]:
