@@ -282,6 +282,7 @@ def test_plain_transformers_keeps_its_own_quantisers(tmp_path):
         (f"{UP}.weight_scale", torch.ones(24, 1), f"{UP}.weight_scale must have shape"),
         (f"{UP}.weight", torch.ones(24, 32), f"{UP}.*_scale would go unused"),
         (f"{UP}.weight", torch.ones(32, 24).to(E4M3), rf"{UP}.weight must have shape \(24, 32\)"),
+        ("model.embed_tokens.weight", torch.ones(96, 32).char(), "embed_tokens.weight .*int8"),
         ("model.norm.weight", None, "lacks model.norm.weight"),
     ],
 )

@@ -111,7 +111,7 @@ class Checkpoint:
 
     def _sort(self, name: str) -> None:
         """A tensor that belongs to no FP8 layer."""
-        is_quantized = self.scheme is not None
+        is_quantized, dtype = self.scheme is not None, self.tensors[name].dtype
         if is_quantized and _KV_SCALE.search(name):
             checked_scale_values(name, self.read(name))
             self.kv_scales.append(name)
@@ -123,6 +123,8 @@ class Checkpoint:
                 f"{name} would go unused: its layer is not stored in FP8, or quantization_config "
                 "gives it no such scale."
             )
+        elif is_quantized and name.endswith(".weight") and not dtype.is_floating_point:
+            raise ValueError(f"Unsupported scheme: the weight {name} is of type {dtype}.")
         else:
             self.plain.append(name)
 
