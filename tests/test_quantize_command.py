@@ -263,6 +263,7 @@ def test_a_bad_request_is_refused_and_changes_nothing(source, out, tmp_path, qua
     for arguments, message in [
         ((source, source), "must not be the source"),
         ((source, tmp_path), "must not be the source"),
+        ((out, source), "not quantised, which would be lost"),
         ((source, tmp_path / "notes"), "holds other files"),
         ((source, tmp_path / "notes" / "mine.txt"), "is a file"),
         ((tmp_path / "absent", out), "does not exist"),

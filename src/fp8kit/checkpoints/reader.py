@@ -51,7 +51,7 @@ class Checkpoint:
         if not (folder / "config.json").exists():
             raise ValueError(f"{folder} must hold a config.json; it has none.")
         self.config = read_json(folder / "config.json")
-        self.quantization_config = _quantization_config(folder, self.config)
+        self.quantization_config = quantization_of(folder, self.config)
         settings = self.quantization_config
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
         self.tensors: dict[str, StoredTensor] = list_tensors(folder, allow_pickle)
@@ -151,7 +151,7 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
+def quantization_of(folder: Path, config: dict[str, Any]) -> Any:
     text_config = config.get("text_config")
     for section in (config, text_config if isinstance(text_config, dict) else {}):
         for key in _CONFIG_KEYS:

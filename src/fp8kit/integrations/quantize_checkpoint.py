@@ -8,10 +8,17 @@ from pathlib import Path
 
 import torch
 
-from fp8kit.checkpoints import Checkpoint, CheckpointWriter, QuantizedLayer, write_checkpoint
+from fp8kit.checkpoints import (
+    Checkpoint,
+    CheckpointWriter,
+    QuantizedLayer,
+    read_json,
+    write_checkpoint,
+)
 from fp8kit.checkpoints.conventions import WRITERS
 from fp8kit.checkpoints.file_names import is_tokenizer_file, is_weights_file
 from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
+from fp8kit.checkpoints.reader import quantization_of
 from fp8kit.checkpoints.scheme import layer_name
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
@@ -50,7 +57,7 @@ def quantize_checkpoint(
 ) -> CheckpointReport:
     """A source that is FP8 already keeps its codes and scales, so it takes no recipe."""
     _check_request(source, to, recipe, skip)
-    _check_output(source, folder)
+    _check_output(source, folder, to)
     chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
     if chosen is not None:
         WRITERS[to].stored_as(chosen, False)
@@ -105,13 +112,19 @@ def _check_request(source: Checkpoint, to: str, recipe: Recipe | str | None, ski
         raise ValueError(f"{source.folder} has no FP8 layer to turn into bf16.")
 
 
-def _check_output(source: Checkpoint, folder: Path) -> None:
+def _check_output(source: Checkpoint, folder: Path, to: str) -> None:
     folder = folder.expanduser()
     needed = {source.folder, *(tensor.file for tensor in source.tensors.values())}
     if any(path.resolve().is_relative_to(folder.resolve()) for path in needed):
         raise ValueError(f"The output, {folder}, must not be the source or hold it.")
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
         raise ValueError(f"{folder} must be new, empty or an earlier output; it holds other files.")
+    config = folder / "config.json"
+    if to != BF16 and config.exists() and quantization_of(folder, read_json(config)) is None:
+        raise ValueError(
+            f"{folder} holds a model that is not quantised, which would be lost. MODEL comes "
+            "before OUT; to replace that model, remove it first."
+        )
 
 
 def _is_outdated(name: str) -> bool:
