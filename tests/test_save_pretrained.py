@@ -199,6 +199,29 @@ def test_the_tokenizer_and_configs_travel(tmp_path, monkeypatch):
     assert not (tmp_path / "bare" / "tokenizer.json").exists()
 
 
+def test_a_folders_tokenizer_is_kept_whole_or_replaced_whole(tmp_path):
+    written, out, changed = Written(tmp_path), tmp_path / "out", word_tokenizer()
+    word_tokenizer().save_pretrained(written.folder)
+    model = from_pretrained(written.folder)
+    changed.add_tokens(["new"])
+    changed.chat_template = "{{ messages }}"
+    changed.save_pretrained(out)
+    before = files_of(out)
+    with pytest.warns(UserWarning, match="keeps its tokenizer"):
+        save_pretrained(model, out)
+    assert before.items() <= files_of(out).items()
+    save_pretrained(model, out, tokenizer=word_tokenizer())
+    found = transformers.PreTrainedTokenizerFast.from_pretrained(out)
+    assert (len(found), found.chat_template) == (96, None)
+
+
+def test_a_folder_with_an_adapter_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        save_pretrained(quantize_model(build("llama")), tmp_path)
+    assert files_of(tmp_path) == {"adapter_config.json": b"{}"}
+
+
 def test_a_failure_leaves_the_earlier_output(tmp_path, monkeypatch):
     def fill_the_disk(*_):
         raise OSError("No space left on device")

@@ -11,7 +11,7 @@ from pathlib import Path
 from fp8kit.checkpoints.text import read_text
 
 SAFETENSORS, PICKLE, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
-MODELOPT_CONFIG = "hf_quant_config.json"
+MODELOPT_CONFIG, ADAPTER_CONFIG = "hf_quant_config.json", "adapter_config.json"
 # The tokenizer, the configs, the licence and the model's own code.
 SIDE_FILES = (
     *("*.json", "*.txt", "*.jinja", "*.py", "LICENSE*", "NOTICE*"),
@@ -33,6 +33,10 @@ def is_weights_file(name: str) -> bool:
 
 def is_tokenizer_file(name: str) -> bool:
     return any(fnmatchcase(name, glob) for glob in _TOKENIZER_FILES)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if is_tokenizer_file(path.name)]
 
 
 def copy_side_files(source: Path, target: Path) -> None:

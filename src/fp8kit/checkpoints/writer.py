@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp8kit.checkpoints.conventions import WRITERS, fp8
 from fp8kit.checkpoints.file_names import (
+    ADAPTER_CONFIG,
     INDEX_SUFFIX,
     SAFETENSORS,
     copy_side_files,
@@ -47,6 +48,11 @@ def write_checkpoint(
     """
     if convention is not None and convention not in WRITERS:
         raise ValueError(f"convention must be one of {', '.join(WRITERS)}; got {convention!r}.")
+    if Path(folder, ADAPTER_CONFIG).expanduser().exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which transformers would add to the new weights, even if "
+            "it is merged into them. Name another folder."
+        )
     with (
         staged_folder(Path(folder), is_outdated) as staging,
         closing(CheckpointWriter(staging, convention, max_shard_bytes)) as writer,

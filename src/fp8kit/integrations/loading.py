@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from fp8kit.checkpoints import open_checkpoint
+from fp8kit.checkpoints.file_names import ADAPTER_CONFIG
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _UNSUPPORTED = (
@@ -85,7 +86,7 @@ def _report(request: Any) -> None:
             f"transformers' cache is not FP8, so it does not use {_some(checkpoint.kv_scales)}. "
             "These KV-cache scales are kept in model.hf_quantizer.kv_scales, and saved again."
         )
-    if (checkpoint.folder / "adapter_config.json").exists():
+    if (checkpoint.folder / ADAPTER_CONFIG).exists():
         notes.append(f"The adapter in {checkpoint.folder} was not loaded; load it with PEFT.")
     for note in notes:
         warnings.warn(note, stacklevel=3)

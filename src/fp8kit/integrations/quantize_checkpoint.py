@@ -16,7 +16,7 @@ from fp8kit.checkpoints import (
     write_checkpoint,
 )
 from fp8kit.checkpoints.conventions import WRITERS
-from fp8kit.checkpoints.file_names import is_tokenizer_file, is_weights_file
+from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, is_tokenizer_file, is_weights_file
 from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
 from fp8kit.checkpoints.reader import quantization_of
 from fp8kit.checkpoints.scheme import layer_name
@@ -106,7 +106,7 @@ def _check_request(source: Checkpoint, to: str, recipe: Recipe | str | None, ski
             f"{source.folder} is FP8 already, and its values are kept, so --recipe and --skip do "
             "not apply. Start from the original model, or go through --to bf16."
         )
-    if (source.folder / "adapter_config.json").exists():
+    if (source.folder / ADAPTER_CONFIG).exists():
         raise ValueError(f"{source.folder} has an adapter, which would be lost. Merge it first.")
     if to == BF16 and not source.layers:
         raise ValueError(f"{source.folder} has no FP8 layer to turn into bf16.")

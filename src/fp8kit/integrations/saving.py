@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,12 @@ from torch.nn import Module
 
 from fp8kit.checkpoints import CheckpointWriter, write_checkpoint
 from fp8kit.checkpoints.conventions import WRITERS
+from fp8kit.checkpoints.file_names import (
+    ADAPTER_CONFIG,
+    is_tokenizer_file,
+    is_weights_file,
+    tokenizer_files,
+)
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.integrations import transformers_models
 from fp8kit.integrations.layer_selection import is_distributed
@@ -32,7 +39,7 @@ def save_pretrained(
     """Write a model from `from_pretrained` or `quantize_model`, in OCP, whole or not at all.
 
     `convention` is "compressed-tensors" or "fp8". `tokenizer` may also be a processor. Without
-    one, the tokenizer is copied from where the model came from, if that is on this machine.
+    one, `folder` keeps its tokenizer, or else gets that of the model's source, if it is at hand.
     """
     from fp8kit.integrations.pretrained.stored_layers import stored_layers
 
@@ -42,8 +49,16 @@ def save_pretrained(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have save_pretrained; got {type(tokenizer).__name__}.")
 
-    with write_checkpoint(folder, _config(pretrained), convention, max_shard_bytes) as writer:
+    def is_outdated(name: str) -> bool:
+        """What was left of an earlier tokenizer would mix with the new one."""
+        has_new = is_tokenizer_file(name) and bool(tokenizer_files(writer.folder))
+        return has_new or is_weights_file(name)
+
+    config = _config(pretrained)
+    with write_checkpoint(folder, config, convention, max_shard_bytes, is_outdated) as writer:
         _add_side_files(writer, pretrained, tokenizer)
+        if tokenizer is None:
+            _keep_tokenizer_of(Path(folder).expanduser(), writer)
         for module, layer in stored_layers(pretrained):
             writer.add_layer(module, layer)
         _add_float_tensors(writer, pretrained)
@@ -127,11 +142,25 @@ def _add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> Non
         tokenizer.save_pretrained(writer.folder)
     elif (source := _source_folder(model)) is not None:
         writer.copy_side_files(source)
-        (writer.folder / "adapter_config.json").unlink(missing_ok=True)  # its weights stay behind
+        (writer.folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # its weights stay behind
     if model.can_generate():
         model.generation_config.save_pretrained(writer.folder)
     if model._auto_class is not None:
         custom_object_save(model, writer.folder)
+
+
+def _keep_tokenizer_of(folder: Path, writer: CheckpointWriter) -> None:
+    """It may have been saved there just now, with new tokens or a new chat template."""
+    kept = {path.name: path.read_bytes() for path in tokenizer_files(folder)}
+    copies = tokenizer_files(writer.folder) if kept else []
+    if any(kept.get(path.name) != path.read_bytes() for path in copies):
+        warnings.warn(
+            f"{folder} keeps its tokenizer, whose files differ from those that came with the "
+            "model. To replace it, pass tokenizer.",
+            stacklevel=3,
+        )
+    for path in copies:
+        path.unlink()
 
 
 def _source_folder(model: Any) -> Path | None:
