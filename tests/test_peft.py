@@ -186,6 +186,12 @@ def test_a_loaded_model_merged_into_float_weights_is_an_ordinary_one(tmp_path):
     assert_same(logits(loaded), logits(merged))
 
 
+def test_quantising_merged_weights_again_warns_that_the_adapter_is_lost():
+    merged = merge_adapters(adapted(quantize_model(build("llama"))))
+    with pytest.warns(UserWarning, match="q_proj has one merged into it.*keep_fp8=True"):
+        quantize_model(merged)
+
+
 def test_a_change_below_half_a_step_is_right_on_average_and_repeatable():
     old = QTensor(torch.ones(100, 100).to(E4M3), torch.ones(()), "tensor")
     values = oracle.values(requantize(old, torch.full((100, 100), 1.03)))

@@ -56,6 +56,7 @@ def quantize_model(
     # Checks, calibration and warnings come first, so that a refusal changes nothing.
     chosen = select_modules(model, is_possible, skip_rule(skip, model))
     _check_weights(chosen)
+    _warn_of_merged_adapters(chosen)
     calibrated = {}
     if calibration is not None:
         _check_calibration(calibration, recipe, chosen)
@@ -98,6 +99,16 @@ def _check_calibration(calibration: object, recipe: Recipe, chosen: Named) -> No
             raise ValueError(
                 f"model must hold its weights to be calibrated; {names[0] or 'model'} is on meta."
             )
+
+
+def _warn_of_merged_adapters(chosen: Named) -> None:
+    merged = [names[0] for each, names in chosen.items() if report.why_left(each) == report.MERGED]
+    if merged:
+        warnings.warn(
+            f"Rounding takes most of a small adapter away, and {merged[0]} has one merged into "
+            "it. Merge with fp8kit.merge_adapters(model, keep_fp8=True) instead.",
+            stacklevel=3,
+        )
 
 
 def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fp8kit.integrations import adapters, transformers_models
+from fp8kit.integrations import adapters, report, transformers_models
 from fp8kit.integrations.dequantize import float_layer, thaw, widened_dtype
 from fp8kit.integrations.frozen_experts import FrozenExperts
 from fp8kit.integrations.layer_selection import select_modules
@@ -81,7 +81,7 @@ def _merge_layer(
                 _round_into(frozen, sums)
             else:
                 sums = {name: each.to(float_dtype) for name, each in sums.items()}
-                thaw(model, names, frozen, sums, "an adapter was merged into it")
+                thaw(model, names, frozen, sums, report.MERGED)
 
 
 def _stand_in(frozen: FrozenModule) -> Module:

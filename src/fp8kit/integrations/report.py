@@ -18,6 +18,8 @@ from fp8kit.integrations.layer_selection import check_model
 from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.nn.frozen_module import FrozenModule
 
+MERGED = "an adapter was merged into it"
+
 
 @dataclass(frozen=True)
 class WeightReport:
@@ -66,7 +68,7 @@ def conversion_report(model: Module) -> ConversionReport:
             converted += [_converted(name, module, weight) for weight in module.weight_names]
             continue
         for key, weight in _float_weights(module):
-            reason = vars(module).get("fp8_left") or obstacles.reason(module) or fallback
+            reason = why_left(module) or obstacles.reason(module) or fallback
             if hasattr(module, "fp8_settings") or hasattr(module, "fp8_dtype"):
                 reason += ", and trains in FP8"
             size = 0 if is_lazy(weight) or id(weight) in seen else weight.nbytes  # ties count once
@@ -79,6 +81,11 @@ def conversion_report(model: Module) -> ConversionReport:
 def note_left(module: Module, reason: str) -> None:
     """For a reason that the model itself does not show."""
     vars(module)["fp8_left"] = reason
+
+
+def why_left(module: Module) -> str | None:
+    reason: str | None = vars(module).get("fp8_left")
+    return reason
 
 
 def note(module: Module, text: str) -> None:

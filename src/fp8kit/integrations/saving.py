@@ -86,7 +86,10 @@ def _checked_model(model: Any) -> Any:
             "Save any other through its state_dict()."
         )
     if not any(isinstance(module, FrozenModule) for module in modules.values()):
-        raise ValueError("model has no frozen FP8 layer. Call fp8kit.quantize_model first.")
+        raise ValueError(
+            "model has no frozen FP8 layer. Save it with its own save_pretrained, or call "
+            "fp8kit.quantize_model first."
+        )
     for name, parameter in model.named_parameters():
         if is_distributed(parameter):
             raise ValueError(f"model must be whole in this process, but {name} is sharded.")
