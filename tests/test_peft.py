@@ -186,6 +186,12 @@ def test_a_loaded_model_merged_into_float_weights_is_an_ordinary_one(tmp_path):
     assert_same(logits(loaded), logits(merged))
 
 
+def test_quantising_merged_weights_again_warns_that_the_adapter_is_lost():
+    merged = merge_adapters(adapted(quantize_model(build("llama"))))
+    with pytest.warns(UserWarning, match="q_proj has one merged into it.*keep_fp8=True"):
+        quantize_model(merged)
+
+
 def test_a_change_below_half_a_step_is_right_on_average_and_repeatable():
     old = QTensor(torch.ones(100, 100).to(E4M3), torch.ones(()), "tensor")
     values = oracle.values(requantize(old, torch.full((100, 100), 1.03)))
@@ -298,7 +304,6 @@ def test_an_offloaded_model_is_reported_on_but_not_merged():
 
 
 def test_a_state_dict_with_frozen_adapters_still_loads():
-    """Release 0.1 converted the adapters' own layers too."""
     source, target = (quantize_model(adapted(build("llama"))) for _ in range(2))
     layers = [model.base_model.model.model.layers[0].mlp.up_proj for model in (source, target)]
     layers[0].lora_A.default = fp8kit.nn.Linear.from_float(layers[0].lora_A.default)

@@ -138,7 +138,7 @@ def test_conv1d_is_stored_as_a_linear_layer_and_turned_back(source, out, tmp_pat
         model.transformer.state_dict(),
         **model.config.to_dict() | {"architectures": ["GPT2LMHeadModel"]},
     )
-    assert "Only fp8kit will load" in run("quantize", source, out)[2]
+    assert "Only fp8kit loads" in run("quantize", source, out)[2]
     stored = stored_tensors(out)
     assert stored["h.0.attn.c_attn.weight"].shape == (384, 128)
     assert stored["wpe.weight"].dtype == torch.float32
@@ -263,6 +263,7 @@ def test_a_bad_request_is_refused_and_changes_nothing(source, out, tmp_path, qua
     for arguments, message in [
         ((source, source), "must not be the source"),
         ((source, tmp_path), "must not be the source"),
+        ((out, source), "not quantised, which would be lost"),
         ((source, tmp_path / "notes"), "holds other files"),
         ((source, tmp_path / "notes" / "mine.txt"), "is a file"),
         ((tmp_path / "absent", out), "does not exist"),

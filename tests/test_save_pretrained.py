@@ -22,7 +22,7 @@ from fp8kit import Recipe, dequantize_model, from_pretrained, quantize_model, sa
 from fp8kit.checkpoints.shard import ShardWriter
 
 SMALL_BLOCKS = Recipe((16, 16), (1, 16))
-pytestmark = pytest.mark.filterwarnings("ignore:Per-tensor scales get vLLM's names")
+pytestmark = pytest.mark.filterwarnings("ignore:Plain transformers may compute wrong results")
 
 
 def assert_same_tensors(found, expected):
@@ -150,6 +150,15 @@ def test_experts_with_no_layers_of_their_own_on_disk_stay_stacked(tmp_path):
     assert_same(logits(from_pretrained(tmp_path, device_map="cpu")), logits(model))
 
 
+@pytest.mark.parametrize(("width", "is_misread"), [(8, False), (24, True), (32, False)])
+def test_blocks_that_plain_transformers_misreads_give_a_warning(
+    tmp_path, recwarn, width, is_misread
+):
+    model = quantize_model(build("llama", intermediate_size=width), recipe=SMALL_BLOCKS)
+    save_pretrained(model, tmp_path, convention="fp8")
+    assert sum("part of a block" in str(each.message) for each in recwarn) == is_misread
+
+
 def test_layers_may_differ_in_recipe_or_stay_float(tmp_path):
     model = build("mixtral")
     quantize_model(model, recipe="weight_only", skip=["q_proj", "k_proj", "experts"])
@@ -188,6 +197,29 @@ def test_the_tokenizer_and_configs_travel(tmp_path, monkeypatch):
     monkeypatch.chdir(written.folder)  # a model from nowhere takes nothing from here
     save_pretrained(quantize_model(build("llama")), tmp_path / "bare")
     assert not (tmp_path / "bare" / "tokenizer.json").exists()
+
+
+def test_a_folders_tokenizer_is_kept_whole_or_replaced_whole(tmp_path):
+    written, out, changed = Written(tmp_path), tmp_path / "out", word_tokenizer()
+    word_tokenizer().save_pretrained(written.folder)
+    model = from_pretrained(written.folder)
+    changed.add_tokens(["new"])
+    changed.chat_template = "{{ messages }}"
+    changed.save_pretrained(out)
+    before = files_of(out)
+    with pytest.warns(UserWarning, match="keeps its tokenizer"):
+        save_pretrained(model, out)
+    assert before.items() <= files_of(out).items()
+    save_pretrained(model, out, tokenizer=word_tokenizer())
+    found = transformers.PreTrainedTokenizerFast.from_pretrained(out)
+    assert (len(found), found.chat_template) == (96, None)
+
+
+def test_a_folder_with_an_adapter_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        save_pretrained(quantize_model(build("llama")), tmp_path)
+    assert files_of(tmp_path) == {"adapter_config.json": b"{}"}
 
 
 def test_a_failure_leaves_the_earlier_output(tmp_path, monkeypatch):

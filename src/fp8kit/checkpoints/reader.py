@@ -51,7 +51,7 @@ class Checkpoint:
         if not (folder / "config.json").exists():
             raise ValueError(f"{folder} must hold a config.json; it has none.")
         self.config = read_json(folder / "config.json")
-        self.quantization_config = _quantization_config(folder, self.config)
+        self.quantization_config = quantization_of(folder, self.config)
         settings = self.quantization_config
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
         self.tensors: dict[str, StoredTensor] = list_tensors(folder, allow_pickle)
@@ -111,7 +111,7 @@ class Checkpoint:
 
     def _sort(self, name: str) -> None:
         """A tensor that belongs to no FP8 layer."""
-        is_quantized = self.scheme is not None
+        is_quantized, dtype = self.scheme is not None, self.tensors[name].dtype
         if is_quantized and _KV_SCALE.search(name):
             checked_scale_values(name, self.read(name))
             self.kv_scales.append(name)
@@ -123,6 +123,8 @@ class Checkpoint:
                 f"{name} would go unused: its layer is not stored in FP8, or quantization_config "
                 "gives it no such scale."
             )
+        elif is_quantized and name.endswith(".weight") and not dtype.is_floating_point:
+            raise ValueError(f"Unsupported scheme: the weight {name} is of type {dtype}.")
         else:
             self.plain.append(name)
 
@@ -149,7 +151,7 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
+def quantization_of(folder: Path, config: dict[str, Any]) -> Any:
     text_config = config.get("text_config")
     for section in (config, text_config if isinstance(text_config, dict) else {}):
         for key in _CONFIG_KEYS:

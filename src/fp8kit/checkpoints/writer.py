@@ -13,8 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8kit.checkpoints.conventions import WRITERS
+from fp8kit.checkpoints.conventions import WRITERS, fp8
 from fp8kit.checkpoints.file_names import (
+    ADAPTER_CONFIG,
     INDEX_SUFFIX,
     SAFETENSORS,
     copy_side_files,
@@ -47,6 +48,11 @@ def write_checkpoint(
     """
     if convention is not None and convention not in WRITERS:
         raise ValueError(f"convention must be one of {', '.join(WRITERS)}; got {convention!r}.")
+    if Path(folder, ADAPTER_CONFIG).expanduser().exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which transformers would add to the new weights, even if "
+            "it is merged into them. Name another folder."
+        )
     with (
         staged_folder(Path(folder), is_outdated) as staging,
         closing(CheckpointWriter(staging, convention, max_shard_bytes)) as writer,
@@ -66,6 +72,7 @@ class CheckpointWriter:
         self._schemes: dict[tuple[Recipe, bool], LayerScheme] = {}
         self._shard, self._shard_number = ShardWriter(folder), 1
         self._places: dict[str, int] = {}
+        self._has_warned = False
 
     def add(self, name: str, tensor: Tensor) -> None:
         """A tensor that is not quantised."""
@@ -123,6 +130,12 @@ class CheckpointWriter:
         self._contents.layers.setdefault(scheme, []).append(module)
         if len(self._contents.layers[scheme]) == 1:  # a mix that it cannot hold should fail early
             WRITERS[self._convention].describe(self._contents)
+        if self._convention == "fp8" and not self._has_warned and (cause := fp8.misreading(weight)):
+            self._has_warned = True
+            warnings.warn(
+                f"Plain transformers may compute wrong results from this checkpoint: {cause}.",
+                stacklevel=2,
+            )
         self._put(tensors)
 
     def copy_side_files(self, source: Path) -> None:
@@ -161,12 +174,6 @@ class CheckpointWriter:
                 warnings.warn(
                     f"The {convention} convention cannot express {recipe}. The weights keep their "
                     f"values, but inputs will be scaled as in {stored}.",
-                    stacklevel=3,
-                )
-            if convention == "fp8" and stored.weight_block == "tensor":
-                warnings.warn(
-                    "Per-tensor scales get vLLM's names in the fp8 convention. Plain transformers "
-                    "looks for others and would compute nonsense: give it compressed-tensors.",
                     stacklevel=3,
                 )
             self._schemes[recipe, static] = scheme

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from fp8kit.devices import format_on
 from fp8kit.formats import dtype_name
 from fp8kit.integrations import transformers_models
 from fp8kit.integrations.experts import (
+    Projection,
     apply_experts,
     bias_of,
     float_stack,
@@ -30,7 +30,6 @@ from fp8kit.integrations.training_layers import combined_class
 from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import check_stored_shape, keys_of
-from fp8kit.nn.functional import grouped_linear
 from fp8kit.nn.peft_parameters import LowRank
 from fp8kit.ops.operands import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
@@ -90,19 +89,13 @@ class FrozenExperts(FrozenModule):
 
     def _project(self, name: str, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
         weight, recipe, scale = self.qweight_of(name), self.recipes[name], self.input_scale_of(name)
-        if scale is not None:  # each row takes the scale of its expert
-            scale = scale[ids.clamp(max=scale.shape[0] - 1), None]
-            recipe = replace(recipe, input_block="row")
-        bias = bias_of(self, name)
-        result = grouped_linear(
-            rows, weight, offsets, bias, recipe=recipe, dtype=weight.dtype, input_scale=scale
-        )
+        result = Projection(weight, recipe, scale, bias_of(self, name)).multiply(rows, offsets, ids)
         for adapter in self.adapters.get(name, ()):
             result = result + adapter.multiply(rows, ids)
         return result
 
     def _adapt_float_weight(self, state: dict[str, Any], prefix: str, name: str) -> None:
-        """Release 0.1 left experts as they were, so its converted models have float ones."""
+        """A state dict may have FP8 layers beside float experts, which are quantised here."""
         key, keys, current = prefix + name, keys_of(name, prefix), self.qweight_of(name)
         if keys.data in state or keys.scale in state:
             raise ValueError(f"The state dict must have {key} or its FP8 form; it has both.")

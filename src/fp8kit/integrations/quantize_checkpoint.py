@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from fp8kit.checkpoints import Checkpoint, CheckpointWriter, QuantizedLayer, write_checkpoint
+from fp8kit.checkpoints import (
+    Checkpoint,
+    CheckpointWriter,
+    QuantizedLayer,
+    read_json,
+    write_checkpoint,
+)
 from fp8kit.checkpoints.conventions import WRITERS
-from fp8kit.checkpoints.file_names import is_tokenizer_file, is_weights_file
+from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, is_tokenizer_file, is_weights_file
 from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
+from fp8kit.checkpoints.reader import quantization_of
 from fp8kit.checkpoints.scheme import layer_name
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
 from fp8kit.integrations.checkpoint_roles import Architecture, Role
 from fp8kit.integrations.layer_selection import Skip
+from fp8kit.integrations.transformers_models import warn_of_stored_conv1d
 from fp8kit.recipes import Recipe, checked_recipe
 
 BF16 = "bf16"
@@ -50,7 +57,7 @@ def quantize_checkpoint(
 ) -> CheckpointReport:
     """A source that is FP8 already keeps its codes and scales, so it takes no recipe."""
     _check_request(source, to, recipe, skip)
-    _check_output(source, folder)
+    _check_output(source, folder, to)
     chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
     if chosen is not None:
         WRITERS[to].stored_as(chosen, False)
@@ -60,8 +67,8 @@ def quantize_checkpoint(
     quantized = sorted([*layers, *(name for name, role in roles.items() if role.kind != "left")])
     if not quantized:
         raise ValueError(f"{source.folder} has no linear layer to quantise.")
-    if to != BF16:
-        _warn_about_other_loaders(source, architecture, quantized, roles)
+    if to != BF16 and any(map(architecture.is_transposed, quantized)):
+        warn_of_stored_conv1d()
 
     convention = None if to == BF16 else to
     report = CheckpointReport(
@@ -99,35 +106,24 @@ def _check_request(source: Checkpoint, to: str, recipe: Recipe | str | None, ski
             f"{source.folder} is FP8 already, and its values are kept, so --recipe and --skip do "
             "not apply. Start from the original model, or go through --to bf16."
         )
-    if (source.folder / "adapter_config.json").exists():
+    if (source.folder / ADAPTER_CONFIG).exists():
         raise ValueError(f"{source.folder} has an adapter, which would be lost. Merge it first.")
     if to == BF16 and not source.layers:
         raise ValueError(f"{source.folder} has no FP8 layer to turn into bf16.")
 
 
-def _check_output(source: Checkpoint, folder: Path) -> None:
+def _check_output(source: Checkpoint, folder: Path, to: str) -> None:
     folder = folder.expanduser()
     needed = {source.folder, *(tensor.file for tensor in source.tensors.values())}
     if any(path.resolve().is_relative_to(folder.resolve()) for path in needed):
         raise ValueError(f"The output, {folder}, must not be the source or hold it.")
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
         raise ValueError(f"{folder} must be new, empty or an earlier output; it holds other files.")
-
-
-def _warn_about_other_loaders(
-    source: Checkpoint, architecture: Architecture, quantized: list[str], roles: dict[str, Role]
-) -> None:
-    if any(map(architecture.is_transposed, quantized)):
-        warnings.warn(
-            "Only fp8kit will load this checkpoint: no convention covers GPT-2's Conv1D layers.",
-            stacklevel=3,
-        )
-    stacks = [name for name in quantized if len(source.tensors[name].shape) == 3]
-    if any(name not in roles or not roles[name].parts for name in stacks):
-        warnings.warn(
-            "The experts are stored in stacks. Without an FP8 GPU, plain transformers drops the "
-            "scales of those and computes nonsense: load them with fp8kit there.",
-            stacklevel=3,
+    config = folder / "config.json"
+    if to != BF16 and config.exists() and quantization_of(folder, read_json(config)) is None:
+        raise ValueError(
+            f"{folder} holds a model that is not quantised, which would be lost. MODEL comes "
+            "before OUT; to replace that model, remove it first."
         )
 
 
