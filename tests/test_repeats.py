@@ -90,6 +90,7 @@ def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
         pytest.param(lambda x, y: mix(x, y) if x[1].item() else y, id="read"),
         pytest.param(lambda x, y: mix(x, y)[1:], id="part of a buffer"),
         pytest.param(lambda x, y: y, id="input"),
+        pytest.param(lambda x, y: record(lambda: mix(x, y), (x, y))[0], id="recorded itself"),
     ],
 )
 def test_there_is_no_replay_of_what_kernels_did_not_do(call, mode):

@@ -39,6 +39,8 @@ def record(call: Callable[[], Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor
     There are none if PyTorch did any of the work, or if two inputs share their memory.
     """
     recorder = _Recorder(inputs)
+    if (outer := _recorder.get()) is not None:
+        outer.only_kernels_work = False  # it will not see these launches
     token = _recorder.set(recorder)
     try:
         with recorder:
