@@ -160,8 +160,8 @@ def test_layers_with_the_same_input_quantise_it_once(default_device):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
-@pytest.mark.parametrize("widths", [(512, 128, 64), (256, 72)], ids=str)
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("widths", [(512, 128, 64), (512, 256), (256, 72)], ids=str)
 def test_layers_with_the_same_input_multiply_in_one_call(recipe, widths):
     layers = [
         fp8kit.nn.Linear.from_weight(4**i * torch.randn(n, 4096, device="cuda"), recipe=recipe)

@@ -20,6 +20,7 @@ from fp8kit.ops.operands import (
     untraced,
 )
 from fp8kit.ops.repeats import run_or_repeat
+from fp8kit.ops.shared_inputs import teach_inductor
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
@@ -177,4 +178,6 @@ def _(  # type: ignore[no-untyped-def]
     a, a_scale, a_rows, a_cols, b, b_scale, b_rows, b_cols, bias, out_dtype, fast_accum,
     a_shape=None, b_shape=None,
 ):  # fmt: skip
+    if torch._guards.TracingContext.try_get():  # under torch.compile, not just on fake tensors
+        teach_inductor()
     return a.new_empty(((a_shape or a.shape)[0], (b_shape or b.shape)[0]), dtype=out_dtype)

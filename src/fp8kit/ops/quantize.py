@@ -23,7 +23,6 @@ from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.devices import format_on
 from fp8kit.formats import FORMATS
 from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
-from fp8kit.ops.shared_inputs import teach_inductor
 from fp8kit.recipes import ScaleLimits, check_positive_float32
 from fp8kit.tensor import QTensor
 
@@ -141,12 +140,4 @@ def _quantize(
 
 
 _traced_quantize = torch.library.custom_op("fp8kit::quantize", _quantize, mutates_args=())
-
-
-@_traced_quantize.register_fake
-def _(
-    x: Tensor, dtype: torch.dtype, rows: Extent, cols: Extent, *_: object
-) -> tuple[Tensor, Tensor]:
-    if torch._guards.TracingContext.try_get():  # under torch.compile, not just fake tensors
-        teach_inductor()
-    return allocate_quantized(x, dtype, rows, cols)
+_traced_quantize.register_fake(allocate_quantized)

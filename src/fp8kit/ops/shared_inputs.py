@@ -7,18 +7,27 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
 from fp8kit.devices import architecture_of
-from fp8kit.ops.joined_gemm import joined_gemm  # noqa: F401 (registers the operator)
 from fp8kit.plans.hopper import MOST_SKINNY_ROWS
 
-_aten = torch.ops.aten
+_aten, _ours = torch.ops.aten, torch.ops.fp8kit
 _VIEWS = (_aten.view.default, _aten.reshape.default, _aten.alias.default, operator.getitem)
 _MOST_JOINED = 3  # a product that is brought forward holds its memory for longer
+
+
+class _Product(NamedTuple):
+    """The arguments of a call of `fp8kit::gemm`."""
+
+    a: tuple[Any, ...]  # codes, scale and the block's extents
+    codes: Node
+    scale: Node
+    settings: tuple[Any, ...]  # the extents of the weight's block, and the type of the result
+    is_plain: bool
 
 
 @functools.cache
@@ -27,16 +36,9 @@ def teach_inductor() -> None:
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
-    steps = (
-        (torch.ops.fp8kit.quantize, _reuse_earlier_call),
-        (torch.ops.fp8kit.gemm, _join_products),
-    )
-    for patterns, (op, step) in zip(pass_patterns, steps, strict=False):
-        register_graph_pattern(CallFunctionVarArgs(op.default), pass_dict=patterns)(step)
-
-
-def _calls_like(call: Node) -> list[Node]:
-    return sorted(call.graph.find_nodes(op="call_function", target=call.target))
+    steps = {_ours.quantize.default: _reuse_earlier_call, _ours.gemm.default: _join_products}
+    for patterns, (op, step) in zip(pass_patterns, steps.items(), strict=False):
+        register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(step)
 
 
 def _reuse_earlier_call(match: Any, *_: Any, **__: Any) -> None:
@@ -48,40 +50,17 @@ def _reuse_earlier_call(match: Any, *_: Any, **__: Any) -> None:
             return
 
 
-def _same(first: Any, second: Any) -> bool:
-    """The graph is functional here, so equal views and calls of ours give the same values."""
-    if first is second or not (isinstance(first, Node) and isinstance(second, Node)):
-        return bool(first == second)
-    is_pure = first.target in (*_VIEWS, torch.ops.fp8kit.quantize.default)
-    same_rest = (first.target, first.args[1:], first.kwargs) == (
-        second.target,
-        second.args[1:],
-        second.kwargs,
-    )
-    return is_pure and same_rest and _same(first.args[0], second.args[0])
-
-
-def _only_multiplied(node: Node) -> bool:
-    """If a result left the graph, a write to it would reach the other call's too."""
-    product = torch.ops.fp8kit.gemm.default
-    return all(
-        user.target is product or (user.target in _VIEWS and _only_multiplied(user))
-        for user in node.users
-    )
-
-
 def _join_products(match: Any, *_: Any, **__: Any) -> None:
     graph, last = match.graph, match.output_node()
-    if not _may_join(last):
-        return
-    calls = [
-        call
+    a, _codes, _scale, settings, _is_plain = _product_of(last)
+    products = {
+        call: product
         for call in _calls_like(last)
-        if _may_join(call)
-        and all(map(_same, call.args[:4], last.args[:4]))
-        and call.args[6:] == last.args[6:]
-    ]
-    if not 1 < len(calls) <= _MOST_JOINED:
+        if _may_join(call, product := _product_of(call))
+        and product.settings == settings
+        and all(map(_same, product.a, a))
+    }
+    if last not in products or not 1 < len(products) <= _MOST_JOINED:
         return
 
     def add(op: Any, *arguments: Any, **options: Any) -> Node:
@@ -90,32 +69,57 @@ def _join_products(match: Any, *_: Any, **__: Any) -> None:
             node.meta["val"] = op(*map_arg(arguments, lambda each: each.meta["val"]), **options)
         return node
 
-    shared, start = calls[0].args, 0
-    codes, scales = ([call.args[i] for call in calls] for i in (4, 5))
-    with graph.inserting_before(calls[0]):
-        arguments = *shared[:4], codes, scales, *shared[6:8], shared[9]
-        joined = add(torch.ops.fp8kit.joined_gemm.default, *arguments)
-        for call in calls:
-            part = add(
-                _aten.slice.Tensor, joined, 1, start, start := start + call.meta["val"].shape[1]
-            )
+    first, end = min(products), 0
+    codes = [each.codes for each in products.values()]
+    scales = [each.scale for each in products.values()]
+    with graph.inserting_before(first):
+        joined = add(_ours.joined_gemm.default, *products[first].a, codes, scales, *settings)
+        for call in products:
+            start, end = end, end + call.meta["val"].shape[1]
+            part = add(_aten.slice.Tensor, joined, 1, start, end)
             # What follows expects the strides of a product. Inductor fuses the copy into it.
-            call.replace_all_uses_with(
-                add(_aten.clone.default, part, memory_format=torch.contiguous_format)
-            )
-    for call in calls:
+            copy = add(_aten.clone.default, part, memory_format=torch.contiguous_format)
+            call.replace_all_uses_with(copy)
+    for call in products:
         graph.erase_node(call)
 
 
-def _may_join(call: Node) -> bool:
-    """A plain product with a stored weight of a known size, which can be made at any time."""
-    a_scale, codes, scale, bias, fast_accum, *shapes = (
-        call.args[i] for i in (1, 4, 5, 8, *range(10, len(call.args)))
+def _calls_like(call: Node) -> list[Node]:
+    """In order, and with no write to any tensor between them."""
+    region = call.meta.get("mutation_region_id")
+    calls = call.graph.find_nodes(op="call_function", target=call.target)
+    return sorted(each for each in calls if each.meta.get("mutation_region_id") == region)
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Equal views of one tensor, and equal calls of ours, give the same values."""
+    if first is second or not (isinstance(first, Node) and isinstance(second, Node)):
+        return bool(first == second)
+    is_pure = first.target == second.target and first.target in (*_VIEWS, _ours.quantize.default)
+    same_rest = (first.args[1:], first.kwargs) == (second.args[1:], second.kwargs)
+    return is_pure and same_rest and _same(first.args[0], second.args[0])
+
+
+def _only_multiplied(node: Node) -> bool:
+    """If a result left the graph, a write to it would reach the other call's too."""
+    return all(
+        user.target is _ours.gemm.default or (user.target in _VIEWS and _only_multiplied(user))
+        for user in node.users
     )
+
+
+def _product_of(call: Any) -> _Product:
+    a, (codes, scale, rows, cols, bias, out_dtype, *options) = call.args[:4], call.args[4:]
+    is_plain = a[1] is not None and bias is None and not any((*options, *call.kwargs.values()))
+    return _Product(a, codes, scale, (rows, cols, out_dtype), is_plain)
+
+
+def _may_join(call: Node, product: _Product) -> bool:
+    """A stored weight, of a known size, can be multiplied at any time."""
     result = call.meta["val"]
-    is_plain = a_scale is not None and bias is None and not fast_accum and not any(shapes)
-    is_stored = all(isinstance(each, Node) and each.op == "placeholder" for each in (codes, scale))
-    on_hopper = architecture_of(result.device).family == "hopper"
+    if not product.is_plain or architecture_of(result.device).family != "hopper":
+        return False
     rows, cols = result.shape
     may_be_skinny = not isinstance(rows, int) or rows <= MOST_SKINNY_ROWS
-    return is_plain and is_stored and isinstance(cols, int) and may_be_skinny and on_hopper
+    is_stored = product.codes.op == product.scale.op == "placeholder"
+    return is_stored and isinstance(cols, int) and may_be_skinny
