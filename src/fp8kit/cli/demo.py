@@ -21,6 +21,7 @@ from fp8kit.formats import dtype_name
 from fp8kit.integrations.convert import quantize_model
 from fp8kit.nn import Linear
 from fp8kit.recipes import RECIPES, checked_recipe
+from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.plan_log import count_plans
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,9 +32,7 @@ def demo(
     model: Annotated[str, typer.Argument(help="A name on the Hub, or a folder.")] = DEFAULT_MODEL,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
     prompt: Annotated[str | None, typer.Option(help="What to ask, or to continue.")] = None,
-    text: Annotated[
-        Path | None, typer.Option(help="A UTF-8 file to measure perplexity on.")
-    ] = None,
+    text: Annotated[Path | None, typer.Option(help="A text file to measure perplexity on.")] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 32,
     as_json: JsonFlag = False,
 ) -> None:
@@ -41,20 +40,13 @@ def demo(
     checked_recipe(recipe)
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt must not be empty.")
-    passage = None if text is None else _read_text(text)
+    passage = None if text is None else read_passage(text)
     require_extra("transformers", "transformers", "fp8kit demo")
     report = _run(model, recipe, prompt, passage, new_tokens)
     if as_json:
         print_json(report)
     else:
         _print(report)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"--text must be a UTF-8 file; '{path}' is not.") from None
 
 
 def _run(
