@@ -1,0 +1,1 @@
+"""ONNX in FP8: a quantiser, a runner and the backend interface."""
