@@ -31,14 +31,14 @@ def staged_folder(folder: Path, is_outdated: Callable[[str], bool]) -> Iterator[
     work = folder.with_name(f".{folder.name}.fp8kit-partial")
     new, old = work / "new", work / "old"
     work.mkdir(parents=True, exist_ok=True)
-    with _locked(work, folder):
+    with locked(work, folder):
         try:
             _clear(new, old, folder)
             new.mkdir()
             try:
                 yield new
                 for path in (*new.rglob("*"), new):
-                    _sync(path)
+                    sync(path)
             except OSError as error:
                 if error.errno and not error.filename:  # "No space left" does not say where
                     error.filename = str(folder)
@@ -49,7 +49,7 @@ def staged_folder(folder: Path, is_outdated: Callable[[str], bool]) -> Iterator[
                 if folder.exists():
                     folder.rename(old)
                 new.rename(folder)
-            _sync(folder.parent)
+            sync(folder.parent)
         finally:
             _clear(new, old, folder)
             work.rmdir()
@@ -87,7 +87,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 @contextmanager
-def _locked(work: Path, folder: Path) -> Iterator[None]:
+def locked(work: Path, folder: Path) -> Iterator[None]:
     """The system drops the lock when its process dies."""
     if sys.platform == "win32":
         yield
@@ -104,7 +104,7 @@ def _locked(work: Path, folder: Path) -> Iterator[None]:
         yield
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if sys.platform != "win32":  # which opens no folders, and syncs only files open for writing
         with _opened(path) as descriptor:
             os.fsync(descriptor)
