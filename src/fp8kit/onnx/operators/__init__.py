@@ -1,0 +1,25 @@
+"""ONNX's operators on PyTorch, one module for each family.
+
+A kernel never changes its inputs, may return views of them, and leaves its result on the device of
+its data. Unless its operator `waits`, it neither waits for the device nor copies from the host, so
+it can be captured in a graph.
+"""
+
+from fp8kit.onnx.operators import (  # noqa: F401  (importing a family registers it)
+    activations,
+    arithmetic,
+    casts,
+    convolutions,
+    creation,
+    indexing,
+    normalization,
+    pooling,
+    products,
+    quantization,
+    reductions,
+    shapes,
+)
+from fp8kit.onnx.operators.context import Context
+from fp8kit.onnx.operators.registry import OPERATORS, Operator, kernel_for
+
+__all__ = ["OPERATORS", "Context", "Operator", "kernel_for"]

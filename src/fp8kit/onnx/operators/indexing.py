@@ -1,0 +1,168 @@
+"""The Gather and Scatter families."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fp8kit.onnx.graph import Node
+from fp8kit.onnx.operators.arguments import along, axis_in
+from fp8kit.onnx.operators.context import Context
+from fp8kit.onnx.operators.dtypes import SIGNED, bits, from_ordered, on_bits, ordered
+from fp8kit.onnx.operators.registry import operator
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
+
+
+def _poisoned(gathered: Tensor, bad: Tensor | None, later_axes: int = 0) -> Tensor:
+    """NaN in place of what a bad index took, for callers that never wait for the device."""
+    if bad is None or not gathered.is_floating_point():
+        return gathered
+    return gathered.masked_fill_(bad[(..., *[None] * later_axes)], math.nan)
+
+
+@operator("Gather", scalar_inputs=(1,), adapter=on_bits)
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0, node: Node, context: Context) -> Tensor:
+    axis = axis_in(axis, x.ndim)
+    size, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if indices.is_cpu and indices.numel() == 1 and -size <= (index := int(indices)) < size:
+        return x.select(axis, index).reshape(shape)
+    positions, bad = context.positions(indices, size, node)
+    gathered = x.index_select(axis, positions.reshape(-1)).reshape(shape)
+    return _poisoned(gathered, bad, x.ndim - axis - 1)
+
+
+@operator("GatherElements", adapter=on_bits)
+def gather_elements(
+    x: Tensor, indices: Tensor, *, axis: int = 0, node: Node, context: Context
+) -> Tensor:
+    positions, bad = context.positions(indices, x.shape[axis_in(axis, x.ndim)], node)
+    return _poisoned(x.gather(axis, positions), bad)
+
+
+def _rows(
+    x: Tensor, indices: Tensor, batch_dims: int, node: Node, context: Context
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`x` with the indexed axes as one, each tuple's place along it, and which tuples are bad."""
+    indexed = batch_dims + indices.shape[-1]
+    if indexed > x.ndim or indices.shape[:batch_dims] != x.shape[:batch_dims]:
+        raise ValueError(
+            f"{node.op}'s indices of shape {tuple(indices.shape)} do not fit data of shape "
+            f"{tuple(x.shape)} with {batch_dims} batch axes."
+        )
+    rows = torch.arange(math.prod(x.shape[:batch_dims]), device=x.device)
+    rows = rows.reshape((*x.shape[:batch_dims], *[1] * (indices.ndim - 1 - batch_dims)))
+    any_bad = None
+    for size, column in zip(x.shape[batch_dims:], indices.unbind(-1), strict=False):
+        positions, bad = context.positions(column, size, node)
+        rows = rows * size + positions
+        any_bad = bad if any_bad is None or bad is None else any_bad | bad
+    table = x.reshape(math.prod(x.shape[:indexed]), *x.shape[indexed:])
+    return table, rows.expand(indices.shape[:-1]), any_bad
+
+
+@operator("GatherND", adapter=on_bits)
+def gather_nd(
+    x: Tensor, indices: Tensor, *, batch_dims: int = 0, node: Node, context: Context
+) -> Tensor:
+    table, rows, bad = _rows(x, indices, batch_dims, node, context)
+    gathered = table.index_select(0, rows.reshape(-1)).reshape((*rows.shape, *table.shape[1:]))
+    return _poisoned(gathered, bad, table.ndim - 1)
+
+
+def _scatter(x: Tensor, axis: int, positions: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    if x.dtype in SIGNED and reduction in ("max", "min"):
+        scattered = _scatter(ordered(x), axis, positions, ordered(updates), reduction)
+        return from_ordered(scattered, x.dtype)
+    data, updates = bits(x), bits(updates.to(x.dtype))
+    if reduction == "none":
+        return data.scatter(axis, positions, updates).view(x.dtype)
+    if reduction == "add":  # scatter_add's atomics would give other bits on each run
+        places = [
+            along(torch.arange(size, device=x.device), each, x.ndim)
+            for each, size in enumerate(positions.shape)
+        ]
+        places[axis] = positions
+        return data.index_put(tuple(places), updates, accumulate=True).view(x.dtype)
+    if x.dtype == torch.bool:
+        data, updates = data.view(torch.uint8), updates.view(torch.uint8)
+    return data.scatter_reduce(axis, positions, updates, _REDUCTIONS[reduction]).view(x.dtype)
+
+
+@operator("ScatterElements")
+def scatter_elements(
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: Reduction = "none",
+    node: Node,
+    context: Context,
+) -> Tensor:
+    axis = axis_in(axis, x.ndim)
+    beyond = [each for each in range(x.ndim) if indices.shape[each] > x.shape[each]]
+    if indices.shape != updates.shape or beyond not in ([], [axis]):
+        raise ValueError(
+            f"ScatterElements needs indices and updates of one shape that fits {tuple(x.shape)}; "
+            f"got {tuple(indices.shape)} and {tuple(updates.shape)}."
+        )
+    return _scatter(x, axis, context.positions(indices, x.shape[axis], node)[0], updates, reduction)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    reduction: Reduction = "none",
+    node: Node,
+    context: Context,
+) -> Tensor:
+    table, rows, _ = _rows(x, indices, 0, node, context)
+    updates = bits(updates).reshape(rows.numel(), *table.shape[1:]).view(updates.dtype)
+    positions = along(rows, 0, table.ndim).expand(updates.shape)
+    return _scatter(table, 0, positions, updates, reduction).reshape(x.shape)
+
+
+@operator("TensorScatter", adapter=on_bits)
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+    node: Node,
+    context: Context,
+) -> Tensor:
+    axis, rank = axis_in(axis, cache.ndim), cache.ndim
+    places = along(torch.arange(update.shape[axis], device=cache.device), axis, rank)
+    if starts is not None:
+        places = places + along(starts, 0, rank)
+    if mode == "circular":
+        places = places % cache.shape[axis]
+    positions, _ = context.positions(places, cache.shape[axis], node)
+    return cache.scatter(axis, positions.expand(update.shape), update)
+
+
+@operator("ReverseSequence", adapter=on_bits)
+def reverse_sequence(
+    x: Tensor,
+    lengths: Tensor,
+    *,
+    batch_axis: Literal[0, 1] = 1,
+    time_axis: Literal[0, 1] = 0,
+    node: Node,
+    context: Context,
+) -> Tensor:
+    steps = along(torch.arange(x.shape[time_axis], device=x.device), time_axis, x.ndim)
+    lengths = along(lengths, batch_axis, x.ndim)
+    sources = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    positions, bad = context.positions(sources, x.shape[time_axis], node)
+    return _poisoned(x.gather(time_axis, positions.expand(x.shape)), bad)

@@ -1,0 +1,72 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.onnx.operators.dtypes import at_least_float32, on_bits
+from fp8kit.onnx.operators.registry import operator
+
+_TERMS_AT_ONCE = 16
+
+
+@operator("MatMul", adapter=on_bits)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point() or a.is_cpu:
+        return torch.matmul(a, b)
+    return summed_terms(a, b)
+
+
+def summed_terms(a: Tensor, b: Tensor) -> Tensor:
+    """An exact product of integers, which PyTorch lacks on a GPU."""
+    if b.ndim == 1:
+        return summed_terms(a, b[:, None]).squeeze(-1)
+    if a.ndim == 1:
+        return summed_terms(a[None], b).squeeze(-2)
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"Shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied.")
+    pairs = zip(a.split(_TERMS_AT_ONCE, -1), b.split(_TERMS_AT_ONCE, -2), strict=True)
+    parts = ((left[..., None] * right[..., None, :, :]).sum(-2) for left, right in pairs)
+    return sum(parts, start=next(parts)).to(a.dtype)
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError(f"Gemm needs two matrices; got {tuple(a.shape)} and {tuple(b.shape)}.")
+    a, b = a.T if transA else a, b.T if transB else b
+    if not a.is_floating_point():
+        return _integer_gemm(a, b, c, alpha, beta)
+    if c is not None:
+        return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    return a @ b if alpha == 1 else torch.addmm(a.new_zeros(()), a, b, beta=0, alpha=alpha)
+
+
+def _integer_gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
+    product = matmul(a.long(), b.long())
+    terms = [(product, alpha)] if c is None else [(product, alpha), (c.long(), beta)]
+    scaled = [x * int(factor) if factor % 1 == 0 else x.double() * factor for x, factor in terms]
+    return sum(scaled[1:], start=scaled[0]).to(a.dtype)
+
+
+@operator("Einsum", adapter=on_bits)
+def einsum(*inputs: Tensor, equation: str) -> Tensor:
+    if len(inputs) > 1 and not inputs[0].is_floating_point() and not inputs[0].is_cpu:
+        raise TypeError(f"On a GPU, Einsum multiplies only floats; got {inputs[0].dtype}.")
+    return torch.einsum(equation.replace(" ", ""), *inputs).to(inputs[0].dtype)
+
+
+@operator("Det", waits=True)
+def determinant(x: Tensor) -> Tensor:
+    result: Tensor = torch.linalg.det(at_least_float32(x))
+    return result.to(x.dtype)
