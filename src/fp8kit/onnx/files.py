@@ -14,7 +14,6 @@ from fp8kit.onnx.tensors import torch_dtype
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 28
 STANDARD_DOMAINS = ("", "ai.onnx")
 MOST_NESTING = 16  # of subgraphs and function calls; protobuf itself stops near 33 subgraphs
 
@@ -40,7 +39,7 @@ def load_model(source: ModelSource) -> ModelProto:
     if not model.HasField("graph") or not model.opset_import:
         lacking = "opset" if model.HasField("graph") else "graph"
         raise ValueError(f"{label} is truncated or is not an ONNX model: it has no {lacking}.")
-    external = [each for each in _tensors_of(model) if each.data_location == TensorProto.EXTERNAL]
+    external = [each for each in tensors_of(model) if each.data_location == TensorProto.EXTERNAL]
     for tensor in external:
         if path is None:
             raise ValueError(
@@ -53,7 +52,7 @@ def load_model(source: ModelSource) -> ModelProto:
 
 def external_files(path: str | os.PathLike[str]) -> list[Path]:
     """The files that hold the external data of the model at `path`."""
-    tensors = _tensors_of(_parse(Path(path).read_bytes(), str(path)))
+    tensors = tensors_of(_parse(Path(path).read_bytes(), str(path)))
     external = [each for each in tensors if each.data_location == TensorProto.EXTERNAL]
     return list(dict.fromkeys(_data_file(tensor, Path(path)) for tensor in external))
 
@@ -79,7 +78,7 @@ def _parse(data: bytes, label: str) -> ModelProto:
         ) from error
 
 
-def _tensors_of(model: ModelProto) -> Iterator[TensorProto]:
+def tensors_of(model: ModelProto) -> Iterator[TensorProto]:
     yield from _graph_tensors(model.graph, 0)
     for function in model.functions:
         yield from _node_tensors(function.node, 0)

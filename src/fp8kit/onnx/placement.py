@@ -1,0 +1,116 @@
+"""Where each node runs, and in which precision. All of it follows from the operators' traits.
+
+A value is *fixed* if the constants and the feeds' shapes decide it. Fixed values are computed in
+the file's own types, small ones on the host, and are narrowed only where they meet data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from fp8kit.onnx.graph import Graph, Node
+from fp8kit.onnx.operators import OPERATORS, Operator
+
+SMALL = 64  # elements of a constant that may take part in arithmetic on the host
+_REPEATING = ("Expand", "Tile")  # these make data from small inputs
+
+
+class Place(NamedTuple):
+    device: torch.device
+    float_dtype: torch.dtype = torch.float32
+
+    @property
+    def exact(self) -> bool:
+        return self.float_dtype == torch.float32
+
+    def dtype_for(self, stated: torch.dtype) -> torch.dtype:
+        return self.float_dtype if stated == torch.float32 else stated
+
+
+HOST = Place(torch.device("cpu"))
+
+
+class Origin(NamedTuple):
+    """What is known of a value before anything runs."""
+
+    place: Place
+    fixed: bool = False
+    on_host: bool = False  # a shape, a small constant, or arithmetic on those
+
+
+def traits_of(node: Node) -> Operator:
+    """A fused node takes everything as data, and so does control flow but for a condition."""
+    if node.kernel is None and node.op in OPERATORS:
+        return OPERATORS[node.op]
+    return Operator(lambda: (), host_inputs={"If": (0,), "Loop": (0,)}.get(node.op, ()))
+
+
+def place_nodes(graph: Graph, known: Mapping[str, Origin], data: Place) -> dict[Node, Origin]:
+    """The origin of each node's outputs. `known` has those of all other values that are read."""
+    fixed = _fixed_nodes(graph, {name for name, origin in known.items() if origin.fixed})
+    for_host, for_data = _nodes_for_host(graph, fixed), _nodes_for_data(graph)
+    origins, placed = dict(known), {}
+    for node in graph.nodes:
+        traits = traits_of(node)
+        operands = [origins[name] for name in _inputs_but(node, traits.host_inputs)]
+        deciding = _inputs_but(node, (*traits.host_inputs, *traits.wide_inputs))
+        exact = _is_plain(node) and all(origins[name].place.exact for name in deciding)
+        small = not (traits.creates or node.op in _REPEATING) and all(x.on_host for x in operands)
+        if traits.host_output or (exact and node in fixed and (small or node in for_host)):
+            origin = Origin(HOST, fixed=True, on_host=True)
+        elif exact and (node in fixed or node not in for_data):
+            origin = Origin(Place(data.device), node in fixed)
+        else:
+            origin = Origin(data, node in fixed)
+        placed[node] = origin
+        origins.update(dict.fromkeys(node.outputs, origin))
+    return placed
+
+
+def _is_plain(node: Node) -> bool:
+    return node.kernel is None and not node.subgraphs
+
+
+def _inputs_but(node: Node, positions: Iterable[int]) -> list[str]:
+    left_out = set(positions)
+    return [name for at, name in enumerate(node.inputs) if name and at not in left_out]
+
+
+def _values_read(node: Node) -> list[str]:
+    return node.reads if node.subgraphs else _inputs_but(node, traits_of(node).type_inputs)
+
+
+def _fixed_nodes(graph: Graph, fixed_values: set[str]) -> set[Node]:
+    nodes = set()
+    for node in graph.nodes:
+        if fixed_values.issuperset(_values_read(node)):
+            nodes.add(node)
+            fixed_values.update(node.outputs)
+    return nodes
+
+
+def _nodes_for_host(graph: Graph, fixed: set[Node]) -> set[Node]:
+    """The fixed nodes that lead to something which is read on the host."""
+    nodes, wanted = set(), set[str]()
+    for node in reversed(graph.nodes):
+        if node in fixed and wanted.intersection(node.outputs):
+            nodes.add(node)
+            wanted.update(_values_read(node))
+        read_there = traits_of(node).host_inputs
+        wanted.update(name for at, name in enumerate(node.inputs) if name and at in read_there)
+    return nodes
+
+
+def _nodes_for_data(graph: Graph) -> set[Node]:
+    """The nodes that lead to an output, other than through a size or a scale."""
+    nodes, wanted = set(), {port.name for port in graph.outputs}
+    for node in reversed(graph.nodes):
+        if wanted.intersection(node.outputs):
+            nodes.add(node)
+            traits = traits_of(node)
+            aside = (*traits.host_inputs, *traits.wide_inputs, *traits.type_inputs)
+            wanted.update(node.reads if node.subgraphs else _inputs_but(node, aside))
+    return nodes
