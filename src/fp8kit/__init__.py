@@ -1,5 +1,8 @@
 """One FP8 stack for every GPU."""
 
+import importlib
+from types import ModuleType
+
 import torch
 
 from fp8kit.checks import check_version
@@ -18,6 +21,7 @@ from fp8kit.integrations.saving import save_pretrained
 from fp8kit.integrations.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.ops.cast import cast
+from fp8kit.ops.conv2d import conv1d, conv2d
 from fp8kit.ops.explain import explain
 from fp8kit.ops.fused import (
     add_rms_norm_quantize,
@@ -45,6 +49,8 @@ __all__ = [
     "WeightReport",
     "add_rms_norm_quantize",
     "cast",
+    "conv1d",
+    "conv2d",
     "conversion_report",
     "dequantize_model",
     "explain",
@@ -68,3 +74,9 @@ __all__ = [
     "store_paged_keys",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "onnx":  # which needs the package of that name
+        return importlib.import_module("fp8kit.onnx")
+    raise AttributeError(f"module 'fp8kit' has no attribute {name!r}")

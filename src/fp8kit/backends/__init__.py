@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Protocol, cast
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import BothWays, ByProducts, Groups, Operand, Prologue, ScaleRule
+from fp8kit.backends.epilogues import Attention, Epilogue, Results, Scaled, Window
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
@@ -86,6 +88,44 @@ class Backend(Protocol):
 
     def store_keys(self, x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> None:
         """Quantise each row of `x` into its slot, if the cache has that slot."""
+
+    def convolve(
+        self,
+        x: Scaled,
+        weight: Scaled,
+        bias: Tensor | None,
+        window: Window,
+        epilogue: Epilogue,
+        out: Results,
+        plan: Plan,
+    ) -> None:
+        """`x` is NCHW, of any strides. `weight`, OIHW, and `out` are dense with channels last."""
+
+    def attend(self, attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -> None:
+        """Of the epilogue it takes only the encoding."""
+
+    def finish(self, x: Tensor, epilogue: Epilogue, out: Results) -> None:
+        """An epilogue alone, on dense tensors of the same strides."""
+
+
+class HopperBackend(Backend, Protocol):
+    def joined_gemm(self, a: Operand, weights: Sequence[Operand], out: Tensor, plan: Plan) -> None:
+        """The skinny products of `a` with several weights, side by side in `out`."""
+
+    def encoding_gemm(
+        self,
+        a: Operand,
+        b: Operand,
+        bias: Tensor | None,
+        epilogue: Epilogue,
+        out: Tensor,
+        plan: Plan,
+    ) -> None:
+        """The persistent product, unsplit, with an activation. It writes codes in aligned rows."""
+
+
+def load_hopper(device: torch.device) -> HopperBackend:
+    return cast(HopperBackend, load_backend("hopper", device))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fp8kit.backends import load_hopper
 from fp8kit.backends.arguments import Operand
 from fp8kit.ops.dispatch import on_device, situation_of
 from fp8kit.ops.gemm import run_plan
@@ -50,10 +51,8 @@ def _joined_gemm(
     out = _allocate(a, a_scale, a_block_rows, a_block_cols, codes, out_dtype)
     plan = plan_gemm(products[0]._replace(n=out.shape[1]), situation)
     if plan.kernel == "skinny" and out.numel() and _are_alike(weights):
-        from fp8kit.backends.hopper.product import joined_gemm  # imports Triton
-
         with on_device(out.device):
-            joined_gemm(left, weights, out, plan)
+            load_hopper(out.device).joined_gemm(left, weights, out, plan)
     else:
         parts = out.split([len(each) for each in codes], 1)
         for product, weight, part in zip(products, weights, parts, strict=True):

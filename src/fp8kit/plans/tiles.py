@@ -16,6 +16,7 @@ class TileSet(NamedTuple):
     fp8: tuple[Tile, ...]  # on FP8 units
     decoding: tuple[Tile, ...]  # codes are decoded in registers
     sixteen_bit: tuple[Tile, ...]  # no codes are left: all were decoded into copies
+    convolving: tuple[Tile, ...]  # on FP8 units; 16-bit operands take steps half as deep
     copying_a: tuple[Tile, ...] = ()  # b is decoded in registers
     copying_b: tuple[Tile, ...] = ()  # a is decoded in registers
 
@@ -27,6 +28,16 @@ class TileSet(NamedTuple):
     @property
     def float32(self) -> Tile:
         return Tile(64, 64, 32, warps=256 // self.lanes, stages=2)
+
+    @property
+    def gathering(self) -> Tile:
+        """For a convolution whose channels are read one at a time."""
+        return Tile(64, 64, 32, warps=128 // self.lanes, stages=1)
+
+    @property
+    def direct(self) -> Tile:
+        """For a convolution whose groups are too narrow for the matrix units."""
+        return Tile(32, 64, 1, warps=128 // self.lanes, stages=1)
 
 
 def _swapped(m: int, n: int, k: int, warps: int, stages: int) -> Tile:
@@ -50,6 +61,7 @@ _HOPPER = TileSet(
         _register_fed(128, 128, 64, 8, 4),
     ),
     sixteen_bit=(Tile(128, 128, 64, 8, 5), Tile(128, 256, 64, 8, 4, persistent=True)),
+    convolving=(Tile(64, 64, 128, 4, 3), Tile(64, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
     copying_a=(_register_fed(256, 128, 64, 8, 4),),
     copying_b=(Tile(128, 256, 64, 8, 4, interleaved=True),),
 )
@@ -58,12 +70,14 @@ _BLACKWELL = TileSet(
     fp8=(*_WEIGHTS_AS_ROWS, Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 5)),
     decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4)),
     sixteen_bit=(Tile(128, 128, 64, 8, 5),),
+    convolving=(Tile(128, 64, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
 )
 _AMPERE = TileSet(
     lanes=32,
     fp8=(Tile(16, 64, 128, 4, 5), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)),
     decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 64, 4, 5)),
     sixteen_bit=(Tile(128, 128, 64, 8, 3), Tile(128, 256, 32, 8, 4)),
+    convolving=(Tile(64, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
 )
 # Only steps of 128 reach gfx950's double-rate instruction.
 _CDNA = TileSet(
@@ -76,12 +90,14 @@ _CDNA = TileSet(
     ),
     decoding=(Tile(16, 32, 128, 2, 2), Tile(64, 64, 64, 4, 2)),
     sixteen_bit=(Tile(128, 128, 64, 4, 2),),
+    convolving=(Tile(64, 64, 128, 4, 2), Tile(128, 128, 128, 8, 2)),
 )
 _RDNA = TileSet(
     lanes=32,
     fp8=(Tile(16, 64, 128, 4, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 128, 8, 2)),
     decoding=(Tile(16, 32, 64, 2, 2), Tile(64, 64, 64, 8, 2)),
     sixteen_bit=(Tile(128, 64, 32, 8, 2), Tile(128, 128, 32, 8, 2)),
+    convolving=(Tile(64, 64, 128, 8, 2), Tile(128, 64, 64, 8, 2)),
 )
 
 TILE_SETS = {
@@ -96,5 +112,5 @@ TILE_SETS = {
     "rdna4": _RDNA,
     "unknown": _RDNA,  # the smallest, which any card can hold
     # Triton's interpreter, whose time goes by the step and hardly by its size.
-    "cpu": TileSet(32, fp8=(), decoding=(Tile(128, 128, 128, 16, 2),), sixteen_bit=()),
+    "cpu": TileSet(32, (), (Tile(128, 128, 128, 16, 2),), (), (Tile(128, 64, 256, 16, 2),)),
 }

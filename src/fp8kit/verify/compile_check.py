@@ -70,10 +70,10 @@ def _compile_case(architecture: Architecture, index: int) -> dict[str, Compiled]
     for kernel, _, _ in launches:
         facts, plan = inspect_kernel(kernel), ""
         faults = list(resource_faults(facts, architecture))
-        if case.plan and case.product and facts.name.endswith("_product"):
+        if case.plan and case.product and facts.name.endswith(("_product", "_convolve")):
             faults += product_faults(facts, architecture, case.plan, case.product)
             plan = summary
-        elif case.plan and facts.name.endswith("_logits"):
+        elif case.plan and facts.name.endswith(("_logits", "_attend")):
             faults += instruction_faults(facts, architecture, case.plan)
             plan = summary
         found[kernel.hash] = Compiled(name, plan, facts, tuple(faults))

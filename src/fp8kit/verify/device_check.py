@@ -8,6 +8,8 @@ import torch
 
 from fp8kit.devices import architecture_of, fp8_dtype
 from fp8kit.verify.cases import Case, quantizer_cases
+from fp8kit.verify.convolution_cases import convolution_cases
+from fp8kit.verify.epilogue_cases import epilogue_cases
 from fp8kit.verify.kernel_cases import kernel_cases
 from fp8kit.verify.logits_cases import logits_cases
 from fp8kit.verify.training_cases import training_cases
@@ -30,6 +32,7 @@ def cases_for(device: torch.device) -> list[Case]:
         first = list(kernel_cases(architecture))
     else:
         first = [*quantizer_cases(fp8_dtype(device)), *logits_cases(architecture)]
+        first += [*convolution_cases(architecture), *epilogue_cases(architecture)]
     return [*first, *user_cases(architecture.gpu), *training_cases()]
 
 

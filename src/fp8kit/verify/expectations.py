@@ -52,8 +52,8 @@ def product_faults(
     facts: KernelFacts, architecture: Architecture, plan: Plan, product: Product
 ) -> Iterator[str]:
     assert plan.tile is not None
-    if plan.operand_dtype == torch.float32:
-        return  # the slow path promises only the right answer
+    if plan.operand_dtype == torch.float32 or plan.kernel == "direct":
+        return  # these paths promise only the right answer
     yield from instruction_faults(facts, architecture, plan)
     aligned = (product.a.aligned or "a" in plan.copied) and (
         product.b.aligned or "b" in plan.copied
@@ -64,6 +64,7 @@ def product_faults(
     if not _loads_16_bytes(facts, architecture, plan, product):
         yield "loads operands fewer than 16 bytes at a time"
     counted = plan.fp8_units and plan.scaling == "epilogue" and plan.tile.m >= TALL_TILE
+    counted &= plan.kernel != "convolution"  # whose addresses take as many again
     most = MOST_INSTRUCTIONS_FOR_A_PRODUCT * facts.loop_products
     if counted and architecture.family in _COUNTED_FAMILIES and facts.loop_length > most:
         yield f"has more than {MOST_INSTRUCTIONS_FOR_A_PRODUCT} instructions for each product"

@@ -21,6 +21,8 @@ from fp8kit.plans.selection import use_backend
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_operand, random_values
+from fp8kit.verify.convolution_cases import convolution_cases
+from fp8kit.verify.epilogue_cases import epilogue_cases
 from fp8kit.verify.grouped_cases import grouped_cases
 from fp8kit.verify.logits_cases import logits_cases
 from fp8kit.verify.transposing_cases import transposing_cases
@@ -71,6 +73,8 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     yield from grouped_cases(architecture)
     yield from transposing_cases(own)
     yield from logits_cases(architecture)
+    yield from convolution_cases(architecture)
+    yield from epilogue_cases(architecture)
 
 
 def _variants(plan: Plan, plain_only: bool, with_unsplit_rows: bool) -> Iterator[_Variant]:

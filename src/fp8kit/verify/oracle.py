@@ -140,9 +140,18 @@ def worst_error(actual: Tensor, a: Any, b: Any, bias: Tensor | None = None) -> f
 
     Unlike a norm, it shows one wrong cell among millions.
     """
-    expected, found = product(a, b, bias), actual.double()
     sizes = product(values(a).abs(), values(b).abs(), None if bias is None else bias.abs())
-    excess = (found - expected).abs() - expected.abs() * torch.finfo(actual.dtype).eps / 2
+    return worst_excess(actual, product(a, b, bias), sizes)
+
+
+def worst_excess(actual: Tensor, expected: Tensor, sizes: Tensor) -> float:
+    """The largest error beyond one rounding to the type of `actual`, over `sizes`."""
+    if actual.dtype.itemsize == 1:
+        found = code_values(actual.dtype).to(actual.device)[actual.view(torch.uint8).int()]
+        rounding = (nearest_values(expected, actual.dtype) - expected).abs()
+    else:
+        found, rounding = actual.double(), expected.abs() * torch.finfo(actual.dtype).eps / 2
+    excess = (found - expected).abs() - rounding
     errors = (excess.clamp(min=0) / sizes).masked_fill(same_values(found, expected), 0)
     return float(errors.nan_to_num(math.inf, math.inf).max())
 

@@ -1,10 +1,13 @@
 """The portable backend, plus faster products and logits for sm90."""
 
 from fp8kit.backends.hopper.logits import mqa_logits
-from fp8kit.backends.hopper.persistent import grouped_gemm
-from fp8kit.backends.hopper.product import gemm
+from fp8kit.backends.hopper.persistent import encoding_gemm, grouped_gemm
+from fp8kit.backends.hopper.product import gemm, joined_gemm
 from fp8kit.backends.portable import (
+    attend,
     cast,
+    convolve,
+    finish,
     pad_groups,
     quantize,
     quantize_both_ways,
@@ -14,9 +17,14 @@ from fp8kit.backends.portable import (
 )
 
 __all__ = [
+    "attend",
     "cast",
+    "convolve",
+    "encoding_gemm",
+    "finish",
     "gemm",
     "grouped_gemm",
+    "joined_gemm",
     "mqa_logits",
     "pad_groups",
     "quantize",

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.backends.epilogues import Epilogue
 from fp8kit.backends.hopper.epilogue import apply_inputs, load_inputs, store_slab
 from fp8kit.backends.hopper.pipeline import (
     SCALE_WARPS,
@@ -29,6 +30,7 @@ from fp8kit.backends.hopper.pipeline import (
 )
 from fp8kit.backends.hopper.schedule import SLAB, locate_work, work_count
 from fp8kit.backends.portable.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.epilogue import activated, codes_of_sums, epilogue_arguments
 from fp8kit.backends.portable.group_table import entry_count, table_of_groups, table_of_tiles
 from fp8kit.backends.portable.grouped import group_strides
 from fp8kit.backends.portable.operands import (
@@ -68,6 +70,7 @@ def _consume(
     ring,
     sizes,
     groups,
+    numbers,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
@@ -85,6 +88,9 @@ def _consume(
             inputs = load_inputs(a_scales, b_scales, bias, row, work, sizes[1], groups, MMA, CONFIG)
             sums, stage, phase = consume_tile(ring, stage, phase, depth, MMA, WHO, CONFIG)
             result = apply_inputs(sums, inputs)
+            if numbers is not None:
+                ENDING: gl.constexpr = CONFIG.ending
+                result = codes_of_sums(activated(result, None, numbers, ENDING), numbers, ENDING)
             store_slab(out, staging, result, row, work, sizes, groups, WHO, CONFIG)
     if WHO == 0:
         wait_for_turn(WHO, CONFIG)  # takes the last turn, so that no barrier is left half met
@@ -101,6 +107,7 @@ def _persistent_product(
     bias,
     out,
     groups,
+    numbers,
     M,
     N,
     K,
@@ -126,11 +133,20 @@ def _persistent_product(
     WORKERS: gl.constexpr = 1 + CONFIG.consumers
     gl.warp_specialize(
         [
-            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, groups, 0, CONFIG)),
+            (
+                _consume,
+                (a_scales, b_scales, bias, out, staging, ring, sizes, groups, numbers, 0, CONFIG),
+            ),
             (feed_operands, (a, b, ring, sizes, groups, CONFIG)),
             (feed_scales, (a_scales, b_scales, ring, sizes, groups, CONFIG)),
-            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, groups, 1, CONFIG)),
-            (_consume, (a_scales, b_scales, bias, out, staging, ring, sizes, groups, 2, CONFIG)),
+            (
+                _consume,
+                (a_scales, b_scales, bias, out, staging, ring, sizes, groups, numbers, 1, CONFIG),
+            ),
+            (
+                _consume,
+                (a_scales, b_scales, bias, out, staging, ring, sizes, groups, numbers, 2, CONFIG),
+            ),
         ][: 1 + WORKERS],
         [1, SCALE_WARPS, 4, 4][:WORKERS],
         [FEEDER_REGISTERS, FEEDER_REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS][:WORKERS],
@@ -144,6 +160,14 @@ def persistent_product(
     assert plan.tile is not None
     tile_rows = ceil_div(len(a.data), plan.tile.m) * plan.splits
     _launch(a, b, b.data, bias, out, plan, fast_accum, plan.splits, tile_rows)
+
+
+def encoding_gemm(
+    a: Operand, b: Operand, bias: Tensor | None, epilogue: Epilogue, out: Tensor, plan: Plan
+) -> None:
+    assert plan.tile is not None
+    tile_rows, codes = ceil_div(len(a.data), plan.tile.m), out.view(torch.uint8)
+    _launch(a, b, b.data, bias, codes, plan, False, 1, tile_rows, epilogue=epilogue)
 
 
 def grouped_gemm(
@@ -182,17 +206,22 @@ def _launch(
     tile_rows: int,
     grouped: str = "",
     groups: _GroupLayout | None = None,
+    epilogue: Epilogue | None = None,
 ) -> None:
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[-2], plan.tile
     consumers, scale_steps = tile.m // hopper.SLAB, plan.scaling == "step"
     column_scales = scale_steps and hopper.scales_each_column(b.block_rows)
     fast_accum = fast_accum and not scale_steps
-    config = Config(consumers, tile.n, tile.stages, scale_steps, column_scales, fast_accum, grouped)
+    architecture = architecture_of(out.device)
+    numbers, ending = epilogue_arguments(epilogue, architecture) if epilogue else (None, None)
+    config = Config(
+        consumers, tile.n, tile.stages, scale_steps, column_scales, fast_accum, grouped, ending
+    )
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
     by_tma = _suits_tma_store(out)
     work = tile_rows * ceil_div(n, tile.n)
-    launcher(_persistent_product, min(work, architecture_of(out.device).processors))(
+    launcher(_persistent_product, min(work, architecture.processors))(
         _descriptor(a.data, hopper.SLAB, hopper.STEP),
         _descriptor(b_matrix, tile.n, hopper.STEP),
         scales_argument(a),
@@ -200,6 +229,7 @@ def _launch(
         vector_argument(bias),
         _descriptor(out, hopper.SLAB, tile.n) if by_tma else matrix_argument(out),
         groups,
+        numbers,
         m,
         n,
         k,
@@ -216,13 +246,15 @@ def _launch(
 
 
 def _descriptor(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(128, 8 * tensor.element_size(), rank=2)
+    size = tensor.element_size()
+    layout = gl.NVMMASharedLayout(min(128, cols * size), 8 * size, rank=2)
     return TensorDescriptor.from_tensor(tensor, [rows, cols], layout)
 
 
 def _suits_tma_store(out: Tensor) -> bool:
-    """16-bit results with aligned rows. A float32 tile would not fit beside the ring."""
+    """Narrow results with aligned rows. A float32 tile would not fit beside the ring."""
     (row_stride, col_stride), cols = out.stride(), out.shape[1]
+    size = out.element_size()
     # TMA writes whole runs of 16 bytes, also past the end of a row.
-    aligned = (out.data_ptr() | 2 * row_stride | 2 * cols) % 16 == 0
+    aligned = (out.data_ptr() | size * row_stride | size * cols) % 16 == 0
     return out.dtype != torch.float32 and col_stride == 1 and row_stride >= cols and aligned

@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fp8kit.backends.hopper.gluon_names import async_load, barrier, tma_load
 from fp8kit.backends.hopper.schedule import SLAB, STEP, locate_work, work_count
+from fp8kit.backends.portable.epilogue import Ending
 from fp8kit.backends.portable.operands import offset, scale_offset, scale_pointers
 
 SCALE_WARPS = gl.constexpr(2)
@@ -35,6 +36,7 @@ class Config:
     column_scales: bool  # at each step, and not one for the whole tile
     fast_accum: bool
     grouped: str  # the axis along which the groups lie, or ""
+    ending: Ending | None = None  # of a product that writes codes
 
     @property
     def in_flight(self) -> int:

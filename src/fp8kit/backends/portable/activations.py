@@ -1,4 +1,4 @@
-"""Activations inside kernels. Each keeps its relative accuracy in the negative tail."""
+"""Activations inside kernels."""
 
 import math
 
@@ -15,6 +15,7 @@ _GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 @triton.jit
 def activate(x, NAME: tl.constexpr):
+    """Each keeps its relative accuracy in the negative tail."""
     if NAME == "silu":
         result = x * _sigmoid(x)
     elif NAME == "sigmoid":
@@ -27,6 +28,20 @@ def activate(x, NAME: tl.constexpr):
         tl.static_assert(NAME == "identity")
         result = x
     return result
+
+
+@triton.jit
+def quick_gelu(x):
+    """Within 5e-7 of GELU, in a third of the instructions: Abramowitz and Stegun's 7.1.26."""
+    size = tl.minimum(tl.abs(x), 16.0)  # or infinity would meet a factor of zero
+    root = tl.rsqrt(tl.fma(size, 0.3275911 * _SQRT_HALF, 1.0))
+    t = root * root
+    series = tl.fma(t, 0.5 * 1.061405429, 0.5 * -1.453152027)
+    series = tl.fma(t, series, 0.5 * 1.421413741)
+    series = tl.fma(t, series, 0.5 * -0.284496736)
+    series = tl.fma(t, series, 0.5 * 0.254829592)
+    tail = t * series * tl.exp2(size * size * (-0.5 * _LOG2_E))
+    return tl.fma(-size, tail, tl.maximum(x, 0.0, tl.PropagateNan.ALL))
 
 
 @triton.jit

@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
-from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.floats import to_float32
+from fp8kit.backends.portable.matrix_units import LARGE_TILE, product_options, sum_limit
 from fp8kit.backends.portable.operands import (
     Matrix,
     banded_tile,
@@ -36,7 +37,6 @@ from fp8kit.plans.plan import Plan, Scaling
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
 # hide those loads.
 _SMALL_TILE = tl.constexpr(64 * 64)
-_LARGE_TILE = 128 * 128
 
 
 class _Config(NamedTuple):
@@ -285,20 +285,13 @@ def _settings(
         # decodes `a` into Hopper's instruction is a tenth faster with masks.
         mask_rows=persistent or (tile.interleaved and not tile.swapped),
         # Or the scales and addresses would not fit in registers beside the sums.
-        halved=area > _LARGE_TILE or (area == _LARGE_TILE and not aligned_n),
+        halved=area > LARGE_TILE or (area == LARGE_TILE and not aligned_n),
         swapped=tile.swapped,
         dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
         scaling=plan.scaling,
         promote=plan.fp8_units and architecture.short_accumulator and not fast_accum,
-        # A limit keeps Triton from folding the addition back into the dot. On sm90 its default
-        # does that too, and a limit would make it wait after every matrix instruction.
-        sum_limit=None if architecture.family == "hopper" else tile.k,
+        sum_limit=sum_limit(architecture, tile.k),
         chiplets=architecture.chiplets,
         dependent=architecture.dependent_launch,
     )
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-    if architecture.family.startswith("cdna"):
-        options["matrix_instr_nonkdim"] = 16  # the shape that AMD's own tuned kernels use
-        if area >= _LARGE_TILE:
-            options["waves_per_eu"] = 2  # or LLVM takes so many registers that one wave runs alone
-    return config, options | launch_options(architecture.dependent_launch)
+    return config, product_options(tile, architecture)

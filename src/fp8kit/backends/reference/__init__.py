@@ -1,5 +1,8 @@
 """Plain PyTorch on any device. It defines the answer that the other backends must give."""
 
+from fp8kit.backends.reference.attention import attend
+from fp8kit.backends.reference.convolution import convolve
+from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
 from fp8kit.backends.reference.logits import mqa_logits, store_keys
 from fp8kit.backends.reference.product import gemm
@@ -7,7 +10,10 @@ from fp8kit.backends.reference.quantizer import cast, quantize
 from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
 
 __all__ = [
+    "attend",
     "cast",
+    "convolve",
+    "finish",
     "gemm",
     "grouped_gemm",
     "mqa_logits",

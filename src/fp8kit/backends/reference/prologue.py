@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import ByProducts, Prologue
 
 # PyTorch's own GELUs add 1 to a number near -1, which loses the negative tail.
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: x * x.sigmoid(),
     "sigmoid": torch.sigmoid,
     "gelu": lambda x: 0.5 * x * torch.erfc(x * -math.sqrt(0.5)),
@@ -27,7 +27,7 @@ def apply_prologue(source: Tensor, prologue: Prologue, by_products: ByProducts) 
     if by_products.sums is not None:
         by_products.sums.copy_(x)
     if prologue.gate is not None:
-        gates = _ACTIVATIONS[prologue.activation](prologue.gate.float())
+        gates = ACTIVATIONS[prologue.activation](prologue.gate.float())
     if gates is not None and not prologue.norm_before_gate:
         x = x * gates
     if prologue.weight is not None:

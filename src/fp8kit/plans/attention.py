@@ -1,0 +1,37 @@
+"""The plan for attention on FP8 operands."""
+
+from __future__ import annotations
+
+import functools
+
+from fp8kit.blocks import next_power_of_two
+from fp8kit.devices import Architecture
+from fp8kit.formats import dtype_name
+from fp8kit.plans.gemm import plan_reference
+from fp8kit.plans.plan import Plan, Product, Tile
+from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
+from fp8kit.plans.selection import Preference, select_backend
+from fp8kit.plans.tiles import TILE_SETS
+
+# One instruction's sum over a head then stays within the 128 that a short accumulator may take.
+MOST_HEAD_SIZE = 128
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_attention(scores: Product, architecture: Architecture, preference: Preference) -> Plan:
+    """`scores` is one head's product of queries and keys."""
+    if select_backend(architecture, preference) == "reference":
+        return plan_reference(preference)
+    if preference.backend == "vendor":
+        raise ValueError("backend 'vendor' cannot serve attention: it has dense products only.")
+    obstacle = fp8_units_obstacle(scores, architecture, preference.fp8_units)
+    depth, lanes = max(32, next_power_of_two(scores.k)), TILE_SETS[architecture.family].lanes
+    roomy = obstacle is None and architecture.family == "hopper" and scores.a.aligned
+    queries = 128 if architecture.family == "blackwell" else 64
+    tile = Tile(queries, 128 if roomy else 32, depth, 2 * queries // lanes, 2 if roomy else 1)
+    if obstacle is None:
+        reason = f"{architecture.name} multiplies this format on its FP8 units"
+        return Plan("portable", True, reason, "attention", tile)
+    dtype = decoded_dtype(scores, architecture)
+    reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} once, in copies"
+    return Plan("portable", False, reason, "attention", tile, operand_dtype=dtype)
