@@ -8,16 +8,25 @@ it can be captured in a graph.
 from fp8kit.onnx.operators import (  # noqa: F401  (importing a family registers it)
     activations,
     arithmetic,
+    attention,
     casts,
     convolutions,
     creation,
     indexing,
     normalization,
+    padding,
+    patches,
     pooling,
     products,
     quantization,
+    quantized_products,
+    recurrent,
     reductions,
+    resize,
+    sampling,
+    selection,
     shapes,
+    spectra,
 )
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.registry import OPERATORS, Operator, kernel_for

@@ -72,6 +72,14 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(x.isinf(), x, x.clamp(-largest, largest)).to(dtype)
 
 
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Floats as `dtype`: for integers, the nearest that it has."""
+    if dtype.is_floating_point or not x.is_floating_point():
+        return x.to(dtype)
+    least, most = lowest(dtype), highest(dtype)
+    return x.round().nan_to_num(least).clamp(float(least), float(most)).to(dtype)
+
+
 def lowest(dtype: torch.dtype) -> float:
     if dtype == torch.bool:
         return False

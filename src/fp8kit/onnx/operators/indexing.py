@@ -14,7 +14,7 @@ from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import SIGNED, bits, from_ordered, on_bits, ordered
 from fp8kit.onnx.operators.registry import operator
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
@@ -78,6 +78,13 @@ def _scatter(x: Tensor, axis: int, positions: Tensor, updates: Tensor, reduction
     if x.dtype in SIGNED and reduction in ("max", "min"):
         scattered = _scatter(ordered(x), axis, positions, ordered(updates), reduction)
         return from_ordered(scattered, x.dtype)
+    if reduction == "mean":
+        wide = torch.float64 if x.is_floating_point() else torch.int64
+        data, updates = x.to(wide), updates.to(wide)
+        counts = _scatter(torch.ones_like(data), axis, positions, torch.ones_like(updates), "add")
+        if x.is_floating_point():
+            return (_scatter(data, axis, positions, updates, "add") / counts).to(x.dtype)
+        return (_scatter(data, axis, positions, updates, "add") // counts).to(x.dtype)
     data, updates = bits(x), bits(updates.to(x.dtype))
     if reduction == "none":
         return data.scatter(axis, positions, updates).view(x.dtype)

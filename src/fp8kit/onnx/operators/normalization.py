@@ -30,9 +30,9 @@ def layer_norm(
     context: Context,
 ) -> Tensor | Sequence[Tensor]:
     shape = x.shape[axis_in(axis, x.ndim) :]
-    if all(each is None or (each.shape, each.dtype) == (shape, x.dtype) for each in (scale, bias)):
-        if not any(node.outputs[1:]):
-            return F.layer_norm(x, shape, scale, bias, epsilon)
+    fit = (each is None or (each.shape, each.dtype) == (shape, x.dtype) for each in (scale, bias))
+    if all(fit) and not any(node.outputs[1:]):
+        return F.layer_norm(x, shape, scale, bias, epsilon)
     y, mean, factor = torch.native_layer_norm(at_least_float32(x), shape, None, None, epsilon)
     y = y * scale if bias is None else torch.addcmul(bias, y, scale)
     return y.to(x.dtype), mean.to(context.dtype(stash_type)), factor.to(context.dtype(stash_type))

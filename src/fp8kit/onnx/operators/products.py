@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -42,9 +44,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
+    if not a.ndim or b.ndim != 2:
         raise ValueError(f"Gemm needs two matrices; got {tuple(a.shape)} and {tuple(b.shape)}.")
-    a, b = a.T if transA else a, b.T if transB else b
+    a, b = a.mT if transA and a.ndim > 1 else a, b.T if transB else b
+    if a.ndim != 2:  # from opset 29
+        rows, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], b.shape[1])
+        c = None if c is None else c.expand(shape).reshape(rows, b.shape[1])
+        return gemm(a.reshape(rows, a.shape[-1]), b, c, alpha=alpha, beta=beta).reshape(shape)
     if not a.is_floating_point():
         return _integer_gemm(a, b, c, alpha, beta)
     if c is not None:

@@ -9,7 +9,7 @@ from fp8kit.formats import FORMATS
 from fp8kit.onnx.operators.arguments import along, axis_in
 from fp8kit.onnx.operators.casts import check_types, converted, numbers
 from fp8kit.onnx.operators.context import Context
-from fp8kit.onnx.operators.dtypes import narrowed
+from fp8kit.onnx.operators.dtypes import narrowed, saturated
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.tensors import torch_dtype
 
@@ -57,9 +57,7 @@ def quantize_linear(
             quotient = quotient.to(torch.promote_types(division, torch.float32)) - (0 - zero)
         return converted(quotient, dtype, saturate)
     steps = quotient.round().float()
-    steps = steps if zero is None else steps + zero.float()
-    limits = torch.iinfo(dtype)
-    return steps.nan_to_num(limits.min).clamp(limits.min, limits.max).to(dtype)
+    return saturated(steps if zero is None else steps + zero.float(), dtype)
 
 
 @operator("DequantizeLinear", wide_inputs=(1,), check=check_types)

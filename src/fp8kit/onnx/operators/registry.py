@@ -35,8 +35,8 @@ class Operator:
     host_output: bool = False
     creates: bool = False  # has no data input, so its result is on the context's device
     waits: bool = False  # reads data on the host, or its output's shape depends on data
-    ignores: tuple[str, ...] = ()  # attributes that cannot change the result
-    check: Callable[[Node], None] | None = None  # refuses settings before anything runs
+    ignores: tuple[str, ...] = ()  # attributes that the function does not take as keywords
+    check: Callable[[Node], object] | None = None  # refuses settings before anything runs
     adapter: Callable[[Kernel], Kernel] | None = None  # for types that PyTorch only stores
 
 

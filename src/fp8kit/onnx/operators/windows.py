@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -59,4 +59,4 @@ def halves(total: int, auto_pad: str) -> tuple[int, int]:
 def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
     """Pads the last axes. A negative amount cuts."""
     amounts = [each for pair in zip(before[::-1], after[::-1], strict=True) for each in pair]
-    return F.pad(x, amounts, value=value) if any(amounts) else x
+    return torch.constant_pad_nd(x, amounts, value) if any(amounts) else x
