@@ -22,6 +22,14 @@ class Descriptor:
     count: int
 
 
+@dataclass
+class Launcher:
+    launch: object
+
+    def __call__(self, *arguments):
+        self.launch(*arguments[9:])
+
+
 class AddKernel:
     """Stands for a Triton kernel, and for its compiled form: `out += FACTOR * source`."""
 
@@ -35,8 +43,8 @@ class AddKernel:
 
         return launch
 
-    def run(self, *arguments):
-        self.add(*arguments[9:])
+    def __init__(self):
+        self.run = Launcher(self.add)
 
     def add(self, source, out, factor):
         (address, overwrites), floats = source, ctypes.c_float * out.count
@@ -66,6 +74,15 @@ def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
         "fp8kit.backends.replay._allocate",
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype).fill_(99),
     )
+    scratch = {}
+
+    def reserve(size, stream):
+        buffer = torch.full((size,), 99, dtype=torch.uint8)
+        scratch[buffer.data_ptr()] = buffer
+        return buffer.data_ptr()
+
+    monkeypatch.setattr("fp8kit.backends.replay._reserve", reserve)
+    monkeypatch.setattr("fp8kit.backends.replay._release", scratch.pop)
     x, y = torch.arange(8.0)[2:], torch.ones(3)
     result, replay = record(lambda: mix(x, y), (x, y))
     assert result.tolist() == [25, 27, 29]
@@ -78,6 +95,7 @@ def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
     results = [replay.run([x.data_ptr(), y.data_ptr()], 0) for _ in range(2)]
     assert [each.tolist() for each in results] == [[66, 83, 100]] * 2
     assert results[0].data_ptr() != results[1].data_ptr()
+    assert not scratch
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -14,6 +15,10 @@ Launch = Callable[[list[int], int], None]  # takes the address of each buffer, a
 
 # What Inductor's own code allocates with: a third of the time of `torch.empty`.
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# Scratch needs no tensor around it. Builds without a GPU lack these two.
+_reserve: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+_release: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+_STREAM = object()
 
 
 class Place(NamedTuple):
@@ -33,15 +38,21 @@ class Replay(NamedTuple):
 
     def run(self, input_addresses: list[int], stream: int) -> Tensor:
         """On the current device."""
-        buffers: list[Tensor] = [_allocate(*self.result)]
-        for size in self.zero_bytes:
-            buffers.append(_allocate((size,), (1,), torch.uint8).zero_())
-        if self.scratch_bytes:
-            buffers.append(_allocate((self.scratch_bytes,), (1,), torch.uint8))
-        addresses = [*input_addresses, *map(Tensor.data_ptr, buffers)]
-        for launch in self.launches:
-            launch(addresses, stream)
-        return buffers[0]
+        layout, zero_bytes, scratch_bytes, launches = self
+        result: Tensor = _allocate(*layout)
+        addresses, held = [*input_addresses, result.data_ptr()], []
+        for size in zero_bytes:
+            held.append(zeros := _allocate((size,), (1,), torch.uint8).zero_())
+            addresses.append(zeros.data_ptr())
+        if scratch_bytes:
+            addresses.append(scratch := _reserve(scratch_bytes, stream))
+        try:
+            for launch in launches:
+                launch(addresses, stream)
+        finally:
+            if scratch_bytes:
+                _release(scratch)
+        return result
 
 
 def prepare_launch(
@@ -58,8 +69,10 @@ def prepare_launch(
         return name
 
     def expression(value: Any) -> str:
+        if value is _STREAM:
+            return "stream"
         if isinstance(value, Tensor):
-            return "addresses[{}] + {}".format(*place_of(value))
+            return "addresses[{}] + {}".format(*place_of(value)).removesuffix(" + 0")
         if not _holds_tensor(value):
             return named(value)
         if isinstance(value, tuple):
@@ -67,14 +80,24 @@ def prepare_launch(
         fields = {name: each for name, each in vars(value).items() if name != "base"}
         return f"{named(functools.partial(_descriptor, fields))}({expression(value.base)})"
 
-    sizes = ", ".join(map(named, (*grid, 1, 1)[:3]))
     no_hooks = None, None, None
-    rest = ", ".join(
-        map(expression, (kernel.function, kernel.packed_metadata, *no_hooks, *arguments))
-    )
-    source = f"lambda addresses, stream: {named(kernel.run)}({sizes}, stream, {rest})"
+    sizes, rest = (*grid, 1, 1)[:3], (kernel.function, kernel.packed_metadata, *no_hooks)
+    function, values = _innermost_call(kernel.run, (*sizes, _STREAM, *rest, *arguments))
+    source = f"lambda addresses, stream: {named(function)}({', '.join(map(expression, values))})"
     launch: Launch = eval(source, constants)
     return launch
+
+
+def _innermost_call(run: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The native call that Triton's launcher would make, unless it allocates scratch first."""
+    scratch = [getattr(run, f"{kind}_scratch_size", 0) for kind in ("global", "profile")]
+    if not hasattr(run, "launch") or any(scratch):
+        return run, arguments
+    seen: list[Any] = []
+    listener = copy.copy(run)
+    listener.launch = lambda *passed: seen.extend(passed)
+    listener(*arguments)
+    return run.launch, seen
 
 
 def _descriptor(fields: dict[str, Any], address: int) -> SimpleNamespace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -114,7 +115,7 @@ class Linear(FrozenModule, torch.nn.Linear):
         return self._read_only("weight", self._project)
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
-        return self._project(input, self.bias)
+        return self._project(input, self._registered("bias", self._parameters))
 
     def recipe_of(self, name: str) -> Recipe:
         return self.recipe
@@ -135,9 +136,15 @@ class Linear(FrozenModule, torch.nn.Linear):
 
     def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
         # As in `linear`, but a repeat is spared the making of `qweight`.
-        operands = x, self.weight_data, self.weight_scale, bias, self.input_scale
+        codes = self._registered("weight_data", self._parameters)
+        scale = self._registered("weight_scale", self._buffers)
+        operands = x, codes, scale, bias, self._registered("input_scale", self._buffers)
         settings = "layer", self.recipe, self.compute_dtype
         return run_or_repeat(lambda: self._check_and_project(x, bias), operands, settings)
+
+    def _registered(self, name: str, table: Mapping[str, Tensor | None]) -> Tensor | None:
+        """`self.name`, which Module finds only after Python has searched in vain."""
+        return table[name] if name in table else getattr(self, name)
 
     def _check_and_project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
         is_quantized = isinstance(x, QTensor)

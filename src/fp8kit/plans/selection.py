@@ -18,6 +18,7 @@ class Preference(NamedTuple):
     fp8_units: bool = True
 
 
+_NO_PREFERENCE = Preference()
 _preference: ContextVar[Preference | None] = ContextVar("fp8kit_preference", default=None)
 
 
@@ -45,9 +46,9 @@ def current_preference() -> Preference:
     preference = _preference.get()
     if preference is not None:
         return preference
-    name = os.environ.get("FP8KIT_BACKEND") or None
-    if name is not None:
-        _check_name("FP8KIT_BACKEND", name)
+    if not (name := os.environ.get("FP8KIT_BACKEND")):
+        return _NO_PREFERENCE
+    _check_name("FP8KIT_BACKEND", name)
     return Preference(name)
 
 
