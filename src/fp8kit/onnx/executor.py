@@ -17,7 +17,7 @@ from fp8kit.plans.selection import current_preference
 
 KEPT_SHAPES = 8
 
-Kept = TypeVar("Kept")
+Kept = TypeVar("Kept", Program, DeviceGraph)
 
 
 class Executor:
@@ -85,4 +85,7 @@ def _kind_of(feeds: Mapping[str, Tensor]) -> Hashable:
 def _keep(kept: OrderedDict[Hashable, Kept], kind: Hashable, value: Kept) -> None:
     kept[kind] = value
     if len(kept) > KEPT_SHAPES:
-        kept.popitem(last=False)
+        # They may be from another stream, and the current one is behind all runs that used them.
+        for tensor in kept.popitem(last=False)[1].held:
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream())

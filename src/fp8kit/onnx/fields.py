@@ -33,7 +33,7 @@ def read_port(info: ValueInfoProto) -> Port:
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise ValueError(
-            f"{info.name!r} is of the kind {kind.removesuffix('_type')}; only tensors are supported."
+            f"{info.name!r} is an ONNX {kind.removesuffix('_type')}; only tensors are supported."
         )
     declared = info.type.tensor_type
     try:
@@ -59,12 +59,11 @@ def read_attributes(
     schema = schema_of(node.op_type, opset)
     assert schema is not None  # unknown operators have been listed before
     _check_counts(node, schema)
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for name, attribute in given.items():
         if name not in declared:
             raise ValueError(f"it has the attribute {name!r}, which opset {opset} does not define.")
-        if attribute.type != int(declared[name].type):
-            came = AttributeProto.AttributeType.Name(attribute.type)
+        if (came := AttributeProto.AttributeType.Name(attribute.type)) != declared[name].type.name:
             raise ValueError(f"its {name!r} must be {declared[name].type.name}; got {came}.")
     values = {}
     for name, rule in declared.items():

@@ -68,14 +68,16 @@ def check_nesting(depth: int) -> None:
 def _parse(data: bytes, label: str) -> ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ValueError(f"{label} is a Git LFS pointer; fetch the model with `git lfs pull`.")
+    model = ModelProto()
     try:
-        return ModelProto.FromString(data)
+        model.ParseFromString(data)
     except DecodeError as error:
         if "depth" in str(error).lower():
             check_nesting(MOST_NESTING + 1)
         raise ValueError(
             f"{label} is truncated or is not an ONNX model: its {len(data)} bytes cannot be parsed."
         ) from error
+    return model
 
 
 def tensors_of(model: ModelProto) -> Iterator[TensorProto]:
@@ -148,11 +150,19 @@ def _data_file(tensor: TensorProto, model_path: Path) -> Path:
     outside = bool(written.anchor) or ".." in written.parts or "\0" in location
     if not outside:
         real = Path(os.path.realpath(folder / location))
-        # In the Hugging Face cache, the model and its data are links into one folder of blobs.
-        beside_the_model = real.parent == model_path.resolve().parent
-        outside = not (real.is_relative_to(folder.resolve()) or beside_the_model)
+        outside = not any(map(real.is_relative_to, (folder.resolve(), *_blob_stores(model_path))))
     if outside:
         raise ValueError(f"{subject} lies outside the model's folder, {folder.absolute()}.")
     if not real.is_file():
         raise ValueError(f"{subject} is missing: {folder / location} is not a file.")
     return folder / location
+
+
+def _blob_stores(model_path: Path) -> list[Path]:
+    """In the Hugging Face cache, a snapshot's files link to the repository's or the cache's."""
+    return [
+        store / "blobs"
+        for folder in model_path.parent.resolve().parents
+        if folder.name == "snapshots"
+        for store in (folder.parent, folder.parent.parent)
+    ]

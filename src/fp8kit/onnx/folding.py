@@ -34,7 +34,7 @@ def constant_limit(graph: Graph) -> int:
 
 def fold(graph: Graph, limit: int, *, keep_fp8: bool) -> Graph:
     """With `keep_fp8`, FP8 constants are not dequantised. `graph` is left as it is."""
-    return _Folder(limit, keep_fp8, _stored_bytes(graph)).fold(graph.pruned(), {})
+    return _Folder(limit, keep_fp8, _stored_bytes(graph)).fold(graph, {})
 
 
 def _stored_bytes(graph: Graph) -> int:

@@ -37,8 +37,10 @@ class Interpreter:
         """
         tensors, program = checked_feeds(feeds, self.graph.inputs), self._assembly.program
         with plain_arithmetic(self.device):
-            results = program.run(self._assembly.bind(tensors, program), intercept)
-            self._assembly.check_indices()
+            try:
+                results = program.run(self._assembly.bind(tensors, program), intercept)
+            finally:
+                self._assembly.check_indices()
             return {
                 port.name: result.clone(memory_format=torch.contiguous_format)
                 for port, result in zip(self.graph.outputs, results, strict=True)

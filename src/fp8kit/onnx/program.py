@@ -42,6 +42,10 @@ class Program:
             self._spent[last_use[slot]].append(slot)
         self.reads = _read_by(steps) | set(results)
 
+    @property
+    def held(self) -> list[Tensor]:
+        return list(self.constants.values())
+
     def run(self, values: Values, intercept: Intercept | None = None) -> list[Tensor]:
         """It takes `values` over, so as to free each after its last use."""
         values.update(self.constants)

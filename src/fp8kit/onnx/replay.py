@@ -49,6 +49,10 @@ class DeviceGraph:
             self.results = self._capture(sibling)
             _GRAPHS.add(self)
 
+    @property
+    def held(self) -> list[Tensor]:
+        return [*self.buffers.values(), *self.program.held]
+
     def run(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:
         self._fill(feeds)
         self.graph.replay()

@@ -30,7 +30,7 @@ class NodeArg(NamedTuple):
     """An input or output as onnxruntime describes it, with a `type` such as "tensor(float)"."""
 
     name: str
-    type: str | None
+    type: str
     shape: list[int | str | None]
 
 
@@ -55,7 +55,7 @@ class Session:
         self.device, self.float_dtype = session_device(device), float_dtype
         self._fuse, self._replay = fuse, replay
         self._lock = threading.RLock()
-        self._stream: torch.cuda.Stream | None = None  # of the last work
+        self._last_work: torch.cuda.Event | None = None
 
         model = load_model(model)
         graph, self._overridable = read_graph(model), overridable_ports(model)
@@ -97,8 +97,10 @@ class Session:
         with self._turn() as capturing:
             if capturing:
                 raise ValueError("run waits for the device; in a capture, use run_tensors.")
-            results = self.run_tensors(output_names, input_feed)
-            self._last.assembly.check_indices()
+            try:
+                results = self.run_tensors(output_names, input_feed)
+            finally:  # or a run that failed could leave its bad index to the next
+                self._last.assembly.check_indices()
         return [to_array(result) for result in results]
 
     def run_tensors(
@@ -125,15 +127,19 @@ class Session:
                 yield False
                 return
             with torch.cuda.device(self.device):
-                if not (capturing := torch.cuda.is_current_stream_capturing()):
-                    stream = torch.cuda.current_stream()
-                    if self._stream is not None and self._stream != stream:
-                        stream.wait_stream(self._stream)
-                    self._stream = stream
-                yield capturing
+                if torch.cuda.is_current_stream_capturing():
+                    yield True
+                    return
+                stream = torch.cuda.current_stream()
+                if self._last_work is not None:
+                    stream.wait_event(self._last_work)
+                try:
+                    yield False
+                finally:
+                    self._last_work = stream.record_event(self._last_work)
 
     def _prepare(self, graph: Graph) -> tuple[Executor, list[str]]:
-        limit = constant_limit(graph)
+        limit, graph = constant_limit(graph), graph.pruned()
         with plain_arithmetic(self.device):
             if self._fuse:
                 graph = self._fused(fold(graph, limit, keep_fp8=True))
@@ -175,5 +181,5 @@ def _fp8_nodes(graph: Graph) -> list[str]:
 
 
 def _described(port: Port) -> NodeArg:
-    element = port.dtype and TensorProto.DataType.Name(onnx_type(port.dtype)).lower()
-    return NodeArg(port.name, element and f"tensor({element})", list(port.shape or ()))
+    element = TensorProto.DataType.Name(onnx_type(port.dtype)) if port.dtype else "undefined"
+    return NodeArg(port.name, f"tensor({element.lower()})", list(port.shape or ()))
