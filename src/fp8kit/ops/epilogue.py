@@ -44,7 +44,8 @@ def in_layout_of(out: Results, epilogue: Epilogue) -> Epilogue:
 
 def finish(x: Tensor, epilogue: Epilogue, values_dtype: torch.dtype | None) -> Results:
     """The results keep the order that the axes of `x` have in memory."""
-    order = sorted(range(x.ndim), key=lambda axis: (x.stride(axis) != 0, -x.stride(axis)))
+    strides = x.stride()
+    order = sorted(range(x.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
     out = allocate_results(x, x.shape, order, values_dtype, epilogue)
     if x.numel():
         with on_device(x.device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 from fp8kit.backends.epilogues import Pair, Window
 
@@ -68,7 +69,7 @@ def output_size(x_shape: Sequence[int], weight_shape: Sequence[int], window: Win
 
 
 def _checked_pair(name: str, value: int | Sequence[int], least: int) -> Pair:
-    items = list(value) if isinstance(value, (tuple, list)) else [value]
+    items: list[Any] = list(value) if isinstance(value, (tuple, list)) else [value]
     if len(items) not in (1, 2) or not all([_is_integer(item) for item in items]):  # noqa: C419
         raise TypeError(f"{name} must be an integer or a pair of them; got {value!r}.")
     if min(items) < least:

@@ -25,12 +25,10 @@ def convolution(
     weight = weight.unflatten(0, (groups, len(weight) // groups))
     reach = [dilation[axis] * (weight.shape[3 + axis] - 1) for axis in (0, 1)]
     height, width = x.shape[3] - reach[0], x.shape[4] - reach[1]
-    total = 0
+    products = []
     for row, col in itertools.product(*map(range, weight.shape[3:])):
         shifted = x[..., row * dilation[0] :, col * dilation[1] :]
         seen = shifted[..., : height : stride[0], : width : stride[1]]
-        total += torch.einsum("ngchw,goc->ngohw", seen, weight[..., row, col])
-    assert isinstance(total, Tensor)
-    return (
-        total.flatten(1, 2) if bias is None else total.flatten(1, 2) + bias.double()[:, None, None]
-    )
+        products.append(torch.einsum("ngchw,goc->ngohw", seen, weight[..., row, col]))
+    total = sum(products[1:], products[0]).flatten(1, 2)
+    return total if bias is None else total + bias.double()[:, None, None]

@@ -4,9 +4,30 @@ from __future__ import annotations
 
 import torch
 
+from fp8kit.onnx.fusion.attention import fuse_attention
+from fp8kit.onnx.fusion.convolutions import fuse_convolutions
+from fp8kit.onnx.fusion.editing import Editor
+from fp8kit.onnx.fusion.libraries import use_libraries
+from fp8kit.onnx.fusion.operands import Operands
+from fp8kit.onnx.fusion.patterns import drop_identities, name_functions
+from fp8kit.onnx.fusion.products import fuse_products
+from fp8kit.onnx.fusion.tails import join_activations, join_tails
 from fp8kit.onnx.graph import Graph
 
 
 def fuse(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> Graph:
     """`graph` is folded, but for what follows from dequantising an FP8 constant."""
-    return graph
+    editor = Editor(graph, device, float_dtype)
+    drop_identities(editor)
+    name_functions(editor)
+    operands = Operands(editor)
+    fuse_products(editor, operands)
+    fuse_convolutions(editor, operands)
+    # Without what was prepared for a product that then could not be fused.
+    editor = Editor(editor.finished(), device, float_dtype)
+    fuse_attention(editor)
+    join_tails(editor, "FP8MatMul", "FP8Gemm", "FP8Conv")
+    use_libraries(editor)
+    join_tails(editor, "MatMul", "Conv")
+    join_activations(editor)
+    return editor.finished()

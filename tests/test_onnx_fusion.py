@@ -1,0 +1,304 @@
+"""Fused graphs give what the file says, and fuse what they should."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from fusion_graphs import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Builder
+from support import PRODUCT_TOLERANCE
+
+import fp8kit
+from fp8kit.devices import ARCHITECTURES
+from fp8kit.formats import FORMATS
+from fp8kit.onnx import fusion
+
+# Where a sum is quantised again, the few that lie near a tie may round the other way.
+TWICE_ROUNDED = 1e-2
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    fuse, seen = fusion.fuse, []
+    monkeypatch.setattr(fusion, "fuse", lambda *given: seen.append(fuse(*given)) or seen[-1])
+    return seen
+
+
+@pytest.fixture
+def check(graphs):
+    """Gives the operators that were left, and the nodes that ran in FP8."""
+
+    def check(builder, outputs, device="cpu", tolerance=PRODUCT_TOLERANCE, **options):
+        outputs = [outputs] if isinstance(outputs, str) else outputs
+        session = fp8kit.onnx.Session(builder.model(*outputs), device, **options)
+        expected = builder.expected(*outputs)
+        for _ in range(3 if device == "cuda" else 1):  # the last is a replay
+            for found, right in zip(session.run(None, builder.feeds), expected, strict=True):
+                assert found.shape == right.shape
+                assert np.linalg.norm(found - right) <= tolerance * np.linalg.norm(right)
+        return [node.op for node in graphs[-1].nodes], session.fp8_nodes
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((2, 5, 48), (48, 32)),
+        ((2, 3, 5, 33), (2, 3, 33, 7)),
+        ((3, 1, 5, 16), (4, 16, 7)),
+        ((5, 16), (2, 16, 7)),
+        ((16,), (2, 16, 7)),
+        ((2, 5, 16), (16,)),
+        ((16,), (16,)),
+        ((0, 5, 16), (1, 16, 7)),
+        ((2, 5, 0), (2, 0, 7)),
+    ],
+)
+def test_matmul_of_two_activations(check, device, a_shape, b_shape):
+    g = Builder()
+    y = g.op("MatMul", g.rounded(g.feed(*a_shape)), g.rounded(g.feed(*b_shape), 5.0))
+    assert check(g, y, device)[1] == ["MatMul0"]
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize(
+    ("axis", "block_size"), [(None, 0), (-1, 0), (-2, 0), (0, 0), (-2, 32), (-1, 5), (0, 2)]
+)
+def test_every_granularity_of_a_square_weight(check, device, batch, axis, block_size):
+    g = Builder()
+    weight = g.weight(*batch, 48, 48, axis=axis, block_size=block_size)
+    y = g.op("MatMul", g.rounded(g.feed(3, 48, 48)), weight)
+    assert check(g, y, device)[1] == ["MatMul0"]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_an_activation_with_a_scale_along_an_axis(check, device, axis):
+    g = Builder()
+    x = g.rounded(g.feed(6, 6, 6), np.arange(1, 7), axis=axis)
+    assert check(g, g.op("MatMul", x, g.weight(6, 6, axis=1)), device)[1] == ["MatMul0"]
+
+
+@pytest.mark.parametrize("c_shape", [None, (), (16,), (1, 16), (16, 1), (16, 16)])
+@pytest.mark.parametrize(
+    "attributes", [{}, {"transB": 1, "alpha": -0.5}, {"transA": 1, "beta": 3.0}], ids=str
+)
+def test_gemm(check, fast_device, attributes, c_shape):
+    g = Builder()
+    weight = g.weight(16, 16, axis=1 - attributes.get("transB", 0))
+    c = [] if c_shape is None else [g.normal(*c_shape)]
+    y = g.op("Gemm", g.rounded(g.feed(16, 16)), weight, *c, **attributes)
+    assert check(g, y, fast_device)[1] == ["Gemm0"]
+
+
+def test_views_between_the_scale_and_the_product(check, device):
+    g = Builder()
+    x = g.op("Reshape", g.op("Transpose", g.rounded(g.feed(16, 2, 3))), np.array([6, 16]))
+    y = g.op("MatMul", x, g.op("Transpose", g.op("Identity", g.weight(16, 16, axis=0))))
+    assert check(g, y, device) == (["Encode", "Transpose", "Reshape", "FP8MatMul"], ["MatMul0"])
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "attributes"),
+    [
+        ((2, 16, 7, 6), (16, 16, 3, 3), {"pads": [1, 0, 2, 1], "strides": [2, 1]}),
+        ((1, 4, 7, 6), (6, 2, 2, 3), {"group": 2, "dilations": [2, 1]}),
+        ((1, 3, 7, 6), (5, 3, 2, 2), {"auto_pad": "SAME_LOWER"}),
+        ((1, 8, 5, 5), (8, 1, 3, 3), {"group": 8, "auto_pad": "SAME_UPPER"}),
+        ((2, 16, 11), (8, 16, 3), {"pads": [2, 1], "strides": [2]}),
+    ],
+)
+@pytest.mark.parametrize("fed_bias", [False, True])
+def test_conv(check, device, x_shape, weight_shape, attributes, fed_bias):
+    g = Builder()
+    bias = (g.feed if fed_bias else g.normal)(weight_shape[0])
+    x, weight = g.rounded(g.feed(*x_shape)), g.weight(*weight_shape, axis=0)
+    y = g.op("Conv", x, weight, bias, **attributes)
+    y = g.op("Relu", g.op("Add", g.feed(*g.expected(y)[0].shape), y))
+    assert check(g, y, device) == (["Encode", "FP8Conv+Add+Relu"], ["Conv0"])
+
+
+@pytest.mark.parametrize(
+    "case", ["input channels", "three axes", "fed scale", "float input", "int8"]
+)
+def test_what_the_kernels_lack_stays_as_the_file_has_it(check, default_device, case):
+    g, sizes = Builder(), (3, 3, 3)[: 3 if case == "three axes" else 2]
+    x, weight = g.feed(1, 4, *sizes), g.weight(4, 4, *sizes, axis=int(case == "input channels"))
+    if case in ("fed scale", "int8"):
+        scale = g.feed(value=np.array(0.02, np.float32)) if case == "fed scale" else 0.02
+        zero = np.zeros((), np.int8 if case == "int8" else g.codes_type)
+        x = g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
+    elif case != "float input":
+        x = g.rounded(x)
+    assert check(g, g.op("Conv", x, weight), default_device, 1e-5)[1] == []
+
+
+@pytest.mark.parametrize("zero_point", [0, 64])
+def test_zero_points_unequal_scales_and_fed_codes(check, device, zero_point):
+    g = Builder()
+    codes = g.op("QuantizeLinear", g.feed(5, 16), 0.01, np.array(zero_point, g.codes_type))
+    a = g.op("DequantizeLinear", codes, 0.03, np.zeros((), g.codes_type))
+    b = g.op("DequantizeLinear", g.feed(value=g.normal(16, 8).astype(g.codes_type)), 0.5)
+    assert check(g, g.op("MatMul", a, b), device)[1] == ["MatMul0"]
+
+
+def test_infinity_saturates_as_the_file_says(check, device):
+    g = Builder()
+    x = g.feed(value=np.array([[np.inf, -np.inf, 1e30, 1]] * 4, np.float32))
+    check(g, g.op("MatMul", g.rounded(x), g.weight(4, 8)), device)
+
+
+def conv(g, x, kernel=1):
+    weight = g.weight(16, 16, kernel, kernel, axis=0)
+    return g.op("Conv", g.rounded(x), weight, g.normal(16), pads=[kernel // 2] * 4)
+
+
+@pytest.mark.parametrize("float_dtype", [torch.float32, torch.float16])
+def test_residual_blocks_are_a_kernel_for_each_convolution(check, device, float_dtype):
+    g = Builder()
+    x = g.feed(2, 16, 9, 9)
+    first = g.op("Relu", g.op("Add", conv(g, g.op("Clip", conv(g, x, 3), 0.0, 2.0)), x))
+    y = conv(g, first)
+    y = g.op("Add", first, g.op("Mul", y, g.op("Sigmoid", y)))
+    ops, in_fp8 = check(g, y, device, 2 * TWICE_ROUNDED, float_dtype=float_dtype)
+    assert ops == ["Encode", "FP8Conv+Clip+Encode", "FP8Conv+Add+Relu+Encode", "FP8Conv+Swish+Add"]
+    assert in_fp8 == ["Conv0", "Conv1", "Conv2"]
+
+
+def test_a_value_that_is_also_an_output_is_kept(check, device):
+    g = Builder()
+    inner = conv(g, g.feed(2, 16, 9, 9))
+    activated = g.op("Relu", inner)
+    ops, _ = check(g, [inner, activated, conv(g, activated)], device, TWICE_ROUNDED)
+    assert ops == ["Encode", "FP8Conv", "Relu+Encode", "FP8Conv"]
+
+
+@pytest.mark.parametrize("shape", [(16, 1, 1), (3, 2, 16, 4, 4), (4,), ()])
+def test_an_addend_that_broadcasts(check, device, shape):
+    g = Builder()
+    y = g.op("Relu", g.op("Add", conv(g, g.feed(2, 16, 4, 4)), g.feed(*shape)))
+    check(g, conv(g, g.op("Reshape", y, np.array([-1, 16, 4, 4]))), device, TWICE_ROUNDED)
+
+
+def gelu(g, x, half=0.5):
+    erf = g.op("Erf", g.op("Div", x, math.sqrt(2)))
+    return g.op("Mul", g.op("Mul", x, g.op("Add", erf, 1.0)), half)
+
+
+def tanh_gelu(g, x):
+    inner = g.op("Add", x, g.op("Mul", g.op("Pow", x, 3.0), 0.044715))
+    tanh = g.op("Tanh", g.op("Mul", inner, math.sqrt(2 / math.pi)))
+    return g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", tanh, 1.0))
+
+
+def layer_norm(g, x, axis=-1):
+    centred = g.op("Sub", x, g.op("ReduceMean", x, np.array([axis])))
+    variance = g.op("ReduceMean", g.op("Pow", centred, 2.0), np.array([axis]))
+    normed = g.op("Div", centred, g.op("Sqrt", g.op("Add", variance, 0.1)))
+    return g.op("Add", g.op("Mul", normed, g.normal(8)), g.normal(8))
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (gelu, "Gelu"),
+        (tanh_gelu, "Gelu"),
+        (layer_norm, "LayerNormalization"),
+        (lambda g, x: gelu(g, x, 0.501), None),
+        (lambda g, x: layer_norm(g, x, 0), None),
+        (lambda g, x: g.op("Mul", x, g.op("Sigmoid", g.feed(8, 8))), None),
+    ],
+)
+def test_a_function_is_named_only_if_it_is_that_function(check, default_device, function, op):
+    g = Builder()
+    ops, _ = check(g, function(g, g.feed(8, 8)), default_device, 1e-6)
+    assert ops == ([op] if op else [node.op_type for node in g.nodes])
+
+
+@pytest.mark.parametrize("activation", [gelu, tanh_gelu])
+def test_a_feed_forward_block_is_two_kernels(check, fast_device, activation):
+    g = Builder()
+    x = g.feed(4, 200, 64)
+    y = g.op("Add", g.normal(256), g.op("MatMul", g.rounded(x), g.weight(64, 256, axis=1)))
+    y = g.op("MatMul", g.rounded(activation(g, y)), g.weight(256, 64, axis=1))
+    ops, _ = check(g, g.op("Add", g.op("Add", y, g.normal(64)), x), fast_device, TWICE_ROUNDED)
+    assert ops == ["Encode", "FP8MatMul+Add+Gelu+Encode", "FP8MatMul+Add+Add"]
+
+
+def attention(g, batch, depth, mask_shape, rounded, axis=-1):
+    q, k, v = (g.feed(*batch, *shape) for shape in ((9, depth), (depth, 9), (9, depth)))
+    scores = g.op("Div", g.op("MatMul", rounded(q), rounded(k)), math.sqrt(depth))
+    scores = scores if mask_shape is None else g.op("Add", g.feed(*mask_shape), scores)
+    return g.op("MatMul", rounded(g.op("Softmax", scores, axis=axis)), rounded(v))
+
+
+each_attention = pytest.mark.parametrize(
+    ("batch", "depth", "mask_shape", "axis"),
+    [
+        ((2, 3), 32, (2, 1, 1, 9), -1),
+        ((6,), 20, (9, 9), 2),
+        ((2, 3), 16, None, -1),
+        ((), 32, (9,), -1),
+        ((2, 3), 160, None, -1),
+        ((1, 3), 16, (2, 1, 9, 9), -1),
+        ((2, 3), 16, None, 2),
+    ],
+)
+
+
+@each_attention
+def test_attention_in_fp8(check, device, batch, depth, mask_shape, axis):
+    g = Builder()
+    y = attention(g, batch, depth, mask_shape, g.rounded, axis)
+    y = g.op("MatMul", g.rounded(y), g.weight(depth, 16, axis=1))
+    ops, in_fp8 = check(g, y, device, TWICE_ROUNDED)
+    assert ops[3].endswith("Softmax+Encode+FP8MatMul+Encode")
+    assert in_fp8 == ["MatMul0", "MatMul1", "MatMul2"]
+
+
+@each_attention
+def test_attention_in_float16(check, default_device, batch, depth, mask_shape, axis):
+    g = Builder()
+    y = attention(g, batch, depth, mask_shape, lambda x: x, axis)
+    (op,), _ = check(g, y, default_device, 2e-3, float_dtype=torch.float16)
+    assert op.endswith("Softmax+MatMul")
+
+
+@pytest.mark.parametrize("float_dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [2, 0, 0, 2]], ids=str)
+def test_float_products_with_what_follows_them(check, default_device, float_dtype, pads):
+    g = Builder()
+    x = g.feed(2, 16, 8, 8)
+
+    def float_conv(x):
+        return g.op("Conv", x, g.normal(16, 16, 3, 3) / 12, g.normal(16), pads=pads)
+
+    y = g.op("Relu", g.op("Add", float_conv(g.op("Relu", float_conv(x))), x))
+    y = g.op("Add", g.op("MatMul", g.op("Add", float_conv(y), y), g.normal(8, 8)), g.normal(8))
+    tolerance = 1e-5 if float_dtype == torch.float32 else 2e-3
+    assert check(g, y, default_device, tolerance, float_dtype=float_dtype)[0][-1] == "MatMul+Add"
+
+
+@pytest.mark.parametrize("fp8", [E4M3, E4M3FNUZ, E5M2, E5M2FNUZ])
+@pytest.mark.parametrize("card", ["sm90", "gfx942"])
+def test_a_format_that_the_card_lacks_is_converted(check, graphs, monkeypatch, card, fp8):
+    monkeypatch.setattr(fusion.operands, "architecture_of", lambda _: ARCHITECTURES[card])
+    g = Builder(fp8)
+    y = g.op("MatMul", g.rounded(g.feed(8, 64), 1.5), g.weight(64, 32, axis=1))
+    check(g, y, tolerance=1e-5)
+    encode, product = graphs[-1].nodes
+    dtypes = encode.kernel.encoding.dtype, graphs[-1].constants[product.inputs[1]].dtype
+    assert [FORMATS[dtype].fnuz for dtype in dtypes] == [card == "gfx942"] * 2
+
+
+@pytest.mark.parametrize("fp8", [E4M3FNUZ, E5M2, E5M2FNUZ])
+def test_every_format(check, device, fp8):
+    g = Builder(fp8)
+    check(g, conv(g, g.op("Relu", conv(g, g.feed(2, 16, 9, 9)))), device, 2 * TWICE_ROUNDED)
+
+
+def test_shapes_that_do_not_fit_name_the_node():
+    g = Builder()
+    y = g.op("MatMul", g.rounded(g.feed(4, 15)), g.weight(16, 8))
+    with pytest.raises(ValueError, match=r"'MatMul0'.*\(4, 15\) and \(16, 8\)"):
+        fp8kit.onnx.Session(g.model(y), "cpu").run(None, g.feeds)
