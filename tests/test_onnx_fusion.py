@@ -133,13 +133,23 @@ def test_what_the_kernels_lack_stays_as_the_file_has_it(check, default_device, c
     assert check(g, g.op("Conv", x, weight), default_device, 1e-5)[1] == []
 
 
-@pytest.mark.parametrize("zero_point", [0, 64])
-def test_zero_points_unequal_scales_and_fed_codes(check, device, zero_point):
+def test_zero_points_unequal_scales_and_fed_codes(check, device):
     g = Builder()
-    codes = g.op("QuantizeLinear", g.feed(5, 16), 0.01, np.array(zero_point, g.codes_type))
+    codes = g.op("QuantizeLinear", g.feed(5, 16), 0.01, np.zeros((), g.codes_type))
     a = g.op("DequantizeLinear", codes, 0.03, np.zeros((), g.codes_type))
     b = g.op("DequantizeLinear", g.feed(value=g.normal(16, 8).astype(g.codes_type)), 0.5)
     assert check(g, g.op("MatMul", a, b), device)[1] == ["MatMul0"]
+
+
+def test_a_zero_point_other_than_zero_is_not_dropped(default_device):
+    """ONNX's own evaluator ignores or refuses one, so the value is worked out here."""
+    g = Builder()
+    x, ones = g.feed(value=np.ones((4, 4), np.float32)), np.ones((4, 4), g.codes_type)
+    codes = g.op("QuantizeLinear", x, 0.5, np.array(4, g.codes_type))
+    a = g.op("DequantizeLinear", codes, 0.5, np.array(1, g.codes_type))
+    model = g.model(g.op("MatMul", a, g.op("DequantizeLinear", ones, 1.0)))
+    (result,) = fp8kit.onnx.Session(model, default_device).run(None, g.feeds)
+    assert (result == 4 * (1 / 0.5 + 4 - 1) * 0.5).all()
 
 
 def test_infinity_saturates_as_the_file_says(check, device):
