@@ -78,6 +78,19 @@ def test_a_file_cut_at_any_byte_is_called_truncated(tmp_path):
             Session(path)
 
 
+def test_a_file_with_any_one_byte_damaged_loads_or_is_refused():
+    whole, refused = model_of(ADD, weight=WEIGHT).SerializeToString(), 0
+    for position in range(len(whole)):
+        for bit in (0x02, 0x08, 0x80):
+            damaged = bytearray(whole)
+            damaged[position] ^= bit
+            try:
+                Session(bytes(damaged), "cpu")
+            except ValueError:
+                refused += 1
+    assert refused > len(whole)
+
+
 def test_a_git_lfs_pointer_is_named():
     with pytest.raises(ValueError, match="Git LFS pointer"):
         load_model(b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")

@@ -9,6 +9,7 @@ import pytest
 import torch
 from onnx_text import assert_like_onnxruntime, attention_model, floats, model_of, oracle
 
+import fp8kit
 from fp8kit.onnx import Session
 from fp8kit.onnx.interpreter import Interpreter
 
@@ -223,6 +224,13 @@ def test_a_narrow_type_is_used_inside_and_the_files_types_outside(default_device
     assert torch.equal(y, y.to(dtype).float())
 
 
+def test_a_constant_that_float16_cannot_hold_is_named():
+    model = model_of("g (float[2] x) => (float[2] y) <float unit = {1e6}> { y = Div(x, unit) }")
+    with pytest.warns(UserWarning, match=r"constant 'unit' holds 1e\+06.*65504"):
+        Session(model, float_dtype=torch.float16)
+
+
+@pytest.mark.filterwarnings("error:constant")
 @pytest.mark.parametrize("dtype", NARROW)
 def test_masks_stay_finite_and_epsilons_positive(default_device, dtype):
     model = model_of("""g (float[2] x) => (float[2] masked, float[2] unit, float[2] endless)
@@ -276,6 +284,16 @@ def test_scales_are_not_narrowed(default_device):
     session = Session(model, default_device, float_dtype=torch.float16)
     [q] = session.run(None, {"x": [2**-20, -(2**-22)]})
     assert q.astype(np.float32).tolist() == [96, -24]
+
+
+def test_a_backend_for_the_gpu_is_not_asked_to_work_on_the_host(default_device):
+    model = model_of("""g (float[2] x) => (float[2] y) <float[2] w = {1, 17}, float scale = {1}> {
+        q = QuantizeLinear<output_dtype = 17>(w, scale)  d = DequantizeLinear(q, scale)
+        y = Add(x, d)
+    }""")
+    with fp8kit.use_backend("hopper"):
+        assert Session(model, default_device).run(None, {"x": [1, 1]})[0].tolist() == [2, 17]
+        assert Interpreter(model, default_device).run({"x": [1, 1]})["y"].tolist() == [2, 17]
 
 
 def test_intercept_stands_in_for_every_node(default_device):

@@ -16,8 +16,8 @@ from fp8kit.onnx.control_flow import Body, control_kernel
 from fp8kit.onnx.faults import blaming, describe
 from fp8kit.onnx.graph import Graph, Node
 from fp8kit.onnx.operators import Context, kernel_for
-from fp8kit.onnx.placement import HOST, SMALL, Origin, Place, place_nodes, traits_of
-from fp8kit.onnx.precision import narrowed
+from fp8kit.onnx.placement import HOST, SMALL, Origin, Place, host_kernel, place_nodes, traits_of
+from fp8kit.onnx.precision import narrowed, warn_if_clipped
 from fp8kit.onnx.program import Program, Slot, Step, Values
 
 
@@ -67,8 +67,9 @@ class _Shared:
     def context(self, place: Place) -> Context:
         return self.contexts.setdefault(place, Context(*place))
 
-    def copy(self, constant: Tensor, place: Place) -> Tensor:
+    def copy(self, name: str, constant: Tensor, place: Place) -> Tensor:
         if (key := (id(constant), place)) not in self.copies:
+            warn_if_clipped(name, constant, place.float_dtype)
             self.copies[key] = _bring(constant.to(place.device), place)
         return self.copies[key]
 
@@ -116,7 +117,7 @@ class _Builder:
         elif constant is not None:
             stays = lone_stays and constant.numel() == 1
             slot = next(self.shared.slots)
-            self.constants[slot] = self.shared.copy(constant, HOST if stays else place)
+            self.constants[slot] = self.shared.copy(name, constant, HOST if stays else place)
         else:
             source, slot = self.slots[name, origin.place, False], next(self.shared.slots)
             kernel = partial(_bring, place=place, lone_stays=lone_stays)
@@ -151,6 +152,8 @@ class _Builder:
                 inputs += captured
                 for each in builders.values():
                     obstacle = obstacle or each.obstacle
+            elif origin.on_host:
+                kernel = host_kernel(node)
             else:
                 kernel = node.kernel or kernel_for(node, self.shared.context(origin.place))
         if not origin.fixed:

@@ -15,6 +15,7 @@ from fp8kit.onnx.faults import blaming
 from fp8kit.onnx.fields import schema_of
 from fp8kit.onnx.graph import Graph, Node
 from fp8kit.onnx.operators import OPERATORS, Context, kernel_for
+from fp8kit.onnx.placement import host_kernel
 from fp8kit.onnx.program import named_outputs
 
 ALLOWANCE_BYTES = 1 << 30
@@ -92,7 +93,7 @@ class _Folder:
                 if OPERATORS[node.op].waits:  # so its size cannot be told beforehand
                     return None
                 self._check_room(_predicted_bytes(node, inputs))
-            outputs = named_outputs(node.outputs, kernel_for(node)(*inputs))
+            outputs = named_outputs(node.outputs, host_kernel(node)(*inputs))
         named = {
             name: x for name, x in zip(node.outputs, outputs, strict=True) if name and x is not None
         }

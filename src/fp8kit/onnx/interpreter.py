@@ -12,6 +12,7 @@ from fp8kit.onnx.assembly import assemble
 from fp8kit.onnx.feeds import checked_feeds, session_device
 from fp8kit.onnx.files import ModelSource, load_model
 from fp8kit.onnx.folding import constant_limit, fold
+from fp8kit.onnx.graph import Graph
 from fp8kit.onnx.precision import plain_arithmetic
 from fp8kit.onnx.program import Intercept
 from fp8kit.onnx.reading import read_graph
@@ -20,9 +21,11 @@ from fp8kit.onnx.reading import read_graph
 class Interpreter:
     """Nothing is fused, folded or narrowed. `graph` is what it runs."""
 
-    def __init__(self, model: ModelSource, device: torch.device | str | None = None) -> None:
+    def __init__(
+        self, model: ModelSource | Graph, device: torch.device | str | None = None
+    ) -> None:
         self.device = session_device(device)
-        self.graph = read_graph(load_model(model))
+        self.graph = model if isinstance(model, Graph) else read_graph(load_model(model))
         with plain_arithmetic(self.device):
             fold(self.graph, constant_limit(self.graph), keep_fp8=True)  # only for its limit
             self._assembly = assemble(self.graph, self.device, torch.float32)

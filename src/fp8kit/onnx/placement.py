@@ -7,12 +7,14 @@ the file's own types, small ones on the host, and are narrowed only where they m
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from fp8kit.onnx.graph import Graph, Node
-from fp8kit.onnx.operators import OPERATORS, Operator
+from fp8kit.onnx.graph import Graph, Kernel, Node
+from fp8kit.onnx.operators import OPERATORS, Operator, kernel_for
+from fp8kit.plans.selection import Preference, preferring
 
 SMALL = 64  # elements of a constant that may take part in arithmetic on the host
 _REPEATING = ("Expand", "Tile")  # these make data from small inputs
@@ -46,6 +48,17 @@ def traits_of(node: Node) -> Operator:
     if node.kernel is None and node.op in OPERATORS:
         return OPERATORS[node.op]
     return Operator(lambda: (), host_inputs={"If": (0,), "Loop": (0,)}.get(node.op, ()))
+
+
+def host_kernel(node: Node) -> Kernel:
+    """A backend that the caller has chosen for the GPU may not serve the host."""
+    kernel = kernel_for(node)
+
+    def run(*inputs: Tensor | None) -> Any:
+        with preferring(Preference()):
+            return kernel(*inputs)
+
+    return run
 
 
 def place_nodes(graph: Graph, known: Mapping[str, Origin], data: Place) -> dict[Node, Origin]:

@@ -87,6 +87,8 @@ class _Reader:
         stored = {tensor.name for tensor in proto.initializer}
         inputs = [read_port(info) for info in proto.input if info.name not in stored]
         defined = [port.name for port in inputs] + [tensor.name for tensor in proto.initializer]
+        if "" in defined:
+            raise ValueError(f"graph {proto.name!r} has an input or initializer without a name.")
         self._define(defined + [name for node in proto.node for name in node.output], scope, {})
 
         constants = {scope.values[each.name]: to_tensor(each) for each in proto.initializer}
@@ -100,6 +102,8 @@ class _Reader:
 
     def _define(self, names: Iterable[str], scope: _Scope, chosen: Mapping[str, str]) -> None:
         for name in filter(None, names):
+            if not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
+                raise ValueError(f"the model is damaged: the name {name!r} is not text.")
             if name in scope.values.maps[0]:
                 raise ValueError(f"the value {name!r} is defined twice.")
             scope.values[name] = chosen.get(name) or self.value_names.fresh(scope.prefix + name)
@@ -114,7 +118,7 @@ class _Reader:
         check_nesting(scope.depth)
         nodes = []
         for proto, name in zip(protos, names, strict=True):
-            name = self.node_names.fresh(scope.prefix + name) if scope.depth else name
+            name = self.node_names.fresh(f"{scope.prefix}{name}") if scope.depth else name
             reader = f"node {name!r} reads"
             inputs = [each and _look_up(each, scope, reader) for each in proto.input]
             outputs = [each and scope.values[each] for each in proto.output]
