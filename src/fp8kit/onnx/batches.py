@@ -43,6 +43,15 @@ def read_batches(
     return list(numbered.values()) or _cut(arrays, shapes, batch_size, path)
 
 
+def batched_inputs(model: ModelProto) -> list[str]:
+    """The inputs but for scalars, if they share a first axis of any size. Otherwise none."""
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    shapes = {name: shape for name, shape in _input_shapes(model).items() if name not in defaults}
+    known = {name: shape for name, shape in shapes.items() if shape is not None}
+    steps = _steps(known, BATCH_SIZE) if len(known) == len(shapes) else {}
+    return [name for name in steps if isinstance(known[name][0], str)]
+
+
 def _read_arrays(path: str | os.PathLike[str]) -> Batch:
     arrays = {}
     with open(path, "rb") as file:

@@ -1,0 +1,109 @@
+"""Which products stay in high precision, so that the outputs keep their accuracy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.onnx.quantizer.calibration import Feeds
+from fp8kit.onnx.quantizer.harm import PLAIN, Meter
+
+# Over many static scales, new inputs do a little worse than the calibration data.
+_MARGIN_DB, _MANY_PRODUCTS = 1.5, 16
+_MOST_FLOPS_FOR_MARGIN = 0.2
+# A node is an outlier if its share of the noise is this many times what leaving it costs.
+_OUTLIER = 3.0
+# Noise this many times the sum of its parts comes from inputs that the ranking did not see.
+_UNEXPLAINED = 4.0
+_LEAST_NOISE, _MOST_NOISE = 1e-12, 1e6  # so that sums of noise can be divided and subtracted
+
+
+class Choice(NamedTuple):
+    left: dict[str, str]  # with the reason
+    sqnr: float
+
+
+def choose(
+    meter: Meter,
+    flop_shares: Mapping[str, float],
+    min_sqnr: float,
+    few: Sequence[Feeds],
+    many: Sequence[Feeds],
+) -> Choice:
+    """Each product is tried alone on `few` batches, and what is chosen is checked on `many`."""
+    names = list(flop_shares)
+    aim = min_sqnr + _MARGIN_DB * (len(names) >= _MANY_PRODUCTS)
+    noise = meter.noise([set(names)], many)[0]
+    if _decibels(noise) >= aim:
+        return Choice({}, _decibels(noise[:, PLAIN]))
+
+    def harm_on(batches: Sequence[Feeds]) -> Tensor:
+        return meter.noise([{name} for name in names], batches).clamp(_LEAST_NOISE, _MOST_NOISE)
+
+    harm, left = harm_on(few), dict[int, None]()
+    while True:
+        rest = [index for index in range(len(names)) if index not in left]
+        noise = noise.clamp(max=_MOST_NOISE)
+        is_unexplained = (noise > _UNEXPLAINED * harm[rest].sum(0)) & (noise > _ratio(aim))
+        if few is not many and is_unexplained.any():
+            harm = harm_on(few := many)
+        expected = harm * (noise / harm[rest].sum(0))
+        more = pick(expected, list(flop_shares.values()), list(left), min_sqnr, aim) if rest else []
+        if not more:
+            break
+        left.update(dict.fromkeys(more))
+        noise = meter.noise([{n for index, n in enumerate(names) if index not in left}], many)[0]
+    reasons = {names[index]: _reason(harm[index], harm.sum(0)) for index in left}
+    return Choice(reasons, _decibels(noise[:, PLAIN]))
+
+
+def pick(
+    harm: Tensor, flop_shares: Sequence[float], left: Sequence[int], floor: float, aim: float
+) -> list[int]:
+    """More products to leave, if the noise in `harm`, [product, output, 2], adds up.
+
+    The floor is reached at any cost. Within a budget, outliers go while either figure is short of
+    the aim, and then any product while the plain figure is.
+    """
+    flops = torch.tensor(flop_shares, dtype=harm.dtype, device="cpu")
+    cost = flops + 0.5 / len(flops)  # however small it is, a node that is left breaks up a fusion
+    quantized = torch.ones_like(flops, dtype=torch.bool)
+    quantized[list(left)] = False
+    picked: list[int] = []
+
+    def leave(figures: Tensor, goal: float, budget: float, least_worth: float) -> None:
+        while (total := figures[quantized].sum(0)).max() > _ratio(goal):
+            shares = (figures / total)[:, total > _ratio(goal)].amax(1)
+            worth = shares / cost
+            fits = quantized & (flops + flops[~quantized].sum() <= budget) & (worth >= least_worth)
+            if not fits.any():
+                return
+            picked.append(int(worth.masked_fill(~fits, -1).argmax()))
+            quantized[picked[-1]] = False
+
+    plain = harm[..., PLAIN]
+    leave(plain, floor, math.inf, 0)
+    for index in sorted(picked, key=lambda each: -cost[each]):  # a later pick may do for it
+        if (plain[quantized].sum(0) + plain[index]).max() <= _ratio(floor):
+            quantized[index] = True
+            picked.remove(index)
+    leave(harm.flatten(1), aim, _MOST_FLOPS_FOR_MARGIN, _OUTLIER)
+    leave(plain, aim, _MOST_FLOPS_FOR_MARGIN, 0)
+    return picked
+
+
+def _reason(harm: Tensor, total: Tensor) -> str:
+    share = (harm / total).max().item()
+    return f"does harm: {share:.1%} of the noise, and {_decibels(harm[:, PLAIN]):.1f} dB alone"
+
+
+def _ratio(decibels: float) -> float:
+    return math.pow(10, -decibels / 10)
+
+
+def _decibels(noise: Tensor) -> float:
+    return -10 * noise.max().log10().item()

@@ -1,0 +1,167 @@
+"""quantize: prepare a model, calibrate it, choose what to leave, and rewrite the rest."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, Literal
+
+import torch
+from onnx import ModelProto
+
+from fp8kit.checks import checked_number
+from fp8kit.devices import Target, fp8_dtype
+from fp8kit.formats import Format, dtype_name, format_of
+from fp8kit.onnx.batches import batched_inputs
+from fp8kit.onnx.files import ModelSource, load_model
+from fp8kit.onnx.interpreter import Interpreter
+from fp8kit.onnx.quantizer import preparing, reasons
+from fp8kit.onnx.quantizer.calibration import Feeds, Observer, checked_batches
+from fp8kit.onnx.quantizer.choice import Choice, choose
+from fp8kit.onnx.quantizer.harm import Meter
+from fp8kit.onnx.quantizer.products import embedding_tables, find_products, last_products
+from fp8kit.onnx.quantizer.report import QuantizationReport, attach_report
+from fp8kit.onnx.quantizer.rewriting import rewrite
+from fp8kit.onnx.quantizer.sampling import Sample
+from fp8kit.onnx.quantizer.scales import choose_scales
+
+MIN_SQNR = {"e4m3": 20.0, "e5m2": 14.0}  # a bit of mantissa is worth 6 dB
+
+# FLOPs for trying every product alone, and for each check: about 40 s and 5 s of one CPU core.
+_RANKING_WORK, _CHECKING_WORK = 2e12, 2.5e11
+
+
+def quantize(
+    model: ModelSource,
+    calibration: Iterable[Mapping[str, Any]],
+    *,
+    target: Target = None,
+    dtype: torch.dtype | None = None,
+    percentile: float | None = None,
+    skip: Iterable[str] | str | None = None,
+    min_sqnr: float | Literal["auto"] | None = "auto",
+    quantize_heads: bool = False,
+    device: torch.device | str | None = None,
+) -> ModelProto:
+    """A copy of `model` whose MatMul, Gemm and Conv nodes read FP8, as standard Q/DQ at opset 21.
+
+    `calibration` gives {input name: array} for each batch, and runs once, on `device`. An
+    activation's scale comes from its largest magnitude, or from that `percentile` of them.
+    The format is `dtype`, or else the E4M3 of `target`, which by default is this machine.
+
+    Left in high precision are the nodes in `skip`, vocabulary heads, and the nodes that do most
+    harm, until each output reaches `min_sqnr` decibels: 20 by default, or 14 in E5M2. With None,
+    harm is not measured. `quantization_report` tells which were left, and why.
+    """
+    fmt = _format(target, dtype)
+    percentile, floor = _checked_percentile(percentile), _checked_floor(min_sqnr, fmt)
+    model, interpreter, batches = _prepared(load_model(model), calibration, device)
+    graph, fed = model.graph, [port.name for port in interpreter.graph.inputs]
+
+    products = {product.name: product for product in find_products(graph, fed)}
+    nested = reasons.nested_products(interpreter.graph)
+    skipped = reasons.skipped_products(skip, [*products, *nested])
+    tables = embedding_tables(graph, fed)
+    biases = {product.bias for product in products.values() if product.bias}
+    seen = Observer(products, skipped, tables | biases, with_histograms=percentile is not None)
+    sample = Sample(batched_inputs(model))
+    for feeds in batches:
+        seen.start_batch()
+        interpreter.run(feeds, seen)
+        sample.add(feeds)
+
+    heads = {name for name in last_products(graph) if reasons.is_head(products[name], seen, tables)}
+    left = dict.fromkeys(() if quantize_heads else heads, reasons.HEAD)
+    left |= dict.fromkeys(skipped, reasons.SKIPPED) | dict.fromkeys(nested, reasons.NESTED)
+    for name, product in products.items():
+        if name not in left and (reason := reasons.obstacle(product, seen)):
+            left[name] = reason
+
+    limits = {name: each.limit(percentile) for name, each in seen.ranges.items()}
+    open_ones = [product for name, product in products.items() if name not in left]
+    scales = choose_scales(open_ones, limits, seen.constants, fmt)
+    shares = _flop_shares(seen, aside=heads.intersection(left))
+    sqnr = None
+    if floor is not None and open_ones:
+        meter = Meter(interpreter, open_ones, scales, fmt)
+        choice = _measured(meter, shares, floor, sample, seen.flops.total() / sample.seen)
+        left |= choice.left
+        sqnr = choice.sqnr if math.isfinite(choice.sqnr) else None
+
+    chosen = {
+        product: seen.dtypes[product.name] for product in open_ones if product.name not in left
+    }
+    rewrite(graph, chosen, scales, seen.constants, fmt)
+    report = QuantizationReport(
+        dtype=dtype_name(fmt.dtype),
+        quantized=[product.name for product in chosen],
+        left={name: left[name] for name in (*products, *nested) if name in left},
+        fp8_share=min(1.0, math.fsum(shares[product.name] for product in chosen)),
+        batches=sample.seen,
+        sqnr=sqnr,
+    )
+    attach_report(model, report)
+    if not chosen:
+        warnings.warn(f"Nothing was quantised: {report}", stacklevel=2)
+    return preparing.copy_of(model)  # protobuf frees the float weights only with their model
+
+
+def _format(target: Target, dtype: torch.dtype | None) -> Format:
+    if dtype is None:
+        return format_of(fp8_dtype(target))
+    if target is not None:
+        fp8_dtype(target)  # a wrong name is refused all the same
+    return format_of(dtype)
+
+
+def _checked_percentile(percentile: float | None) -> float | None:
+    if percentile is not None and not 50 <= checked_number("percentile", percentile) <= 100:
+        raise ValueError(f"percentile must be from 50 to 100, such as 99.99; got {percentile}.")
+    return percentile
+
+
+def _checked_floor(min_sqnr: float | str | None, fmt: Format) -> float | None:
+    if min_sqnr is None:
+        return None
+    floor = MIN_SQNR[fmt.kind] if min_sqnr == "auto" else checked_number("min_sqnr", min_sqnr)
+    if not 0 <= floor <= 100:
+        raise ValueError(f"min_sqnr must be from 0 to 100 decibels, or None; got {min_sqnr}.")
+    return floor
+
+
+def _prepared(
+    source: ModelProto, calibration: Iterable[Mapping[str, Any]], device: torch.device | str | None
+) -> tuple[ModelProto, Interpreter, Iterator[Feeds]]:
+    interpreter = Interpreter(source, device)
+    preparing.check_not_quantized(interpreter.graph)
+    batches = checked_batches(calibration, interpreter.graph.inputs)
+    first = next(batches)
+    model = preparing.named_copy(source)
+    if preparing.convert(model):
+        expected = interpreter.run(first)
+        del interpreter
+        interpreter = Interpreter(model, device)
+        preparing.check_unchanged(interpreter.run(first), expected)
+    return model, interpreter, chain([first], batches)
+
+
+def _flop_shares(seen: Observer, aside: set[str]) -> dict[str, float]:
+    flops = {
+        name: seen.flops[name]
+        for name, product in seen.products.items()
+        if name not in aside and not all(operand.is_weight for operand in product.operands)
+    }
+    total = sum(flops.values())
+    return {name: count / total for name, count in flops.items() if count}
+
+
+def _measured(
+    meter: Meter, shares: Mapping[str, float], floor: float, sample: Sample, batch_flops: float
+) -> Choice:
+    # A trial computes only what follows its product: half of the model, on average.
+    trial_flops = batch_flops * len(meter.products) / 2
+    many = sample.part(_CHECKING_WORK / batch_flops)
+    few = sample.part(min(_RANKING_WORK / trial_flops, _CHECKING_WORK / batch_flops))
+    return choose(meter, {name: shares[name] for name in meter.products}, floor, few, many)

@@ -1,0 +1,100 @@
+"""A graph's products: their operands, which of those are weights, and which product is a head."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from onnx import GraphProto, NodeProto
+
+from fp8kit.onnx.quantizer.protos import integer_attribute, reads, tensors_after
+
+PRODUCTS = ("MatMul", "Gemm", "Conv")
+
+# Without an embedding to compare it with, a head is known by its size and by how much it widens.
+_SMALLEST_VOCABULARY, _LEAST_WIDENING = 10_000, 8
+
+
+class Operand(NamedTuple):
+    """Products with equal operands share their FP8 form."""
+
+    name: str
+    is_weight: bool = False
+    axis: int | None = None  # of a weight's output channels; it may count from the end
+
+
+class Product(NamedTuple):
+    name: str
+    op: str
+    operands: tuple[Operand, Operand]
+    output: str
+    bias: str | None  # a constant that it adds, or that is added to it next
+    summed_axis: int  # of a matrix product's first operand
+
+    def flops(self, shapes: Sequence[Sequence[int]], outputs: int) -> int:
+        is_conv = self.op == "Conv"
+        return 2 * outputs * (math.prod(shapes[1][1:]) if is_conv else shapes[0][self.summed_axis])
+
+
+def find_products(graph: GraphProto, fed: Collection[str]) -> list[Product]:
+    """A weight is whatever the inputs in `fed` do not change, however it is computed."""
+    varying = tensors_after(graph, fed, by_value=False)
+    aliases: dict[str, str] = {}
+    readers = defaultdict(list)
+    for node in graph.node:
+        if node.op_type == "Identity":
+            aliases[node.output[0]] = aliases.get(node.input[0], node.input[0])
+        for name in node.input:
+            readers[name].append(node)
+
+    def operand(name: str, axis: int | None) -> Operand:
+        return Operand(name) if name in varying else Operand(aliases.get(name, name), True, axis)
+
+    def product(node: NodeProto) -> Product:
+        first, second = map(operand, node.input[:2], _channel_axes(node))
+        sums = [each for each in readers[node.output[0]] if each.op_type in ("Add", "Sum")]
+        added = [name for name in node.input[2:] if name] or [n for s in sums for n in s.input]
+        bias = next((name for name in added if name not in varying), None)
+        summed_axis = 0 if integer_attribute(node, "transA") else -1
+        return Product(node.name, node.op_type, (first, second), node.output[0], bias, summed_axis)
+
+    return [product(node) for node in graph.node if node.op_type in PRODUCTS]
+
+
+def _channel_axes(node: NodeProto) -> tuple[int | None, int]:
+    if node.op_type == "Conv":
+        return None, 0
+    first = -1 if integer_attribute(node, "transA") else -2
+    return first, -2 if integer_attribute(node, "transB") else -1
+
+
+def embedding_tables(graph: GraphProto, fed: Collection[str]) -> set[str]:
+    """The constants whose rows are picked by an input's values."""
+    varying = tensors_after(graph, fed, by_value=False)
+    from_values = tensors_after(graph, fed, by_value=True)
+    return {
+        node.input[0]
+        for node in graph.node
+        if node.op_type == "Gather"
+        and not integer_attribute(node, "axis")
+        and node.input[0] not in varying
+        and node.input[1] in from_values
+    }
+
+
+def last_products(graph: GraphProto) -> set[str]:
+    """The names of those whose values reach no other product."""
+    feeding: set[str] = set()
+    for node in reversed(graph.node):
+        passes_on = node.op_type not in ("Shape", "Size") and not feeding.isdisjoint(node.output)
+        if passes_on or node.op_type in PRODUCTS:
+            feeding.update(reads(node))
+    return {n.name for n in graph.node if n.op_type in PRODUCTS and n.output[0] not in feeding}
+
+
+def scores_a_vocabulary(outputs: int, inputs: int, tables: Collection[tuple[int, ...]]) -> bool:
+    """Whether a last product's weight has a head's size. `tables` has the embeddings' shapes."""
+    is_wide = outputs >= max(_SMALLEST_VOCABULARY, _LEAST_WIDENING * inputs)
+    return is_wide or (outputs > inputs and any(shape[0] == outputs for shape in tables))
