@@ -1,4 +1,4 @@
-"""`fp8kit quantize`: write a model's checkpoint in FP8, in another convention, or in bf16."""
+"""`fp8kit quantize`: write a checkpoint or an ONNX file in FP8, or convert a checkpoint."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from rich.progress import DownloadColumn, Progress
 
 from fp8kit.checkpoints import Checkpoint, open_checkpoint
+from fp8kit.cli import quantize_onnx as onnx_command
 from fp8kit.cli.model_options import PickleFlag, RemoteCodeFlag
 from fp8kit.cli.output import (
     DeviceOption,
@@ -29,17 +30,32 @@ from fp8kit.integrations.quantize_checkpoint import TARGETS, CheckpointReport, q
 from fp8kit.recipes import RECIPES
 
 _RECIPE_HELP = f"{', '.join(RECIPES)}; default: rowwise, or blockwise with --to fp8."
+_FOR_CHECKPOINTS = ("to", "recipe", "shard_gb", "revision", "allow_pickle", "trust_remote_code")
+_FOR_ONNX = (
+    "calibration",
+    "batch_size",
+    "target",
+    "dtype",
+    "percentile",
+    "min_sqnr",
+    "no_measure",
+    "quantize_heads",
+)
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")],
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(help="A folder, a name on the Hugging Face Hub, or an ONNX file.")
+    ],
     out: Annotated[
-        Path, typer.Argument(help="The folder to write. An earlier output is replaced.")
+        Path, typer.Argument(help="The folder or ONNX file to write. An earlier one is replaced.")
     ],
     to: Annotated[str, typer.Option(help=f"{', '.join(TARGETS)}.")] = "compressed-tensors",
     recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
     skip: Annotated[
-        list[str] | None, typer.Option(help="Layers to leave, such as 'layers.0'; repeatable.")
+        list[str] | None,
+        typer.Option(help="Layers to leave, such as 'layers.0', or ONNX nodes; repeatable."),
     ] = None,
     shard_gb: Annotated[float, typer.Option(help="The size of each file of weights.")] = 5.0,
     revision: Annotated[
@@ -47,10 +63,37 @@ def quantize(
     ] = None,
     allow_pickle: PickleFlag = False,
     trust_remote_code: RemoteCodeFlag = False,
+    calibration: onnx_command.CalibrationOption = None,
+    batch_size: onnx_command.BatchSizeOption = None,
+    target: onnx_command.TargetOption = None,
+    dtype: onnx_command.DtypeOption = None,
+    percentile: onnx_command.PercentileOption = None,
+    min_sqnr: onnx_command.MinSqnrOption = None,
+    no_measure: onnx_command.NoMeasureFlag = False,
+    quantize_heads: onnx_command.HeadsFlag = False,
     device: DeviceOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Write a model in FP8, in another convention, or back in bf16."""
+    """Write a model in FP8, in another convention, or back in bf16; or an ONNX file in FP8."""
+    if onnx_command.is_onnx_file(model):
+        _refuse(context, _FOR_CHECKPOINTS, f"for checkpoints, and {model} is an ONNX file")
+        onnx_command.quantize_onnx(
+            Path(model).expanduser(),
+            out.expanduser(),
+            calibration=calibration,
+            batch_size=batch_size,
+            target=target,
+            dtype=dtype,
+            percentile=percentile,
+            skip=skip,
+            min_sqnr=min_sqnr,
+            no_measure=no_measure,
+            quantize_heads=quantize_heads,
+            device=device,
+            json=json,
+        )
+        return
+    _refuse(context, _FOR_ONNX, f"for ONNX files, and {model} is not one")
     require_extra("transformers", "transformers", "fp8kit quantize")
     if not 0 < shard_gb < float("inf"):
         raise ValueError(f"--shard-gb must be a positive number; got {shard_gb}.")
@@ -73,6 +116,13 @@ def quantize(
         print_json({"source": model, "output": str(out), **asdict(report)})
     else:
         _print_report(report, out)
+
+
+def _refuse(context: typer.Context, options: Iterable[str], why: str) -> None:
+    for name in options:
+        source = context.get_parameter_source(name)
+        if source is not None and source.name == "COMMANDLINE":
+            raise ValueError(f"--{name.replace('_', '-')} is {why}.")
 
 
 def _with_byte_progress(source: Checkpoint, names: list[str]) -> Iterable[str]:

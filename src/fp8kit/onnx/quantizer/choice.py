@@ -29,50 +29,56 @@ class Choice(NamedTuple):
 
 def choose(
     meter: Meter,
-    flop_shares: Mapping[str, float],
+    flop_shares: Mapping[tuple[str, ...], float],
     min_sqnr: float,
     few: Sequence[Feeds],
     many: Sequence[Feeds],
 ) -> Choice:
-    """Each product is tried alone on `few` batches, and what is chosen is checked on `many`."""
-    names = list(flop_shares)
-    aim = min_sqnr + _MARGIN_DB * (len(names) >= _MANY_PRODUCTS)
-    noise = meter.noise([set(names)], many)[0]
-    if _decibels(noise) >= aim:
-        return Choice({}, _decibels(noise[:, PLAIN]))
+    """Each unit of products is tried alone on `few` batches. A choice is checked on `many`."""
+    units, shares = list(flop_shares), list(flop_shares.values())
+    aim = min_sqnr + _MARGIN_DB * (len(meter.products) >= _MANY_PRODUCTS)
+    rest = list(range(len(units)))
+
+    def noise_of_rest() -> Tensor:
+        names = {name for index in rest for name in units[index]}
+        return meter.noise([names], many)[0].clamp(max=_MOST_NOISE)
 
     def harm_on(batches: Sequence[Feeds]) -> Tensor:
-        return meter.noise([{name} for name in names], batches).clamp(_LEAST_NOISE, _MOST_NOISE)
+        return meter.noise(units, batches).clamp(_LEAST_NOISE, _MOST_NOISE)
 
-    harm, left = harm_on(few), dict[int, None]()
-    while True:
-        rest = [index for index in range(len(names)) if index not in left]
-        noise = noise.clamp(max=_MOST_NOISE)
+    if _decibels(noise := noise_of_rest()) >= aim:
+        return Choice({}, _decibels(noise[:, PLAIN]))
+    harm = harm_on(few)
+    while rest:
         is_unexplained = (noise > _UNEXPLAINED * harm[rest].sum(0)) & (noise > _ratio(aim))
         if few is not many and is_unexplained.any():
             harm = harm_on(few := many)
         expected = harm * (noise / harm[rest].sum(0))
-        more = pick(expected, list(flop_shares.values()), list(left), min_sqnr, aim) if rest else []
-        if not more:
+        if not (picked := pick(expected, shares, rest, min_sqnr, aim)):
             break
-        left.update(dict.fromkeys(more))
-        noise = meter.noise([{n for index, n in enumerate(names) if index not in left}], many)[0]
-    reasons = {names[index]: _reason(harm[index], harm.sum(0)) for index in left}
-    return Choice(reasons, _decibels(noise[:, PLAIN]))
+        rest = [index for index in rest if index not in picked]
+        noise = noise_of_rest()
+    left = {
+        name: _reason(harm[index], harm.sum(0), len(unit))
+        for index, unit in enumerate(units)
+        for name in unit
+        if index not in rest
+    }
+    return Choice(left, _decibels(noise[:, PLAIN]))
 
 
 def pick(
-    harm: Tensor, flop_shares: Sequence[float], left: Sequence[int], floor: float, aim: float
+    harm: Tensor, flop_shares: Sequence[float], rest: Sequence[int], floor: float, aim: float
 ) -> list[int]:
-    """More products to leave, if the noise in `harm`, [product, output, 2], adds up.
+    """Which of `rest` to leave too, if the noise in `harm`, [unit, output, 2], adds up.
 
     The floor is reached at any cost. Within a budget, outliers go while either figure is short of
-    the aim, and then any product while the plain figure is.
+    the aim, and then any unit while the plain figure is.
     """
     flops = torch.tensor(flop_shares, dtype=harm.dtype, device="cpu")
     cost = flops + 0.5 / len(flops)  # however small it is, a node that is left breaks up a fusion
-    quantized = torch.ones_like(flops, dtype=torch.bool)
-    quantized[list(left)] = False
+    quantized = torch.zeros_like(flops, dtype=torch.bool)
+    quantized[list(rest)] = True
     picked: list[int] = []
 
     def leave(figures: Tensor, goal: float, budget: float, least_worth: float) -> None:
@@ -96,9 +102,10 @@ def pick(
     return picked
 
 
-def _reason(harm: Tensor, total: Tensor) -> str:
-    share = (harm / total).max().item()
-    return f"does harm: {share:.1%} of the noise, and {_decibels(harm[:, PLAIN]):.1f} dB alone"
+def _reason(harm: Tensor, total: Tensor, products: int) -> str:
+    share, sqnr = (harm / total).max().item(), _decibels(harm[:, PLAIN])
+    subject = "its attention" if products > 1 else "it"
+    return f"harm: {subject} makes {share:.1%} of the noise, and {sqnr:.1f} dB alone"
 
 
 def _ratio(decibels: float) -> float:

@@ -21,7 +21,7 @@ from fp8kit.onnx.quantizer import preparing, reasons
 from fp8kit.onnx.quantizer.calibration import Feeds, Observer, checked_batches
 from fp8kit.onnx.quantizer.choice import Choice, choose
 from fp8kit.onnx.quantizer.harm import Meter
-from fp8kit.onnx.quantizer.products import embedding_tables, find_products, last_products
+from fp8kit.onnx.quantizer.products import embedding_tables, find_products, last_products, units_of
 from fp8kit.onnx.quantizer.report import QuantizationReport, attach_report
 from fp8kit.onnx.quantizer.rewriting import rewrite
 from fp8kit.onnx.quantizer.sampling import Sample
@@ -86,7 +86,8 @@ def quantize(
     sqnr = None
     if floor is not None and open_ones:
         meter = Meter(interpreter, open_ones, scales, fmt)
-        choice = _measured(meter, shares, floor, sample, seen.flops.total() / sample.seen)
+        units = {unit: sum(shares[name] for name in unit) for unit in units_of(graph, open_ones)}
+        choice = _measured(meter, units, floor, sample, seen.flops.total())
         left |= choice.left
         sqnr = choice.sqnr if math.isfinite(choice.sqnr) else None
 
@@ -158,10 +159,17 @@ def _flop_shares(seen: Observer, aside: set[str]) -> dict[str, float]:
 
 
 def _measured(
-    meter: Meter, shares: Mapping[str, float], floor: float, sample: Sample, batch_flops: float
+    meter: Meter, shares: Mapping[tuple[str, ...], float], floor: float, sample: Sample, flops: int
 ) -> Choice:
+    batch_flops = flops / sample.seen
     # A trial computes only what follows its product: half of the model, on average.
-    trial_flops = batch_flops * len(meter.products) / 2
-    many = sample.part(_CHECKING_WORK / batch_flops)
-    few = sample.part(min(_RANKING_WORK / trial_flops, _CHECKING_WORK / batch_flops))
-    return choose(meter, {name: shares[name] for name in meter.products}, floor, few, many)
+    ranking = _RANKING_WORK / (batch_flops * len(shares) / 2)
+    checking = _CHECKING_WORK / batch_flops
+    few, many = sample.part(min(ranking, checking)), sample.part(checking)
+    try:
+        return choose(meter, shares, floor, few, many)
+    except ValueError:
+        if not sample.batched_inputs or few is sample.batches:
+            raise
+    sample.batched_inputs.clear()  # some exports declare a free batch size, and fix it inside
+    return _measured(meter, shares, floor, sample, flops)

@@ -94,6 +94,25 @@ def last_products(graph: GraphProto) -> set[str]:
     return {n.name for n in graph.node if n.op_type in PRODUCTS and n.output[0] not in feeding}
 
 
+def units_of(graph: GraphProto, products: Collection[Product]) -> list[tuple[str, ...]]:
+    """Names to be quantised or left together. Attention is one kernel only if its two agree."""
+    unweighted = {p.name for p in products if not any(o.is_weight for o in p.operands)}
+    units: dict[str, tuple[str, ...]] = {product.name: (product.name,) for product in products}
+    origins: dict[str, tuple[str, bool]] = {}  # a tensor's product, and if a Softmax came since
+    for node in graph.node:
+        sources = [origins[name] for name in node.input if name in origins]
+        if node.name in unweighted:
+            first, is_normalised = origins.get(node.input[0], ("", False))
+            if is_normalised and len(units.get(first, ())) == 1:
+                units[first] += units.pop(node.name)
+            else:
+                origins[node.output[0]] = node.name, False
+        elif sources and node.op_type not in (*PRODUCTS, "Shape", "Size"):
+            first, is_normalised = sources[0]
+            origins[node.output[0]] = first, is_normalised or node.op_type == "Softmax"
+    return list(units.values())
+
+
 def scores_a_vocabulary(outputs: int, inputs: int, tables: Collection[tuple[int, ...]]) -> bool:
     """Whether a last product's weight has a head's size. `tables` has the embeddings' shapes."""
     is_wide = outputs >= max(_SMALLEST_VOCABULARY, _LEAST_WIDENING * inputs)
