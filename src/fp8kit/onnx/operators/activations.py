@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.arguments import axis_in, wants
+from fp8kit.onnx.operators.dtypes import at_least_float32
 from fp8kit.onnx.operators.registry import operator
 
 operator("Relu")(torch.relu)
@@ -125,7 +126,15 @@ def softmax(x: Tensor, *, axis: int = -1, node: Node) -> Tensor:
 
 @operator("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int = -1, node: Node) -> Tensor:
-    return _over_axis(torch.log_softmax, x, axis, node)
+    return _over_axis(_log_probabilities, x, axis, node) if x.numel() else x
+
+
+def _log_probabilities(x: Tensor, axis: int) -> Tensor:
+    """PyTorch's own rounds the logarithm of a probability near 1 to zero."""
+    largest, place = x.max(axis, keepdim=True)
+    shifted = at_least_float32(x) - largest
+    others = shifted.exp().scatter_(axis, place, 0).sum(axis, keepdim=True)
+    return (shifted - others.log1p()).to(x.dtype)
 
 
 @operator("Hardmax")

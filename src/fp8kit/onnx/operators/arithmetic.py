@@ -71,17 +71,26 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 def divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in SIGNED:
         return _unsigned_quotient(a, b).view(a.dtype)
-    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+    if a.is_floating_point():
+        return a / b
+    if not a.dtype.is_signed:
+        return a // b
+    return torch.where(b == -1, -a, a.div(_without_minus_one(b), rounding_mode="trunc"))
+
+
+def _without_minus_one(divisor: Tensor) -> Tensor:
+    """The lowest integer over -1 overflows, which on a CPU ends the process."""
+    return divisor.masked_fill(divisor == -1, 1)
 
 
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
     if a.dtype in SIGNED:
         return (bits(a) - _unsigned_quotient(a, b) * bits(b)).view(a.dtype)
-    if fmod:
-        return torch.fmod(a, b)
-    rest = torch.remainder(a, b)
-    return rest.copysign(b) if a.is_floating_point() else rest  # a zero has b's sign too
+    if a.is_floating_point():
+        return a.fmod(b) if fmod else a.remainder(b).copysign(b)  # a zero has b's sign too
+    b = _without_minus_one(b) if b.dtype.is_signed else b
+    return a.fmod(b) if fmod else a.remainder(b)
 
 
 def _unsigned_quotient(a: Tensor, b: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
             f"An input needs 4 axes, or 3 and a number of heads; got shape {tuple(x.shape)} and "
             f"{heads} heads."
         )
-    return x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2)
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
 
 
 def _like_input(y: Tensor, x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def attention(
     bias = _bias(q, k.shape[2], mask, lengths, earlier, left_window_size, ahead)
     blind = bias.isneginf().all(-1, keepdim=True)
     # The fused kernels rescale scores, which would turn a mask of the lowest float32 into -inf.
-    if staged or (mask is not None and mask.is_floating_point()):
+    if staged or (mask is not None and mask.is_floating_point() and q.dtype != torch.float16):
         scores = at_least_float32(q) @ at_least_float32(k).mT * scale
         capped = (scores / softcap).tanh() * softcap if softcap > 0 else scores
         stages = [scores, capped, capped + bias]

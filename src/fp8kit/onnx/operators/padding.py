@@ -30,14 +30,25 @@ def pad(
     for place, axis in enumerate(chosen):
         before[axis], after[axis] = amounts[place], amounts[len(chosen) + place]
     if mode == "constant":
-        if value is None or not value.numel():
-            return padded(x, before, after)
-        fill = narrowed(value, x.dtype) if x.is_floating_point() else value
-        return padded(x, before, after, fill.item())
-    x = padded(x, [min(each, 0) for each in before], [min(each, 0) for each in after])
+        fill: float = 0
+        if value is not None and value.numel():
+            fill = (narrowed(value, x.dtype) if x.is_floating_point() else value).item()
+        if min(before + after, default=0) >= 0:
+            return padded(x, before, after, fill)
+        # One side may cut into what the other adds.
+        x = padded(x, [max(each, 0) for each in before], [max(each, 0) for each in after], fill)
+        return _cut(x, before, after)
+    x = _cut(x, before, after)
     for axis in chosen:
         if before[axis] > 0 or after[axis] > 0:
             x = _continued(x, axis, max(before[axis], 0), max(after[axis], 0), mode)
+    return x
+
+
+def _cut(x: Tensor, before: list[int], after: list[int]) -> Tensor:
+    """Applies the negative pads."""
+    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+        x = x.narrow(axis, -min(first, 0), x.shape[axis] + min(first, 0) + min(last, 0))
     return x
 
 

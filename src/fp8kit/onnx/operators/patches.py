@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8kit.onnx.graph import Node
@@ -35,7 +34,10 @@ def columns_to_image(
         places = places.unfold(2 + axis, span, window.strides[axis])[..., :: window.dilations[axis]]
     blocks = x.reshape(*image.shape[:2], *window.kernel, *places.shape[2 : image.ndim])
     for offset in itertools.product(*map(range, window.kernel)):
-        places[(..., *offset)].add_(blocks[(slice(None), slice(None), *offset)])
+        block, place = blocks, places
+        for index in offset:
+            block, place = block.select(2, index), place.select(image.ndim, index)
+        place.add_(block)
     return padded(image, [-each for each in window.before], [-each for each in window.after])
 
 
@@ -80,17 +82,30 @@ def deformable_conv(
     window = window_over(x.shape[2:], weight.shape[2:], "NOTSET", pads, strides, dilations)
     batch, sizes, images = len(x), offsets.shape[2:], len(x) * offset_group
     shifts = at_least_float32(offsets).reshape(images, *window.kernel, 2, *sizes)
-    grid = []
-    for axis in (1, 0):  # grid_sample takes x before y
+    neighbours = []
+    for axis in (0, 1):
         taps = torch.arange(window.kernel[axis], device=x.device) * window.dilations[axis]
         starts = torch.arange(sizes[axis], device=x.device) * window.strides[axis]
         places = along(taps, 1 + axis, 5) + along(starts, 3 + axis, 5) - window.before[axis]
-        grid.append((2 * (places + shifts[:, :, :, axis]) + 1) / x.shape[2 + axis] - 1)
-    pixels = at_least_float32(x).reshape(images, -1, *x.shape[2:])
-    points = torch.stack(grid, -1).view(images, -1, math.prod(sizes), 2)
-    samples = F.grid_sample(pixels, points, align_corners=False).to(x.dtype)
+        neighbours.append(_either_side(places + shifts[:, :, :, axis], x.shape[2 + axis]))
+    pixels = x.reshape(images, x.shape[1] // offset_group, -1)
+    terms = (
+        pixels.take_along_dim((row * x.shape[3] + column).reshape(images, 1, -1), 2)
+        * (row_weight * column_weight).reshape(images, 1, -1)
+        for (row, row_weight), (column, column_weight) in itertools.product(*neighbours)
+    )
+    samples = sum(terms, start=next(terms)).to(x.dtype)
     if mask is not None:
-        samples = samples * mask.reshape(images, 1, *samples.shape[2:])
+        samples = samples * mask.reshape(images, 1, -1)
     columns = samples.reshape(batch, group, -1, math.prod(sizes))
     y = (weight.reshape(group, len(weight) // group, -1) @ columns).reshape(batch, -1, *sizes)
     return y if bias is None else y + along(bias, 1, 4)
+
+
+def _either_side(places: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
+    """The two nearest pixels and their weights, which are zero outside the image."""
+    sides = []
+    for pixel in (places.floor(), places.floor() + 1):
+        weight = (1 - (places - pixel).abs()).masked_fill((pixel < 0) | (pixel >= size), 0)
+        sides.append((pixel.long().clamp(0, size - 1), weight))
+    return sides

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -28,9 +29,9 @@ def summed_terms(a: Tensor, b: Tensor) -> Tensor:
         return summed_terms(a[None], b).squeeze(-2)
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"Shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied.")
-    pairs = zip(a.split(_TERMS_AT_ONCE, -1), b.split(_TERMS_AT_ONCE, -2), strict=True)
+    pairs = zip(torch.split(a, _TERMS_AT_ONCE, -1), torch.split(b, _TERMS_AT_ONCE, -2), strict=True)
     parts = ((left[..., None] * right[..., None, :, :]).sum(-2) for left, right in pairs)
-    return sum(parts, start=next(parts)).to(a.dtype)
+    return reduce(torch.add, parts).to(a.dtype)
 
 
 @operator("Gemm")

@@ -20,7 +20,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
         return values.reshape(())
     axis = axis_in(axis, x.ndim) if x.ndim > 1 else 0
     size = x.shape[axis]
-    needed = (size,)
+    needed: tuple[int, ...] = (size,)
     if block_size:
         needed = (*x.shape[:axis], -(-size // block_size), *x.shape[axis + 1 :])
     if values.shape != needed:
@@ -84,6 +84,6 @@ def dequantize_linear(
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.float().aminmax()
     low, width = low.clamp(max=0), high.clamp(min=0) - low.clamp(max=0)
-    scale = width.masked_fill(width == 0, 1) / torch.full_like(width, 255)
+    scale = (width / torch.full_like(width, 255)).masked_fill(width == 0, 1)
     zero_point = (-low / scale).round().clamp(0, 255).to(torch.uint8)
     return quantize_linear(x, scale, zero_point), scale, zero_point

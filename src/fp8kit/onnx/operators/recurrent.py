@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,15 @@ from fp8kit.onnx.operators.registry import operator
 
 Activation = Callable[[Tensor], Tensor]
 
+
+def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return (x * beta).tanh() * alpha
+
+
 # Each with the parameters that it takes from the node's lists.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "relu": (torch.relu, ()),
@@ -28,8 +37,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "leakyrelu": (activations.leaky_relu, ("alpha",)),
     "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
     "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: (x * beta).tanh() * alpha, ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -114,7 +123,7 @@ def recurrent(
     peepholes: Tensor | None = None,
     *,
     direction: str = "forward",
-    layout: int = 0,
+    layout: Literal[0, 1] = 0,
     node: Node,
 ) -> list[Tensor]:
     x, dtype, sides = at_least_float32(x.transpose(0, 1) if layout else x), x.dtype, []

@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from onnx import defs
-
 from fp8kit.onnx.graph import Kernel, Node
 from fp8kit.onnx.operators.context import Context
 
@@ -52,11 +50,10 @@ def operator(name: str, **traits: Any) -> Callable[[Function], Function]:
 
 
 def kernel_for(node: Node, context: Context | None = None) -> Kernel:
-    """Raises ValueError for an operator, version or setting that is not supported."""
+    """Raises ValueError for an operator or setting that is not supported."""
     if node.op not in OPERATORS:
         raise ValueError(f"The operator {node.op} is not supported.")
     entry = OPERATORS[node.op]
-    _check_version(node.op, node.opset)
     parameters = _parameters(entry.function)
     settings = {name: value for name, value in node.attributes.items() if name not in entry.ignores}
     for name, value in settings.items():
@@ -85,20 +82,3 @@ def _parameters(function: Kernel) -> dict[str, tuple[object, ...]]:
         name: get_args(hints[name]) if get_origin(hints.get(name)) is Literal else ()
         for name in inspect.signature(function).parameters
     }
-
-
-@cache
-def _check_version(op: str, opset: int) -> None:
-    """Another opset is fine if this operator is the same there."""
-    nearest = min(max(opset, OLDEST_OPSET), NEWEST_OPSET)
-    if nearest == opset:
-        return
-    try:
-        if defs.get_schema(op, opset).since_version == defs.get_schema(op, nearest).since_version:
-            return
-    except defs.SchemaError:
-        pass
-    raise ValueError(
-        f"{op} is supported as opsets {OLDEST_OPSET} to {NEWEST_OPSET} define it; got opset "
-        f"{opset}, where it differs. onnx.version_converter can convert the file."
-    )

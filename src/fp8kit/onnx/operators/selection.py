@@ -48,7 +48,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     return from_ordered(data.index_select(axis or 0, firsts), x.dtype), firsts, inverse, counts
 
 
-@operator("NonMaxSuppression", host_inputs=(2, 3, 4), wide_inputs=(0, 1), waits=True)
+@operator("NonMaxSuppression", host_inputs=(2, 3, 4), waits=True)
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
