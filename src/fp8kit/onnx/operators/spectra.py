@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.operators.arguments import axis_in
-from fp8kit.onnx.operators.dtypes import at_least_float32
 from fp8kit.onnx.operators.registry import operator
 
 
 def _signal(x: Tensor) -> Tensor:
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise ValueError(f"A signal's last axis must have size 1 or 2; got shape {tuple(x.shape)}.")
-    x = at_least_float32(x)
+    x = x.double()  # in float32, each library leaves its own noise in the quiet bins
     return x[..., 0] if x.shape[-1] == 1 else torch.complex(x[..., 0], x[..., 1])
 
 
