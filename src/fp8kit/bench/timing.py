@@ -46,6 +46,18 @@ def race(
         name: _GraphTimer(calls) if graphs and device.type == "cuda" else _WallTimer(calls, device)
         for name, calls in entrants.items()
     }
+    return _medians(timers)
+
+
+def race_queued(
+    entrants: Mapping[str, Sequence[Call]], device: torch.device
+) -> dict[str, tuple[float, Any]]:
+    """As `race`, for calls that replay graphs of their own, and so cannot be captured."""
+    timer = _EventTimer if device.type == "cuda" else _WallTimer
+    return _medians({name: timer(calls, device) for name, calls in entrants.items()})
+
+
+def _medians(timers: Mapping[str, _GraphTimer | _WallTimer]) -> dict[str, tuple[float, Any]]:
     rounds = [{name: each.measure() for name, each in timers.items()} for _ in range(ROUNDS)]
     return {
         name: (statistics.median(times[name] for times in rounds), each.result)
@@ -95,3 +107,15 @@ class _WallTimer:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
+
+
+class _EventTimer(_WallTimer):
+    def measure(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.calls[0]()  # keeps the device busy while the timed calls are queued
+        start.record()
+        for call in self.calls:
+            self.result = call()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / len(self.calls)

@@ -16,6 +16,7 @@ from fp8kit.bench.results import compare as compare_entrants
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import describe_method
 from fp8kit.cli.bench_model import bench_model
+from fp8kit.cli.bench_onnx import bench_onnx
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.bench_tables import print_times
 from fp8kit.cli.output import JsonFlag, require_extra, with_progress
@@ -142,6 +143,7 @@ def bench_logits(
 
 
 app.command("model")(bench_model)
+app.command("onnx")(bench_onnx)
 
 
 class _Benchmark(Protocol):

@@ -27,6 +27,7 @@ from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.recipes import RECIPES, checked_recipe
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.limits import MEASURES, failures, limits_for
+from fp8kit.verify.onnx_limits import Limits
 from fp8kit.verify.twin import quantized_twin
 
 
@@ -37,10 +38,15 @@ def _limit_option(name: str) -> Any:
     return typer.Option(metavar=unit, help=f"The limit on {measure.label}. Default: {default}.")
 
 
+def _sqnr_option(subject: str, default: float) -> Any:
+    text = f"ONNX: the least SQNR of {subject}. Default: {default:g}."
+    return typer.Option(metavar="DB", help=text)
+
+
 def verify(
-    original: Annotated[str, typer.Argument(help="A folder, or a name on the Hub.")],
+    original: Annotated[str, typer.Argument(help="A folder, a name on the Hub, or an ONNX file.")],
     quantised: Annotated[
-        str | None, typer.Argument(help="Its FP8 checkpoint, unless --recipe is given.")
+        str | None, typer.Argument(help="Its FP8 checkpoint or file, unless --recipe is given.")
     ] = None,
     recipe: Annotated[
         str | None, typer.Option(help=f"Quantise the original in memory: {', '.join(RECIPES)}.")
@@ -51,7 +57,10 @@ def verify(
     ] = None,
     inputs: Annotated[
         list[Path] | None,
-        typer.Option(help="A safetensors file of the model's arguments; may be repeated."),
+        typer.Option(
+            help="A safetensors file of the model's arguments, or for ONNX a .npz file of its "
+            "inputs; may be repeated."
+        ),
     ] = None,
     max_perplexity_rise: Annotated[float | None, _limit_option("perplexity_rise")] = None,
     max_kl: Annotated[float | None, _limit_option("kl_divergence")] = None,
@@ -62,8 +71,54 @@ def verify(
     trust_remote_code: RemoteCodeFlag = False,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
+    min_sqnr: Annotated[float | None, _sqnr_option("each output", Limits.sqnr)] = None,
+    min_node_sqnr: Annotated[float | None, _sqnr_option("each node", Limits.node_sqnr)] = None,
+    max_rms: Annotated[
+        float | None,
+        typer.Option(help="ONNX: the limit on MIGraphX's RMS error, such as 0.08. Default: none."),
+    ] = None,
+    allow_unpaired: Annotated[
+        bool, typer.Option("--allow-unpaired", help="ONNX: pass nodes that cannot be checked.")
+    ] = False,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="ONNX: the samples in a batch. Default: 8.")
+    ] = None,
 ) -> None:
     """Measure what a model loses in FP8, and fail if that is too much."""
+    if _is_onnx(original):
+        _refuse(
+            "transformers models",
+            recipe=recipe,
+            text=text,
+            audio=audio or None,
+            max_perplexity_rise=max_perplexity_rise,
+            max_kl=max_kl,
+            max_error=max_error,
+            allow_pickle=allow_pickle,
+            trust_remote_code=trust_remote_code,
+        )
+        limits = _onnx_limits(min_sqnr, min_node_sqnr, max_rms, min_top1, allow_unpaired)
+        if quantised is None:
+            raise ValueError(f"verify needs the quantised file after {original}.")
+        if not inputs:
+            raise ValueError("verify needs --inputs: a .npz file of real inputs for the model.")
+        require_extra("onnx", "onnx", "fp8kit verify")
+        from fp8kit.cli.verify_onnx import verify_onnx
+
+        worker = chosen_device(device)
+        verify_onnx(original, quantised, inputs, batch_size, limits, layers, worker, as_json)
+        return
+
+    if quantised is not None and _is_onnx(quantised):
+        raise ValueError(f"{quantised} needs an ONNX file as its original; got {original}.")
+    _refuse(
+        "ONNX files",
+        min_sqnr=min_sqnr,
+        min_node_sqnr=min_node_sqnr,
+        max_rms=max_rms,
+        allow_unpaired=allow_unpaired,
+        batch_size=batch_size,
+    )
     if (quantised is None) == (recipe is None):
         raise ValueError("verify needs either a quantised checkpoint or --recipe, and not both.")
     if recipe is not None:
@@ -121,6 +176,36 @@ def verify(
         _print(report, layers)
     if faults:
         fail(f"the quantised model does not pass: {'; '.join(faults)}.")
+
+
+def _is_onnx(name: str) -> bool:
+    return Path(name).suffix.lower() == ".onnx" and not Path(name).is_dir()
+
+
+def _refuse(kind: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} is only for {kind}.")
+
+
+def _onnx_limits(
+    sqnr: float | None,
+    node_sqnr: float | None,
+    rms_error: float | None,
+    top1_agreement: float | None,
+    allow_unpaired: bool,
+) -> Limits:
+    options = {"--min-sqnr": sqnr, "--min-node-sqnr": node_sqnr, "--max-rms": rms_error}
+    for option, value in options.items():
+        if value is not None and not 0 <= value < math.inf:
+            raise ValueError(f"{option} must be a finite number, 0 or more; got {value}.")
+    return Limits(
+        Limits.sqnr if sqnr is None else sqnr,
+        Limits.node_sqnr if node_sqnr is None else node_sqnr,
+        rms_error,
+        _given_limits(top1_agreement=top1_agreement).get("top1_agreement"),
+        allow_unpaired,
+    )
 
 
 def _given_limits(**typed: float | None) -> dict[str, float]:
