@@ -102,7 +102,7 @@ class Observer:
         self._noted.clear()
 
     def __call__(self, node: Node, inputs: Sequence[Any], kernel: Kernel) -> Any:
-        for name, value in zip(node.inputs, inputs, strict=True):
+        for name, value in zip(node.inputs, inputs, strict=False):
             if name in self.wanted_constants:
                 self.constants.setdefault(name, value)
         outputs = kernel(*inputs)

@@ -65,8 +65,7 @@ class _FloatRun:
         self._shapes: dict[str, torch.Size] = {}  # of the floats
         self._bytes = 0
         meter.interpreter.run(feeds, self._record)
-        names = _watched(meter.interpreter.graph, meter.products, self._shapes)
-        self._watched_names = names
+        self._watched_names = _watched(meter.interpreter.graph, meter.products, self._shapes)
         self.watched = self._trial(())
 
     def noise(self, quantized: Collection[str]) -> dict[str, Tensor]:
@@ -89,7 +88,9 @@ class _FloatRun:
         return outputs
 
     def _trial(self, quantized: Collection[str]) -> dict[str, Tensor]:
-        meter, changed, seen = self._meter, set(), {}
+        meter = self._meter
+        changed: set[str] = set()
+        seen: dict[str, Tensor] = {}
 
         def intercept(node: Node, inputs: list[Any], kernel: Kernel) -> Any:
             is_changed = node.name in quantized or not changed.isdisjoint(node.reads)
@@ -100,12 +101,11 @@ class _FloatRun:
                 if node.name in quantized:
                     pairs = zip(inputs, meter.products[node.name].operands, strict=False)
                     inputs = [rounded(x, meter.scales[o], meter.fmt) for x, o in pairs] + inputs[2:]
-                pairs = zip(node.outputs, _listed(kernel(*inputs)), strict=False)
-                outputs = [self._followed(name, value) for name, value in pairs]
+                outputs = list(map(self._followed, node.outputs, _listed(kernel(*inputs))))
             for name, value in zip(node.outputs, outputs, strict=False):
                 if is_changed and name in self._shapes:
                     changed.add(name)
-                if name in self._watched_names:
+                if value is not None and name in self._watched_names:
                     seen[name] = value
             return outputs
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -12,7 +13,7 @@ import torch
 from onnx import ModelProto
 
 from fp8kit.checks import checked_number
-from fp8kit.devices import Target, fp8_dtype
+from fp8kit.devices import Target, device_of, fp8_dtype
 from fp8kit.formats import Format, dtype_name, format_of
 from fp8kit.onnx.batches import batched_inputs
 from fp8kit.onnx.files import ModelSource, load_model
@@ -29,6 +30,7 @@ from fp8kit.onnx.quantizer.scales import choose_scales
 
 MIN_SQNR = {"e4m3": 20.0, "e5m2": 14.0}  # a bit of mantissa is worth 6 dB
 
+_ARCHITECTURE = re.compile(r"\s*(gfx|sm_?)[0-9]", re.IGNORECASE)
 # FLOPs for trying every product alone, and for each check: about 40 s and 5 s of one CPU core.
 _RANKING_WORK, _CHECKING_WORK = 2e12, 2.5e11
 
@@ -110,11 +112,13 @@ def quantize(
 
 
 def _format(target: Target, dtype: torch.dtype | None) -> Format:
-    if dtype is None:
-        return format_of(fp8_dtype(target))
-    if target is not None:
-        fp8_dtype(target)  # a wrong name is refused all the same
-    return format_of(dtype)
+    # Any unknown name would mean OCP, and "mi300x" needs FNUZ.
+    if device_of(target) is None and not _ARCHITECTURE.match(str(target)):
+        raise ValueError(
+            "target must be a device or an architecture, such as 'gfx942' for an MI300X or "
+            f"'sm90' for an H100; got {target!r}."
+        )
+    return format_of(fp8_dtype(target) if dtype is None else dtype)
 
 
 def _checked_percentile(percentile: float | None) -> float | None:
