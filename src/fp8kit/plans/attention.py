@@ -28,7 +28,9 @@ def plan_attention(scores: Product, architecture: Architecture, preference: Pref
     depth, lanes = max(32, next_power_of_two(scores.k)), TILE_SETS[architecture.family].lanes
     roomy = obstacle is None and architecture.family == "hopper" and scores.a.aligned
     queries = 128 if architecture.family == "blackwell" else 64
-    tile = Tile(queries, 128 if roomy else 32, depth, 2 * queries // lanes, 2 if roomy else 1)
+    # RDNA3 holds each operand twice over in its registers.
+    keys = 128 if roomy else 16 if architecture.family in ("rdna3", "unknown") else 32
+    tile = Tile(queries, keys, depth, 2 * queries // lanes, 2 if roomy else 1)
     if obstacle is None:
         reason = f"{architecture.name} multiplies this format on its FP8 units"
         return Plan("portable", True, reason, "attention", tile)
