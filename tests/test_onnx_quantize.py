@@ -193,6 +193,24 @@ def test_onnxruntimes_default_optimisations_keep_the_meaning(dtype, kind, betwee
     assert worst_sqnr(result, model, feeds) > (24 if FORMATS[dtype][1] < 500 else 18)
 
 
+@pytest.mark.parametrize(
+    "way",
+    [
+        "turned = Transpose(keys)",
+        "same = Identity(keys) turned = Transpose(same)",
+        "half = Transpose(keys) turned = Reshape(half, shape)",
+    ],
+)
+def test_onnxruntime_does_not_round_an_output_that_a_product_also_reads(way):
+    text = f"""g (float[8, 8] x) => (float[8, 8] keys, float[8, 8] y) {{
+        keys = Sin(x) {way} [p] y = MatMul(x, turned)
+    }}"""
+    data = batches(8, 8)
+    result = quantized(model_of(text, shape=np.array([8, 8])), data)
+    assert fp8_products(result) == ["p"]
+    np.testing.assert_allclose(run_by_default(result, data[0])[0], np.sin(data[0]["x"]), atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", WITH_BIAS)
 def test_a_float16_model_keeps_its_types_and_gets_float32_scales(kind, default_device):
     model = two_layers(kind, "relu", dtype=np.float16)

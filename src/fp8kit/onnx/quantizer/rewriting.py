@@ -16,6 +16,20 @@ from fp8kit.onnx.quantizer.protos import Names, reads
 from fp8kit.onnx.quantizer.scales import channel_axis, to_codes
 from fp8kit.onnx.tensors import onnx_type, to_array
 
+# onnxruntime removes these, or moves a QuantizeLinear up through them.
+_MOVERS = (
+    "Transpose",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "MaxPool",
+    "Identity",
+    "Cast",
+    "Dropout",
+    "Expand",
+)
+
 _Item = TypeVar("_Item")
 
 
@@ -34,8 +48,10 @@ def rewrite(
         if (product := by_name.get(node.name)) is None:
             writer.nodes.append(node)
         else:
-            released += [n for n, o in zip(node.input, product.operands) if o.is_weight]  # noqa: B905
+            operands = zip(node.input, product.operands, strict=False)
+            released += [name for name, operand in operands if operand.is_weight]
             writer.add_product(node, product, products[product])
+    writer.shield_outputs()
     del graph.node[:]
     graph.node.extend(writer.nodes)
     _drop_unread(graph, released)
@@ -72,6 +88,29 @@ class _Writer:
         self.nodes.append(node)
         if is_narrow:
             self._node("Cast", [node.output[0]], product.output, to=onnx_type(dtype))
+
+    def shield_outputs(self) -> None:
+        """Give an output that is transposed for a product a name of its own, through an Identity.
+
+        Otherwise onnxruntime, by default, rounds that output to FP8 too. Cached keys are such.
+        """
+        encoded = {node.input[0] for node in self.nodes if node.op_type == "QuantizeLinear"}
+        turned = set()
+        for node in reversed(self.nodes):
+            if node.op_type in _MOVERS and node.output[0] in encoded:
+                encoded.add(node.input[0])
+                if node.op_type == "Transpose" or node.output[0] in turned:
+                    turned.add(node.input[0])
+        exposed = turned.intersection(port.name for port in self._graph.output)
+        nodes, self.nodes, inner = self.nodes, [], dict[str, str]()
+        for node in nodes:
+            made = [name for name in node.output if name in exposed]
+            inner.update({name: self._names.new(f"{name}_inner") for name in made})
+            node.input[:] = [inner.get(name, name) for name in node.input]
+            node.output[:] = [inner.get(name, name) for name in node.output]
+            self.nodes.append(node)
+            for name in made:
+                self._node("Identity", [inner[name]], name)
 
     def _input(self, operand: Operand, is_narrow: bool) -> str:
         name, new = operand.name, self._names.new
