@@ -19,6 +19,8 @@ ROOT = Path(__file__).parent.parent
         "docs/training.md",
         "docs/fused.md",
         "docs/indexer.md",
+        "docs/onnx-running.md",
+        "docs/onnx-operators.md",
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):

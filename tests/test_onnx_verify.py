@@ -114,6 +114,18 @@ def test_a_right_file_passes_with_the_figures_that_onnxruntime_gives(files, defa
         assert output["top1_agreement"] == pytest.approx(agreement, abs=0.01)
 
 
+def test_e5m2_has_lower_limits_that_a_wrong_scale_still_fails(files):
+    model = files.quantized(dtype=torch.float8_e5m2)
+    report, _ = files.verify(model)
+    assert (report["passed"], report["limits"]["sqnr"], report["limits"]["node_sqnr"]) == (
+        True,
+        14,
+        12,
+    )
+    give_scale(model, maker_of(model, node_named(model, "/conv/Conv").input[0]), 0.5)
+    assert failing_nodes(files.verify(model)[0]) == {"/conv/Conv"}
+
+
 def test_a_nodes_sqnr_is_that_of_a_file_with_no_other_node_quantised(files):
     nodes = files.verify(files.quantized())[0]["nodes"]
     for name in PRODUCTS:
@@ -143,6 +155,21 @@ def test_a_wrong_scale_in_a_quantise_fails(files):
     dequantize = maker_of(model, node_named(model, "/head/Gemm").input[0])
     give_scale(model, maker_of(model, dequantize.input[0]), 2)
     assert failing_nodes(files.verify(model)[0]) == {"/head/Gemm"}
+
+
+def test_a_wrong_scale_that_no_product_reads_is_named(files):
+    round_trip = """scale = Constant<value = float {0.01}>()
+        codes = QuantizeLinear<output_dtype = 17>(x, scale)
+        [shortcut] rounded = DequantizeLinear(codes, SCALE)
+        y = Neg(rounded)"""
+    right = then(files.quantized(), round_trip.replace("SCALE", "scale"))
+    doubled = "twice = Constant<value = float {0.02}>()" + round_trip.replace("SCALE", "twice")
+    wrong = then(files.quantized(), doubled)
+    then(files.original, "y = Neg(x)")
+    report, _ = files.verify(right)
+    assert (report["passed"], report["other_dequantizers"]) == (True, [])
+    assert 30 < report["nodes"]["shortcut"]["sqnr"] < 33
+    assert "node 'shortcut' has an SQNR of" in files.verify(wrong)[1]
 
 
 @pytest.mark.parametrize(
@@ -218,6 +245,14 @@ def test_a_node_without_a_twin_fails_unless_that_is_allowed(files, run):
     assert (code, out.splitlines()[-1]) == (0, "Passed, with 1 quantised node not checked.")
 
 
+def test_outputs_alone_are_judged_on_request(files, run):
+    model = files.quantized()
+    give_scale(model, maker_of(model, node_named(model, "/head/Gemm").input[1]), 2, 7)
+    code, out, _ = run("verify", *files.save(model), "--outputs-only")
+    assert (code, out.splitlines()[-1]) == (0, "Passed, by its outputs alone.")
+    assert "is all zero" in files.verify(then(model, "y = Sub(x, x)"), "--outputs-only")[1]
+
+
 def test_an_unquantised_or_swapped_file_fails(files):
     quantized, files.original = files.original, files.quantized()
     assert "it has no quantised product" in files.verify(quantized)[1]
@@ -248,7 +283,8 @@ def test_a_file_from_onnxruntimes_quantiser_is_paired(files):
     quantization.quantize_static(source, path, Reader(), per_channel=True)
     model = onnx.load(path)
     report, _ = files.verify(model)
-    assert (report["passed"], sorted(report["nodes"])) == (True, sorted(PRODUCTS))
+    assert report["passed"]
+    assert report["nodes"].keys() >= set(PRODUCTS)
     assert report["other_dequantizers"]
 
     give_scale(model, maker_of(model, node_named(model, "/conv/Conv").input[1]), 2)
@@ -270,6 +306,7 @@ def test_the_table_shows_every_failing_node(files, run):
         (("--max-kl", 0), "--max-kl is only for transformers models"),
         (("--allow-pickle",), "--allow-pickle is only for transformers models"),
         (("--min-sqnr", "nan"), "--min-sqnr must be a finite number"),
+        (("--outputs-only", "--min-node-sqnr", 9), "it takes no --min-node-sqnr"),
         (("--min-top1", 101), "--min-top1 must be from 0 to 100"),
         (("--inputs", "absent.npz"), "absent.npz"),
     ],

@@ -23,11 +23,12 @@ from fp8kit.cli.output import (
     table,
     with_progress,
 )
+from fp8kit.cli.quantize_onnx import is_onnx_file
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.recipes import RECIPES, checked_recipe
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.limits import MEASURES, failures, limits_for
-from fp8kit.verify.onnx_limits import Limits
+from fp8kit.verify.onnx_limits import E5M2_ALLOWANCE, NODE_SQNR, SQNR, Limits
 from fp8kit.verify.twin import quantized_twin
 
 
@@ -39,8 +40,8 @@ def _limit_option(name: str) -> Any:
 
 
 def _sqnr_option(subject: str, default: float) -> Any:
-    text = f"ONNX: the least SQNR of {subject}. Default: {default:g}."
-    return typer.Option(metavar="DB", help=text)
+    defaults = f"Default: {default:g}, or {default - E5M2_ALLOWANCE:g} in E5M2."
+    return typer.Option(metavar="DB", help=f"ONNX: the least SQNR of {subject}. {defaults}")
 
 
 def verify(
@@ -71,8 +72,8 @@ def verify(
     trust_remote_code: RemoteCodeFlag = False,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
-    min_sqnr: Annotated[float | None, _sqnr_option("each output", Limits.sqnr)] = None,
-    min_node_sqnr: Annotated[float | None, _sqnr_option("each node", Limits.node_sqnr)] = None,
+    min_sqnr: Annotated[float | None, _sqnr_option("each output", SQNR)] = None,
+    min_node_sqnr: Annotated[float | None, _sqnr_option("each node", NODE_SQNR)] = None,
     max_rms: Annotated[
         float | None,
         typer.Option(help="ONNX: the limit on MIGraphX's RMS error, such as 0.08. Default: none."),
@@ -80,12 +81,15 @@ def verify(
     allow_unpaired: Annotated[
         bool, typer.Option("--allow-unpaired", help="ONNX: pass nodes that cannot be checked.")
     ] = False,
+    outputs_only: Annotated[
+        bool, typer.Option("--outputs-only", help="ONNX: report the nodes, but do not judge them.")
+    ] = False,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="ONNX: the samples in a batch. Default: 8.")
     ] = None,
 ) -> None:
     """Measure what a model loses in FP8, and fail if that is too much."""
-    if _is_onnx(original):
+    if is_onnx_file(original):
         _refuse(
             "transformers models",
             recipe=recipe,
@@ -97,7 +101,11 @@ def verify(
             allow_pickle=allow_pickle,
             trust_remote_code=trust_remote_code,
         )
-        limits = _onnx_limits(min_sqnr, min_node_sqnr, max_rms, min_top1, allow_unpaired)
+        _check_sizes(min_sqnr=min_sqnr, min_node_sqnr=min_node_sqnr, max_rms=max_rms)
+        if outputs_only and min_node_sqnr is not None:
+            raise ValueError("--outputs-only judges no node, so it takes no --min-node-sqnr.")
+        top1 = _given_limits(top1_agreement=min_top1).get("top1_agreement")
+        limits = Limits(min_sqnr, min_node_sqnr, max_rms, top1, allow_unpaired, outputs_only)
         if quantised is None:
             raise ValueError(f"verify needs the quantised file after {original}.")
         if not inputs:
@@ -109,7 +117,7 @@ def verify(
         verify_onnx(original, quantised, inputs, batch_size, limits, layers, worker, as_json)
         return
 
-    if quantised is not None and _is_onnx(quantised):
+    if quantised is not None and is_onnx_file(quantised):
         raise ValueError(f"{quantised} needs an ONNX file as its original; got {original}.")
     _refuse(
         "ONNX files",
@@ -117,6 +125,7 @@ def verify(
         min_node_sqnr=min_node_sqnr,
         max_rms=max_rms,
         allow_unpaired=allow_unpaired,
+        outputs_only=outputs_only,
         batch_size=batch_size,
     )
     if (quantised is None) == (recipe is None):
@@ -178,34 +187,20 @@ def verify(
         fail(f"the quantised model does not pass: {'; '.join(faults)}.")
 
 
-def _is_onnx(name: str) -> bool:
-    return Path(name).suffix.lower() == ".onnx" and not Path(name).is_dir()
-
-
 def _refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
-            raise ValueError(f"--{name.replace('_', '-')} is only for {kind}.")
+            raise ValueError(f"{_flag(name)} is only for {kind}.")
 
 
-def _onnx_limits(
-    sqnr: float | None,
-    node_sqnr: float | None,
-    rms_error: float | None,
-    top1_agreement: float | None,
-    allow_unpaired: bool,
-) -> Limits:
-    options = {"--min-sqnr": sqnr, "--min-node-sqnr": node_sqnr, "--max-rms": rms_error}
-    for option, value in options.items():
+def _check_sizes(**options: float | None) -> None:
+    for name, value in options.items():
         if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{option} must be a finite number, 0 or more; got {value}.")
-    return Limits(
-        Limits.sqnr if sqnr is None else sqnr,
-        Limits.node_sqnr if node_sqnr is None else node_sqnr,
-        rms_error,
-        _given_limits(top1_agreement=top1_agreement).get("top1_agreement"),
-        allow_unpaired,
-    )
+            raise ValueError(f"{_flag(name)} must be a finite number, 0 or more; got {value}.")
+
+
+def _flag(parameter: str) -> str:
+    return f"--{parameter.replace('_', '-')}"
 
 
 def _given_limits(**typed: float | None) -> dict[str, float]:

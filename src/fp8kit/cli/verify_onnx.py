@@ -36,10 +36,11 @@ def verify_onnx(
     as_json: bool,
 ) -> None:
     with progress_console().status("Loading the models"):
-        models = load_model(original), load_model(quantized)
+        models = [load_model(Path(name).expanduser()) for name in (original, quantized)]
         size = batch_size or BATCH_SIZE
         batches = [batch for path in inputs for batch in read_batches(path, models[0], size)]
-    findings = compare_models(*models, with_progress(batches, "Comparing"), device)
+    findings = compare_models(models[0], models[1], with_progress(batches, "Comparing"), device)
+    limits = limits.with_defaults(findings)
     faults, card = failures(findings, limits), describe_device(device)
     data = f"{', '.join(path.name for path in inputs)} in {_count(batches, 'batch', 'es')}"
     if as_json:
@@ -59,7 +60,7 @@ def verify_onnx(
     else:
         title = f"{original} against {quantized}, on {data} ({card['name']})."
         _print(title, findings, limits, worst)
-        report_console().print(_verdict(findings, faults))
+        report_console().print(_verdict(findings, limits, faults))
     if faults:
         more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
         fail(f"the quantised model does not pass: {'; '.join(faults[:_MOST_NAMED])}{more}.")
@@ -67,7 +68,7 @@ def verify_onnx(
 
 def _print(title: str, findings: Findings, limits: Limits, worst: int) -> None:
     console = report_console()
-    quantized = _count([*findings.nodes, *findings.unpaired], "quantised node")
+    quantized = _count(findings.products, "quantised product")
     console.print(f"{title}\n{quantized}; {len(findings.fp8_nodes)} ran in FP8.", soft_wrap=True)
     outputs = table("output", "SQNR, dB", "RMS error", "top-1 agreement", "")
     for name, each in findings.outputs.items():
@@ -82,21 +83,23 @@ def _print(title: str, findings: Findings, limits: Limits, worst: int) -> None:
             gain = "" if node.gain is None else f"{node.gain:.2f}"
             nodes.add_row(name, node.op, f"{node.sqnr:.1f}", gain, "FAILS" if faults else "")
     if nodes.row_count:
-        nodes.add_row("(limit)", "", f"{limits.node_sqnr:.1f}")
+        nodes.add_row("(limit)", "", "" if limits.outputs_only else f"{limits.node_sqnr:.1f}")
         console.print(nodes)
     for name, reason in findings.unpaired.items():
         console.print(f"Not checked: {name}, because {reason}.", soft_wrap=True)
     if others := findings.other_dequantizers:
         console.print(
-            f"Judged only by the outputs: {_count(others, 'DequantizeLinear node')} that no "
-            f"product reads, such as {others[0]}.",
+            f"Judged only by the outputs: {_count(others, 'DequantizeLinear node')} with no tensor "
+            f"to compare with, such as {others[0]}.",
             soft_wrap=True,
         )
 
 
-def _verdict(findings: Findings, faults: Sequence[str]) -> str:
+def _verdict(findings: Findings, limits: Limits, faults: Sequence[str]) -> str:
     if faults:
         return "FAILED."
+    if limits.outputs_only:
+        return "Passed, by its outputs alone."
     if findings.unpaired:
         return f"Passed, with {_count(list(findings.unpaired), 'quantised node')} not checked."
     return "Passed."

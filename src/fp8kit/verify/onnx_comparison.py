@@ -12,6 +12,7 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
+from fp8kit.formats import dtype_name
 from fp8kit.onnx.graph import Graph, Kernel, Node
 from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.program import Outputs
@@ -20,7 +21,7 @@ from fp8kit.onnx.session import Session
 from fp8kit.onnx.tensors import to_tensor
 from fp8kit.verify.onnx_gains import Gain, activation_gain, weight_gain
 from fp8kit.verify.onnx_measures import Noise, OutputComparison, OutputFindings
-from fp8kit.verify.onnx_pairs import Pair, pair_products
+from fp8kit.verify.onnx_pairs import PRODUCTS, Pair, pair_products
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Findings:
     unpaired: dict[str, str]
     other_dequantizers: list[str]
     fp8_nodes: list[str]
+    formats: list[str]
+
+    @property
+    def products(self) -> list[str]:
+        """Those that are quantised. The other nodes dequantise what no product reads."""
+        return [*(name for name, node in self.nodes.items() if node.op in PRODUCTS), *self.unpaired]
 
 
 def compare_models(
@@ -69,6 +76,7 @@ def compare_models(
         pairing.unpaired | trials.given_up,
         pairing.other_dequantizers,
         list(session.fp8_nodes),
+        trials.formats(),
     )
 
 
@@ -126,6 +134,10 @@ class _Trials:
             self._kept = {name: x for name, x in self._kept.items() if self._uses_left[name]}
         return outputs
 
+    def formats(self) -> list[str]:
+        trials = (each for group in self._by_twin.values() for each in group)
+        return sorted({dtype_name(dtype) for each in trials for dtype in each.dtypes})
+
     def findings(self) -> dict[str, NodeFindings]:
         trials = {each.pair.node.name: each for group in self._by_twin.values() for each in group}
         for name, trial in trials.items():
@@ -137,6 +149,7 @@ class _Trials:
 class _Trial:
     def __init__(self, pair: Pair, device: torch.device) -> None:
         self.pair, self.noise = pair, Noise()
+        self.dtypes: set[torch.dtype] = set()  # that it dequantises
         self._interpreter = Interpreter(pair.graph, device)
         self._gains: list[Gain] = []
 
@@ -146,12 +159,15 @@ class _Trial:
         """`operands` are the twin's, and `expected` is its result."""
         if missing := [name for name in self.pair.feeds.values() if name not in known]:
             raise ValueError(f"the original has no tensor {missing[0]!r} before it")
-        are_fp8 = []
+
+        own = self.pair.node
+        if own.op not in PRODUCTS:
+            expected = known[next(iter(self.pair.feeds.values()))]
 
         def watch(node: Node, inputs: list[Tensor | None], kernel: Kernel) -> Outputs:
             if node.op == "DequantizeLinear" and inputs[0] is not None:
-                are_fp8.append(inputs[0].is_floating_point())
-            if node.name == self.pair.node.name and self.pair.same_operands and all(are_fp8):
+                self.dtypes.add(inputs[0].dtype)
+            if node.name == own.name and node.op in PRODUCTS:
                 self._add_gains(inputs, operands)
             return kernel(*inputs)
 
@@ -160,9 +176,13 @@ class _Trial:
         if found.shape != expected.shape:
             shapes = tuple(found.shape), tuple(expected.shape)
             raise ValueError(f"it gives the shape {shapes[0]}, and the original's {shapes[1]}")
+        if own.op not in PRODUCTS:
+            self._add_gains([found], [expected])
         self.noise.add(found, expected)
 
     def _add_gains(self, ours: list[Tensor | None], theirs: list[Tensor | None]) -> None:
+        if not (self.pair.same_operands and all(each.is_floating_point for each in self.dtypes)):
+            return
         for position, (found, expected) in enumerate(zip(ours[:2], theirs, strict=False)):
             if found is None or expected is None or found.shape != expected.shape:
                 continue

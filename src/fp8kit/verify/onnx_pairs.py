@@ -18,7 +18,7 @@ _FOLDED_INTO_PRODUCTS = ("Add", "Mul", "BatchNormalization")
 
 class Pair(NamedTuple):
     node: Node
-    twin: Node  # the original's node that has the same result
+    twin: Node  # the original's node that has the same result, or reads what a dequantise gives
     graph: Graph  # the node, with all that quantises its operands
     feeds: dict[str, str]  # for each input of that graph, the original's tensor
     is_weight: list[bool]  # for each operand
@@ -28,7 +28,7 @@ class Pair(NamedTuple):
 class Pairing(NamedTuple):
     pairs: list[Pair]
     unpaired: dict[str, str]  # quantised products, and why
-    other_dequantizers: list[str]  # that feed no product
+    other_dequantizers: list[str]  # that feed no product, and have no tensor to compare with
 
 
 def pair_products(original: Graph, quantized: Graph) -> Pairing:
@@ -43,8 +43,14 @@ def pair_products(original: Graph, quantized: Graph) -> Pairing:
                 pairs.append(cutter.pair(node))
             except _Unpaired as reason:
                 unpaired[node.name] = str(reason)
-    others = [node for node in quantized.nodes if node.op == _DEQUANTIZE and node not in feeding]
-    return Pairing(pairs, unpaired, [node.name for node in others])
+    others = []
+    for node in quantized.nodes:
+        if node.op == _DEQUANTIZE and node not in feeding:
+            if pair := cutter.round_trip(node):
+                pairs.append(pair)
+            else:
+                others.append(node.name)
+    return Pairing(pairs, unpaired, others)
 
 
 class _Unpaired(Exception):
@@ -58,6 +64,7 @@ class _Cutter:
         self.varying, self.shared = _varying(quantized), _varying(original)
         self.twins_by_output = {node.outputs[0]: node for node in original.nodes}
         self.twins_by_name = {node.name: node for node in original.nodes}
+        self.readers = {name: node for node in reversed(original.nodes) for name in node.inputs}
 
     def dequantizers_of(self, product: Node) -> list[Node]:
         nodes = [node for name in product.inputs for node in self._leading_to(name)]
@@ -70,7 +77,25 @@ class _Cutter:
                 chain, source, original_name = self._cut(product, position, twin)
                 feeds[source] = original_name
                 kept += chain
+        alike = twin.op == product.op and twin.attributes == product.attributes
+        rescaled = any(node.op in _RESCALING for node in kept)
+        is_weight = [name not in self.varying for name in product.inputs]
+        graph = self._graph(kept, feeds)
+        return Pair(product, twin, graph, feeds, is_weight, alike and not rescaled)
 
+    def round_trip(self, dequantizer: Node) -> Pair | None:
+        """For an activation that is quantised on its way to another node, as a shortcut is."""
+        quantizer = self.makers.get(dequantizer.inputs[0])
+        if quantizer is None or quantizer.op not in _QUANTIZERS:
+            return None
+        source = quantizer.inputs[0]
+        if source not in self.shared or source not in self.readers:
+            return None
+        graph = self._graph([dequantizer, quantizer], feeds := {source: source})
+        return Pair(dequantizer, self.readers[source], graph, feeds, [False], True)
+
+    def _graph(self, kept: list[Node], feeds: dict[str, str]) -> Graph:
+        """It gives the first node's result. What else the nodes read joins them, or `feeds`."""
         needed, waiting = set(kept), list(kept)
         while waiting:
             for name in waiting.pop().reads:
@@ -83,13 +108,8 @@ class _Cutter:
                     needed.add(maker)
                     waiting.append(maker)
         nodes = [node for node in self.quantized.nodes if node in needed]
-        graph = Graph(
-            nodes, self.quantized.constants, list(map(Port, feeds)), [Port(product.outputs[0])]
-        )
-        alike = twin.op == product.op and twin.attributes == product.attributes
-        rescaled = any(node.op in _RESCALING for node in kept)
-        is_weight = [name not in self.varying for name in product.inputs]
-        return Pair(product, twin, graph.pruned(), feeds, is_weight, alike and not rescaled)
+        inputs, outputs = list(map(Port, feeds)), [Port(kept[0].outputs[0])]
+        return Graph(nodes, self.quantized.constants, inputs, outputs).pruned()
 
     def _twin(self, product: Node) -> Node:
         by_output = self.twins_by_output.get(product.outputs[0])
