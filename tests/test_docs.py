@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
         "docs/training.md",
         "docs/fused.md",
         "docs/indexer.md",
+        "docs/convolution.md",
         "docs/onnx-running.md",
         "docs/onnx-operators.md",
     ],
