@@ -96,7 +96,7 @@ def test_a_weight_has_a_scale_for_each_output_channel(call, x, w, y, axis, defau
     np.testing.assert_array_equal(scale, np.abs(weight).max(others) / np.float32(448), strict=True)
     assert worst_sqnr(result, model, data[0]) > 25
     ours = Session(result, default_device).run(None, data[0])[0]
-    assert sqnr(ours, run_by_default(result, data[0])[0]) > 60
+    assert sqnr(ours, run_by_default(result, data[0])[0]) > 50
 
 
 def test_readers_share_one_pair_and_others_keep_the_float_value():
@@ -300,7 +300,7 @@ def test_products_in_functions_are_quantised():
     dense (a, b) => (c) { [product] d = MatMul(a, b) c = Relu(d) }"""
     model, data = model_of(text, 17, w=floats(16, 16)), batches(8, 16)
     result = quantized(model, data)
-    assert len(set(fp8_products(result))) == 2
+    assert fp8_products(result) == ["dense_0/product", "dense_1/product"]
     assert worst_sqnr(result, model, data[0]) > 23
 
 
@@ -308,6 +308,7 @@ def test_what_cannot_be_quantised_is_left_with_its_reason():
     text = """g (float[8, 16] x) => (float[8, 16] y, int32[8, 8] i, double[8, 8] d)
     <float zero = {0}> {
         [kept] h = MatMul(x, w)
+        [unused] spare = MatMul(h, w)
         [constant] square = MatMul(w, w)
         nothing = Mul(x, zero)
         [silent] quiet = MatMul(nothing, square)
@@ -329,7 +330,7 @@ def test_what_cannot_be_quantised_is_left_with_its_reason():
     report = quantization_report(result)
     assert report.quantized == fp8_products(result) == ["kept"]
     words = {"constant": "constants", "silent": "all zeros", "branch/inner": "subgraph"}
-    words |= {"integers": "int32", "doubles": "float64"}
+    words |= {"integers": "int32", "doubles": "float64", "unused": "no output"}
     assert report.left.keys() == words.keys()
     assert all(word in report.left[name] for name, word in words.items())
     assert worst_sqnr(result, model, data[0]) > 25

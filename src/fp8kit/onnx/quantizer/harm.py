@@ -137,9 +137,9 @@ def _watched(graph: Graph, products: Collection[str], floats: Collection[str]) -
 
 def _powers(value: Tensor, reference: Tensor | None = None) -> Tensor:
     """Sums of squares of `value - reference`, as it is and centred. Masked places are left out."""
-    finite = (value if reference is None else reference).isfinite()
-    error = value.double() if reference is None else value.double() - reference
-    error = error.masked_fill(~finite, 0).squeeze()
+    original = (value if reference is None else reference).double()
+    error = original if reference is None else value.double() - original
+    error = error.masked_fill(~original.isfinite(), 0).squeeze()
     plain = error.square().sum()
     centred = (error - error.mean(-1, keepdim=True)).square().sum() if error.ndim else plain
     return torch.stack([plain, centred]).nan_to_num(nan=torch.inf, posinf=torch.inf).cpu()

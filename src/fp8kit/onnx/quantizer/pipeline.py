@@ -67,7 +67,9 @@ def quantize(
     skipped = reasons.skipped_products(skip, [*products, *nested])
     tables = embedding_tables(graph, fed)
     biases = {product.bias for product in products.values() if product.bias}
-    seen = Observer(products, skipped, tables | biases, with_histograms=percentile is not None)
+    needed = {node.name for node in interpreter.graph.pruned().nodes}
+    live = {name: product for name, product in products.items() if name in needed}
+    seen = Observer(live, skipped, tables | biases, with_histograms=percentile is not None)
     sample = Sample(batched_inputs(model))
     for feeds in batches:
         seen.start_batch()
@@ -144,7 +146,7 @@ def _prepared(
     batches = checked_batches(calibration, interpreter.graph.inputs)
     first = next(batches)
     model = preparing.named_copy(source)
-    if preparing.convert(model):
+    if preparing.convert(model, interpreter.graph):
         expected = interpreter.run(first)
         del interpreter
         interpreter = Interpreter(model, device)

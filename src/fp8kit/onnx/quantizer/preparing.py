@@ -65,7 +65,7 @@ def named_copy(model: ModelProto) -> ModelProto:
     return copy
 
 
-def convert(model: ModelProto) -> bool:
+def convert(model: ModelProto, as_read: Graph) -> bool:
     """Expand functions and go to opset 21, in place, and say if there was anything to do.
 
     A newer opset stays if the model cannot do without it.
@@ -76,6 +76,7 @@ def convert(model: ModelProto) -> bool:
             outline = _without_weights(model)
             if model.functions:
                 outline = inliner.inline_local_functions(outline, convert_version=True)
+                _name_expanded_products(outline.graph, as_read)
             if opset < OPSET:
                 outline = convert_version(outline, OPSET)
         except _TOOL_ERRORS as error:
@@ -126,6 +127,15 @@ def _sort(graph: GraphProto) -> None:
         nodes = [graph.node[index] for index in TopologicalSorter(needs).static_order()]
         del graph.node[:]
         graph.node.extend(nodes)
+
+
+def _name_expanded_products(graph: GraphProto, as_read: Graph) -> None:
+    """As the runner names them in the original, so that the two can be compared."""
+    present = {node.name for node in graph.node}
+    known = [node.name for node in as_read.nodes if node.op in PRODUCTS]
+    expanded = [node for node in graph.node if node.op_type in PRODUCTS and node.name not in known]
+    for node, name in zip(expanded, [each for each in known if each not in present], strict=True):
+        node.name = name
 
 
 def _without_weights(model: ModelProto) -> ModelProto:
