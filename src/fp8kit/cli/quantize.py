@@ -40,6 +40,7 @@ _FOR_ONNX = (
     "min_sqnr",
     "no_measure",
     "quantize_heads",
+    "float_shortcuts",
 )
 
 
@@ -71,6 +72,7 @@ def quantize(
     min_sqnr: onnx_command.MinSqnrOption = None,
     no_measure: onnx_command.NoMeasureFlag = False,
     quantize_heads: onnx_command.HeadsFlag = False,
+    float_shortcuts: onnx_command.ShortcutsFlag = False,
     device: DeviceOption = None,
     json: JsonFlag = False,
 ) -> None:
@@ -89,6 +91,7 @@ def quantize(
             min_sqnr=min_sqnr,
             no_measure=no_measure,
             quantize_heads=quantize_heads,
+            float_shortcuts=float_shortcuts,
             device=device,
             json=json,
         )

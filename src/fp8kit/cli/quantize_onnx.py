@@ -49,6 +49,9 @@ NoMeasureFlag = Annotated[
 HeadsFlag = Annotated[
     bool, typer.Option("--quantize-heads", help="ONNX: quantise vocabulary heads too.")
 ]
+ShortcutsFlag = Annotated[
+    bool, typer.Option("--float-shortcuts", help="ONNX: keep residual shortcuts out of FP8.")
+]
 
 
 def is_onnx_file(model: str) -> bool:
@@ -69,6 +72,7 @@ def quantize_onnx(
     min_sqnr: float | None,
     no_measure: bool,
     quantize_heads: bool,
+    float_shortcuts: bool,
     device: str | None,
     json: bool,
 ) -> None:
@@ -104,6 +108,7 @@ def quantize_onnx(
             skip=skip,
             min_sqnr=None if no_measure else "auto" if min_sqnr is None else min_sqnr,
             quantize_heads=quantize_heads,
+            quantize_shortcuts=not float_shortcuts,
             device=worker,
         )
     report = quantization_report(result)
@@ -121,8 +126,8 @@ def quantize_onnx(
 def _print_report(heading: str, report: QuantizationReport) -> None:
     console = report_console(width_in_a_pipe=240)  # so that a script finds each name whole
     console.print(heading, report.summary(), sep="\n", soft_wrap=True)
-    if report.left:
+    if left := report.left | report.left_shortcuts:
         rows = table("Left in high precision", "Why")
-        for name, reason in report.left.items():
+        for name, reason in left.items():
             rows.add_row(name, reason)
         console.print(rows)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fp8kit.onnx.feeds import checked_feeds
 from fp8kit.onnx.graph import Kernel, Node, Port
-from fp8kit.onnx.quantizer.products import Product
+from fp8kit.onnx.quantizer.products import Operand, Product
+from fp8kit.onnx.quantizer.shortcuts import Shortcut
 
 Feeds = dict[str, Tensor]
 
@@ -89,6 +90,7 @@ class Observer:
     """An `intercept` for the interpreter."""
 
     products: Mapping[str, Product]
+    shortcuts: dict[str, Shortcut]  # it drops those that turn out not to be
     skipped: Collection[str]
     wanted_constants: Collection[str]
     with_histograms: bool
@@ -114,23 +116,33 @@ class Observer:
                 shapes = [each.shape for each in inputs[:2]]
                 self.flops[node.name] += product.flops(shapes, result.numel())
                 self._note_operands(product, inputs)
+        elif shortcut := self.shortcuts.get(node.name):
+            value = inputs[shortcut.position]
+            is_residual = value.dtype == torch.float32 and inputs[0].shape == inputs[1].shape
+            if not (is_residual and self._note(shortcut.operand, value)):
+                del self.shortcuts[node.name]
         return outputs
 
     def _note_operands(self, product: Product, inputs: Sequence[Tensor]) -> None:
-        for (name, is_weight, _), value in zip(product.operands, inputs, strict=False):
-            if is_weight:
-                self.constants.setdefault(name, value)
-            is_known = name in self._noted or (is_weight and name in self.ranges)
-            if is_known or product.name in self.skipped or not value.numel():
-                continue
-            self._noted.add(name)
-            amax = value.abs().max().item()
-            if not math.isfinite(amax):
-                kind = "weight" if is_weight else "input"
+        for operand, value in zip(product.operands, inputs, strict=False):
+            if operand.is_weight:
+                self.constants.setdefault(operand.name, value)
+            if product.name not in self.skipped and not self._note(operand, value):
                 raise ValueError(
-                    f"its {kind} {name!r} holds NaN or infinity in calibration, and must be finite "
-                    "to have a scale. Mend the data or the model, or skip the node."
+                    f"its {'weight' if operand.is_weight else 'input'} {operand.name!r} holds NaN "
+                    "or infinity in calibration, and must be finite to have a scale. Mend the data "
+                    "or the model, or skip the node."
                 )
-            self.ranges[name].amax = max(self.ranges[name].amax, amax)
-            if self.with_histograms and not is_weight:
-                self.ranges[name].count(value)
+
+    def _note(self, operand: Operand, value: Tensor) -> bool:
+        """False if it is not finite."""
+        name, is_weight, _ = operand
+        if name in self._noted or (is_weight and name in self.ranges) or not value.numel():
+            return True
+        if not math.isfinite(amax := value.abs().max().item()):
+            return False
+        self._noted.add(name)
+        self.ranges[name].amax = max(self.ranges[name].amax, amax)
+        if self.with_histograms and not is_weight:
+            self.ranges[name].count(value)
+        return True

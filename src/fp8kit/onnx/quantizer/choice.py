@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.harm import PLAIN, Meter
+from fp8kit.onnx.quantizer.shortcuts import worthwhile
 
 # Over many static scales, new inputs do a little worse than the calibration data.
 _MARGIN_DB, _MANY_PRODUCTS = 1.5, 16
@@ -34,10 +35,10 @@ def choose(
     few: Sequence[Feeds],
     many: Sequence[Feeds],
 ) -> Choice:
-    """Each unit of products is tried alone on `few` batches. A choice is checked on `many`."""
+    """Each unit of nodes is tried alone on `few` batches. A choice is checked on `many`."""
     units, shares = list(flop_shares), list(flop_shares.values())
     aim = min_sqnr + _MARGIN_DB * (len(meter.products) >= _MANY_PRODUCTS)
-    rest = list(range(len(units)))
+    rest, left = list(range(len(units))), dict[str, str]()
 
     def noise_of_rest() -> Tensor:
         names = {name for index in rest for name in units[index]}
@@ -56,14 +57,13 @@ def choose(
         expected = harm * (noise / harm[rest].sum(0))
         if not (picked := pick(expected, shares, rest, min_sqnr, aim)):
             break
-        rest = [index for index in rest if index not in picked]
+        for index in picked:
+            reason = _reason(harm[index], harm.sum(0), len(units[index]))
+            left.update(dict.fromkeys(units[index], reason))
+        kept = meter.products.keys() - left.keys()
+        kept |= {each.name for each in worthwhile(meter.shortcuts.values(), kept)} - left.keys()
+        rest = [index for index in rest if kept.issuperset(units[index])]
         noise = noise_of_rest()
-    left = {
-        name: _reason(harm[index], harm.sum(0), len(unit))
-        for index, unit in enumerate(units)
-        for name in unit
-        if index not in rest
-    }
     return Choice(left, _decibels(noise[:, PLAIN]))
 
 

@@ -14,6 +14,7 @@ from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.products import Operand, Product
 from fp8kit.onnx.quantizer.scales import rounded
+from fp8kit.onnx.quantizer.shortcuts import Shortcut
 
 PLAIN = 0  # the first of the two figures for an output
 
@@ -25,15 +26,27 @@ class Meter:
         self,
         interpreter: Interpreter,
         products: Iterable[Product],
+        shortcuts: Iterable[Shortcut],
         scales: Mapping[Operand, Tensor],
         fmt: Format,
     ) -> None:
         self.interpreter, self.fmt = interpreter, fmt
         self.products = {product.name: product for product in products}
+        self.shortcuts = {shortcut.name: shortcut for shortcut in shortcuts}
         self.scales = {operand: scale.to(interpreter.device) for operand, scale in scales.items()}
 
+    def rounded_inputs(self, name: str, inputs: list[Any]) -> list[Any]:
+        if shortcut := self.shortcuts.get(name):
+            operands = {shortcut.position: shortcut.operand}
+        else:
+            operands = dict(enumerate(self.products[name].operands))
+        return [
+            rounded(x, self.scales[operands[index]], self.fmt) if index in operands else x
+            for index, x in enumerate(inputs)
+        ]
+
     def noise(self, trials: Sequence[Collection[str]], batches: Iterable[Feeds]) -> Tensor:
-        """Noise over signal, as [trial, output, 2]. A trial names the products to quantise.
+        """Noise over signal, as [trial, output, 2]. A trial names the nodes to quantise.
 
         The second figure is taken without the mean along an output's last axis. Logits can have
         a large one, which hides noise and decides nothing.
@@ -99,8 +112,7 @@ class _FloatRun:
                 outputs = [self._kept.get(name) for name in node.outputs]
             else:
                 if node.name in quantized:
-                    pairs = zip(inputs, meter.products[node.name].operands, strict=False)
-                    inputs = [rounded(x, meter.scales[o], meter.fmt) for x, o in pairs] + inputs[2:]
+                    inputs = meter.rounded_inputs(node.name, inputs)
                 outputs = list(map(self._followed, node.outputs, _listed(kernel(*inputs))))
             for name, value in zip(node.outputs, outputs, strict=False):
                 if is_changed and name in self._shapes:

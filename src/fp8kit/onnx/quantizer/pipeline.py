@@ -27,6 +27,7 @@ from fp8kit.onnx.quantizer.report import QuantizationReport, attach_report
 from fp8kit.onnx.quantizer.rewriting import rewrite
 from fp8kit.onnx.quantizer.sampling import Sample
 from fp8kit.onnx.quantizer.scales import choose_scales
+from fp8kit.onnx.quantizer.shortcuts import find_shortcuts, worthwhile
 
 MIN_SQNR = {"e4m3": 20.0, "e5m2": 14.0}  # a bit of mantissa is worth 6 dB
 
@@ -45,6 +46,7 @@ def quantize(
     skip: Iterable[str] | str | None = None,
     min_sqnr: float | Literal["auto"] | None = "auto",
     quantize_heads: bool = False,
+    quantize_shortcuts: bool = True,
     device: torch.device | str | None = None,
 ) -> ModelProto:
     """A copy of `model` whose MatMul, Gemm and Conv nodes read FP8, as standard Q/DQ at opset 21.
@@ -52,6 +54,7 @@ def quantize(
     `calibration` gives {input name: array} for each batch, and runs once, on `device`. An
     activation's scale comes from its largest magnitude, or from that `percentile` of them.
     The format is `dtype`, or else the E4M3 of `target`, which by default is this machine.
+    With `quantize_shortcuts`, residual sums between convolutions read their shortcut in FP8 too.
 
     Left in high precision are the nodes in `skip`, vocabulary heads, and the nodes that do most
     harm, until each output reaches `min_sqnr` decibels: 20 by default, or 14 in E5M2. With None,
@@ -64,12 +67,19 @@ def quantize(
 
     products = {product.name: product for product in find_products(graph, fed)}
     nested = reasons.nested_products(interpreter.graph)
-    skipped = reasons.skipped_products(skip, [*products, *nested])
+    sums = {shortcut.name: shortcut for shortcut in find_shortcuts(graph)}
+    skipped = reasons.skipped_nodes(skip, [*products, *nested, *sums])
     tables = embedding_tables(graph, fed)
     biases = {product.bias for product in products.values() if product.bias}
     needed = {node.name for node in interpreter.graph.pruned().nodes}
     live = {name: product for name, product in products.items() if name in needed}
-    seen = Observer(live, skipped, tables | biases, with_histograms=percentile is not None)
+    seen = Observer(
+        live,
+        sums if quantize_shortcuts else {},
+        skipped,
+        tables | biases,
+        with_histograms=percentile is not None,
+    )
     sample = Sample(batched_inputs(model))
     for feeds in batches:
         seen.start_batch()
@@ -85,12 +95,17 @@ def quantize(
 
     limits = {name: each.limit(percentile) for name, each in seen.ranges.items()}
     open_ones = [product for name, product in products.items() if name not in left]
-    scales = choose_scales(open_ones, limits, seen.constants, fmt)
+    possible = worthwhile(seen.shortcuts.values(), products.keys() - left.keys())
+    shortcuts = [
+        each for each in possible if each.name not in left and limits.get(each.operand.name)
+    ]
+    scales = choose_scales(open_ones, shortcuts, limits, seen.constants, fmt)
     shares = _flop_shares(seen, aside=heads.intersection(left))
     sqnr = None
     if floor is not None and open_ones:
-        meter = Meter(interpreter, open_ones, scales, fmt)
+        meter = Meter(interpreter, open_ones, shortcuts, scales, fmt)
         units = {unit: sum(shares[name] for name in unit) for unit in units_of(graph, open_ones)}
+        units |= {(shortcut.name,): 0.0 for shortcut in shortcuts}
         choice = _measured(meter, units, floor, sample, seen.flops.total())
         left |= choice.left
         sqnr = choice.sqnr if math.isfinite(choice.sqnr) else None
@@ -98,7 +113,9 @@ def quantize(
     chosen = {
         product: seen.dtypes[product.name] for product in open_ones if product.name not in left
     }
-    rewrite(graph, chosen, scales, seen.constants, fmt)
+    possible = worthwhile(possible, products.keys() - left.keys())
+    shortcuts = [each for each in shortcuts if each in possible and each.name not in left]
+    rewrite(graph, chosen, shortcuts, scales, seen.constants, fmt)
     report = QuantizationReport(
         dtype=dtype_name(fmt.dtype),
         quantized=[product.name for product in chosen],
@@ -106,6 +123,8 @@ def quantize(
         fp8_share=min(1.0, math.fsum(shares[product.name] for product in chosen)),
         batches=sample.seen,
         sqnr=sqnr,
+        shortcuts=[each.name for each in shortcuts],
+        left_shortcuts={each.name: left[each.name] for each in possible if each.name in left},
     )
     attach_report(model, report)
     if not chosen:

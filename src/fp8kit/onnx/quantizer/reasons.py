@@ -28,8 +28,8 @@ def nested_products(graph: Graph) -> list[str]:
     return names
 
 
-def skipped_products(skip: Iterable[str] | str | None, names: Collection[str]) -> set[str]:
-    """Each entry is a product's name, or else a pattern with * and ?."""
+def skipped_nodes(skip: Iterable[str] | str | None, names: Collection[str]) -> set[str]:
+    """Each entry is a node's name, or else a pattern with * and ?."""
     if skip is not None and not isinstance(skip, Iterable):
         raise TypeError(f"skip must be a list of node names; got {type(skip).__name__}.")
     skipped = set()
@@ -40,7 +40,9 @@ def skipped_products(skip: Iterable[str] | str | None, names: Collection[str]) -
         if not matches:
             near = [name for name in names if entry in name] or get_close_matches(entry, names, 1)
             hint = f" Did you mean {near[0]!r}? A * stands for any text." if near else ""
-            raise ValueError(f"skip has {entry!r}, which names no MatMul, Gemm or Conv node.{hint}")
+            raise ValueError(
+                f"skip has {entry!r}, which names no MatMul, Gemm, Conv or shortcut.{hint}"
+            )
         skipped.update(matches)
     return skipped
 

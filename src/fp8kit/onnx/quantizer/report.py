@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from onnx import ModelProto
@@ -21,6 +21,8 @@ class QuantizationReport:
     fp8_share: float  # of the products' FLOPs on the calibration data, vocabulary heads aside
     batches: int
     sqnr: float | None  # of the worst output on a sample of that data, in dB, if it was measured
+    shortcuts: list[str] = field(default_factory=list)  # the Adds that read theirs in FP8
+    left_shortcuts: dict[str, str] = field(default_factory=dict)  # those that could, and why not
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
@@ -29,12 +31,16 @@ class QuantizationReport:
     def summary(self) -> str:
         count = f"{len(self.quantized)} of {len(self.quantized) + len(self.left)} products"
         text = f"{count} are in {self.dtype}, with {self.fp8_share:.1%} of the product FLOPs."
+        if self.shortcuts or self.left_shortcuts:
+            total = len(self.shortcuts) + len(self.left_shortcuts)
+            text += f" So are {len(self.shortcuts)} of {total} shortcuts."
         if self.sqnr is not None:
             text += f" The worst output has {self.sqnr:.1f} dB on calibration data."
         return text
 
     def __repr__(self) -> str:
-        lines = [f"  left {name}: {reason}" for name, reason in self.left.items()]
+        left = self.left | self.left_shortcuts
+        lines = [f"  left {name}: {reason}" for name, reason in left.items()]
         return "\n".join([self.summary(), *lines])
 
 

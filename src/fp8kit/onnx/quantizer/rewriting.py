@@ -14,6 +14,7 @@ from fp8kit.formats import Format
 from fp8kit.onnx.quantizer.products import Operand, Product
 from fp8kit.onnx.quantizer.protos import Names, reads
 from fp8kit.onnx.quantizer.scales import channel_axis, to_codes
+from fp8kit.onnx.quantizer.shortcuts import Shortcut
 from fp8kit.onnx.tensors import onnx_type, to_array
 
 # onnxruntime removes these, or moves a QuantizeLinear up through them.
@@ -36,6 +37,7 @@ _Item = TypeVar("_Item")
 def rewrite(
     graph: GraphProto,
     products: Mapping[Product, torch.dtype],
+    shortcuts: Iterable[Shortcut],
     scales: Mapping[Operand, Tensor],
     weights: Mapping[str, Tensor],
     fmt: Format,
@@ -43,8 +45,11 @@ def rewrite(
     """Quantise `products`, each of which computes in the given type, in place."""
     writer = _Writer(graph, scales, weights, fmt)
     by_name = {product.name: product for product in products}
+    sums = {shortcut.name: shortcut for shortcut in shortcuts}
     released = []
     for node in graph.node:
+        if shortcut := sums.get(node.name):
+            node.input[shortcut.position] = writer.dequantized(shortcut.operand)
         if (product := by_name.get(node.name)) is None:
             writer.nodes.append(node)
         else:
@@ -70,6 +75,13 @@ class _Writer:
         self._names = Names(graph)
         self._dequantized: dict[Operand, str] = {}
 
+    def dequantized(self, operand: Operand, is_narrow: bool = False) -> str:
+        if operand not in self._dequantized:
+            self._dequantized[operand] = (
+                self._weight(operand) if operand.is_weight else self._input(operand, is_narrow)
+            )
+        return self._dequantized[operand]
+
     def add_product(self, node: NodeProto, product: Product, dtype: torch.dtype) -> None:
         """A 16-bit product is widened, because a scale must have its operand's type.
 
@@ -77,11 +89,7 @@ class _Writer:
         """
         is_narrow = dtype != torch.float32
         for position, operand in enumerate(product.operands):
-            if operand not in self._dequantized:
-                self._dequantized[operand] = (
-                    self._weight(operand) if operand.is_weight else self._input(operand, is_narrow)
-                )
-            node.input[position] = self._dequantized[operand]
+            node.input[position] = self.dequantized(operand, is_narrow)
         if is_narrow:
             node.input[2:] = [self._widened(name) for name in node.input[2:] if name]
             node.output[0] = self._names.new(f"{product.output}_float32")

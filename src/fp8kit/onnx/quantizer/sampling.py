@@ -37,7 +37,7 @@ class Sample:
             return _spread(self.batches, int(size))
         rows = int(size * sum(map(self._rows, self.batches)) / len(self.batches))
         chosen = _spread([each for each in self.batches if self._rows(each)], min(rows, _MOST_CUT))
-        return [self._cut(feeds, rows // len(chosen)) for feeds in chosen]
+        return [self._cut(feeds, round(rows / len(chosen))) for feeds in chosen]
 
     def _rows(self, feeds: Feeds) -> int:
         return len(feeds[self.batched_inputs[0]])

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8kit.encoding import encode, round_up_to_power_of_two, scale_for
 from fp8kit.formats import SMALLEST_SCALE, Format
 from fp8kit.onnx.quantizer.products import Operand, Product
+from fp8kit.onnx.quantizer.shortcuts import Shortcut
 
 # onnxruntime, by default, rounds a bias to an int32 in units of the two scales' product.
 _MOST_BIAS_UNITS = 2.0**30
@@ -21,17 +22,19 @@ def channel_axis(operand: Operand, weight: Tensor) -> int | None:
 
 def choose_scales(
     products: Iterable[Product],
+    shortcuts: Iterable[Shortcut],
     limits: Mapping[str, float],
     constants: Mapping[str, Tensor],
     fmt: Format,
 ) -> dict[Operand, Tensor]:
     """Float32 scales on the CPU, shaped to broadcast. `limits` has each activation's range."""
     products = list(products)
+    operands = [each for product in products for each in product.operands]
     amax = {
         operand: _weight_range(operand, constants[operand.name]).cpu()
         if operand.is_weight
         else torch.tensor(limits[operand.name], device="cpu")
-        for operand in dict.fromkeys(each for product in products for each in product.operands)
+        for operand in dict.fromkeys([*operands, *(each.operand for each in shortcuts)])
     }
     scales = {operand: scale_for(value, fmt) for operand, value in amax.items()}
     for product in products:
