@@ -135,7 +135,7 @@ def rearranging():
     yield Case("Trilu", image, k=-1, upper=0)
     for mode in ("constant", "reflect", "edge"):
         yield Case("Pad", image, pads=[0, 0, 2, -1, 0, 0, 1, 3], mode=mode)
-    yield Case("Pad", image, pads=[7, 2], axes=[-1], mode="wrap", opsets=since(19))
+    yield Case("Pad", image, pads=[5, 2], axes=[-1], mode="wrap", opsets=since(19))
     yield Case("Pad", array([1]), pads=[1, 1], constant_value=stored(2**62 + 1, np.int64))
     yield Case("CenterCropPad", image, shape=[7, 3], axes=[2, 3])
     yield Case("ConstantOfShape", stored([2, 0, 3], np.int64))

@@ -21,8 +21,9 @@ from fp8kit.formats import FORMATS
 from fp8kit.ops.attention import attend
 from fp8kit.ops.conv2d import convolve
 from fp8kit.ops.epilogue import finish, multiply_and_finish
+from fp8kit.ops.pooling import max_pool
 from fp8kit.verify import oracle
-from fp8kit.verify.convolution_oracle import convolution
+from fp8kit.verify.convolution_oracle import convolution, largest_in_windows
 from fp8kit.verify.epilogue_cases import (
     ATTENTION_BOUND,
     expected_attention,
@@ -103,6 +104,26 @@ def test_after_a_convolution(device, poisoned_allocations, activation, groups):
     sums = convolution(left, right, None, *window)
     sizes = convolution(left.abs(), right.abs(), None, *window)
     assert results_error(out, sums, sizes, epilogue) <= PRODUCT_TOLERANCE
+
+
+@each_format
+def test_every_code_as_a_residual(device, dtype):
+    codes, x = from_codes(range(256), dtype, device), torch.zeros(256, device=device)
+    out = finish(x, Epilogue(codes, residual_scale=0.25), torch.float32)
+    assert_same(out.values, oracle.code_values(dtype) / 4)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("window", [Window(), Window((2, 3), (1, 2), (0, 1), (2, 1))])
+@pytest.mark.parametrize(("channels", "kernel"), [(3, (1, 1)), (80, (3, 3)), (67, (2, 5))])
+def test_max_pooling(device, poisoned_allocations, channels, kernel, window):
+    x = (torch.randn(3, 9, 8, channels, device=device) - 2).half().permute(0, 3, 1, 2)
+    x[1, 2, 3, 4] = NAN
+    values, codes = max_pool(x, kernel, window, ENCODING, True)
+    expected = largest_in_windows(x, kernel, *window[:4]).float().cpu()
+    assert_same(values, expected)
+    quotients = (expected / torch.tensor(ENCODING.scale)).clamp(-240, 240)
+    assert torch.equal(codes.view(torch.uint8).cpu(), expected_codes(quotients, E4M3))
 
 
 @pytest.mark.ragged

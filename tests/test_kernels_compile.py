@@ -44,6 +44,7 @@ def test_check_passes_every_kernel(target):
     names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
     names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
     names |= {"_grouped_product", "_inverse_rms", "_logits", "_store_keys"}
+    names |= {"_convolve", "_max_pool", "_finish", "_attend"}
     if target == "sm90":
         names |= {"_skinny_product", "_persistent_product", "_streamed_logits"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names

@@ -12,6 +12,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from packaging.version import Version
 
 from fp8kit.onnx import backend
 from fp8kit.onnx.coverage import CONTROL_FLOW
@@ -42,6 +43,12 @@ DIFFERENT = [
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "logsoftmax_small_log_probability_*_expanded*",
 ]
+DIFFERENT_BEFORE_1_24 = [  # which changed the values that several cases expect
+    "logsoftmax_small_log_probability_*_expanded*",
+    "maxunpool_export_with_output_shape",
+    "resize_downsample_scales_*_align_corners",
+]
+IS_OLD_SUITE = Version(onnx.__version__) < Version("1.24")
 # The suite's tolerance is within rounding here, so which pass depends on the processor.
 # Each must be within this absolute error as well.
 ROUNDING = {
@@ -124,7 +131,7 @@ def check_case(case, device):
     if matches(case, REFUSED_ON_RUNNING):
         with pytest.raises(ValueError, match="not supported"):
             check_outputs(prepared, case, case.atol)
-    elif matches(case, DIFFERENT):
+    elif matches(case, DIFFERENT_BEFORE_1_24 if IS_OLD_SUITE else DIFFERENT):
         with pytest.raises(AssertionError, match="Not equal to tolerance"):
             check_outputs(prepared, case, case.atol)
     else:

@@ -175,6 +175,34 @@ def test_residual_blocks_are_a_kernel_for_each_convolution(check, device, float_
     assert in_fp8 == ["Conv0", "Conv1", "Conv2"]
 
 
+@pytest.mark.parametrize("fp8", [E4M3, E4M3FNUZ])
+def test_shortcuts_in_fp8_are_read_as_codes(check, device, fp8):
+    g = Builder(fp8)
+    x = g.rounded(g.feed(2, 16, 9, 9))
+    projection, branch = (g.op("Conv", x, g.weight(16, 16, 1, 1, axis=0)) for _ in range(2))
+    x = g.rounded(g.op("Relu", g.op("Add", branch, g.rounded(projection, 2.0))), 4.0)
+    y = g.op("Add", x, g.op("Conv", x, g.weight(16, 16, 1, 1, axis=0)))
+    assert check(g, y, device, TWICE_ROUNDED)[0] == [
+        "Encode",
+        "FP8Conv+Encode",
+        "FP8Conv+Decode+Add+Relu+Encode",
+        "FP8Conv+Decode+Add",
+    ]
+
+
+@pytest.mark.parametrize("float_dtype", [torch.float16, torch.bfloat16])
+def test_float_nodes_write_the_codes_that_follow_them(check, device, float_dtype):
+    g = Builder()
+    x = g.op("Relu", g.op("Conv", g.feed(2, 3, 11, 10), g.normal(16, 3, 1, 1) / 2, g.normal(16)))
+    x = g.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
+    y = g.op("Conv", conv(g, x), g.normal(16, 16, 1, 1) / 4, g.normal(16))
+    y = conv(g, g.op("Relu", g.op("Add", y, x)))
+    tolerance = TWICE_ROUNDED * (1 if float_dtype == torch.float16 else 3)
+    ops, in_fp8 = check(g, y, device, tolerance, float_dtype=float_dtype)
+    assert ops == ["Conv+Relu", "MaxPool+Encode", "FP8Conv", "Conv+Add+Relu+Encode", "FP8Conv"]
+    assert in_fp8 == ["Conv1", "Conv3"]
+
+
 def test_a_value_that_is_also_an_output_is_kept(check, device):
     g = Builder()
     inner = conv(g, g.feed(2, 16, 9, 9))
@@ -284,7 +312,11 @@ def test_float_products_with_what_follows_them(check, default_device, float_dtyp
         return g.op("Conv", x, g.normal(16, 16, 3, 3) / 12, g.normal(16), pads=pads)
 
     y = g.op("Relu", g.op("Add", float_conv(g.op("Relu", float_conv(x))), x))
-    y = g.op("Add", g.op("MatMul", g.op("Add", float_conv(y), y), g.normal(8, 8)), g.normal(8))
+    y = g.op(
+        "Add",
+        g.op("MatMul", g.op("Add", float_conv(y), float_conv(x)), g.normal(8, 8)),
+        g.normal(8),
+    )
     tolerance = 1e-5 if float_dtype == torch.float32 else 2e-3
     assert check(g, y, default_device, tolerance, float_dtype=float_dtype)[0][-1] == "MatMul+Add"
 

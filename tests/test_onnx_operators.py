@@ -166,3 +166,10 @@ def test_a_query_masked_with_the_lowest_float_attends_evenly(default_device):
     (y,) = Case("Attention", q, k, v, mask).run(default_device)
 
     assert_close(y[0, 0], [v[0, 0].mean(0), np.zeros(8, np.float32)])
+
+
+def test_wrapping_further_than_the_axis_is_long(default_device):
+    """Against NumPy, since onnxruntime 1.30 reads outside the tensor here."""
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    (found,) = Case("Pad", x, pads=[7, 4], axes=[-1], mode="wrap").run(default_device, 19)
+    np.testing.assert_array_equal(found, np.pad(x, [(0, 0), (7, 4)], "wrap"))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import BothWays, ByProducts, Groups, Operand, Prologue, ScaleRule
-from fp8kit.backends.epilogues import Attention, Epilogue, Results, Scaled, Window
+from fp8kit.backends.epilogues import Attention, Epilogue, Pair, Results, Scaled, Window
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
@@ -100,6 +100,11 @@ class Backend(Protocol):
         plan: Plan,
     ) -> None:
         """`x` is NCHW, of any strides. `weight`, OIHW, and `out` are dense with channels last."""
+
+    def max_pool(
+        self, x: Tensor, kernel: Pair, window: Window, epilogue: Epilogue, out: Results
+    ) -> None:
+        """Laid out as for `convolve`. Of the epilogue it takes only the encoding."""
 
     def attend(self, attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -> None:
         """Of the epilogue it takes only the encoding."""

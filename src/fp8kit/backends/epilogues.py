@@ -22,11 +22,12 @@ class Encoding(NamedTuple):
 class Epilogue(NamedTuple):
     """`activation(x + residual)`, or `activation(x) + residual`, in float32."""
 
-    residual: Tensor | None = None  # of the result's shape and strides
+    residual: Tensor | None = None  # floats or codes, of the result's shape and strides
     activation: str = "identity"  # or "clip", "silu", "sigmoid", "gelu" or "gelu_tanh"
     bounds: tuple[float, float] = (0.0, math.inf)  # of "clip"
     residual_last: bool = False
     encoding: Encoding | None = None
+    residual_scale: float = 1.0  # of codes
 
 
 class Results(NamedTuple):

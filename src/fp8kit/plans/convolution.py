@@ -17,6 +17,7 @@ from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 
 _MOST_DIRECT_PRODUCTS = 16  # inputs times outputs of a group, which would fill little of a tile
+_STEP_ALLOWANCE = 32  # elements of K
 
 
 class Convolution(NamedTuple):
@@ -46,7 +47,7 @@ def convolution_plans(
     if groups > 1 and product.n * product.k <= _MOST_DIRECT_PRODUCTS * taps:
         reason = "the groups are too narrow for the matrix units"
         return [Plan("portable", False, reason, "direct", tiles.direct)]
-    if product.a.dtype not in FORMATS:
+    if product.a.dtype == torch.float32:
         reason = "scales change along the sum, so operands are dequantised, which is much slower"
         return [
             Plan(
@@ -64,11 +65,13 @@ def convolution_plans(
         dtype = decoded_dtype(product, architecture)
         choices = tuple(tile._replace(k=tile.k // 2) for tile in tiles.convolving)
         reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} once, in copies"
+        if product.b.dtype not in FORMATS:
+            reason = f"both operands are {dtype_name(dtype)}"
     if not (product.a.aligned and product.b.aligned):
         choices = (tiles.gathering,)
         reason += "; channels in no multiple of 16 are read one at a time, which is slower"
     elif product.n % 16:  # each result then needs an address of its own
-        choices = choices[:1]
+        choices = (min(choices, key=lambda tile: tile.m * tile.n),)
     return [
         Plan("portable", dtype is None, reason, "convolution", tile, operand_dtype=dtype)
         for tile in choices
@@ -76,10 +79,10 @@ def convolution_plans(
 
 
 def _cost(convolution: Convolution, architecture: Architecture, plan: Plan) -> float:
-    """What the busiest processor loads."""
+    """What the busiest processor loads, with an allowance for each step."""
     assert plan.tile is not None
     (m, n, k), tile = convolution.product[:3], plan.tile
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n) * convolution.groups
-    return (
-        ceil_div(tiles, architecture.processors) * (tile.m + tile.n) * ceil_div(k, tile.k) * tile.k
-    )
+    steps = max(2, ceil_div(k, tile.k))  # a single one overlaps no load with a product
+    depth = steps * (tile.k + _STEP_ALLOWANCE)
+    return ceil_div(tiles, architecture.processors) * (tile.m + tile.n) * depth

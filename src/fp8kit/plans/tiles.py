@@ -61,7 +61,12 @@ _HOPPER = TileSet(
         _register_fed(128, 128, 64, 8, 4),
     ),
     sixteen_bit=(Tile(128, 128, 64, 8, 5), Tile(128, 256, 64, 8, 4, persistent=True)),
-    convolving=(Tile(64, 64, 128, 4, 3), Tile(64, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
+    convolving=(
+        Tile(64, 128, 128, 4, 3, registers=168),
+        Tile(128, 64, 128, 4, 3),
+        Tile(64, 128, 64, 4, 3),
+        Tile(64, 64, 128, 4, 4),
+    ),
     copying_a=(_register_fed(256, 128, 64, 8, 4),),
     copying_b=(Tile(128, 256, 64, 8, 4, interleaved=True),),
 )

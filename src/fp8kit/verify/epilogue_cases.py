@@ -55,7 +55,7 @@ def epilogue_cases(architecture: Architecture) -> Iterator[Case]:
 
 
 def after_epilogue(sums: Tensor, epilogue: Epilogue) -> Tensor:
-    residual = 0 if epilogue.residual is None else epilogue.residual.double()
+    residual = _residual_values(epilogue)
     x = sums if epilogue.residual_last else sums + residual
     if epilogue.activation == "clip":
         x = x.clamp(*epilogue.bounds)
@@ -64,11 +64,23 @@ def after_epilogue(sums: Tensor, epilogue: Epilogue) -> Tensor:
     return x + residual if epilogue.residual_last else x
 
 
+def _residual_values(epilogue: Epilogue) -> Tensor | float:
+    return (
+        0.0 if epilogue.residual is None else values_of(epilogue.residual) * epilogue.residual_scale
+    )
+
+
+def values_of(data: Tensor) -> Tensor:
+    """Of floats or of bare codes."""
+    if data.dtype not in FORMATS:
+        return data.double()
+    return oracle.code_values(data.dtype).to(data.device)[data.view(torch.uint8).int()]
+
+
 def results_error(out: Results, sums: Tensor, sizes: Tensor, epilogue: Epilogue) -> float:
     """`sizes` is the sum of the magnitudes behind each of `sums`."""
     expected, errors = after_epilogue(sums, epilogue), []
-    if epilogue.residual is not None:
-        sizes = sizes + epilogue.residual.abs()
+    sizes = sizes + abs(_residual_values(epilogue))
     if out.values is not None:
         errors.append(oracle.worst_excess(out.values, expected, sizes))
     if epilogue.encoding is not None:
@@ -98,8 +110,7 @@ def random_attention(
 
 
 def expected_attention(attention: Attention) -> Tensor:
-    table = oracle.code_values(attention.q.dtype).to(attention.q.device)
-    q, k, v = (table[each.view(torch.uint8).int()] for each in attention[:3])
+    q, k, v = map(values_of, attention[:3])
     scores = q @ k.mT * attention.score_scale + (0 if attention.mask is None else attention.mask)
     dtype, scale, largest = attention.probabilities
     weights = oracle.nearest_values((scores.softmax(-1) / scale).clamp(max=largest), dtype)
@@ -116,7 +127,7 @@ def _division_error(dtype: torch.dtype, device: torch.device) -> float:
     x, scale = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16), 0.109375
     codes = finish(x.to(device), Epilogue(encoding=Encoding(dtype, scale, 224.0)), None).either
     expected = oracle.nearest_values((x.double() / scale).clamp(-224, 224), dtype)
-    return share_wrong(oracle.code_values(dtype)[codes.view(torch.uint8).cpu().int()], expected)
+    return share_wrong(values_of(codes), expected)
 
 
 def _gelu_error(dtype: torch.dtype, device: torch.device) -> float:

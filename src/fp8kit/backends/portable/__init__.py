@@ -8,6 +8,7 @@ from fp8kit.backends.portable.group_rows import pad_groups, sum_groups
 from fp8kit.backends.portable.grouped import grouped_gemm
 from fp8kit.backends.portable.key_store import store_keys
 from fp8kit.backends.portable.logits import mqa_logits
+from fp8kit.backends.portable.pooling import max_pool
 from fp8kit.backends.portable.product import gemm
 from fp8kit.backends.portable.quantizer import cast, quantize
 from fp8kit.backends.portable.transposer import transpose_codes
@@ -19,6 +20,7 @@ __all__ = [
     "finish",
     "gemm",
     "grouped_gemm",
+    "max_pool",
     "mqa_logits",
     "pad_groups",
     "quantize",

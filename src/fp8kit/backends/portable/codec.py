@@ -63,6 +63,17 @@ def decode(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def decode_natively(codes, FORMAT: tl.constexpr, EXACT_CONVERT: tl.constexpr):
+    """As `decode`, by the card's own instruction if it has one."""
+    if EXACT_CONVERT and not FORMAT.fnuz:
+        typed = codes.to(tl.float8e5 if FORMAT.has_infinity else tl.float8e4nv, bitcast=True)
+        values = typed.to(tl.float16)
+    else:
+        values = decode(codes, FORMAT)
+    return values
+
+
+@triton.jit
 def _half(bits):
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
 

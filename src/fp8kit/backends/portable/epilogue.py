@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8kit.backends.epilogues import Encoding, Epilogue, Results
 from fp8kit.backends.portable.activations import activate, quick_gelu
-from fp8kit.backends.portable.codec import encode
+from fp8kit.backends.portable.codec import decode_natively, encode
 from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.floats import LARGEST, divide, reciprocal_for, round_to, to_float32
 from fp8kit.backends.portable.operands import offset
@@ -27,6 +27,7 @@ class Ending:
     activation: str
     has_ceiling: bool
     residual_last: bool
+    residual_format: Format | None
     format: Format | None  # of the codes, if there are any
     saturates_early: bool  # below the format's own limit
     exact_convert: bool
@@ -38,25 +39,32 @@ class Numbers(NamedTuple):
     scale: float
     reciprocal: float
     largest: float
+    residual_scale: float
 
 
 def epilogue_arguments(epilogue: Epilogue, architecture: Architecture) -> tuple[Numbers, Ending]:
-    _, activation, bounds, residual_last, encoding = epilogue
+    residual, activation, bounds, residual_last, encoding, residual_scale = epilogue
     dtype, scale, largest = encoding or Encoding(torch.float32, 1.0, 0.0)
     fmt = FORMATS.get(dtype)
     ending = Ending(
         activation,
         has_ceiling=bounds[1] <= LARGEST.value,
         residual_last=residual_last,
+        residual_format=None if residual is None else FORMATS.get(residual.dtype),
         format=fmt,
         saturates_early=fmt is not None and largest < fmt.max_value,
         exact_convert=architecture.exact_convert,
     )
-    return Numbers(*map(float, (*bounds, scale, 1 / scale, largest))), ending
+    return Numbers(*map(float, (*bounds, scale, 1 / scale, largest, residual_scale))), ending
 
 
 def result_pointers(out: Results) -> tuple[Tensor | None, Tensor | None]:
-    return out.values, None if out.codes is None else out.codes.view(torch.uint8)
+    return out.values, as_bytes(out.codes)
+
+
+def as_bytes(tensor: Tensor | None) -> Tensor | None:
+    """Codes as bytes, since Triton refuses a format that the card lacks. Floats stay."""
+    return tensor.view(torch.uint8) if tensor is not None and tensor.dtype in FORMATS else tensor
 
 
 @triton.jit
@@ -65,10 +73,20 @@ def _clamp(x, bound):
 
 
 @triton.jit
+def _plus_residual(x, residual, numbers, ENDING: tl.constexpr):
+    FORMAT: tl.constexpr = ENDING.residual_format
+    if FORMAT is None:
+        return x + to_float32(residual)
+    else:
+        values = decode_natively(residual, FORMAT, ENDING.exact_convert).to(tl.float32)
+        return x + values * numbers.residual_scale
+
+
+@triton.jit
 def activated(x, residual, numbers, ENDING: tl.constexpr):
     NAME: tl.constexpr = ENDING.activation
     if residual is not None and not ENDING.residual_last:
-        x += to_float32(residual)
+        x = _plus_residual(x, residual, numbers, ENDING)
     if NAME == "clip":
         x = tl.maximum(x, numbers.floor, tl.PropagateNan.ALL)
         if ENDING.has_ceiling:
@@ -78,7 +96,7 @@ def activated(x, residual, numbers, ENDING: tl.constexpr):
     else:
         x = activate(x, NAME)
     if residual is not None and ENDING.residual_last:
-        x += to_float32(residual)
+        x = _plus_residual(x, residual, numbers, ENDING)
     return x
 
 
@@ -94,6 +112,12 @@ def _encoded(quotient, numbers, ENDING: tl.constexpr):
 def codes_of_sums(x, numbers, ENDING: tl.constexpr):
     """The last bits of a sum are noise, which an exact division cannot help."""
     return _encoded(x * numbers.reciprocal, numbers, ENDING)
+
+
+@triton.jit
+def codes_of_values(x, numbers, ENDING: tl.constexpr):
+    scale = tl.full((1,), numbers.scale, tl.float32)
+    return _encoded(divide(_clamp(x, LARGEST), scale, reciprocal_for(scale), True), numbers, ENDING)
 
 
 @triton.jit
@@ -126,9 +150,7 @@ def _finish(
     store_results(x, values_ptr, None, index, inside, numbers, ENDING)
     if codes_ptr is not None:
         if ENDING.activation == "identity" and residual_ptr is None:
-            scale = tl.full((1,), numbers.scale, tl.float32)
-            quotient = divide(_clamp(x, LARGEST), scale, reciprocal_for(scale), True)
-            codes = _encoded(quotient, numbers, ENDING)
+            codes = codes_of_values(x, numbers, ENDING)
         else:
             codes = codes_of_sums(x, numbers, ENDING)
         tl.store(codes_ptr + index, codes, inside)
@@ -138,7 +160,7 @@ def finish(x: Tensor, epilogue: Epilogue, out: Results) -> None:
     architecture = architecture_of(x.device)
     launcher(_finish, ceil_div(x.numel(), _TILE))(
         x,
-        epilogue.residual,
+        as_bytes(epilogue.residual),
         *result_pointers(out),
         x.numel(),
         *epilogue_arguments(epilogue, architecture),

@@ -19,6 +19,8 @@ def sum_limit(architecture: Architecture, depth: int) -> int | None:
 
 def product_options(tile: Tile, architecture: Architecture) -> dict[str, Any]:
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+    if tile.registers:
+        options["maxnreg"] = tile.registers
     if architecture.family.startswith("cdna"):
         options["matrix_instr_nonkdim"] = 16  # the shape that AMD's own tuned kernels use
         if tile.m * tile.n >= LARGE_TILE:

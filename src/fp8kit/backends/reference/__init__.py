@@ -1,7 +1,7 @@
 """Plain PyTorch on any device. It defines the answer that the other backends must give."""
 
 from fp8kit.backends.reference.attention import attend
-from fp8kit.backends.reference.convolution import convolve
+from fp8kit.backends.reference.convolution import convolve, max_pool
 from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
 from fp8kit.backends.reference.logits import mqa_logits, store_keys
@@ -16,6 +16,7 @@ __all__ = [
     "finish",
     "gemm",
     "grouped_gemm",
+    "max_pool",
     "mqa_logits",
     "pad_groups",
     "quantize",

@@ -1,4 +1,4 @@
-"""The convolution in plain PyTorch."""
+"""The convolution and max pooling in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8kit.backends.epilogues import Epilogue, Results, Scaled, Window
+from fp8kit.backends.epilogues import Epilogue, Pair, Results, Scaled, Window
 from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.product import without_autocast
 from fp8kit.plans.plan import Plan
@@ -30,3 +30,9 @@ def convolve(
         sums = functional.conv2d(padded, weight.data.to(wide), None, stride, 0, dilation, groups)
     total = sums.float() * (x.scale[:, None] * weight.scale)[:, :, None, None]
     finish(total if bias is None else total + bias.float()[:, None, None], epilogue, out)
+
+
+def max_pool(x: Tensor, kernel: Pair, window: Window, epilogue: Epilogue, out: Results) -> None:
+    stride, (top, left), (bottom, right), dilation, _ = window
+    padded = functional.pad(x.float(), (left, right, top, bottom), value=-torch.inf)
+    finish(functional.max_pool2d(padded, kernel, stride, 0, dilation), epilogue, out)

@@ -13,8 +13,10 @@ from fp8kit.formats import FORMATS
 
 
 def finish(x: Tensor, epilogue: Epilogue, out: Results) -> None:
-    residual, activation, bounds, residual_last, encoding = epilogue
+    residual, activation, bounds, residual_last, encoding, residual_scale = epilogue
     x = x.float()
+    if residual is not None:
+        residual = residual.float() * residual_scale
     if residual is not None and not residual_last:
         x = x + residual
     x = x.clamp(*bounds) if activation == "clip" else ACTIVATIONS[activation](x)

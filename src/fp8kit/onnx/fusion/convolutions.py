@@ -30,10 +30,12 @@ class Convolution(Head):
     attributes: dict[str, Any]
     dtype: torch.dtype
 
+    takes_residual_codes = True
+
     def run(self, inputs: Sequence[Tensor], tail: Tail) -> Results | None:
         x, weight, *given_bias = inputs
         bias, is_flat = next(iter(given_bias), self.bias), weight.ndim == 3
-        window = window_of(self.attributes, x, weight)
+        window = window_of(self.attributes, x.shape, weight.shape)
         if is_flat:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         check_channels(x.shape, weight.shape, window.groups)
@@ -56,14 +58,16 @@ class Convolution(Head):
         return Results(*(each.squeeze(2) if is_flat and each is not None else each for each in out))
 
 
-def window_of(attributes: dict[str, Any], x: Tensor, weight: Tensor) -> Window:
+def window_of(
+    attributes: dict[str, Any], x_shape: Sequence[int], weight_shape: Sequence[int]
+) -> Window:
     """One spatial axis counts as the width."""
     settings = {
         name: attributes[name]
         for name in ("auto_pad", "pads", "strides", "dilations")
         if name in attributes
     }
-    found = window_over(x.shape[2:], weight.shape[2:], **settings)
+    found = window_over(x_shape[2:], weight_shape[2:], **settings)
     if min(found.before + found.after) < 0 or min(found.dilations) < 1:
         raise ValueError(f"Pads must not be negative, nor dilations below 1; got {found}.")
 

@@ -27,7 +27,7 @@ class Tail(NamedTuple):
 
 
 class Head(ABC):
-    takes_bias = False
+    takes_bias = takes_residual_codes = False
     takes_residual = takes_late_residual = takes_encoding = True
 
     def takes_activation(self, activation: Epilogue) -> bool:

@@ -46,6 +46,17 @@ class Encode:
         return finish(source, Epilogue(encoding=self.encoding), None).either
 
 
+@dataclass(frozen=True)
+class Decode:
+    """The kernel of a DequantizeLinear with one scale."""
+
+    scale: float
+    dtype: torch.dtype
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        return (codes.float() * self.scale).to(self.dtype)
+
+
 class Operands:
     """It adds the nodes that make the codes, once for all the products that share them."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,16 +13,34 @@ from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.fusion.merging import merge
-from fp8kit.onnx.fusion.operands import Encode
+from fp8kit.onnx.fusion.operands import Decode, Encode, Operands
 from fp8kit.onnx.graph import Node
 from fp8kit.ops.epilogue import finish
 
 _ACTIVATIONS = ("Relu", "Clip", "Sigmoid", "Swish", "Gelu")
 
 
+def keep_residuals_as_codes(editor: Editor, operands: Operands) -> None:
+    """A sum that reads FP8 shares the codes of the products that do."""
+    for node in editor.nodes("Add"):
+        inputs = [_decoded(editor, operands, name) for name in node.inputs]
+        if inputs != node.inputs:
+            editor.replace([node], replace(node, inputs=inputs))
+
+
+def _decoded(editor: Editor, operands: Operands, name: str) -> str:
+    stated = operands.stated(name)
+    if stated is None or stated.scale.ndim or not editor.maker(stated.codes, "QuantizeLinear"):
+        return name
+    operand, values = operands.placed(name), editor.new_name(name)
+    kernel = Decode(float(operand.scale), operand.dtype)
+    editor.add(Node("Decode", name, [operand.codes], [values], kernel=kernel))
+    return values
+
+
 def join_tails(editor: Editor, *ops: str) -> None:
-    # The last first: of two that meet in a sum, the earlier is then stored, and is the residual.
-    for node in reversed(list(editor.nodes(*ops))):
+    # Of two that meet in a sum, the one with a bias takes it, and the other is its residual.
+    for node in sorted(editor.nodes(*ops), key=lambda node: -len(node.inputs)):
         if isinstance(node.kernel, Head):
             _join_tail(editor, node, node.kernel)
 
@@ -74,6 +93,13 @@ def _join_tail(editor: Editor, first: Node, head: Head) -> None:
         if head.takes_late_residual and residual is None and (found := next_addend()):
             nodes.append(found[0])
             residual, epilogue = found[1], epilogue._replace(residual_last=True)
+    decoder = editor.maker(residual or "", "Decode")
+    if decoder and isinstance(decoder.kernel, Decode) and head.takes_residual_codes:
+        nodes.insert(1, decoder)
+        residual, epilogue = (
+            decoder.inputs[0],
+            epilogue._replace(residual_scale=decoder.kernel.scale),
+        )
     encoder = encoder_of(editor, nodes[-1].outputs[0]) if head.takes_encoding else None
     nodes, outputs, tail = with_encoder(editor, nodes, Tail(bias, epilogue), encoder)
 
