@@ -131,11 +131,12 @@ _KINDS = {
         _images,
         "logits",
         _Size(64, 224),
-        _Size(4, 64, {"depths": [2, 2], "hidden_sizes": [64, 256]}),
+        _Size(4, 64, {"depths": [3, 2], "hidden_sizes": [64, 256]}),
         (
             "*/embedder/embedder/*",
             "*/stages.0/layers.0/*",
             "*/stages.0/layers.1/layer/layer.2/*",
+            "*/stages.0/layers.2/Add",
             "*/stages.1/layers.0/layer/layer.2/*",
             "*/classifier.1/*",
         ),
