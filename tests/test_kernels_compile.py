@@ -27,6 +27,7 @@ TARGETS = {
 }
 # ptxas is slow, so these targets get each kernel and tile once, and a few of their variants.
 SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|along K, e)"
+SPARED += "|conv2d: (e4m3|float16|dequantised)"
 NVIDIA_CASES = rf"^(?!.*({SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
 
 

@@ -64,10 +64,10 @@ def after_epilogue(sums: Tensor, epilogue: Epilogue) -> Tensor:
     return x + residual if epilogue.residual_last else x
 
 
-def _residual_values(epilogue: Epilogue) -> Tensor | float:
-    return (
-        0.0 if epilogue.residual is None else values_of(epilogue.residual) * epilogue.residual_scale
-    )
+def _residual_values(epilogue: Epilogue) -> Tensor:
+    if epilogue.residual is None:
+        return torch.zeros(())
+    return values_of(epilogue.residual) * epilogue.residual_scale
 
 
 def values_of(data: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def values_of(data: Tensor) -> Tensor:
 def results_error(out: Results, sums: Tensor, sizes: Tensor, epilogue: Epilogue) -> float:
     """`sizes` is the sum of the magnitudes behind each of `sums`."""
     expected, errors = after_epilogue(sums, epilogue), []
-    sizes = sizes + abs(_residual_values(epilogue))
+    sizes = sizes + _residual_values(epilogue).abs()
     if out.values is not None:
         errors.append(oracle.worst_excess(out.values, expected, sizes))
     if epilogue.encoding is not None:
