@@ -8,6 +8,10 @@ from onnx_text import floats, model_of, oracle
 
 from fp8kit.onnx import quantize
 
+# Before 1.32 it takes FP8 operands for integers, and then refuses the graph that it has made.
+_RELEASE = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+FAULTY_OPTIMIZERS = ["QDQSelectorActionTransformer"] if _RELEASE < (1, 32) else []
+
 MLP = """
 g (float[batch, 32] x) => (float[batch, 10] y) {
     [first] hidden = Gemm<transB = 1>(x, w1, b1)
@@ -37,7 +41,9 @@ def run_by_default(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        source, options, providers=["CPUExecutionProvider"], disabled_optimizers=FAULTY_OPTIMIZERS
+    )
     return session.run(None, feeds)
 
 

@@ -355,8 +355,10 @@ def test_a_generator_that_fills_one_array_is_read_once():
     assert quantization_report(result).batches == 40
 
 
-@pytest.mark.parametrize("percentile", [50, 99, 99.9, 100])
-def test_a_percentile_is_taken_over_all_batches(percentile, default_device):
+@pytest.mark.parametrize(
+    ("percentile", "rank"), [(50, 4000), (99, 7920), (99.9, 7992), (100, 8000)]
+)
+def test_a_percentile_is_taken_over_all_batches(percentile, rank, default_device):
     data = batches(100, 32, count=3)
     data[0]["x"][0, 0] = 1e4
     data[1]["x"] *= 3
@@ -364,7 +366,7 @@ def test_a_percentile_is_taken_over_all_batches(percentile, default_device):
     result = quantized(mlp(), data, percentile=percentile, min_sqnr=None, device=default_device)
 
     magnitudes = np.abs(np.concatenate([each["x"] for each in data]))
-    expected = np.percentile(magnitudes[magnitudes > 0], percentile, method="inverted_cdf")
+    expected = np.sort(magnitudes[magnitudes > 0])[rank - 1]
     assert 1 - 1e-6 <= scale_of(result, "first", 0) * 448 / expected <= 1.004
 
 
