@@ -181,3 +181,45 @@ def test_layers_with_the_same_input_multiply_in_one_call(recipe, widths):
             assert_product(
                 result, fp8kit.quantize(x, block=layer.recipe.input_block), layer.qweight
             )
+
+
+def our_calls(compiled, *inputs):
+    with torch.no_grad():
+        compiled(*inputs)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls:
+            result = compiled(*inputs)
+    return result, [event.name for event in calls.events() if event.name.startswith("fp8kit")]
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_a_gated_input_is_computed_while_it_is_quantised(default_device, recipe):
+    weights = torch.randn(3, 256, 256, device=default_device, dtype=torch.bfloat16) / 8
+    gate, up, down = (fp8kit.nn.Linear.from_weight(each, recipe=recipe) for each in weights)
+    silu = torch.nn.functional.silu
+    compiled = torch.compile(lambda x: down(silu(gate(x)) * up(x)), fullgraph=True, dynamic=True)
+    for rows in (3, 40):
+        x = torch.randn(2, rows, 256, device=default_device, dtype=torch.bfloat16)
+        result, calls = our_calls(compiled, x)
+        assert calls[-2:] == ["fp8kit::quantize_fused", "fp8kit::gemm"]
+        halves = torch.cat([gate(x), up(x)], -1)
+        assert_same(result, down(fp8kit.silu_mul_quantize(halves, block=down.recipe.input_block)))
+
+
+def test_other_products_are_not_taken_for_a_gate():
+    layer = fp8kit.nn.Linear.from_weight(torch.randn(8, 64, dtype=torch.bfloat16))
+    silu = torch.nn.functional.silu
+
+    def project(x, y):
+        kept, wide = silu(y) * x, x.float()
+        lookalike = (wide / ((-wide).exp() + 2)).bfloat16()
+        return (
+            layer(silu(x) * y[0]),
+            layer(x.sigmoid() * y),
+            layer(lookalike * y),
+            layer(kept),
+            kept,
+        )
+
+    inputs = torch.randn(2, 5, 64, dtype=torch.bfloat16)
+    calls = our_calls(torch.compile(project, fullgraph=True), *inputs)[1]
+    assert sorted(calls) == ["fp8kit::gemm"] * 4 + ["fp8kit::quantize"] * 4

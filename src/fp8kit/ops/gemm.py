@@ -11,6 +11,7 @@ from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Operand
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
 from fp8kit.ops.dispatch import detached, is_traced, on_device, situation_of
+from fp8kit.ops.inductor import teach_inductor
 from fp8kit.ops.operands import (
     as_operand,
     check_operands,
@@ -20,7 +21,6 @@ from fp8kit.ops.operands import (
     untraced,
 )
 from fp8kit.ops.repeats import run_or_repeat
-from fp8kit.ops.shared_inputs import teach_inductor
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor

@@ -1,6 +1,6 @@
 """Steps for Inductor, for layers with the same input, as q, k and v have.
 
-They quantise it once, and on Hopper they multiply in one launch. No other calls are touched.
+They quantise it once, and on Hopper they multiply in one launch.
 """
 
 from __future__ import annotations
@@ -10,13 +10,14 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from fp8kit.devices import architecture_of
+from fp8kit.ops.fx_nodes import RESHAPES, add_call, region_of
 from fp8kit.plans.hopper import MOST_SKINNY_ROWS
 
 _aten, _ours = torch.ops.aten, torch.ops.fp8kit
-_VIEWS = (_aten.view.default, _aten.reshape.default, _aten.alias.default, operator.getitem)
+_VIEWS = (*RESHAPES, _aten.alias.default, operator.getitem)
 _MOST_JOINED = 3  # a product that is brought forward holds its memory for longer
 
 
@@ -30,18 +31,8 @@ class _Product(NamedTuple):
     is_plain: bool
 
 
-@functools.cache
-def teach_inductor() -> None:
+def reuse_earlier_call(match: Any, *_: Any, **__: Any) -> None:
     """Inductor merges no equal calls in a graph without gradients."""
-    from torch._inductor.fx_passes.post_grad import pass_patterns
-    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
-
-    steps = {_ours.quantize.default: _reuse_earlier_call, _ours.gemm.default: _join_products}
-    for patterns, (op, step) in zip(pass_patterns, steps.items(), strict=False):
-        register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(step)
-
-
-def _reuse_earlier_call(match: Any, *_: Any, **__: Any) -> None:
     call = match.output_node()
     for other in _calls_like(call):
         if other < call and _same(other, call) and all(map(_only_multiplied, (other, call))):
@@ -50,7 +41,7 @@ def _reuse_earlier_call(match: Any, *_: Any, **__: Any) -> None:
             return
 
 
-def _join_products(match: Any, *_: Any, **__: Any) -> None:
+def join_products(match: Any, *_: Any, **__: Any) -> None:
     graph, last = match.graph, match.output_node()
     a, _codes, _scale, settings, _is_plain = _product_of(last)
     products = {
@@ -63,12 +54,7 @@ def _join_products(match: Any, *_: Any, **__: Any) -> None:
     if last not in products or not 1 < len(products) <= _MOST_JOINED:
         return
 
-    def add(op: Any, *arguments: Any, **options: Any) -> Node:
-        node: Node = graph.call_function(op, arguments, options)
-        with last.meta["val"].fake_mode:
-            node.meta["val"] = op(*map_arg(arguments, lambda each: each.meta["val"]), **options)
-        return node
-
+    add = functools.partial(add_call, last)
     first, end = min(products), 0
     codes = [each.codes for each in products.values()]
     scales = [each.scale for each in products.values()]
@@ -86,9 +72,8 @@ def _join_products(match: Any, *_: Any, **__: Any) -> None:
 
 def _calls_like(call: Node) -> list[Node]:
     """In order, and with no write to any tensor between them."""
-    region = call.meta.get("mutation_region_id")
     calls = call.graph.find_nodes(op="call_function", target=call.target)
-    return sorted(each for each in calls if each.meta.get("mutation_region_id") == region)
+    return sorted(each for each in calls if region_of(each) == region_of(call))
 
 
 def _same(first: Any, second: Any) -> bool:
