@@ -225,6 +225,21 @@ def test_bad_arguments_are_named(change, error, message):
         fp8kit.conv2d(**{"x": x, "weight": weight} | change)
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"stride": ()}, TypeError, r"stride must be one integer; got \(\)"),
+        ({"stride": (2, 3)}, TypeError, r"stride must be one integer; got \(2, 3\)"),
+        ({"padding": -1}, ValueError, r"padding must be at least 0; got -1\."),
+        ({"groups": 2}, ValueError, r"\(N, C, L\).*got \(1, 4, 5\) and \(6, 4, 3\)"),
+        ({"dilation": 3}, ValueError, r"padded x, \(5,\); got \(3,\) with dilation \(3,\)"),
+    ],
+)
+def test_bad_arguments_in_one_dimension_are_named_as_they_came(change, error, message):
+    with pytest.raises(error, match=message):
+        fp8kit.conv1d(*operands((1, 4, 5), (6, 4, 3), "cpu"), **change)
+
+
 @pytest.mark.parametrize("block", ["outer", "row"])
 def test_it_compiles_whole_for_any_size(default_device, block):
     def layer(x, weight):

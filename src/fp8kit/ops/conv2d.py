@@ -41,9 +41,34 @@ def conv2d(
     """
     check_quantized("x", x)
     check_quantized("weight", weight)
+    window = checked_window(x.shape, weight.shape, stride, padding, dilation, groups, axes=2)
+    return _convolve_quantized(x, weight, bias, window, out_dtype)
+
+
+def conv1d(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`conv2d` for `x` of [N, C, L] and `weight` of [O, C / groups, KL]."""
+    check_quantized("x", x)
+    check_quantized("weight", weight)
+    window = checked_window(x.shape, weight.shape, stride, padding, dilation, groups, axes=1)
+    result = _convolve_quantized(_with_height(x), _with_height(weight), bias, window, out_dtype)
+    return result.squeeze(2)
+
+
+def _convolve_quantized(
+    x: QTensor, weight: QTensor, bias: Tensor | None, window: Window, out_dtype: torch.dtype
+) -> Tensor:
     check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
     check_device("weight", weight.device, "x", x.device)
-    window = checked_window(x.shape, weight.shape, stride, padding, dilation, groups)
     if bias is not None:
         check_tensor("bias", bias, OUTPUT_DTYPES)
         check_device("bias", bias.device, "the operands", x.device)
@@ -54,42 +79,10 @@ def conv2d(
     left, right = _scaled(x, factors), _scaled(weight, factors)
     if is_traced(*left, *right, bias):
         steps = [*window.stride, *window.before, *window.after, *window.dilation]
-        result: Tensor = _traced_conv2d(*left, *right, bias, steps, groups, out_dtype)
+        result: Tensor = _traced_conv2d(*left, *right, bias, steps, window.groups, out_dtype)
     else:
         result = convolve(left, right, bias, window, NO_EPILOGUE, out_dtype).either
     return result if _is_channels_last(x) or _is_channels_last(weight) else result.contiguous()
-
-
-def conv1d(
-    x: QTensor,
-    weight: QTensor,
-    bias: Tensor | None = None,
-    stride: int = 1,
-    padding: int | str = 0,
-    dilation: int = 1,
-    groups: int = 1,
-    *,
-    out_dtype: torch.dtype = torch.bfloat16,
-) -> Tensor:
-    """`conv2d` for `x` of [N, C, L] and `weight` of [O, C / groups, KL]."""
-    check_quantized("x", x)
-    check_quantized("weight", weight)
-    if x.ndim != 3 or weight.ndim != 3:
-        raise ValueError(
-            "x must have shape (N, C, L) and weight (O, C / groups, KL); "
-            f"got {tuple(x.shape)} and {tuple(weight.shape)}."
-        )
-    result = conv2d(
-        _with_height(x),
-        _with_height(weight),
-        bias,
-        _along_width(stride, 1),
-        padding if isinstance(padding, str) else _along_width(padding, 0),
-        _along_width(dilation, 1),
-        groups,
-        out_dtype=out_dtype,
-    )
-    return result.squeeze(2)
 
 
 def convolve(
@@ -171,10 +164,6 @@ def _with_height(tensor: QTensor) -> QTensor:
     rows, cols = (max(1, tensor.shape[1]), 1) if isinstance(block, str) else block
     scale = scale.repeat_interleave(rows, 1)[:, : tensor.shape[1]]
     return QTensor(data, scale.unsqueeze(2), (1, cols))
-
-
-def _along_width(value: int | Sequence[int], along_height: int) -> tuple[int, ...]:
-    return (along_height, *value) if isinstance(value, (tuple, list)) else (along_height, value)  # type: ignore[return-value]
 
 
 def _window_of(steps: Sequence[int], groups: int) -> Window:

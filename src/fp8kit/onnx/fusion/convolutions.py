@@ -36,10 +36,10 @@ class Convolution(Head):
         x, weight, *given_bias = inputs
         bias, is_flat = next(iter(given_bias), self.bias), weight.ndim == 3
         window = window_of(self.attributes, x.shape, weight.shape)
+        check_channels(x.shape, weight.shape, window.groups, weight.ndim - 2)
+        check_fit(x.shape, weight.shape, window)
         if is_flat:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        check_channels(x.shape, weight.shape, window.groups)
-        check_fit(x.shape, weight.shape, window)
         if bias is not None:
             check_shape("the bias", bias, weight.shape[:1], "one value for each output channel")
         shape, epilogue = result_shape(x, weight, window), tail.epilogue
