@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from fusion_graphs import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Builder
+from onnx import TensorProto
 from support import PRODUCT_TOLERANCE
 
 import fp8kit
@@ -319,6 +320,45 @@ def test_float_products_with_what_follows_them(check, default_device, float_dtyp
     )
     tolerance = 1e-5 if float_dtype == torch.float32 else 2e-3
     assert check(g, y, default_device, tolerance, float_dtype=float_dtype)[0][-1] == "MatMul+Add"
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Conv", "MaxPool"])
+def test_positions_stay_in_float32(check, default_device, op):
+    """bfloat16 counts only to 256, so the sine of a later position would be noise."""
+    g = Builder()
+    x, zero, one = g.feed(1000, 1), np.array(0), np.array(1)
+    count = g.op("Gather", g.op("Shape", x), zero)
+    angles = g.op("Cast", g.op("Range", zero, count, one), to=TensorProto.FLOAT)
+    angles = g.op("Reshape", angles, np.array([1, 1, -1, 1]))
+    if op == "MatMul":
+        angles = g.op("Add", g.op(op, angles, g.normal(1, 4)), g.normal(4))
+    elif op == "Conv":
+        angles = g.op(op, angles, g.normal(4, 1, 1, 1))
+    else:
+        angles = g.op(op, angles, kernel_shape=[1, 1])
+    y = g.op("Add", x, g.op("Sin", angles))
+    check(g, y, default_device, 1e-2, float_dtype=torch.bfloat16)
+
+
+def test_a_mask_after_a_product_stays_finite(default_device):
+    g = Builder()
+    y = g.op("MatMul", g.rounded(g.feed(4, 16)), g.weight(16, 8))
+    model = g.model(g.op("Add", y, np.full(8, -1e9, np.float32)))
+    session = fp8kit.onnx.Session(model, default_device, float_dtype=torch.float16)
+    assert (session.run(None, g.feeds)[0] == np.finfo(np.float16).min).all()
+
+
+def test_a_division_in_a_stated_precision_is_kept(default_device):
+    """In float16, the value is the tie between the codes 1 and 1.125, which goes to the first."""
+    g = Builder()
+    x = g.feed(value=np.full((4, 4), 1.0625 + 2**-12, np.float32))
+    codes = g.op("QuantizeLinear", x, 1.0, output_dtype=E4M3, precision=TensorProto.FLOAT16)
+    ones = g.op("DequantizeLinear", np.ones((4, 4), g.codes_type), 1.0)
+    model = g.model(g.op("MatMul", g.op("DequantizeLinear", codes, 1.0), ones))
+    model.opset_import[0].version = 23
+    session = fp8kit.onnx.Session(model, default_device)
+    assert (session.run(None, g.feeds)[0] == 4).all()
+    assert session.fp8_nodes == ["MatMul0"]
 
 
 @pytest.mark.parametrize("fp8", [E4M3, E4M3FNUZ, E5M2, E5M2FNUZ])

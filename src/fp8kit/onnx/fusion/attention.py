@@ -59,7 +59,7 @@ class _Found(NamedTuple):
 
 
 def fuse_attention(editor: Editor) -> None:
-    for first in editor.nodes("MatMul", "FP8MatMul"):
+    for first in editor.narrow_nodes("MatMul", "FP8MatMul"):
         if (found := _find(editor, first)) is None:
             continue
         kernels = [node.kernel for node in found.nodes if node.kernel]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.graph import Graph, Node
+from fp8kit.onnx.placement import HOST, Origin, Place, place_nodes
 
 
 class Editor:
@@ -22,12 +23,17 @@ class Editor:
         self._makers: dict[str, Node] = {}
         self._readers: dict[str, list[Node]] = defaultdict(list)
         self._names = {*self.constants, *(port.name for port in graph.inputs)}
+        self._wide = _wide_values(graph, Place(device, float_dtype))
         for node in graph.nodes:
             self.add(node)
 
     def nodes(self, *ops: str) -> Iterator[Node]:
         """Those of these operators, in order, but for any that go in the meantime."""
         return (node for node in list(self._nodes) if node.op in ops and node in self._nodes)
+
+    def narrow_nodes(self, *ops: str) -> Iterator[Node]:
+        """Without those that the runner keeps in float32, which a fused kernel would narrow."""
+        return (node for node in self.nodes(*ops) if self._wide.isdisjoint(node.outputs))
 
     def maker(self, name: str, *ops: str) -> Node | None:
         node = self._makers.get(name)
@@ -110,3 +116,13 @@ class Editor:
             self._makers.pop(name, None)
         for name in node.reads:
             self._readers[name].remove(node)
+
+
+def _wide_values(graph: Graph, data: Place) -> set[str]:
+    """Those that are computed in float32 although the data is not: positions, sizes and scales."""
+    if data.exact:
+        return set()
+    known = dict.fromkeys(graph.constants, Origin(HOST, fixed=True))
+    known |= {port.name: Origin(Place(data.device)) for port in graph.inputs}
+    placed = place_nodes(graph, known, data)
+    return {name for node in placed if placed[node].place.exact for name in node.outputs if name}

@@ -110,16 +110,16 @@ class MaxPool(Head):
 
 
 def prepare_floats(editor: Editor) -> None:
-    for node in editor.nodes("MatMul"):
+    for node in editor.narrow_nodes("MatMul"):
         weight = editor.constants.get(node.inputs[1])
         is_matrix = weight is not None and weight.ndim == 2 and weight.is_floating_point()
         if is_matrix and editor.only_reader(node.outputs[0], "Add"):
             editor.replace([node], replace(node, kernel=Linear()))
-    for node in editor.nodes("Add"):
+    for node in editor.narrow_nodes("Add"):
         _share_one_bias(editor, node)
-    for node in editor.nodes("Conv"):
+    for node in editor.narrow_nodes("Conv"):
         _prepare_convolution(editor, node)
-    for node in editor.nodes("MaxPool"):
+    for node in editor.narrow_nodes("MaxPool"):
         is_usual = len(node.attributes["kernel_shape"]) == 2 and not any(node.outputs[1:])
         if is_usual and not node.attributes.get("ceil_mode"):
             kernel = MaxPool(node, kernel_for(node))

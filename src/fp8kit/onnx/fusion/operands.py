@@ -130,7 +130,7 @@ class Operands:
             return self._constant_in(own, operand)
         node = editor.maker(operand.codes, "QuantizeLinear")
         scale = None if node is None else _plain_scale(editor, node)
-        if node is None or scale is None or scale.ndim or not node.attributes.get("saturate", 1):
+        if node is None or scale is None or scale.ndim or not _rounds_as_kernels_do(node):
             return operand
         # FNUZ holds every OCP value at half its size. OCP holds FNUZ's at the same size, but for
         # the last bit of the very smallest.
@@ -176,6 +176,13 @@ def _plain_scale(editor: Editor, node: Node) -> Tensor | None:
     if not scale.numel() or not (is_usable_scale(scale * 2) & is_usable_scale(scale / 2)).all():
         return None
     return scale.reshape(()) if scale.numel() == 1 else scale
+
+
+def _rounds_as_kernels_do(quantizer: Node) -> bool:
+    """They divide in float32, and saturate."""
+    precision = quantizer.attributes.get("precision")
+    in_float32 = not precision or torch_dtype(precision) == torch.float32
+    return in_float32 and bool(quantizer.attributes.get("saturate", 1))
 
 
 def _format_of(editor: Editor, codes: str) -> Format | None:

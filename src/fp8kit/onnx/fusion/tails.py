@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from fp8kit.backends.epilogues import Epilogue, Results
@@ -22,7 +23,7 @@ _ACTIVATIONS = ("Relu", "Clip", "Sigmoid", "Swish", "Gelu")
 
 def keep_residuals_as_codes(editor: Editor, operands: Operands) -> None:
     """A sum that reads FP8 shares the codes of the products that do."""
-    for node in editor.nodes("Add"):
+    for node in editor.narrow_nodes("Add"):
         inputs = [_decoded(editor, operands, name) for name in node.inputs]
         if inputs != node.inputs:
             editor.replace([node], replace(node, inputs=inputs))
@@ -80,7 +81,7 @@ def _join_tail(editor: Editor, first: Node, head: Head) -> None:
 
     if head.takes_bias and (found := next_addend()):
         vector = editor.constants.get(found[1])
-        if vector is not None and vector.ndim and vector.numel() == vector.shape[-1]:
+        if vector is not None and _is_bias(vector, editor.float_dtype):
             nodes.append(found[0])
             bias = vector.to(editor.device)
     if head.takes_residual and (found := next_addend()):
@@ -109,6 +110,12 @@ def _join_tail(editor: Editor, first: Node, head: Head) -> None:
 
     if len(nodes) > 1:
         merge(editor, nodes, outputs, fused)
+
+
+def _is_bias(constant: Tensor, float_dtype: torch.dtype) -> bool:
+    """A mask is none: it would overflow the sum, where the runner keeps it finite."""
+    is_row = constant.ndim > 0 and all(size == 1 for size in constant.shape[:-1])
+    return is_row and not (constant.abs() > torch.finfo(float_dtype).max).any()
 
 
 def _join_activation(editor: Editor, node: Node, activation: Epilogue, encoder: Node) -> None:
