@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8kit.backends.epilogues import Epilogue, Results, Scaled, Window
 from fp8kit.backends.portable.codec import decode
-from fp8kit.backends.portable.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.dependent_launch import prefetch, wait_for_inputs
 from fp8kit.backends.portable.epilogue import (
     activated,
     as_bytes,
@@ -49,7 +49,7 @@ class _Config:
     kernel_height: int
     kernel_width: int
     padded: bool
-    early_residual: bool  # fetched before the sum to hide its latency, if there are the registers
+    early_residual: bool  # it is fetched before the sum, to hide its latency
     long_offsets: bool
     image_scales: bool
     direct: bool  # groups are too narrow for the matrix units, so a tile spans many
@@ -131,6 +131,9 @@ def _convolve(
     CONFIG: tl.constexpr,
 ):
     program = program_by_chiplet(tl.num_programs(0), CONFIG.chiplets)
+    if residual_ptr is None:
+        # A block's first layer then starts on what the last one wrote last, which is still in L2.
+        program = tl.num_programs(0) - 1 - program
     # Tiles of the same pixels follow one another, so that they find the image in L2.
     if CONFIG.direct:
         group, span, across = 0, N, (N - 1) // CONFIG.tile_n + 1
@@ -157,6 +160,8 @@ def _convolve(
     )
     image, pixels = locate_pixels(x, rows, M, geometry, CONFIG)
 
+    if CONFIG.dependent:
+        prefetch(weight_ptr, CONFIG.kernel_height * CONFIG.kernel_width * group_inputs, N)
     wait_for_inputs(CONFIG.dependent)
     residual = None
     if CONFIG.early_residual:
@@ -204,7 +209,7 @@ def convolve(
     tile, architecture = plan.tile, architecture_of(x.data.device)
     images, channels, *out_size = out.either.shape
     direct, groups = plan.kernel == "direct", window.groups
-    numbers, ending = epilogue_arguments(epilogue, architecture)
+    residual, has_registers = epilogue.residual, architecture.measured and not tile.registers
     config = _Config(
         tile.m,
         tile.n,
@@ -214,7 +219,7 @@ def convolve(
         kernel_width=weight.data.shape[3],
         padded=any(window.before + window.after),
         long_offsets=needs_long_offsets(x.data, weight.data, out.either),
-        early_residual=ending.residual_format is not None and tile.registers is None,
+        early_residual=has_registers and residual is not None and residual.element_size() <= 2,
         image_scales=images > 1 and x.scale.stride(0) != 0,
         direct=direct,
         x_format=FORMATS.get(x.data.dtype) if direct else None,
@@ -232,7 +237,7 @@ def convolve(
         vector_argument(x.scale),
         vector_argument(weight.scale),
         vector_argument(bias),
-        as_bytes(epilogue.residual),
+        as_bytes(residual),
         *result_pointers(out),
         pixels,
         channels,
@@ -240,8 +245,7 @@ def convolve(
         group_outputs,
         groups,
         *geometry_argument(x.data, out.either, window),
-        numbers,
-        ending,
+        *epilogue_arguments(epilogue, architecture),
         CONFIG=config,
         **product_options(tile, architecture),
     )

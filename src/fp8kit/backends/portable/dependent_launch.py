@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+_LINE_BITS, _LINES = tl.constexpr(1024), tl.constexpr(128)
+
 
 def launch_options(enabled: bool) -> dict[str, bool]:
     """Only Triton's NVIDIA backend knows the option."""
@@ -19,3 +21,15 @@ def wait_for_inputs(ENABLED: tl.constexpr):
     if ENABLED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(ptr, row_length, rows):
+    """Each program asks L2 for 16 KiB of a dense matrix. It gives no value, so need not wait."""
+    LINE: tl.constexpr = _LINE_BITS // ptr.dtype.element_ty.primitive_bitwidth
+    count, first = tl.cast(rows, tl.int64) * row_length, tl.program_id(0).to(tl.int64) * _LINES
+    if first * LINE < count:
+        lines = ptr + tl.minimum((first + tl.arange(0, _LINES)) * LINE, count - 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0 is unused", "=r,l", [lines], tl.int32, False, 1
+        )
