@@ -361,6 +361,17 @@ def test_a_division_in_a_stated_precision_is_kept(default_device):
     assert session.fp8_nodes == ["MatMul0"]
 
 
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_a_float_convolutions_relu_keeps_a_nan(default_device, kernel, with_residual):
+    g = Builder()
+    x = g.feed(value=np.full((2, 16, 8, 8), np.nan, np.float32))
+    y = g.op("Conv", x, g.normal(16, 16, kernel, kernel), g.normal(16), pads=[kernel // 2] * 4)
+    model = g.model(g.op("Relu", g.op("Add", y, g.feed(2, 16, 8, 8)) if with_residual else y))
+    session = fp8kit.onnx.Session(model, default_device, float_dtype=torch.float16)
+    assert np.isnan(session.run(None, g.feeds)[0]).all()
+
+
 @pytest.mark.parametrize("fp8", [E4M3, E4M3FNUZ, E5M2, E5M2FNUZ])
 @pytest.mark.parametrize("card", ["sm90", "gfx942"])
 def test_a_format_that_the_card_lacks_is_converted(check, graphs, monkeypatch, card, fp8):
