@@ -20,7 +20,6 @@ ROOT = Path(__file__).parent.parent
         "docs/fused.md",
         "docs/indexer.md",
         "docs/convolution.md",
-        "docs/convolution.md",
         "docs/onnx.md",
         "docs/onnx-running.md",
         "docs/onnx-operators.md",

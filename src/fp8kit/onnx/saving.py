@@ -14,7 +14,7 @@ from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
 from fp8kit.checkpoints.staging import locked, sync
-from fp8kit.onnx.files import tensors_of, external_files, load_model
+from fp8kit.onnx.files import external_files, load_model, tensors_of
 from fp8kit.onnx.tensors import to_array, to_tensor
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
