@@ -1,11 +1,9 @@
-"""Small models of the usual kinds as PyTorch exports them, and onnxruntime as their oracle."""
+"""Small models of the usual kinds as PyTorch exports them."""
 
 import io
 import warnings
 
-import numpy as np
 import onnx
-import onnxruntime
 import torch
 from torch import nn
 from torch.nn import functional
@@ -28,21 +26,6 @@ def exported(model, inputs, outputs, opset=17):
             dynamic_axes=axes,
         )
     return onnx.load_from_string(file.getvalue())
-
-
-def onnxruntime_session(model, optimize=False):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-
-
-def sqnr(found, expected):
-    expected = expected.astype(np.float64)
-    return 10 * np.log10(np.square(expected).sum() / np.square(found - expected).sum())
 
 
 def with_statistics(model, example):

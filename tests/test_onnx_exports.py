@@ -9,9 +9,9 @@ from onnx_exports_support import (
     Tagger,
     exported,
     mobilenet,
-    onnxruntime_session,
     with_statistics,
 )
+from onnx_text import oracle
 from torch import nn
 
 from fp8kit.onnx import Session
@@ -28,10 +28,10 @@ def normal(*shape):
 def check_against_onnxruntime(model, device, make_feeds, shapes, operators):
     """Each shape runs three times with new values: on a GPU the last is a graph's replay."""
     assert operators <= {node.op_type for node in model.graph.node}
-    session, oracle = Session(model, device), onnxruntime_session(model)
+    session, peer = Session(model, device), oracle(model)
     for shape in [*shapes] * 3:
         feeds = make_feeds(*shape)
-        for found, expected in zip(session.run(None, feeds), oracle.run(None, feeds), strict=True):
+        for found, expected in zip(session.run(None, feeds), peer.run(None, feeds), strict=True):
             assert expected.std() > 0.01
             np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3, strict=True)
 

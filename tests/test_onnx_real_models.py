@@ -9,7 +9,8 @@ import pytest
 import torch
 from matplotlib import cbook
 from onnx import numpy_helper
-from onnx_exports_support import onnxruntime_session, sqnr
+from onnx_quantize_support import run_by_default, sqnr
+from onnx_text import oracle
 
 from fp8kit.cli.output import best_device
 from fp8kit.onnx import Session, quantization_report, quantize
@@ -46,9 +47,9 @@ def photo(count, seed):
 
 def check_unquantized(model, *batches):
     """Gives onnxruntime's output for the last batch."""
-    session, oracle = Session(model), onnxruntime_session(model)
+    session, peer = Session(model), oracle(model)
     for feeds in batches:
-        (found,), (expected,) = session.run(None, feeds), oracle.run(None, feeds)
+        (found,), (expected,) = session.run(None, feeds), peer.run(None, feeds)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3, strict=True)
     return expected
 
@@ -59,7 +60,7 @@ def check_quantized(model, quantized, feeds, expected):
     assert failures(findings, Limits()) == []
     assert sorted(findings.fp8_nodes) == sorted(findings.products) == sorted(report.quantized)
     assert report.fp8_share >= 0.75
-    assert sqnr(onnxruntime_session(quantized, optimize=True).run(None, feeds)[0], expected) >= 20
+    assert sqnr(run_by_default(quantized, feeds)[0], expected) >= 20
 
 
 def test_resnet50():

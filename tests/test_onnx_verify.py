@@ -5,7 +5,9 @@ import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
-from onnx_exports_support import exported, onnxruntime_session, sqnr
+from onnx_exports_support import exported
+from onnx_quantize_support import sqnr
+from onnx_text import oracle
 from onnxruntime import quantization
 from torch import nn
 
@@ -102,9 +104,7 @@ def test_a_right_file_passes_with_the_figures_that_onnxruntime_gives(files, defa
     assert report["passed"]
     assert (sorted(report["nodes"]), report["unpaired"]) == (sorted(PRODUCTS), {})
 
-    runs = (
-        onnxruntime_session(each).run(None, files.feeds) for each in (quantized, files.original)
-    )
+    runs = (oracle(each).run(None, files.feeds) for each in (quantized, files.original))
     for output, found, expected in zip(report["outputs"].values(), *runs, strict=True):
         peak = max(abs(found).max(), abs(expected).max())
         rms = np.sqrt(np.square(found - expected).mean()) / peak
@@ -134,7 +134,7 @@ def test_a_nodes_sqnr_is_that_of_a_file_with_no_other_node_quantised(files):
         for model in (alone, files.original):
             model = onnx.load_from_string(model.SerializeToString())
             model.graph.output.add(name=node_named(model, name).output[0])
-            results.append(onnxruntime_session(model).run(None, files.feeds)[-1])
+            results.append(oracle(model).run(None, files.feeds)[-1])
         assert nodes[name]["sqnr"] == pytest.approx(sqnr(*results), abs=0.05)
 
 
