@@ -13,8 +13,8 @@ RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 def add_call(beside: Node, op: Any, *arguments: Any, **options: Any) -> Node:
     """A new node at the insertion point of the graph that has `beside`, with its fake result."""
     node: Node = beside.graph.call_function(op, arguments, options)
-    example = beside.meta["val"]
-    with (example if isinstance(example, torch.Tensor) else example[0]).fake_mode:  # type: ignore[attr-defined]
+    example: Any = beside.meta["val"]
+    with (example[0] if isinstance(example, (tuple, list)) else example).fake_mode:
         node.meta["val"] = op(*map_arg(arguments, lambda each: each.meta["val"]), **options)
     return node
 

@@ -37,7 +37,7 @@ def fuse_gate(match: Any, *_: Any, **__: Any) -> None:
     match.graph.erase_node(call)
 
 
-def _gate_and_up(source: Node, call: Node) -> tuple[Node, Node] | None:
+def _gate_and_up(source: Node, call: Node) -> tuple[Any, Any] | None:
     product: Any = source
     while product.target in RESHAPES and len(product.users) == 1:
         product = product.args[0]
