@@ -101,13 +101,15 @@ WAVE_INSTRUCTION(swap_halves) {
     }
 }
 
-// Each 16 lanes point to a 4x16 matrix of 16-bit values in shared memory, and get its columns.
+// Each 16 lanes point to a matrix of 16 columns in shared memory, 8 bytes each, and get its columns.
 WAVE_INSTRUCTION(read_transposed) {
     EACH_ACTIVE(lane) {
-        for (int row = 0; row < 4; row++) {
-            Call *source = calls[(lane & ~15) + 4 * row + lane % 16 / 4];
+        int bytes = calls[lane]->variant, rows = 8 / bytes;
+        for (int row = 0; row < rows; row++) {
+            Call *source = calls[(lane & ~15) + (16 * row + lane % 16) / rows];
             if (!source) fault("a transposed read ran with inactive lanes");
-            ((uint16_t *)calls[lane]->result)[row] = ARGUMENT(source, 0, uint16_t *)[lane % 4];
+            char *element = ARGUMENT(source, 0, char *) + lane % rows * bytes;
+            __builtin_memcpy((char *)calls[lane]->result + row * bytes, element, bytes);
         }
     }
 }
