@@ -209,6 +209,7 @@ def test_check_reports_every_operator_and_the_versions(run):
     report = json.loads(out)
     assert (code, report["passed"]) == (0, True)
     operators = {"cast", "quantize", "gemm", "linear", "linear, trained", "grouped_linear, trained"}
+    operators |= {"conv2d", "max_pool", "epilogue", "attention"}
     operators |= {"logits", "store_paged_keys"}
     assert {each["operator"] for each in report["cases"]} == operators
     assert report["versions"]["torch"] == torch.__version__
