@@ -137,6 +137,14 @@ def test_preshuffled_weights_compile_for_any_number_of_rows(default_device, shap
         assert_product(compiled(x, shuffled), fp8kit.quantize(x), weight)
 
 
+def our_calls(compiled, *inputs):
+    with torch.no_grad():
+        compiled(*inputs)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls:
+            result = compiled(*inputs)
+    return result, [event.name for event in calls.events() if event.name.startswith("fp8kit")]
+
+
 def test_layers_with_the_same_input_quantise_it_once(default_device):
     weight = torch.randn(64, 64, device=default_device)
     q, k, v = (fp8kit.nn.Linear.from_weight(n * weight) for n in (1, 2, 3))
@@ -170,25 +178,13 @@ def test_layers_with_the_same_input_multiply_in_one_call(recipe, widths):
     compiled = torch.compile(lambda x: [each(x) for each in layers], fullgraph=True, dynamic=True)
     for rows in (3, 40, 1000):
         x = torch.randn(rows, 4096, device="cuda")
-        with torch.no_grad():
-            compiled(x)
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls:
-                found = compiled(x)
-        ours = [event.name for event in calls.events() if event.name.startswith("fp8kit")]
+        found, ours = our_calls(compiled, x)
         assert ours == ["fp8kit::quantize", "fp8kit::joined_gemm"]
         for result, layer in zip(found, layers, strict=True):
             assert result.is_contiguous()
             assert_product(
                 result, fp8kit.quantize(x, block=layer.recipe.input_block), layer.qweight
             )
-
-
-def our_calls(compiled, *inputs):
-    with torch.no_grad():
-        compiled(*inputs)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls:
-            result = compiled(*inputs)
-    return result, [event.name for event in calls.events() if event.name.startswith("fp8kit")]
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])

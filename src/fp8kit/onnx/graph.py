@@ -13,6 +13,17 @@ from torch import Tensor
 Kernel = Callable[..., Tensor | Sequence[Tensor | None]]
 
 
+def listed(outputs: Tensor | Sequence[Tensor | None]) -> list[Tensor | None]:
+    """What a kernel gave, as a list."""
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+
+def first_of(outputs: Tensor | Sequence[Tensor | None]) -> Tensor:
+    first = listed(outputs)[0]
+    assert first is not None
+    return first
+
+
 class Port(NamedTuple):
     """An input or output. A dimension is a size, a symbol, or None if it is unknown."""
 

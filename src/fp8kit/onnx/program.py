@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from fp8kit.onnx.faults import named_error
-from fp8kit.onnx.graph import Kernel, Node
+from fp8kit.onnx.graph import Kernel, Node, listed
 
 Slot = int  # one value, on one device and in one precision
 Values = dict[Slot, Tensor]
@@ -83,7 +83,7 @@ class Program:
 
 def named_outputs(node_outputs: Sequence[object], outputs: Outputs) -> list[Tensor | None]:
     """One for each of a node's outputs. A kernel may give more, but not leave out a named one."""
-    given = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    given = listed(outputs)
     given += [None] * (len(node_outputs) - len(given))
     for position, (wanted, output) in enumerate(zip(node_outputs, given, strict=False)):
         if output is None and wanted not in (None, ""):

@@ -12,7 +12,7 @@ from fp8kit.backends.epilogues import Epilogue, Results
 from fp8kit.onnx.fusion.convolutions import Convolution, window_of
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.fusion.heads import Head, Tail
-from fp8kit.onnx.graph import Kernel, Node
+from fp8kit.onnx.graph import Kernel, Node, first_of
 from fp8kit.onnx.operators import kernel_for
 from fp8kit.onnx.precision import narrowed
 from fp8kit.ops.conv2d import result_shape
@@ -68,7 +68,7 @@ class FloatConvolution(Head):
             return self._with_relu(inputs, tail)
         if self.own and inputs[2:] and inputs[0].is_cuda and inputs[1].shape[2:] == (1, 1):
             return self.own.run(inputs, tail)
-        return Results(_tensor(self.plain(*inputs))) if residual is None else None
+        return Results(first_of(self.plain(*inputs))) if residual is None else None
 
     def _with_relu(self, inputs: Sequence[Tensor], tail: Tail) -> Results | None:
         x, weight, *bias = inputs
@@ -106,7 +106,7 @@ class MaxPool(Head):
             window = window_of(self.node.attributes, x.shape, like_weight)
             if x.is_floating_point() and min(output_size(x.shape, like_weight, window)) > 0:
                 return max_pool(x, (height, width), window, encoding, tail.wants_values)
-        return None if encoding else Results(_tensor(self.plain(x)))
+        return None if encoding else Results(first_of(self.plain(x)))
 
 
 def prepare_floats(editor: Editor) -> None:
@@ -161,9 +161,3 @@ def _prepare_convolution(editor: Editor, node: Node) -> None:
     if node.attributes.get("group", 1) == 1:
         new.kernel = FloatConvolution(node, kernel_for(node), own)
     editor.replace([node], new)
-
-
-def _tensor(outputs: Tensor | Sequence[Tensor | None]) -> Tensor:
-    first = outputs if isinstance(outputs, Tensor) else outputs[0]
-    assert first is not None
-    return first

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.formats import Format
-from fp8kit.onnx.graph import Graph, Kernel, Node
+from fp8kit.onnx.graph import Graph, Kernel, Node, listed
 from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.products import Operand, Product
@@ -86,7 +86,7 @@ class _FloatRun:
         return {name: _powers(values[name], value) for name, value in self.watched.items()}
 
     def _record(self, node: Node, inputs: list[Any], kernel: Kernel) -> Any:
-        outputs = _listed(kernel(*inputs))
+        outputs = listed(kernel(*inputs))
         storages = {each.untyped_storage().data_ptr() for each in inputs if each is not None}
         for name, value in zip(node.outputs, outputs, strict=False):
             if not name or value is None:
@@ -113,7 +113,7 @@ class _FloatRun:
             else:
                 if node.name in quantized:
                     inputs = meter.rounded_inputs(node.name, inputs)
-                outputs = list(map(self._followed, node.outputs, _listed(kernel(*inputs))))
+                outputs = list(map(self._followed, node.outputs, listed(kernel(*inputs))))
             for name, value in zip(node.outputs, outputs, strict=False):
                 if is_changed and name in self._shapes:
                     changed.add(name)
@@ -127,10 +127,6 @@ class _FloatRun:
     def _followed(self, name: str, value: Tensor | None) -> Tensor | None:
         is_comparable = value is not None and value.shape == self._shapes.get(name)
         return value if is_comparable else self._kept.get(name, value)
-
-
-def _listed(outputs: Tensor | Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
 
 def _watched(graph: Graph, products: Collection[str], floats: Collection[str]) -> set[str]:
