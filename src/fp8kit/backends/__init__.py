@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Protocol, cast
 
@@ -136,6 +137,7 @@ def load_hopper(device: torch.device) -> HopperBackend:
 @functools.cache
 def load_backend(name: str, device: torch.device) -> Backend:
     """Import a backend on first use, so that `import fp8kit` does not need Triton."""
+    load = functools.partial(importlib.import_module, f"fp8kit.backends.{name}")
     if name in ("portable", "hopper"):
         triton = check_triton()
         if not architecture_of(device).gpu and not triton.knobs.runtime.interpret:
@@ -143,7 +145,22 @@ def load_backend(name: str, device: torch.device) -> Backend:
                 f"backend {name!r} needs tensors on a GPU; got {device}. To run it on Triton's "
                 "interpreter, set TRITON_INTERPRET=1 before Python starts."
             )
-    return cast(Backend, importlib.import_module(f"fp8kit.backends.{name}"))
+        if device.type == "cuda":
+            _start_triton(triton, meanwhile=load)
+    return cast(Backend, load())
+
+
+def _start_triton(triton: ModuleType, meanwhile: Callable[[], object]) -> None:
+    """Before its first kernel Triton builds its driver and hashes its own files. Neither holds
+    Python's lock, so side by side they shorten the wait for the first product."""
+    with ThreadPoolExecutor() as pool:
+        chores = [
+            pool.submit(lambda: triton.runtime.driver.active),
+            pool.submit(triton.runtime.cache.triton_key),
+        ]
+        meanwhile()
+    for chore in chores:
+        chore.result()
 
 
 def check_triton() -> ModuleType:
