@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8kit.bench.results import Measurement, ShapeResult
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
+from fp8kit.blocks import Block
 from fp8kit.ops.explain import explain
 from fp8kit.ops.quantize import quantize
 from fp8kit.tensor import QTensor
@@ -27,6 +28,7 @@ class Entrant(NamedTuple):
     prepare: Callable[[Tensor, Tensor], tuple[Any, Any]]  # its operands, from bfloat16 ones
     product: Callable[[Any, Any], Tensor]
     setting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    input_block: Block | None = None  # in which the product quantises `a` by itself
 
     def run(self, a: Any, b: Any) -> Tensor:
         with self.setting():
@@ -70,6 +72,8 @@ def race_products(
 
     for name, (microseconds, result) in race(calls, device).items():
         a, b = operands[entrants[name].prepare][-1]
+        if block := entrants[name].input_block:
+            a = quantize(a, block=block)
         with entrants[name].setting():
             note = str(explain(a, b)) if name.startswith("fp8kit") else ""
         error = product_error(result, a, b)

@@ -15,6 +15,8 @@ STANDARD_PRODUCTS: tuple[Shape, ...] = (
     *((m, 7424, 8192) for m in (16, 32, 48, 64, 4096, 5120, 8192)),
 )
 SMALL_PRODUCTS: tuple[Shape, ...] = ((4, 64, 128), (16, 1024, 1024), (128, 512, 1024))
+# The second has K split, and so takes two launches.
+EAGER_PRODUCTS: tuple[Shape, ...] = ((16, 4096, 4096), (64, 1280, 8192))
 
 # (E, M, N, K), where M counts the rows of all groups.
 STANDARD_GROUPS: tuple[Shape, ...] = (

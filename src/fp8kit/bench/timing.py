@@ -65,6 +65,17 @@ def _medians(timers: Mapping[str, _GraphTimer | _WallTimer]) -> dict[str, tuple[
     }
 
 
+def _device_microseconds(work: Call, lead_in: Call) -> float:
+    """`lead_in` keeps the device busy while `work` is queued."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    lead_in()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
 class _GraphTimer:
     def __init__(self, calls: Sequence[Call]) -> None:
         self.count = len(calls)
@@ -83,13 +94,7 @@ class _GraphTimer:
         torch.cuda.current_stream().wait_stream(side)
 
     def measure(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self.graph.replay()  # keeps the device busy while the timed replay is queued
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / self.count
+        return _device_microseconds(self.graph.replay, self.graph.replay) / self.count
 
 
 class _WallTimer:
@@ -99,9 +104,12 @@ class _WallTimer:
 
     def measure(self) -> float:
         start = self._clock()
+        self._call_all()
+        return (self._clock() - start) * 1e6 / len(self.calls)
+
+    def _call_all(self) -> None:
         for call in self.calls:
             self.result = call()
-        return (self._clock() - start) * 1e6 / len(self.calls)
 
     def _clock(self) -> float:
         if self.device.type == "cuda":
@@ -111,11 +119,4 @@ class _WallTimer:
 
 class _EventTimer(_WallTimer):
     def measure(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self.calls[0]()  # keeps the device busy while the timed calls are queued
-        start.record()
-        for call in self.calls:
-            self.result = call()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / len(self.calls)
+        return _device_microseconds(self._call_all, self.calls[0]) / len(self.calls)

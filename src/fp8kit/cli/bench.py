@@ -10,7 +10,7 @@ from typing import Annotated, Protocol
 import torch
 import typer
 
-from fp8kit.bench import gemm, grouped, logits, portable, quantize, shapes, training
+from fp8kit.bench import gemm, grouped, host, linear, logits, portable, quantize, shapes, training
 from fp8kit.bench.results import Pair, ShapeResult
 from fp8kit.bench.results import compare as compare_entrants
 from fp8kit.bench.shapes import Shape
@@ -19,7 +19,8 @@ from fp8kit.cli.bench_model import bench_model
 from fp8kit.cli.bench_onnx import bench_onnx
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.bench_tables import print_times
-from fp8kit.cli.output import JsonFlag, require_extra, with_progress
+from fp8kit.cli.options import JsonFlag, require_extra
+from fp8kit.cli.output import with_progress
 
 app = typer.Typer(help="Time fp8kit beside its peers.", no_args_is_help=True)
 
@@ -55,6 +56,37 @@ def bench_gemm(
     if plot is not None:
         plot_speedups(results, f"FP8 products on {run.card['name']}", plot)
     run.judge(results)
+
+
+@app.command("linear")
+def bench_linear(
+    shape: _ProductShapes = None,
+    as_json: JsonFlag = False,
+    compare: CompareOption = None,
+    noise: NoiseOption = None,
+) -> None:
+    """A frozen layer in three recipes, from bf16 input and with its quantising, beside bf16."""
+    run = Run("linear", as_json, compare, noise)
+    defaults = shapes.STANDARD_PRODUCTS if run.device.type == "cuda" else shapes.SMALL_PRODUCTS
+    chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
+    run.judge(_race(run, linear, chosen, "MNK"))
+
+
+@app.command("host")
+def bench_host(
+    shape: _ProductShapes = None,
+    as_json: JsonFlag = False,
+    compare: CompareOption = None,
+    noise: NoiseOption = None,
+) -> None:
+    """The host's time for an eager call, and the wait for the first product.
+
+    Keep M small: where the device takes longer than the host, its time is what shows.
+    """
+    run = Run("host", as_json, compare, noise)
+    defaults = shapes.EAGER_PRODUCTS if run.device.type == "cuda" else shapes.SMALL_PRODUCTS[:1]
+    chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
+    run.judge(_race(run, host, chosen, "MNK", row_for_each_entrant=True, method=host.METHOD))
 
 
 @app.command("portable")
@@ -161,12 +193,14 @@ def _race(
     chosen: Sequence[Shape],
     axes: str,
     row_for_each_entrant: bool = False,
+    method: str | None = None,
 ) -> list[ShapeResult]:
+    method = method or describe_method(run.device)
     run.check_comparable({pair.ours for pair in benchmark.PAIRS}, [("", each) for each in chosen])
     results = [benchmark.measure(shape, run.device) for shape in with_progress(chosen, "Timing")]
     if not run.as_json:
-        title = f"{run.card['name']}: microseconds a call; {describe_method(run.device)}."
+        title = f"{run.card['name']}: microseconds a call; {method}."
         print_times(title, results, benchmark.PAIRS, axes, row_for_each_entrant)
     comparisons = [asdict(each) for each in compare_entrants(results, benchmark.PAIRS)]
-    run.report(results, describe_method(run.device), comparisons=comparisons)
+    run.report(results, method, comparisons=comparisons)
     return results
