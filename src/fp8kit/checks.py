@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -35,11 +35,28 @@ def check_device(name: str, device: torch.device, other: str, needed: torch.devi
         raise ValueError(f"{name} must be on the same device as {other}, {needed}; got {device}.")
 
 
+def check_tensor_on(
+    name: str, value: Tensor, dtypes: Sequence[torch.dtype], other: str, device: torch.device
+) -> None:
+    check_tensor(name, value, dtypes)
+    check_device(name, value.device, other, device)
+
+
 def check_shape(name: str, value: Tensor, needed: Sequence[int], meaning: str) -> None:
     if value.shape != tuple(needed):
         raise ValueError(
             f"{name} must have shape {tuple(needed)}, {meaning}; got {tuple(value.shape)}."
         )
+
+
+def check_distinct_elements(name: str, out: Tensor) -> None:
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if size > 1 and stride == 0 and out.numel():
+            raise ValueError(f"{name} must not repeat its elements; got strides {out.stride()}.")
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool)
 
 
 def checked_number(name: str, value: object) -> float:

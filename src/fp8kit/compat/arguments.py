@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8kit.checks import OUTPUT_DTYPES, check_device, check_tensor
+from fp8kit.checks import OUTPUT_DTYPES, check_device, check_tensor, check_tensor_on
 from fp8kit.formats import FP8_DTYPES
 
 FP8_OR_WIDER = FP8_DTYPES + OUTPUT_DTYPES
@@ -43,8 +43,7 @@ def check_scale(name: str, scale: Tensor, device: torch.device) -> None:
         raise TypeError(
             f"{name} must be float32; got {scale.dtype}. Microscaling layouts are not supported."
         )
-    check_tensor(name, scale, (torch.float32,))
-    check_device(name, scale.device, "the operands", device)
+    check_tensor_on(name, scale, (torch.float32,), "the operands", device)
 
 
 def single_scale(name: str, scale: Tensor | None, device: torch.device) -> Tensor | None:
@@ -59,8 +58,7 @@ def single_scale(name: str, scale: Tensor | None, device: torch.device) -> Tenso
 def bias_vector(bias: Tensor | None, columns: int, device: torch.device) -> Tensor | None:
     if bias is None:
         return None
-    check_tensor("bias", bias, OUTPUT_DTYPES)
-    check_device("bias", bias.device, "the operands", device)
+    check_tensor_on("bias", bias, OUTPUT_DTYPES, "the operands", device)
     if bias.numel() != columns or (bias.ndim > 0 and bias.shape[-1] != columns):
         raise ValueError(
             f"bias must have shape {(columns,)} or {(1, columns)}, one value for each output "

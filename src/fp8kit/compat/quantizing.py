@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
-from fp8kit.checks import check_device, check_dtype, check_shape, check_tensor, checked_number
+from fp8kit.checks import (
+    check_distinct_elements,
+    check_dtype,
+    check_shape,
+    check_tensor_on,
+    checked_number,
+    is_integer,
+)
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, FP8_DTYPES, Format
 
@@ -32,11 +37,7 @@ def checked_top(name: str, top: float, fmt: Format) -> float:
 
 
 def group_block(group_size: int) -> tuple[int, int]:
-    if (
-        isinstance(group_size, bool)
-        or not isinstance(group_size, (int, Integral))
-        or group_size < 1
-    ):
+    if not is_integer(group_size) or group_size < 1:
         raise ValueError(f"group_size must be a positive integer; got {group_size!r}.")
     return 1, int(group_size)
 
@@ -44,9 +45,6 @@ def group_block(group_size: int) -> tuple[int, int]:
 def check_output(
     name: str, out: Tensor, dtypes: tuple[torch.dtype, ...], x_name: str, x: Tensor
 ) -> None:
-    check_tensor(name, out, dtypes)
-    check_device(name, out.device, x_name, x.device)
+    check_tensor_on(name, out, dtypes, x_name, x.device)
     check_shape(name, out, x.shape, f"as {x_name} has")
-    for size, stride in zip(out.shape, out.stride(), strict=True):
-        if size > 1 and stride == 0 and out.numel():
-            raise ValueError(f"{name} must not repeat its elements; got strides {out.stride()}.")
+    check_distinct_elements(name, out)

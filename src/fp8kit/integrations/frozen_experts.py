@@ -31,7 +31,7 @@ from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import check_stored_shape, keys_of
 from fp8kit.nn.peft_parameters import LowRank
-from fp8kit.ops.operands import check_quantized
+from fp8kit.ops.product_checks import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
 from fp8kit.tensor import QTensor
 

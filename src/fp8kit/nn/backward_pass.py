@@ -20,6 +20,7 @@ from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm import multiply
 from fp8kit.ops.grouped_gemm import multiply_groups
 from fp8kit.ops.groups import group_of_each_row, sum_groups
+from fp8kit.ops.operands import as_matrix
 from fp8kit.ops.transpose import transpose
 from fp8kit.plans.selection import current_preference, preferring
 from fp8kit.recipes import Recipe, ScaleLimits, TrainingRules
@@ -68,10 +69,6 @@ class _Wanted(NamedTuple):
     bias: torch.dtype | None
 
 
-def as_matrix(x: Tensor) -> Tensor:
-    return detached(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
 def with_fp8_gradients(
     result: Tensor,
     x: Tensor | QTensor,
@@ -114,11 +111,10 @@ class _AttachGradients(torch.autograd.Function):
         tensors = ctx.saved_tensors
         kept = pytree.tree_unflatten(list(tensors), ctx.layout)
         wanted = _Wanted(*[ctx.dtypes[i] if ctx.needs_input_grad[i] else None for i in range(3)])
+        rows = as_matrix(detached(grad))
         with contextlib.nullcontext() if ctx.preference is None else preferring(ctx.preference):
-            grad_x, grad_weight = _products(as_matrix(grad), kept, ctx.setting, wanted)
-            grad_bias = (
-                None if wanted.bias is None else _bias_gradient(as_matrix(grad), kept.offsets)
-            )
+            grad_x, grad_weight = _products(rows, kept, ctx.setting, wanted)
+            grad_bias = None if wanted.bias is None else _bias_gradient(rows, kept.offsets)
         if grad_x is not None:
             grad_x = grad_x.view(*grad.shape[:-1], grad_x.shape[1])
         return grad_x, grad_weight, grad_bias, *[None] * (3 + len(tensors))
@@ -202,7 +198,7 @@ def _weight_gradient(
 ) -> Tensor:
     columns, x = kept.columns, kept.x
     if x is not None:
-        x = as_matrix(x.dequantize() if isinstance(x, QTensor) else x)
+        x = as_matrix(detached(x.dequantize() if isinstance(x, QTensor) else x))
         if grad_columns is None:
             # Float16 lacks the range for a sum over tokens.
             wide = (

@@ -14,13 +14,15 @@ from torch import Tensor
 from fp8kit.backends.arguments import Sharing
 from fp8kit.blocks import block_extents, spread
 from fp8kit.formats import FORMATS
-from fp8kit.nn.backward_pass import Kept, Setting, as_matrix, with_fp8_gradients
+from fp8kit.nn.backward_pass import Kept, Setting, with_fp8_gradients
 from fp8kit.nn.frozen_gradients import needs_gradient
 from fp8kit.nn.inputs import quantize_input, quantize_weight, working_dtype
 from fp8kit.ops.both_ways import BLOCK_OF, Columns, columns_bytes, quantize_both_ways
+from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm import multiply
 from fp8kit.ops.grouped_gemm import multiply_groups
 from fp8kit.ops.groups import group_of_each_row
+from fp8kit.ops.operands import as_matrix
 from fp8kit.recipes import Recipe, TrainingRules
 from fp8kit.tensor import QTensor
 
@@ -100,7 +102,7 @@ def _quantized_input(
     if isinstance(x, QTensor) or block is None or input_scale is not None or no_groups:
         return quantize_input(x, recipe, dtype, input_scale, rules), None
     rows, columns = quantize_both_ways(
-        as_matrix(x),
+        as_matrix(detached(x)),
         offsets,
         dtype,
         sharing,

@@ -14,8 +14,7 @@ from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
 from fp8kit.nn.frozen_module import FrozenModule, stored_weight
 from fp8kit.nn.functional import project
-from fp8kit.ops.gemm import check_epilogue
-from fp8kit.ops.operands import check_quantized
+from fp8kit.ops.product_checks import check_bias_and_out_dtype, check_quantized
 from fp8kit.ops.quantize import given_scale, quantize
 from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import Recipe, checked_recipe, recipe_for
@@ -49,7 +48,7 @@ class Linear(FrozenModule, torch.nn.Linear):
         if qweight.ndim != 2:
             raise ValueError(f"qweight must have shape (N, K); got {tuple(qweight.shape)}.")
         check_dtype("compute_dtype", compute_dtype, OUTPUT_DTYPES)
-        check_epilogue(qweight, bias, compute_dtype)
+        check_bias_and_out_dtype(qweight, bias, compute_dtype)
         self.recipe = recipe_for(qweight.block) if recipe is None else checked_recipe(recipe)
         if self.recipe.weight_block != qweight.block:
             raise ValueError(

@@ -16,9 +16,13 @@ from fp8kit.nn.frozen_gradients import needs_gradient, with_wide_gradients
 from fp8kit.nn.gathered_weight import GatheredWeight, gathered_codes
 from fp8kit.nn.inputs import quantize_input, working_dtype
 from fp8kit.nn.master_weight import MasterWeight
-from fp8kit.ops.gemm import check_epilogue, multiply
-from fp8kit.ops.grouped_gemm import check_grouped_operands, check_offsets
-from fp8kit.ops.operands import check_operands
+from fp8kit.ops.gemm import multiply
+from fp8kit.ops.product_checks import (
+    check_bias_and_out_dtype,
+    check_grouped_operands,
+    check_offsets,
+    check_operands,
+)
 from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import OWN_RULES, RECIPES, Recipe, TrainingRules, checked_recipe, recipe_for
 from fp8kit.tensor import QTensor
@@ -95,7 +99,7 @@ def project(
         local = partial(project, recipe=recipe, dtype=dtype, out_dtype=out_dtype, rules=rules)
         return project_shards(local, x, weight, offsets, bias, input_scale)
     if out_dtype is None:
-        out_dtype = _natural_dtype(x)
+        out_dtype = working_dtype(x) if isinstance(x, Tensor) else torch.bfloat16
     _check_arguments(x, weight, offsets, bias, out_dtype)
     dtype = format_on(x.device, dtype).dtype
     qweight = weight if isinstance(weight, QTensor) else None
@@ -140,7 +144,7 @@ def _check_arguments(
     else:
         check_grouped_operands(x, weight, "x", "weight")
         check_offsets(offsets, weight.shape[0], weight.device)
-    check_epilogue(weight, bias, out_dtype)
+    check_bias_and_out_dtype(weight, bias, out_dtype)
     if _is_transformed(x) or _is_transformed(weight) or _is_transformed(bias):
         raise TypeError(
             "x, weight and bias must not be dual tensors or come from torch.func: there is no "
@@ -150,10 +154,6 @@ def _check_arguments(
 
 def _is_dtensor(value: object) -> bool:
     return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
-
-
-def _natural_dtype(x: object) -> torch.dtype:
-    return working_dtype(x) if isinstance(x, Tensor) else torch.bfloat16
 
 
 def _is_transformed(value: object) -> bool:

@@ -9,11 +9,17 @@ from torch import Tensor
 
 from fp8kit.backends import load_backend
 from fp8kit.backends.epilogues import NO_EPILOGUE, Epilogue, Pair, Results, Scaled, Window
-from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_shape, check_tensor
+from fp8kit.checks import (
+    OUTPUT_DTYPES,
+    check_device,
+    check_dtype,
+    check_shape,
+    check_tensor_on,
+)
 from fp8kit.devices import architecture_of
 from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
 from fp8kit.ops.epilogue import allocate_results, in_layout_of
-from fp8kit.ops.operands import check_quantized
+from fp8kit.ops.product_checks import check_quantized
 from fp8kit.ops.windows import checked_window, output_size
 from fp8kit.plans.convolution import Convolution, plan_convolution
 from fp8kit.plans.plan import OperandLayout, Plan, Product
@@ -70,8 +76,7 @@ def _convolve_quantized(
     check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
     check_device("weight", weight.device, "x", x.device)
     if bias is not None:
-        check_tensor("bias", bias, OUTPUT_DTYPES)
-        check_device("bias", bias.device, "the operands", x.device)
+        check_tensor_on("bias", bias, OUTPUT_DTYPES, "the operands", x.device)
         check_shape("bias", bias, weight.shape[:1], "one value for each output channel")
         bias = detached(bias)
 
@@ -105,16 +110,15 @@ def convolve(
         convolution = describe_convolution(x.data, weight.data, window)
         plan = plan_convolution(convolution, architecture_of(device), preference_for(device))
     backend = load_backend(plan.backend, device)
-    if out.either.numel():
-        epilogue = in_layout_of(out, epilogue)
-        with on_device(device):
-            if x.data.numel() and weight.data.numel():
-                backend.convolve(x, weight, bias, window, epilogue, out, plan)
-            else:
-                sums = torch.zeros_like(out.either, dtype=torch.float32)
-                backend.finish(
-                    sums if bias is None else sums.add_(bias[:, None, None]), epilogue, out
-                )
+    if out.either.numel() == 0:
+        return out
+    epilogue = in_layout_of(out, epilogue)
+    with on_device(device):
+        if x.data.numel() and weight.data.numel():
+            backend.convolve(x, weight, bias, window, epilogue, out, plan)
+        else:  # no products, only the bias or zeros
+            sums = torch.zeros_like(out.either, dtype=torch.float32)
+            backend.finish(sums if bias is None else sums.add_(bias[:, None, None]), epilogue, out)
     return out
 
 

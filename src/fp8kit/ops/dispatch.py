@@ -14,6 +14,7 @@ from fp8kit.plans.gemm import Situation, may_use_vendor
 from fp8kit.plans.selection import Preference, current_preference, select_backend
 from fp8kit.plans.tuning_file import tuning_for
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _NO_SWITCH = contextlib.nullcontext()
 
 
@@ -38,6 +39,7 @@ def preference_for(device: torch.device) -> Preference:
 
 
 def backend_for(device: torch.device) -> Backend:
+    """The whole plan of an operator that has one kernel on each backend."""
     return load_backend(select_backend(architecture_of(device), preference_for(device)), device)
 
 
@@ -57,6 +59,3 @@ def is_traced(*tensors: Tensor | None) -> bool:
 
 def detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
-
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))

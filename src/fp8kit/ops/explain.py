@@ -10,15 +10,13 @@ from torch import Tensor
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import Target, architecture_of, device_of
 from fp8kit.ops.dispatch import situation_of
-from fp8kit.ops.gemm import check_epilogue
-from fp8kit.ops.grouped_gemm import as_grouped_rows, check_grouped_operands, describe_grouped
-from fp8kit.ops.operands import (
-    as_operand,
-    as_stack,
+from fp8kit.ops.grouped_gemm import as_grouped_rows, describe_grouped
+from fp8kit.ops.operands import as_operand, as_stack, describe, needs_unshuffling
+from fp8kit.ops.product_checks import (
+    check_bias_and_out_dtype,
+    check_grouped_operands,
     check_operands,
     check_quantized,
-    describe,
-    needs_unshuffling,
 )
 from fp8kit.plans.gemm import Situation, plan_gemm
 from fp8kit.plans.grouped import plan_grouped
@@ -47,7 +45,7 @@ def explain(
         check_quantized("a", a)
     check_quantized("b", b)
     (check_grouped_operands if b.ndim == 3 else check_operands)(a, b)
-    check_epilogue(b, bias, out_dtype)
+    check_bias_and_out_dtype(b, bias, out_dtype)
     device = a.device if target is None else device_of(target)
     if b.ndim == 3:
         return _explain_grouped(a, b, target if device is None else device, out_dtype)

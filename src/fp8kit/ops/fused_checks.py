@@ -6,7 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fp8kit.checks import OUTPUT_DTYPES, check_device, check_shape, check_tensor, checked_number
+from fp8kit.checks import (
+    OUTPUT_DTYPES,
+    check_shape,
+    check_tensor,
+    check_tensor_on,
+    checked_number,
+)
 from fp8kit.formats import LARGEST_SCALE
 
 GATE_ACTIVATIONS = ("silu", "swish", "sigmoid")
@@ -54,6 +60,5 @@ def checked_halves(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
 def _check_beside(
     name: str, value: Tensor, x_name: str, x: Tensor, shape: Sequence[int], meaning: str
 ) -> None:
-    check_tensor(name, value, OUTPUT_DTYPES)
-    check_device(name, value.device, x_name, x.device)
+    check_tensor_on(name, value, OUTPUT_DTYPES, x_name, x.device)
     check_shape(name, value, shape, meaning)

@@ -9,16 +9,14 @@ from torch import Tensor
 
 from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Operand
-from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
 from fp8kit.ops.dispatch import detached, is_traced, on_device, situation_of
 from fp8kit.ops.inductor import teach_inductor
-from fp8kit.ops.operands import (
-    as_operand,
+from fp8kit.ops.operands import as_operand, describe, traced_fields, untraced
+from fp8kit.ops.product_checks import (
+    check_bias_and_out_dtype,
     check_operands,
+    check_out,
     check_quantized,
-    describe,
-    traced_fields,
-    untraced,
 )
 from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.plans.gemm import plan_gemm
@@ -41,15 +39,13 @@ def gemm(
     stay in the short accumulator of FP8 units, which is less accurate the longer K is. `out` takes
     the result and must be of type `out_dtype`. There is no gradient: `linear` has one.
     """
-    call = functools.partial(_checked_gemm, a, b, bias, out_dtype, fast_accum, out)
-    return (
-        run_or_repeat(call, (a, b, bias), ("gemm", out_dtype, fast_accum))
-        if out is None
-        else call()
-    )
+    call = functools.partial(_check_and_multiply, a, b, bias, out_dtype, fast_accum, out)
+    if out is not None:
+        return call()
+    return run_or_repeat(call, (a, b, bias), ("gemm", out_dtype, fast_accum))
 
 
-def _checked_gemm(
+def _check_and_multiply(
     a: QTensor,
     b: QTensor,
     bias: Tensor | None,
@@ -60,23 +56,10 @@ def _checked_gemm(
     check_quantized("a", a)
     check_quantized("b", b)
     check_operands(a, b)
-    check_epilogue(b, bias, out_dtype)
+    check_bias_and_out_dtype(b, bias, out_dtype)
     if out is not None:
-        _check_out(out, (*a.shape[:-1], b.shape[0]), out_dtype, a.device)
+        check_out(out, (*a.shape[:-1], b.shape[0]), out_dtype, a.device)
     return multiply(a, b, bias, out_dtype, fast_accum, out)
-
-
-def check_epilogue(b: QTensor | Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
-    check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
-    if bias is None:
-        return
-    check_tensor("bias", bias, OUTPUT_DTYPES)
-    check_device("bias", bias.device, "the operands", b.device)
-    if bias.shape != b.shape[:-1]:
-        raise ValueError(
-            f"bias must have shape {tuple(b.shape[:-1])}, one value for each output column; "
-            f"got {tuple(bias.shape)}."
-        )
 
 
 def multiply(
@@ -91,33 +74,17 @@ def multiply(
     bias = None if bias is None else detached(bias)
     shape = (*a.shape[:-1], b.shape[0])
     if is_traced(a if isinstance(a, Tensor) else a.data, b.data, bias, out):
-        result = _trace(a, b, bias, out_dtype, fast_accum).view(shape)
+        result = _multiply_traced(a, b, bias, out_dtype, fast_accum).view(shape)
         return result if out is None else out.copy_(result)
 
     left, right = as_operand(a), as_operand(b)
     if out is not None and _can_write_directly(out, bias):
-        _run(left, right, bias, out, fast_accum)
+        _plan_and_launch(left, right, bias, out, fast_accum)
         torch.autograd.graph.increment_version(out)
         return out
     result = left.data.new_empty(shape, dtype=out_dtype)
-    _run(left, right, bias, result, fast_accum)
+    _plan_and_launch(left, right, bias, result, fast_accum)
     return result if out is None else out.copy_(result)
-
-
-def _check_out(
-    out: Tensor, shape: tuple[int, ...], out_dtype: torch.dtype, device: torch.device
-) -> None:
-    check_tensor("out", out, OUTPUT_DTYPES)
-    check_device("out", out.device, "the operands", device)
-    if out.dtype != out_dtype:
-        raise TypeError(f"out must be of type out_dtype, {out_dtype}; got {out.dtype}.")
-    if out.shape != shape:
-        raise ValueError(f"out must have shape {shape}; got {tuple(out.shape)}.")
-    if out.requires_grad:
-        raise ValueError("out must not require a gradient, since gemm has none; use linear.")
-    for size, stride in zip(out.shape, out.stride(), strict=True):
-        if size > 1 and stride == 0 and out.numel():
-            raise ValueError(f"out must not repeat its elements; got strides {out.stride()}.")
 
 
 def _can_write_directly(out: Tensor, bias: Tensor | None) -> bool:
@@ -126,7 +93,9 @@ def _can_write_directly(out: Tensor, bias: Tensor | None) -> bool:
     return out.ndim <= 2 or out.is_contiguous()
 
 
-def _run(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool) -> None:
+def _plan_and_launch(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool
+) -> None:
     plan = plan_gemm(describe(a, b, bias, out.dtype), situation_of(out.device))
     run_plan(plan, a, b, bias, out, fast_accum)
 
@@ -141,7 +110,7 @@ def run_plan(
             backend.gemm(a, b, bias, matrix, plan, fast_accum)
 
 
-def _trace(
+def _multiply_traced(
     a: QTensor | Tensor, b: QTensor, bias: Tensor | None, out_dtype: torch.dtype, fast_accum: bool
 ) -> Tensor:
     left, a_shape = traced_fields(as_operand(a), a)
@@ -169,7 +138,7 @@ def _traced_gemm(
     left = untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
     right = untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
     out = a.new_empty((len(left.data), len(right.data)), dtype=out_dtype)
-    _run(left, right, bias, out, fast_accum)
+    _plan_and_launch(left, right, bias, out, fast_accum)
     return out
 
 

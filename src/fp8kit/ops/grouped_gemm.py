@@ -9,17 +9,14 @@ from torch import Tensor
 
 from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Groups, Operand
-from fp8kit.checks import check_device, check_tensor
 from fp8kit.devices import architecture_of
 from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
-from fp8kit.ops.gemm import check_epilogue
-from fp8kit.ops.operands import (
-    as_operand,
-    as_stack,
+from fp8kit.ops.operands import as_operand, as_stack, describe, traced_fields, untraced
+from fp8kit.ops.product_checks import (
+    check_bias_and_out_dtype,
+    check_grouped_operands,
+    check_offsets,
     check_quantized,
-    describe,
-    traced_fields,
-    untraced,
 )
 from fp8kit.plans.gemm import Situation
 from fp8kit.plans.grouped import GroupedProduct, plan_grouped
@@ -48,31 +45,8 @@ def grouped_gemm(
     check_quantized("b", b)
     check_grouped_operands(a, b)
     check_offsets(offsets, b.shape[0], b.device)
-    check_epilogue(b, bias, out_dtype)
+    check_bias_and_out_dtype(b, bias, out_dtype)
     return multiply_groups(a, b, offsets, bias, out_dtype, fast_accum)
-
-
-def check_grouped_operands(
-    a: QTensor | Tensor, b: QTensor | Tensor, a_name: str = "a", b_name: str = "b"
-) -> None:
-    if a.ndim != 2 or b.ndim != 3 or a.shape[1] != b.shape[2]:
-        raise ValueError(
-            f"{a_name} must have shape (M, K) and {b_name} (E, N, K); got {tuple(a.shape)} and "
-            f"{tuple(b.shape)}. If {b_name} is (E, K, N), transpose it before quantizing."
-        )
-    check_device(b_name, b.device, a_name, a.device)
-
-
-def check_offsets(
-    offsets: Tensor, groups: int, device: torch.device, name: str = "offsets"
-) -> None:
-    check_tensor(name, offsets, (torch.int32,))
-    check_device(name, offsets.device, "the operands", device)
-    if offsets.shape != (groups,):
-        raise ValueError(
-            f"{name} must have shape {(groups,)}: where each group ends, with no leading 0; "
-            f"got {tuple(offsets.shape)}."
-        )
 
 
 def multiply_groups(
@@ -88,7 +62,7 @@ def multiply_groups(
     right, b_shape = traced_fields(as_stack(b), b)
     bias = None if bias is None else detached(bias)
     run: Callable[..., Tensor] = (
-        _traced_product if is_traced(left[0], right[0], offsets, bias) else _product
+        _traced_grouped_gemm if is_traced(left[0], right[0], offsets, bias) else _plan_and_launch
     )
     result: Tensor = run(*left, *right, offsets, None, bias, out_dtype, fast_accum, b_shape)
     return result
@@ -98,7 +72,7 @@ def multiply_along_groups(
     a: Operand, b: Operand, groups: Groups, out_dtype: torch.dtype, fast_accum: bool = False
 ) -> Tensor:
     """[E, M, N], from operands of [M, padded K] and [N, padded K] with scales for each group."""
-    run = _traced_product if is_traced(a.data, b.data, groups.offsets) else _product
+    run = _traced_grouped_gemm if is_traced(a.data, b.data, groups.offsets) else _plan_and_launch
     result: Tensor = run(*a[:4], *b[:4], *groups, None, out_dtype, fast_accum, None)
     return result
 
@@ -147,7 +121,7 @@ def _allocate(  # type: ignore[no-untyped-def]
     return out
 
 
-def _product(
+def _plan_and_launch(
     a: Tensor,
     a_scale: Tensor | None,
     a_block_rows: int | None,
@@ -173,5 +147,7 @@ def _product(
     return out
 
 
-_traced_product = torch.library.custom_op("fp8kit::grouped_gemm", _product, mutates_args=())
-_traced_product.register_fake(_allocate)
+_traced_grouped_gemm = torch.library.custom_op(
+    "fp8kit::grouped_gemm", _plan_and_launch, mutates_args=()
+)
+_traced_grouped_gemm.register_fake(_allocate)

@@ -19,20 +19,12 @@ from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.hopper import SLAB
 
 
-def _allocate(
-    a: Tensor,
-    a_scale: Tensor,
-    rows: int | None,
-    cols: int | None,
-    codes: Sequence[Tensor],
-    *rest: object,
-) -> Tensor:
-    out_dtype = rest[-1]
-    assert isinstance(out_dtype, torch.dtype)
+def _allocate(a: Tensor, codes: Sequence[Tensor], out_dtype: torch.dtype) -> Tensor:
     return a.new_empty((a.shape[0], sum(each.shape[0] for each in codes)), dtype=out_dtype)
 
 
-def _joined_gemm(
+@torch.library.custom_op("fp8kit::joined_gemm", mutates_args=())
+def joined_gemm(
     a: Tensor,
     a_scale: Tensor,
     a_block_rows: int | None,
@@ -48,7 +40,7 @@ def _joined_gemm(
         Operand(*each, b_block_rows, b_block_cols) for each in zip(codes, scales, strict=True)
     ]
     products = [describe(left, each, None, out_dtype) for each in weights]
-    out = _allocate(a, a_scale, a_block_rows, a_block_cols, codes, out_dtype)
+    out = _allocate(a, codes, out_dtype)
     plan = plan_gemm(products[0]._replace(n=out.shape[1]), situation)
     if plan.kernel == "skinny" and out.numel() and _are_alike(weights):
         with on_device(out.device):
@@ -70,5 +62,6 @@ def _are_alike(weights: Sequence[Operand]) -> bool:
     )
 
 
-joined_gemm = torch.library.custom_op("fp8kit::joined_gemm", _joined_gemm, mutates_args=())
-joined_gemm.register_fake(_allocate)
+@joined_gemm.register_fake
+def _(a, a_scale, a_rows, a_cols, codes, scales, b_rows, b_cols, out_dtype):  # type: ignore[no-untyped-def]
+    return _allocate(a, codes, out_dtype)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -11,31 +9,14 @@ from fp8kit import preshuffle
 from fp8kit.backends import load_backend
 from fp8kit.backends.keys import LARGEST_GRAIN, Keys, Windows, grain_of, keys_in_cache
 from fp8kit.blocks import block_extents, spread
-from fp8kit.checks import INDEX_DTYPES, OUTPUT_DTYPES, check_device, check_shape, check_tensor
 from fp8kit.devices import architecture_of
 from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
-from fp8kit.ops.operands import check_codes, check_quantized
-from fp8kit.ops.paged_cache import check_cache
+from fp8kit.ops.indexer_checks import Names, check_contiguous_call, check_paged_call
+from fp8kit.ops.product_checks import check_quantized
 from fp8kit.plans.hopper import SLAB
 from fp8kit.plans.logits import Scoring, plan_logits
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
-
-_MOST_KEYS = 2**30  # kernels count keys in 32 bits, and add to the count
-
-
-class Names(NamedTuple):
-    """What errors call the arguments, so that an adapter can use its library's words."""
-
-    q: str = "q"
-    k: str = "k"
-    starts: str = "starts"
-    ends: str = "ends"
-    cache: str = "cache"
-    lengths: str = "lengths"
-    block_table: str = "block_table"
-    max_length: str = "max_length"
-
 
 _OWN_NAMES = Names()
 
@@ -79,76 +60,6 @@ def paged_mqa_logits(
     return score_pages(q, cache, weights, lengths, block_table, max_length, preshuffled)
 
 
-def check_contiguous_call(
-    q: Tensor, k: QTensor | Tensor, weights: Tensor, starts: Tensor, ends: Tensor, names: Names
-) -> None:
-    _check_queries(names.q, q, "SHD")
-    check_device(names.k, k.device, names.q, q.device)
-    if k.ndim != 2 or k.shape[1] != q.shape[2] or k.shape[0] > _MOST_KEYS:
-        raise ValueError(
-            f"{names.k} must have shape (T, {q.shape[2]}), with the head size of {names.q} and at "
-            f"most 2^30 keys; got {tuple(k.shape)}."
-        )
-    _check_weights(weights, q.shape[:2], names.q, q)
-    for name, bound in ((names.starts, starts), (names.ends, ends)):
-        _check_indices(name, bound, names.q, q)
-        check_shape(name, bound, q.shape[:1], "one for each query")
-
-
-def check_paged_call(
-    q: Tensor,
-    cache: Tensor,
-    weights: Tensor,
-    lengths: Tensor,
-    block_table: Tensor,
-    max_length: int,
-    preshuffled: bool,
-    names: Names,
-) -> None:
-    _check_queries(names.q, q, "BnHD")
-    sequences, queries, heads, _ = q.shape
-    check_cache(names.cache, cache, names.q, q, preshuffled)
-    unfolded = isinstance(weights, Tensor) and weights.ndim == 3
-    _check_weights(weights, q.shape[:3] if unfolded else (sequences * queries, heads), names.q, q)
-    _check_indices(names.lengths, lengths, names.q, q)
-    check_shape(names.lengths, lengths, (sequences,), "one for each sequence")
-    _check_indices(names.block_table, block_table, names.q, q)
-    if block_table.ndim != 2 or block_table.shape[0] != sequences:
-        raise ValueError(
-            f"{names.block_table} must have shape ({sequences}, pages of a sequence); "
-            f"got {tuple(block_table.shape)}."
-        )
-    if isinstance(max_length, bool) or not isinstance(max_length, (int, torch.SymInt)):
-        raise TypeError(
-            f"{names.max_length} must be an int, since it is the width of the result; "
-            f"got {type(max_length).__name__}."
-        )
-    if not 0 <= max_length <= _MOST_KEYS:
-        raise ValueError(f"{names.max_length} must be from 0 to 2^30; got {max_length}.")
-
-
-def _check_queries(name: str, q: Tensor, axes: str) -> None:
-    if isinstance(q, QTensor):
-        raise TypeError(
-            f"{name} must be an FP8 tensor; got a QTensor. Quantise it by row, pass its data, and "
-            "multiply weights by its scale."
-        )
-    check_codes(name, q)
-    if q.ndim != len(axes):
-        raise ValueError(f"{name} must have shape ({', '.join(axes)}); got {tuple(q.shape)}.")
-
-
-def _check_weights(weights: Tensor, shape: tuple[int, ...], q_name: str, q: Tensor) -> None:
-    check_tensor("weights", weights, OUTPUT_DTYPES)
-    check_device("weights", weights.device, q_name, q.device)
-    check_shape("weights", weights, shape, "one for each head of each query")
-
-
-def _check_indices(name: str, indices: Tensor, q_name: str, q: Tensor) -> None:
-    check_tensor(name, indices, INDEX_DTYPES)
-    check_device(name, indices.device, q_name, q.device)
-
-
 def score_pages(
     q: Tensor,
     cache: Tensor,
@@ -184,7 +95,7 @@ def _plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
     return plan_logits(scoring, architecture_of(q.device), preference_for(q.device))
 
 
-def _run(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) -> None:
+def _plan_and_launch(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) -> None:
     plan = _plan_for(q, keys, out.shape[1])
     backend = load_backend(plan.backend, out.device)
     if out.numel():
@@ -208,7 +119,9 @@ def _logits(
     if preshuffled:  # here, since Inductor cannot copy a format that the card lacks
         codes = preshuffle.unshuffle(codes, (len(scales), q.shape[2]))
     out = _allocate(q, codes, scales)
-    _run(q[None], Keys(codes[None], scales[None]), weights[None], Windows(starts, ends), out)
+    _plan_and_launch(
+        q[None], Keys(codes[None], scales[None]), weights[None], Windows(starts, ends), out
+    )
     return out
 
 
@@ -242,7 +155,7 @@ def _write_paged_logits(
     out: Tensor,
 ) -> None:
     keys = keys_in_cache(cache, q.dtype, preshuffled, table)
-    _run(q, keys, weights.view(q.shape[:3]), Windows(None, lengths), out)
+    _plan_and_launch(q, keys, weights.view(q.shape[:3]), Windows(None, lengths), out)
 
 
 _traced_logits = torch.library.custom_op("fp8kit::mqa_logits", _logits, mutates_args=())

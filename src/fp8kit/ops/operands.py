@@ -1,4 +1,4 @@
-"""The operands of a product: their checks, their plain form and what a planner needs of them."""
+"""The operands of a product: their plain form, and what a planner needs of them."""
 
 from __future__ import annotations
 
@@ -10,39 +10,9 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.blocks import block_extents, spread
-from fp8kit.checks import check_device, check_tensor
-from fp8kit.formats import FP8_DTYPES
 from fp8kit.ops.dispatch import detached
 from fp8kit.plans.plan import OperandLayout, Product
 from fp8kit.tensor import QTensor
-
-
-def check_quantized(name: str, value: object) -> None:
-    if not isinstance(value, QTensor):
-        raise TypeError(
-            f"{name} must be a QTensor, as fp8kit.quantize returns; got {type(value).__name__}."
-        )
-
-
-def check_codes(name: str, value: object) -> None:
-    if isinstance(value, Tensor) and value.dtype in (torch.int8, torch.uint8):
-        raise TypeError(
-            f"{name} must have an FP8 type, such as torch.float8_e4m3fn; got {value.dtype}, which "
-            "does not say which format it holds. View it as that format."
-        )
-    check_tensor(name, value, FP8_DTYPES)
-
-
-def check_operands(
-    a: QTensor | Tensor, b: QTensor | Tensor, a_name: str = "a", b_name: str = "b"
-) -> None:
-    a_shape, b_shape = a.shape, b.shape
-    if len(a_shape) < 1 or len(b_shape) != 2 or a_shape[-1] != b_shape[1]:
-        raise ValueError(
-            f"{a_name} must have shape (..., M, K) and {b_name} (N, K); got {tuple(a_shape)} and "
-            f"{tuple(b_shape)}. If {b_name} is (K, N), transpose it before quantizing."
-        )
-    check_device(b_name, b.device, a_name, a.device)
 
 
 def as_operand(tensor: QTensor | Tensor) -> Operand:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 from fp8kit.backends.epilogues import Pair, Window
+from fp8kit.checks import is_integer
 
 _MOST_PIXELS_ALONG_AN_AXIS = 2**31 - 1
 _AXIS_NAMES = {1: ("L", "KL"), 2: ("H, W", "KH, KW")}
@@ -44,7 +44,7 @@ def checked_window(
 def check_channels(
     x_shape: Sequence[int], weight_shape: Sequence[int], groups: int, axes: int
 ) -> None:
-    if not _is_integer(groups) or groups < 1:
+    if not is_integer(groups) or groups < 1:
         raise ValueError(f"groups must be a positive integer; got {groups!r}.")
     is_pair = len(x_shape) == len(weight_shape) == 2 + axes
     if not is_pair or x_shape[1] != weight_shape[1] * groups or weight_shape[0] % groups:
@@ -87,13 +87,9 @@ def _padded_size(x_shape: Sequence[int], window: Window) -> Pair:
 
 def _checked_pair(name: str, value: int | Sequence[int], least: int, axes: int) -> Pair:
     items: list[Any] = list(value) if isinstance(value, (tuple, list)) else [value]
-    if len(items) not in (1, axes) or not all([_is_integer(item) for item in items]):  # noqa: C419
+    if len(items) not in (1, axes) or not all([is_integer(item) for item in items]):  # noqa: C419
         needed = "an integer or a pair of them" if axes == 2 else "one integer"
         raise TypeError(f"{name} must be {needed}; got {value!r}.")
     if min(items) < least:
         raise ValueError(f"{name} must be at least {least}; got {value!r}.")
     return int(items[0]) if axes == 2 else least, int(items[-1])
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, (int, Integral)) and not isinstance(value, bool)

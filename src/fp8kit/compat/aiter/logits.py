@@ -5,16 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.checks import check_device, check_tensor
+from fp8kit.checks import check_tensor_on
 from fp8kit.compat.arguments import check_scale
-from fp8kit.ops.logits import (
-    Names,
-    check_contiguous_call,
-    check_paged_call,
-    mqa_logits,
-    score_pages,
-)
-from fp8kit.ops.operands import check_codes
+from fp8kit.ops.indexer_checks import Names, check_contiguous_call, check_paged_call
+from fp8kit.ops.logits import mqa_logits, score_pages
+from fp8kit.ops.product_checks import check_codes
 from fp8kit.tensor import QTensor
 
 _NAMES = Names(q="Q", k="KV", starts="cu_starts", ends="cu_ends")
@@ -86,8 +81,7 @@ def deepgemm_fp8_paged_mqa_logits(
 
 
 def _check_out(out: Tensor, q: Tensor, width: int) -> None:
-    check_tensor("out_logits", out, (torch.float32,))
-    check_device("out_logits", out.device, "q_fp8", q.device)
+    check_tensor_on("out_logits", out, (torch.float32,), "q_fp8", q.device)
     rows = q.shape[0] * q.shape[1]
     if out.ndim != 2 or out.shape[0] != rows or out.shape[1] < width:
         raise ValueError(

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import NO_PROLOGUE, ByProducts, ForeignRule, Prologue
 from fp8kit.blocks import Block
-from fp8kit.checks import FLOAT_DTYPES, OUTPUT_DTYPES, check_device, check_dtype, check_tensor
+from fp8kit.checks import (
+    FLOAT_DTYPES,
+    OUTPUT_DTYPES,
+    check_dtype,
+    check_tensor,
+    check_tensor_on,
+)
 from fp8kit.compat.quantizing import checked_format, checked_top, group_block
 from fp8kit.formats import Format
 from fp8kit.ops.fused_checks import check_rows
@@ -124,8 +130,7 @@ def _quantize(
 
 
 def _broadcast(x: Tensor, x_scale: Tensor) -> tuple[Tensor, Tensor]:
-    check_tensor("x_scale", x_scale, OUTPUT_DTYPES)
-    check_device("x_scale", x_scale.device, "x", x.device)
+    check_tensor_on("x_scale", x_scale, OUTPUT_DTYPES, "x", x.device)
     for size, other in zip(x.shape[::-1], x_scale.shape[::-1], strict=False):
         if size != other and size != 1 and other != 1:
             raise ValueError(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.blocks import Block, scale_shape
-from fp8kit.checks import check_device, check_dtype, check_tensor
+from fp8kit.checks import check_dtype
 from fp8kit.compat.arguments import (
     FP8_OR_WIDER,
     bias_vector,
@@ -18,6 +18,7 @@ from fp8kit.compat.arguments import (
 )
 from fp8kit.compat.epilogue import gemm_with_epilogue
 from fp8kit.formats import FP8_DTYPES
+from fp8kit.ops.product_checks import check_out
 from fp8kit.tensor import QTensor
 
 # Where two of these give one shape, as for K <= 128, they also give one meaning.
@@ -51,7 +52,7 @@ def scaled_mm(
     bias = bias_vector(bias, mat2.shape[1], input.device)
     scale_result = single_scale("scale_result", scale_result, input.device)
     if out is not None:
-        _check_out(out, (input.shape[0], mat2.shape[1]), out_dtype, input.device)
+        check_out(out, (input.shape[0], mat2.shape[1]), out_dtype, input.device, FP8_OR_WIDER)
     if out_dtype is None:
         out_dtype = input.dtype if out is None else out.dtype
     check_dtype("out_dtype", out_dtype, FP8_OR_WIDER)
@@ -93,16 +94,3 @@ def _operand(name: str, scale: Tensor, data: Tensor, *, transposed: bool) -> QTe
         f"{name} must have one element, or shape {shapes[0]} for rowwise, {shapes[1]} for 1x128 or "
         f"{shapes[2]} for 128x128 scaling; got {tuple(scale.shape)}."
     )
-
-
-def _check_out(
-    out: Tensor, shape: tuple[int, int], out_dtype: torch.dtype | None, device: torch.device
-) -> None:
-    check_tensor("out", out, FP8_OR_WIDER)
-    check_device("out", out.device, "the operands", device)
-    if out_dtype is not None and out.dtype != out_dtype:
-        raise TypeError(f"out must be of type out_dtype, {out_dtype}; got {out.dtype}.")
-    if out.shape != shape:
-        raise ValueError(f"out must have shape {shape}; got {tuple(out.shape)}.")
-    if out.requires_grad:
-        raise ValueError("out must not require a gradient, since scaled_mm has none.")

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from fp8kit.devices import architecture_of
-from fp8kit.ops.fx_nodes import RESHAPES, add_call, region_of
+from fp8kit.ops.inductor.fx_nodes import RESHAPES, add_call, region_of
 from fp8kit.plans.hopper import MOST_SKINNY_ROWS
 
 _aten, _ours = torch.ops.aten, torch.ops.fp8kit

@@ -1,4 +1,4 @@
-"""Adds fp8kit's steps to Inductor. They touch only fp8kit's own calls."""
+"""The steps that fp8kit adds to Inductor. They touch only fp8kit's own calls."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import functools
 
 import torch
 
-from fp8kit.ops.gated_inputs import fuse_gate
-from fp8kit.ops.shared_inputs import join_products, reuse_earlier_call
+from fp8kit.ops.inductor.gated_inputs import fuse_gate
+from fp8kit.ops.inductor.shared_inputs import join_products, reuse_earlier_call
 
 
 @functools.cache

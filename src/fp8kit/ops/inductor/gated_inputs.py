@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fp8kit.backends.arguments import ForeignRule, Prologue
-from fp8kit.ops.fx_nodes import RESHAPES, add_call, region_of
+from fp8kit.ops.inductor.fx_nodes import RESHAPES, add_call, region_of
 from fp8kit.ops.prologue import Outputs
 from fp8kit.recipes import ScaleLimits
 
