@@ -230,6 +230,40 @@ def test_a_constant_that_float16_cannot_hold_is_named():
         Session(model, float_dtype=torch.float16)
 
 
+def test_a_count_that_float16_cannot_hold_is_named(default_device):
+    model = model_of("""g (float[n] x) => (float[n] y) {
+        size = Size(x)  count = Cast<to = 1>(size)  y = Div(x, count)
+    }""")
+    session = Session(model, default_device, float_dtype=torch.float16)
+    with pytest.warns(UserWarning, match="value 'count' holds 70000.*65504"):
+        session.run(None, {"x": floats(70000)})
+
+
+def test_an_integer_that_float16_cannot_hold_is_not_cut_to_size(default_device):
+    model = model_of("g (int32[3] x) => (float[3] y) { y = Cast<to = 1>(x) }")
+    session = Session(model, default_device, float_dtype=torch.float16)
+    assert session.run(None, {"x": [7, 10**6, -(10**6)]})[0].tolist() == [7, np.inf, -np.inf]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "floor = Clip(x, epsilon)",
+        "padded = Pad(x, ends, epsilon)  floor = ReduceMax(padded)",
+        """q = QuantizeLinear<output_dtype = 17>(x, one)  d = DequantizeLinear(q, one)
+           sums = MatMul(d, d)  floor = Clip(sums, epsilon)""",
+    ],
+    ids=["Clip", "Pad", "fused Clip"],
+)
+def test_an_epsilon_that_is_read_as_a_number_stays_positive(default_device, body):
+    model = model_of(f"""g (float[2, 2] x) => (float[2, 2] y)
+        <float epsilon = {{1e-12}}, float one = {{1}}, int64[4] ends = {{0, 0, 1, 1}}> {{
+            {body}  y = Div(x, floor)
+        }}""")
+    session = Session(model, default_device, float_dtype=torch.float16)
+    assert session.run(None, {"x": [[0, 0], [0, 0]]})[0].tolist() == [[0, 0], [0, 0]]
+
+
 @pytest.mark.filterwarnings("error:constant")
 @pytest.mark.parametrize("dtype", NARROW)
 def test_masks_stay_finite_and_epsilons_positive(default_device, dtype):

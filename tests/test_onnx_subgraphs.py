@@ -85,6 +85,55 @@ def test_a_scan_follows_its_axes_and_directions(default_device, options):
     assert_like_onnxruntime(model, default_device, feeds, **options)
 
 
+ANGLES = "turns = MatMul(at, rates)  angles = Add(turns, phases)"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"""c = Greater(size, one)
+        chosen = If(c) <then_branch = t () => (float[n, 2] angles) {{ {ANGLES} }},
+                        else_branch = f () => (float[n, 2] r) {{ r = Mul(at, phases) }}>
+        wave = Sin(chosen)  y = Add(x, wave)""",
+        """sums = Loop(one, "", at) <body = b (int64 i, bool on, float[n, 1] old)
+                                             => (bool on, float[n, 1] new) { new = Add(old, at) }>
+        wave = Sin(sums)  y = Add(x, wave)""",
+        f"""c = Greater(size, one)
+        y = If(c) <else_branch = f () => (float[n, 2] r) {{ r = Neg(x) }},
+            then_branch = t () => (float[n, 2] r) {{ {ANGLES} w = Sin(angles) r = Add(x, w) }}>""",
+    ],
+    ids=["out of an If", "through a Loop", "beside data in an If"],
+)
+def test_positions_stay_float32_in_control_flow(default_device, dtype, body):
+    model = model_of(
+        f"""g (float[n, 2] x) => (float[n, 2] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64[1] last = {{1}}> {{
+            shape = Shape(x)  size = Gather(shape, zero)  steps = Range(zero, size, one)
+            column = Unsqueeze(steps, last)  at = Cast<to = 1>(column)
+            {body}
+        }}""",
+        rates=np.float32([[1, 0.75]]),
+        phases=np.float32([0, 0.5]),
+    )
+    feeds = {"x": np.zeros((3000, 2), np.float32)}
+    assert_like_onnxruntime(model, default_device, feeds, tolerance=0.01, float_dtype=dtype)
+
+
+def test_products_in_a_branch_run_in_fp8(default_device):
+    model = model_of("""g (float[2, 2] x, bool c) => (float[2, 2] y) <float one = {1}> {
+        y = If(c) <else_branch = f () => (float[2, 2] r) { r = Neg(x) },
+            then_branch = t () => (float[2, 2] r) {
+                q = QuantizeLinear<output_dtype = 17>(x, one)  d = DequantizeLinear(q, one)
+                [square] r = MatMul(d, d)
+            }>
+    }""")
+    for dtype in (torch.float32, torch.float16):
+        session = Session(model, default_device, float_dtype=dtype)
+        [y] = session.run(None, {"x": [[1, 2], [0, 16.5]], "c": np.array(True)})
+        assert (y.tolist(), session.fp8_nodes) == ([[1, 34], [0, 256]], ["If_0/square"])
+
+
 def test_an_inner_graph_sees_through_two_levels_and_may_hide_a_name(default_device):
     model = model_of("""g (float[2] x, float[2] z, bool c) => (float[2] y) <int64 n = {3}> {
         y = Loop(n, "", x) <body = b (int64 i, bool on, float[2] x) => (bool on, float[2] next) {

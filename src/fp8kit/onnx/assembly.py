@@ -15,9 +15,9 @@ from torch import Tensor
 from fp8kit.onnx.control_flow import Body, control_kernel
 from fp8kit.onnx.faults import blaming, describe
 from fp8kit.onnx.graph import Graph, Node
+from fp8kit.onnx.narrowing import narrowed, warn_if_clipped
 from fp8kit.onnx.operators import Context, kernel_for
 from fp8kit.onnx.placement import HOST, SMALL, Origin, Place, host_kernel, place_nodes, traits_of
-from fp8kit.onnx.precision import narrowed, warn_if_clipped
 from fp8kit.onnx.program import Program, Slot, Step, Values
 
 
@@ -49,8 +49,8 @@ class Assembly:
 
 
 def assemble(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> Assembly:
-    shared = _Shared(Place(device, float_dtype))
-    builder = _Builder(graph, shared, None)
+    shared = _Shared()
+    builder = _Builder(graph, Place(device, float_dtype), shared, None)
     contexts = tuple(shared.contexts.values())
     return Assembly(builder.program, builder.entries, builder.obstacle, contexts)
 
@@ -59,7 +59,6 @@ def assemble(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> As
 class _Shared:
     """By a graph and its subgraphs."""
 
-    data: Place
     slots: Iterator[Slot] = field(default_factory=itertools.count)
     contexts: dict[Place, Context] = field(default_factory=dict)
     copies: dict[tuple[int, Place], Tensor] = field(default_factory=dict)
@@ -69,14 +68,14 @@ class _Shared:
 
     def copy(self, name: str, constant: Tensor, place: Place) -> Tensor:
         if (key := (id(constant), place)) not in self.copies:
-            warn_if_clipped(name, constant, place.float_dtype)
+            warn_if_clipped(f"constant {name!r}", constant, place.float_dtype)
             self.copies[key] = _bring(constant.to(place.device), place)
         return self.copies[key]
 
 
 class _Builder:
-    def __init__(self, graph: Graph, shared: _Shared, outer: _Builder | None) -> None:
-        self.graph, self.shared, self.outer, self.data = graph, shared, outer, shared.data
+    def __init__(self, graph: Graph, data: Place, shared: _Shared, outer: _Builder | None) -> None:
+        self.graph, self.data, self.shared, self.outer = graph, data, shared, outer
         self.wide = Place(self.data.device)
         self.origins: ChainMap[str, Origin] = outer.origins.new_child() if outer else ChainMap()
         self.slots: dict[tuple[str, Place, bool], Slot] = {}
@@ -121,6 +120,8 @@ class _Builder:
         else:
             source, slot = self.slots[name, origin.place, False], next(self.shared.slots)
             kernel = partial(_bring, place=place, lone_stays=lone_stays)
+            if origin.on_host and not place.exact:
+                kernel = partial(_bring_from_host, name, place=place, lone_stays=lone_stays)
             self.steps.append(Step(reader, kernel, (source,), (slot,), origin.fixed, moves=True))
         self.slots[key] = slot
         return slot
@@ -139,7 +140,7 @@ class _Builder:
         with blaming(node):
             if node.subgraphs:
                 builders = {
-                    key: _Builder(graph, self.shared, self)
+                    key: _Builder(graph, origin.place, self.shared, self)
                     for key, graph in node.attributes.items()
                     if isinstance(graph, Graph)
                 }
@@ -148,7 +149,7 @@ class _Builder:
                     key: Body(each.graph, each.program, each.parameters, captured)
                     for key, each in builders.items()
                 }
-                kernel = control_kernel(node, bodies, self.data)
+                kernel = control_kernel(node, bodies, origin.place)
                 inputs += captured
                 for each in builders.values():
                     obstacle = obstacle or each.obstacle
@@ -190,3 +191,9 @@ def _bring(x: Tensor, place: Place, lone_stays: bool = False) -> Tensor:
         return x
     # A copy from the host's ordinary memory has been staged when it returns, so it need not wait.
     return narrowed(x.to(place.device, non_blocking=x.is_cpu), place.float_dtype)
+
+
+def _bring_from_host(name: str, x: Tensor, place: Place, lone_stays: bool) -> Tensor:
+    """Such as a count that a sum is divided by. On the host, looking at it costs no wait."""
+    warn_if_clipped(f"value {name!r}", x, place.float_dtype)
+    return _bring(x, place, lone_stays)

@@ -50,6 +50,11 @@ class Node:
         return [each for each in self.attributes.values() if isinstance(each, Graph)]
 
     @property
+    def inner_nodes(self) -> list[Node]:
+        """Those of its subgraphs, at any depth."""
+        return [each for graph in self.subgraphs for each in graph.all_nodes]
+
+    @property
     def reads(self) -> list[str]:
         """Its inputs, and what its subgraphs take from around them."""
         outer = [name for graph in self.subgraphs for name in graph.outer_names]
@@ -62,6 +67,11 @@ class Graph:
     constants: dict[str, Tensor]  # on the CPU
     inputs: list[Port]
     outputs: list[Port]
+
+    @property
+    def all_nodes(self) -> list[Node]:
+        """Each node, and then those within it."""
+        return [each for node in self.nodes for each in (node, *node.inner_nodes)]
 
     @property
     def outer_names(self) -> list[str]:

@@ -70,9 +70,11 @@ def place_nodes(graph: Graph, known: Mapping[str, Origin], data: Place) -> dict[
         traits = traits_of(node)
         operands = [origins[name] for name in _inputs_but(node, traits.host_inputs)]
         deciding = _inputs_but(node, (*traits.host_inputs, *traits.wide_inputs))
-        exact = _is_plain(node) and all(origins[name].place.exact for name in deciding)
+        deciding += [name for inner in node.subgraphs for name in inner.outer_names]
+        exact = not _is_fused(node) and all(origins[name].place.exact for name in deciding)
         small = not (traits.creates or node.op in _REPEATING) and all(x.on_host for x in operands)
-        if traits.host_output or (exact and node in fixed and (small or node in for_host)):
+        suits_host = not node.subgraphs and (small or node in for_host)
+        if traits.host_output or (exact and node in fixed and suits_host):
             origin = Origin(HOST, fixed=True, on_host=True)
         elif exact and (node in fixed or node not in for_data):
             origin = Origin(Place(data.device), node in fixed)
@@ -83,8 +85,18 @@ def place_nodes(graph: Graph, known: Mapping[str, Origin], data: Place) -> dict[
     return placed
 
 
-def _is_plain(node: Node) -> bool:
-    return node.kernel is None and not node.subgraphs
+def origins_in(graph: Graph, data: Place, outer: Mapping[str, Origin]) -> dict[str, Origin]:
+    """Of every value. An input that `outer` lacks is a feed."""
+    origins = {port.name: Origin(Place(data.device)) for port in graph.inputs} | dict(outer)
+    origins |= dict.fromkeys(graph.constants, Origin(HOST, fixed=True))
+    for node, origin in place_nodes(graph, origins, data).items():
+        origins.update(dict.fromkeys(node.outputs, origin))
+    return origins
+
+
+def _is_fused(node: Node) -> bool:
+    """Such a kernel was made for the data's type."""
+    return any(each.kernel for each in (node, *node.inner_nodes))
 
 
 def _inputs_but(node: Node, positions: Iterable[int]) -> list[str]:

@@ -1,40 +1,13 @@
-"""The precision that a graph runs in: float32 that is float32, or a narrower type in its place."""
+"""Float32 that is float32, whatever the caller has told PyTorch."""
 
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-
-_MASK = 1e9  # a constant of this size or more stands for infinity
-
-
-def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Float32 in `dtype`. A mask stays finite, and a lone epsilon does not become zero."""
-    if x.dtype != torch.float32 or dtype == torch.float32:
-        return x
-    limits = torch.finfo(dtype)
-    least = limits.smallest_normal * limits.eps if x.numel() == 1 else 0.0
-    kept = x.abs().clamp(least, limits.max).copysign(x)
-    return torch.where(x.isinf() | (x == 0), x, kept).to(dtype)
-
-
-def warn_if_clipped(name: str, x: Tensor, dtype: torch.dtype) -> None:
-    top = torch.finfo(dtype).max
-    if x.dtype != torch.float32 or top >= _MASK:
-        return
-    sizes = x.abs()
-    if len(clipped := x[(sizes > top) & (sizes < _MASK)]):
-        warnings.warn(
-            f"constant {name!r} holds {float(clipped[0]):g}, which {dtype} cuts to a size of "
-            f"{top:g}. Unless it is a mask, use float_dtype=torch.bfloat16 or float32.",
-            stacklevel=1,
-        )
 
 
 @contextmanager

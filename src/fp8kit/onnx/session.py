@@ -142,18 +142,11 @@ class Session:
         limit, graph = constant_limit(graph), graph.pruned()
         with plain_arithmetic(self.device):
             if self._fuse:
-                graph = self._fused(fold(graph, limit, keep_fp8=True))
+                graph = fold(graph, limit, keep_fp8=True)
+                graph = fusion.fuse(graph, self.device, self.float_dtype)
             graph = fold(graph, limit, keep_fp8=False)
             assembly = assemble(graph, self.device, self.float_dtype)
         return Executor(assembly, self.device, self._replay), _fp8_nodes(graph)
-
-    def _fused(self, graph: Graph) -> Graph:
-        for node in graph.nodes:
-            for key, inner in node.attributes.items():
-                if isinstance(inner, Graph):
-                    whole = replace(inner, inputs=[*inner.inputs, *map(Port, inner.outer_names)])
-                    node.attributes[key] = replace(self._fused(whole), inputs=inner.inputs)
-        return fusion.fuse(graph, self.device, self.float_dtype)
 
     def _executor_for(self, feeds: Mapping[str, Tensor]) -> Executor:
         """Initializers are folded, so to feed some takes a graph in which they are inputs."""
@@ -174,10 +167,7 @@ class Session:
 
 
 def _fp8_nodes(graph: Graph) -> list[str]:
-    names = []
-    for node in graph.nodes:
-        names += [*node.fp8_nodes, *(x for inner in node.subgraphs for x in _fp8_nodes(inner))]
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(name for node in graph.all_nodes for name in node.fp8_nodes))
 
 
 def _described(port: Port) -> NodeArg:

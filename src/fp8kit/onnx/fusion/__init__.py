@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import torch
 
 from fp8kit.onnx.fusion.attention import fuse_attention
@@ -12,12 +15,19 @@ from fp8kit.onnx.fusion.operands import Operands
 from fp8kit.onnx.fusion.patterns import drop_identities, name_functions
 from fp8kit.onnx.fusion.products import fuse_products
 from fp8kit.onnx.fusion.tails import join_activations, join_tails, keep_residuals_as_codes
-from fp8kit.onnx.graph import Graph
+from fp8kit.onnx.graph import Graph, Node
+from fp8kit.onnx.placement import Origin, Place, origins_in
 
 
 def fuse(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> Graph:
     """`graph` is folded, but for what follows from dequantising an FP8 constant."""
-    editor = Editor(graph, device, float_dtype)
+    return _fused(graph, Place(device, float_dtype), {})
+
+
+def _fused(graph: Graph, data: Place, outer: Mapping[str, Origin]) -> Graph:
+    origins = origins_in(graph, data, outer)
+    nodes = [_with_fused_subgraphs(node, data, origins) for node in graph.nodes]
+    editor = Editor(replace(graph, nodes=nodes), data, outer)
     drop_identities(editor)
     name_functions(editor)
     operands = Operands(editor)
@@ -25,10 +35,23 @@ def fuse(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> Graph:
     fuse_convolutions(editor, operands)
     keep_residuals_as_codes(editor, operands)
     # Without what was prepared for a product that then could not be fused.
-    editor = Editor(editor.finished(), device, float_dtype)
+    editor = Editor(editor.finished(), data, outer)
     fuse_attention(editor)
     join_tails(editor, "FP8MatMul", "FP8Gemm", "FP8Conv")
     prepare_floats(editor)
     join_tails(editor, "MatMul", "Conv", "MaxPool")
     join_activations(editor)
     return editor.finished()
+
+
+def _with_fused_subgraphs(node: Node, data: Place, origins: Mapping[str, Origin]) -> Node:
+    """Control flow that the runner keeps in float32 is left, since fusing would narrow it."""
+    if not node.subgraphs or not any(origins[x].place == data for x in node.outputs if x):
+        return node
+    attributes = dict(node.attributes)
+    for key, inner in node.attributes.items():
+        if isinstance(inner, Graph):
+            outer = {name: origins[name] for name in inner.outer_names}
+            outer |= {port.name: Origin(data) for port in inner.inputs}
+            attributes[key] = _fused(inner, data, outer)
+    return replace(node, attributes=attributes)

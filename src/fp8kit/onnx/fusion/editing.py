@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fp8kit.onnx.graph import Graph, Node
-from fp8kit.onnx.placement import HOST, Origin, Place, place_nodes
+from fp8kit.onnx.placement import Origin, Place, origins_in
 
 
 class Editor:
-    def __init__(self, graph: Graph, device: torch.device, float_dtype: torch.dtype) -> None:
-        self.device, self.float_dtype = device, float_dtype
+    def __init__(self, graph: Graph, data: Place, outer: Mapping[str, Origin]) -> None:
+        """`outer` has what a subgraph is given, or reads from around it."""
+        self.device, self.float_dtype = data
         self.constants = dict(graph.constants)
         self._graph, self._outputs = graph, {port.name for port in graph.outputs}
         self._nodes: dict[Node, None] = {}
         self._makers: dict[str, Node] = {}
         self._readers: dict[str, list[Node]] = defaultdict(list)
-        self._names = {*self.constants, *(port.name for port in graph.inputs)}
-        self._wide = _wide_values(graph, Place(device, float_dtype))
+        self._names = {*self.constants, *outer, *(port.name for port in graph.inputs)}
+        self._wide = _wide_values(graph, data, outer)
         for node in graph.nodes:
             self.add(node)
 
@@ -118,11 +119,9 @@ class Editor:
             self._readers[name].remove(node)
 
 
-def _wide_values(graph: Graph, data: Place) -> set[str]:
+def _wide_values(graph: Graph, data: Place, outer: Mapping[str, Origin]) -> set[str]:
     """Those that are computed in float32 although the data is not: positions, sizes and scales."""
     if data.exact:
         return set()
-    known = dict.fromkeys(graph.constants, Origin(HOST, fixed=True))
-    known |= {port.name: Origin(Place(data.device)) for port in graph.inputs}
-    placed = place_nodes(graph, known, data)
-    return {name for node in placed if placed[node].place.exact for name in node.outputs if name}
+    origins = origins_in(graph, data, outer)
+    return {name for name, origin in origins.items() if name and origin.place.exact}

@@ -16,6 +16,7 @@ from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.fusion.merging import merge
 from fp8kit.onnx.fusion.operands import Decode, Encode, Operands
 from fp8kit.onnx.graph import Node
+from fp8kit.onnx.narrowing import narrowed
 from fp8kit.ops.epilogue import finish
 
 _ACTIVATIONS = ("Relu", "Clip", "Sigmoid", "Swish", "Gelu")
@@ -140,8 +141,15 @@ def _activation(editor: Editor, node: Node) -> Epilogue | None:
         is_exact = node.attributes.get("approximate", "none") == "none"
         return Epilogue(activation="gelu" if is_exact else "gelu_tanh")
     floor_name, ceiling_name = [*node.inputs, "", ""][1:3]
-    floor = editor.number(floor_name) if floor_name else -math.inf
-    ceiling = editor.number(ceiling_name) if ceiling_name else math.inf
+    floor = _bound(editor, floor_name) if floor_name else -math.inf
+    ceiling = _bound(editor, ceiling_name) if ceiling_name else math.inf
     if floor is None or ceiling is None or node.attributes or not floor <= ceiling:
         return None
     return Epilogue(activation="clip", bounds=(floor, ceiling))
+
+
+def _bound(editor: Editor, name: str) -> float | None:
+    """Narrowed, so that a floor of 1e-12 does not end as zero in the result's type."""
+    if editor.number(name) is None:
+        return None
+    return float(narrowed(editor.constants[name], editor.float_dtype))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8kit.encoding import decode
 from fp8kit.formats import FORMATS
+from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.dtypes import SIGNED, bits, comparing, on_bits, on_order, ordered
 from fp8kit.onnx.operators.registry import operator
 
@@ -166,4 +167,4 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
 
 
 def _bound(bound: Tensor | None, dtype: torch.dtype) -> float | None:
-    return None if bound is None else bound.to(dtype).item()
+    return None if bound is None else narrowed(bound, dtype).to(dtype).item()

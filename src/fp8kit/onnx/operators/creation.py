@@ -7,23 +7,23 @@ import math
 import torch
 from torch import Tensor
 
+from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.arguments import Ints, along, axis_in, ints
 from fp8kit.onnx.operators.context import Context
-from fp8kit.onnx.operators.dtypes import bits, narrowed
+from fp8kit.onnx.operators.dtypes import bits
 from fp8kit.onnx.operators.registry import operator
 
 
 @operator("ConstantOfShape", host_inputs=(0,), creates=True)
 def constant_of_shape(shape: Ints, *, value: Tensor | None = None, context: Context) -> Tensor:
     value = torch.zeros((), dtype=torch.float32, device="cpu") if value is None else value
-    if value.dtype == torch.float32:
-        value = narrowed(value, context.float_dtype)
+    value = narrowed(value, context.float_dtype)
     fill = bits(value)
     filled = torch.full(ints(shape), fill.item(), dtype=fill.dtype, device=context.device)
     return filled.view(value.dtype)
 
 
-def range_length(start: Tensor, limit: Tensor, delta: Tensor) -> int:
+def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> int:
     if not delta.item():
         raise ValueError("Range's delta must not be 0.")
     if not start.is_floating_point():
@@ -38,12 +38,12 @@ def range_length(start: Tensor, limit: Tensor, delta: Tensor) -> int:
 
 @operator("Range", host_inputs=(0, 1, 2), creates=True, ignores=("stash_type",))
 def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, context: Context) -> Tensor:
-    length, device = range_length(start, limit, delta), context.device
+    length, device = _range_length(start, limit, delta), context.device
     if not start.is_floating_point():
         end = int(start) + length * int(delta)
         return torch.arange(int(start), end, int(delta), dtype=start.dtype, device=device)
     values = torch.arange(length, dtype=torch.float64, device=device) * delta.item() + start.item()
-    return narrowed(values, context.dtype(start.dtype))
+    return values.to(context.dtype(start.dtype))
 
 
 @operator("EyeLike")

@@ -63,15 +63,6 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.double()
 
 
-def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` in the type that stands for float32, with finite values kept finite."""
-    if dtype in (x.dtype, torch.float32, torch.float64) or x.dtype.itemsize == 1:
-        return x.to(dtype)
-    largest = torch.finfo(dtype).max
-    x = x.float()
-    return torch.where(x.isinf(), x, x.clamp(-largest, largest)).to(dtype)
-
-
 def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Floats as `dtype`: for integers, the nearest that it has."""
     if dtype.is_floating_point or not x.is_floating_point():

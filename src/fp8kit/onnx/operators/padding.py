@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.arguments import Ints, axes_in, ints
-from fp8kit.onnx.operators.dtypes import narrowed, on_bits
+from fp8kit.onnx.operators.dtypes import on_bits
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.operators.windows import padded
 
@@ -32,7 +33,7 @@ def pad(
     if mode == "constant":
         fill: float = 0
         if value is not None and value.numel():
-            fill = (narrowed(value, x.dtype) if x.is_floating_point() else value).item()
+            fill = narrowed(value, x.dtype).item()
         if min(before + after, default=0) >= 0:
             return padded(x, before, after, fill)
         # One side may cut into what the other adds.
