@@ -17,7 +17,7 @@ from onnx_exports import MODELS, onnx_file
 from onnx_inputs import real_inputs
 
 from fp8kit.bench.onnx import count_flops, fp8_share
-from fp8kit.cli.output import best_device
+from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantization_report, quantize, read_batches, save_model
 from fp8kit.onnx.files import load_model
 from fp8kit.onnx.interpreter import Interpreter

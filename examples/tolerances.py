@@ -10,7 +10,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from fp8kit.cli.output import best_device
+from fp8kit.cli.options import best_device
 from fp8kit.recipes import RECIPES
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.language_model import silence_logs

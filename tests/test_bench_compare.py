@@ -7,7 +7,7 @@ import torch
 
 from fp8kit.bench import products
 from fp8kit.cli.info import describe_device
-from fp8kit.cli.output import best_device
+from fp8kit.cli.options import best_device
 
 GEMM = ("bench", "gemm", "--shape", "4x64x128")
 COMMANDS = ("gemm", "grouped", "training", "quantize", "logits", "model")

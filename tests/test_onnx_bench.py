@@ -9,7 +9,7 @@ from onnx_exports_support import exported
 from torch import nn
 
 from fp8kit.bench import onnx as onnx_bench
-from fp8kit.cli.output import best_device
+from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantize
 
 OURS, PEER = onnx_bench.OURS, onnx_bench.peer_name(best_device())
@@ -83,7 +83,7 @@ def test_compare_fails_only_if_it_has_become_slower(run, files, tmp_path, factor
     ("arguments", "message"),
     [
         (("--model", "vgg"), "--model must be one of resnet50, bert"),
-        (("--size", "huge"), "--size must be full or small"),
+        (("--size", "huge"), "--size must be one of full, small"),
         (("a.onnx", "b.onnx"), "needs the original file, the quantised one and --inputs"),
         (("--inputs", "x.npz"), "needs the original file, the quantised one and --inputs"),
         (("a.onnx", "b.onnx", "--model", "bert"), "are for the built-in models"),

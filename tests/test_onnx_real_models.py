@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx_quantize_support import run_by_default, sqnr
 from onnx_text import oracle
 
-from fp8kit.cli.output import best_device
+from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantization_report, quantize
 from fp8kit.verify.language_model import sample_text
 from fp8kit.verify.onnx_comparison import compare_models

@@ -302,9 +302,9 @@ def test_the_table_shows_every_failing_node(files, run):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (("--recipe", "rowwise"), "--recipe is only for transformers models"),
-        (("--max-kl", 0), "--max-kl is only for transformers models"),
-        (("--allow-pickle",), "--allow-pickle is only for transformers models"),
+        (("--recipe", "rowwise"), "--recipe is for checkpoints"),
+        (("--max-kl", 0), "--max-kl is for checkpoints"),
+        (("--allow-pickle",), "--allow-pickle is for checkpoints"),
         (("--min-sqnr", "nan"), "--min-sqnr must be a finite number"),
         (("--outputs-only", "--min-node-sqnr", 9), "it takes no --min-node-sqnr"),
         (("--min-top1", 101), "--min-top1 must be from 0 to 100"),
@@ -323,8 +323,8 @@ def test_a_bad_option_is_named(files, run, options, message):
         (("a.onnx", "b.onnx"), "verify needs --inputs"),
         (("a.onnx",), "verify needs the quantised file"),
         (("folder", "b.onnx"), "b.onnx needs an ONNX file as its original"),
-        (("folder", "other", "--min-sqnr", 0), "--min-sqnr is only for ONNX files"),
-        (("folder", "other", "--batch-size", 2), "--batch-size is only for ONNX files"),
+        (("folder", "other", "--min-sqnr", 0), "--min-sqnr is for ONNX files"),
+        (("folder", "other", "--batch-size", 2), "--batch-size is for ONNX files"),
     ],
 )
 def test_the_two_kinds_of_model_do_not_mix(run, arguments, message):

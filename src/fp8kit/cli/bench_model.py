@@ -13,7 +13,8 @@ from fp8kit.bench.results import Measurement, ShapeResult
 from fp8kit.bench.shapes import shape_text
 from fp8kit.bench.timing import ROUNDS, describe_method
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
-from fp8kit.cli.output import JsonFlag, progress_console, report_console, require_extra, table
+from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
+from fp8kit.cli.output import print_progress, report_console, table
 from fp8kit.recipes import RECIPES, checked_recipe
 
 _GPU_METHOD = (
@@ -38,16 +39,14 @@ def bench_model(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """Prefill and decode of a Llama with random weights, after quantize_model and in bf16.
+    """Prefill and decode of a Llama, beside bf16.
 
-    On a GPU, decode and prefill are compiled and replayed as a graph, and eager is decode without
-    either. On a CPU nothing is compiled.
+    Its weights are random. On a GPU, decode and prefill are compiled and replayed as a graph, and
+    eager is decode without either. On a CPU nothing is compiled.
     """
     run = Run("model", as_json, compare, noise)
     on_gpu = run.device.type == "cuda"
-    size = size or ("llama-3-8b" if on_gpu else "small")
-    if size not in model.SIZES:
-        raise ValueError(f"--size must be one of {', '.join(model.SIZES)}; got {size!r}.")
+    size = checked_choice("--size", size or ("llama-3-8b" if on_gpu else "small"), model.SIZES)
     checked_recipe(recipe)
     sizes = model.SIZES[size] | ({"num_hidden_layers": layers} if layers else {})
     names = case or (model.STANDARD_CASES if on_gpu else model.SMALL_CASES)
@@ -79,8 +78,7 @@ def _measure(models: model.Rivals, case: model.Case) -> ShapeResult:
     start = time.perf_counter()
     result = models.measure(case)
     times = "; ".join(f"{name} {_cell(found)}" for name, found in result.entrants.items())
-    line = f"{case.name}, after {time.perf_counter() - start:.0f} s: {times}"
-    progress_console().print(line, highlight=False, soft_wrap=True)
+    print_progress(f"{case.name}, after {time.perf_counter() - start:.0f} s: {times}")
     return result
 
 

@@ -14,7 +14,8 @@ from fp8kit.bench.results import Measurement
 from fp8kit.bench.shapes import shape_text
 from fp8kit.bench.timing import ROUNDS, describe_method
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
-from fp8kit.cli.output import JsonFlag, progress_console, report_console, require_extra, table
+from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
+from fp8kit.cli.output import print_progress, progress_console, report_console, table
 
 if TYPE_CHECKING:
     from fp8kit.bench.onnx import Race, Rivals
@@ -40,9 +41,10 @@ def bench_onnx(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """An FP8 ONNX file beside its original, which runs in float16 on a GPU.
+    """An FP8 ONNX file beside its original.
 
-    Without files, it builds ResNet-50 and BERT-base with random weights, and quantises them.
+    On a GPU the original runs in float16. Without files, it builds ResNet-50 and BERT-base with
+    random weights, and quantises them.
     """
     run = Run("onnx", as_json, compare, noise)
     require_extra("onnx", "onnx", "fp8kit bench onnx")
@@ -61,7 +63,7 @@ def bench_onnx(
 
     races = []
     for rivals in contests:
-        _note(f"Timing {rivals.name}, after {time.perf_counter() - start:.0f} s.")
+        print_progress(f"Timing {rivals.name}, after {time.perf_counter() - start:.0f} s.")
         races.append(benchmark.measure(rivals, run.device))
     results = [race.result for race in races]
     method = _GPU_METHOD if run.device.type == "cuda" else describe_method(run.device)
@@ -81,20 +83,16 @@ def bench_onnx(
 def _built(
     names: Sequence[str], size: str | None, batch_size: int | None, device: torch.device
 ) -> list[Rivals]:
-    if unknown := [name for name in names if name not in _MODELS]:
-        raise ValueError(f"--model must be one of {', '.join(_MODELS)}; got {unknown[0]!r}.")
-    if size not in (None, "full", "small"):
-        raise ValueError(f"--size must be full or small; got {size!r}.")
+    for name in names:
+        checked_choice("--model", name, _MODELS)
+    if size is not None:
+        checked_choice("--size", size, ("full", "small"))
     require_extra("transformers", "transformers", "fp8kit bench onnx, without files,")
     from fp8kit.bench.onnx_models import build_rivals
 
     small = size == "small" if size else device.type != "cuda"
     with progress_console().status("Building the models"):
         return [build_rivals(name, device, small, batch_size) for name in dict.fromkeys(names)]
-
-
-def _note(line: str) -> None:
-    progress_console().print(line, highlight=False, markup=False, soft_wrap=True)
 
 
 def _print(title: str, races: Sequence[Race], ours: str, peer: str) -> None:

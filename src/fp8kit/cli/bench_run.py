@@ -13,7 +13,8 @@ from fp8kit.bench.regressions import GRAPH_NOISE, WALL_NOISE, Change, OldRun, re
 from fp8kit.bench.results import ShapeResult, is_ours
 from fp8kit.bench.shapes import Shape, shape_text
 from fp8kit.cli.info import describe_device, versions
-from fp8kit.cli.output import best_device, fail, print_json, report_console, table
+from fp8kit.cli.options import best_device
+from fp8kit.cli.output import fail, print_json, report_console, table
 
 CompareOption = Annotated[
     Path | None,

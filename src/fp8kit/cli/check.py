@@ -15,16 +15,8 @@ import typer
 from fp8kit.backends import check_triton
 from fp8kit.backends.vendor_trial import vendor_trial
 from fp8kit.cli.info import describe_device, describe_versions, versions
-from fp8kit.cli.output import (
-    DeviceOption,
-    JsonFlag,
-    chosen_device,
-    fail,
-    print_json,
-    report_console,
-    table,
-    with_progress,
-)
+from fp8kit.cli.options import DeviceOption, JsonFlag, chosen_device
+from fp8kit.cli.output import fail, print_json, report_console, table, with_progress
 from fp8kit.devices import Architecture, architecture_of, known_gpu
 from fp8kit.plans.selection import current_preference
 from fp8kit.plans.tuning_file import tuning_for, tuning_path
@@ -47,9 +39,10 @@ def check(
     ] = "",
     as_json: JsonFlag = False,
 ) -> None:
-    """Run every operator on your card against float64, or inspect its kernels for a target.
+    """Run every operator on your card against float64.
 
-    The report suits a bug report. The exit status is 1 if anything fails.
+    With --target it compiles and inspects the kernels instead. The output suits a bug report, and
+    the exit status is 1 if anything fails.
     """
     if target is None:
         _check_device(chosen_device(device), only, as_json)
@@ -125,7 +118,7 @@ def _print_device_report(report: dict[str, Any], outcomes: list[Outcome]) -> Non
             str(len(group)),
             str(sum(bool(each.fault) for each in group)),
             f"{max(each.error or 0 for each in group):.2g}",
-            f"{max(each.bound for each in group):g}",
+            f"{max(each.bound for each in group):.3g}",
         )
     console.print(rows)
     for each in outcomes:

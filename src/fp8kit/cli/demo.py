@@ -7,15 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8kit.cli.output import (
-    JsonFlag,
-    best_device,
-    print_json,
-    progress_console,
-    report_console,
-    require_extra,
-    table,
-)
+from fp8kit.cli.options import JsonFlag, best_device, require_extra
+from fp8kit.cli.output import print_json, progress_console, report_console, table
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import dtype_name
 from fp8kit.integrations.convert import quantize_model

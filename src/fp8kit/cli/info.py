@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import fp8kit
-from fp8kit.cli.output import JsonFlag, print_json, report_console, table
+from fp8kit.cli.options import JsonFlag
+from fp8kit.cli.output import print_json, report_console, table
 from fp8kit.devices import architecture_of, fp8_dtype
 from fp8kit.formats import dtype_name
 from fp8kit.plans.selection import backends_for, current_preference

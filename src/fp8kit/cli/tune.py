@@ -12,25 +12,16 @@ from fp8kit.bench.shapes import parse_shape
 from fp8kit.bench.timing import describe_method
 from fp8kit.bench.tune import Contest, Layer, time_plans
 from fp8kit.cli.info import describe_device
-from fp8kit.cli.output import (
-    DeviceOption,
-    JsonFlag,
-    chosen_device,
-    fail,
-    print_json,
-    report_console,
-    table,
-    with_progress,
-)
+from fp8kit.cli.options import FORMATS, DeviceOption, JsonFlag, checked_choice, chosen_device
+from fp8kit.cli.output import fail, print_json, report_console, table, with_progress
 from fp8kit.devices import architecture_of, fp8_dtype
-from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.formats import dtype_name
 from fp8kit.plans.selection import current_preference
 from fp8kit.plans.tuning import Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_path, write_tuning
 from fp8kit.recipes import RECIPES, checked_recipe
 
 _PLEASE_REPORT = "Please report this, with the output of fp8kit check."
-_FORMATS = {dtype_name(dtype): dtype for dtype in FP8_DTYPES}
 _ACTIVATIONS = {dtype_name(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 
 
@@ -39,7 +30,7 @@ def tune(
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
     format_name: Annotated[
         str | None,
-        typer.Option("--format", help=f"{', '.join(_FORMATS)}; default: the card's own."),
+        typer.Option("--format", help=f"{', '.join(FORMATS)}; default: the card's own."),
     ] = None,
     activations: Annotated[
         str, typer.Option(help=f"For weight_only: {', '.join(_ACTIVATIONS)}.")
@@ -50,17 +41,22 @@ def tune(
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time every plan for your shapes on your card, and store the fastest.
+    """Time the plans for your shapes, and store the fastest.
 
     Processes that start later use them. FP8KIT_TUNING names another file than the usual one.
     """
     card, shapes = chosen_device(device), [parse_shape(text, "MNK") for text in shape]
-    dtype = fp8_dtype(card) if format_name is None else _named("--format", format_name, _FORMATS)
-    input_dtype = _named("--activations", activations, _ACTIVATIONS)
+    own = dtype_name(fp8_dtype(card))
+    dtype = FORMATS[
+        checked_choice("--format", own if format_name is None else format_name, FORMATS)
+    ]
+    input_dtype = _ACTIVATIONS[checked_choice("--activations", activations, _ACTIVATIONS)]
     layer = Layer(checked_recipe(recipe), dtype, input_dtype, preshuffled)
     architecture = architecture_of(card)
-    if not architecture.gpu or current_preference().backend == "reference":
-        raise ValueError("tune needs a GPU and a backend with plans to choose from; got reference.")
+    if not architecture.gpu:
+        raise ValueError("tune needs a GPU; the CPU has no plans to choose from.")
+    if current_preference().backend == "reference":
+        raise ValueError("tune needs plans to choose from, and the reference backend has none.")
     path = tuning_path(architecture)
     _stored(path, card)  # a bad file should stop this before any time is spent
 
@@ -84,12 +80,6 @@ def tune(
         _print(report)
     if wrong := [f"{plan} on {each['shape']}" for each in results for plan in each["wrong"]]:
         fail(f"{wrong[0]} gave a wrong result, so another plan is stored. {_PLEASE_REPORT}")
-
-
-def _named(option: str, name: str, dtypes: dict[str, torch.dtype]) -> torch.dtype:
-    if name not in dtypes:
-        raise ValueError(f"{option} must be one of {', '.join(dtypes)}; got {name!r}.")
-    return dtypes[name]
 
 
 def _stored(path: Path, device: torch.device) -> Tuning:

@@ -25,18 +25,25 @@ from fp8kit.verify.onnx_limits import Limits, failures, node_faults
 _MOST_NAMED = 5  # in the error; the report has them all
 
 
-def verify_onnx(
+def run(
     original: str,
-    quantized: str,
-    inputs: Sequence[Path],
+    quantised: str | None,
+    *,
+    inputs: Sequence[Path] | None,
     batch_size: int | None,
     limits: Limits,
     worst: int,
     device: torch.device,
     as_json: bool,
 ) -> None:
+    if limits.outputs_only and limits.node_sqnr is not None:
+        raise ValueError("--outputs-only judges no node, so it takes no --min-node-sqnr.")
+    if quantised is None:
+        raise ValueError(f"verify needs the quantised file after {original}.")
+    if not inputs:
+        raise ValueError("verify needs --inputs: a .npz file of real inputs for the model.")
     with progress_console().status("Loading the models"):
-        models = [load_model(Path(name).expanduser()) for name in (original, quantized)]
+        models = [load_model(Path(name).expanduser()) for name in (original, quantised)]
         size = batch_size or BATCH_SIZE
         batches = [batch for path in inputs for batch in read_batches(path, models[0], size)]
     findings = compare_models(models[0], models[1], with_progress(batches, "Comparing"), device)
@@ -47,7 +54,7 @@ def verify_onnx(
         print_json(
             {
                 "original": original,
-                "quantized": quantized,
+                "quantized": quantised,
                 "device": card,
                 "versions": versions(),
                 "inputs": data,
@@ -58,7 +65,7 @@ def verify_onnx(
             }
         )
     else:
-        title = f"{original} against {quantized}, on {data} ({card['name']})."
+        title = f"{original} against {quantised}, on {data} ({card['name']})."
         _print(title, findings, limits, worst)
         report_console().print(_verdict(findings, limits, faults))
     if faults:

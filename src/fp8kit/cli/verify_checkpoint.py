@@ -1,0 +1,121 @@
+"""fp8kit verify, for transformers models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8kit.cli.info import describe_device, versions
+from fp8kit.cli.options import is_onnx_file, require_extra
+from fp8kit.cli.output import (
+    fail,
+    print_json,
+    progress_console,
+    report_console,
+    table,
+    with_progress,
+)
+from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.recipes import checked_recipe
+from fp8kit.verify.input_files import read_passage
+from fp8kit.verify.limits import MEASURES, failures, limits_for
+from fp8kit.verify.twin import quantized_twin
+
+
+def run(
+    original: str,
+    quantised: str | None,
+    *,
+    recipe: str | None,
+    text: Path | None,
+    audio: list[Path] | None,
+    inputs: list[Path] | None,
+    limits: Mapping[str, float],
+    allow_pickle: bool,
+    trust_remote_code: bool,
+    worst: int,
+    device: torch.device,
+    as_json: bool,
+) -> None:
+    if quantised is not None and is_onnx_file(quantised):
+        raise ValueError(f"{quantised} needs an ONNX file as its original; got {original}.")
+    if (quantised is None) == (recipe is None):
+        raise ValueError("verify needs either a quantised checkpoint or --recipe, and not both.")
+    if recipe is not None:
+        checked_recipe(recipe)
+    if sum(map(bool, (text, audio, inputs))) > 1:
+        raise ValueError("verify takes only one of --text, --audio and --inputs.")
+    passage = None if text is None else read_passage(text)
+    require_extra("transformers", "transformers", "fp8kit verify")
+
+    with progress_console().status("Loading the models"):
+        from fp8kit.verify import language_model, model_inputs  # these import transformers
+        from fp8kit.verify.model_comparison import compare_models
+        from fp8kit.verify.model_pair import Original
+
+        language_model.silence_logs()
+        source = Original(original, device, allow_pickle, trust_remote_code)
+        if audio:
+            data = model_inputs.audio_inputs(source, audio)
+        elif inputs:
+            data = model_inputs.tensor_inputs(source, inputs)
+        else:
+            data = model_inputs.text_inputs(source, passage)
+        if recipe is None:
+            model = source.load_quantized(str(quantised))
+        else:
+            model = quantized_twin(source.model, recipe)
+    frozen = sum(isinstance(module, FrozenModule) for module in model.modules())
+    if not frozen:
+        raise ValueError(f"{quantised or original} has no layer that runs in FP8.")
+
+    findings = compare_models(source.model, model, with_progress(data.batches, "Comparing"))
+    faults = failures(findings, limits)
+    report = {
+        "original": original,
+        "quantized": quantised,
+        "recipe": recipe,
+        "device": describe_device(device),
+        "versions": versions(),
+        "inputs": data.description,
+        "fp8_layers": frozen,
+        "passed": not faults,
+        "failures": faults,
+        "limits": limits_for(findings, limits),
+        **asdict(findings),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print(report, worst)
+    if faults:
+        fail(f"the quantised model does not pass: {'; '.join(faults)}.")
+
+
+def _print(report: dict[str, Any], worst: int) -> None:
+    console = report_console()
+    quantized = report["quantized"] or f"its {report['recipe']} form"
+    console.print(
+        f"{report['original']} against {quantized}, with {report['fp8_layers']} layers in FP8, "
+        f"on {report['inputs']} ({report['device']['name']}).",
+        soft_wrap=True,
+    )
+    measures = table("measure", "value", "limit")
+    if report["original_perplexity"] is not None:
+        change = f"{report['original_perplexity']:.2f} to {report['quantized_perplexity']:.2f}"
+        measures.add_row("perplexity", change, "")
+    for name, limit in report["limits"].items():
+        style = MEASURES[name].format
+        shown = "" if limit is None else f"{limit:{style}}"
+        measures.add_row(MEASURES[name].label, f"{report[name]:{style}}", shown)
+    console.print(measures)
+    if worst:
+        rows = table("layers that lose most", "own error")
+        for name, error in list(report["layer_errors"].items())[:worst]:
+            rows.add_row(name, f"{error:.2%}")
+        console.print(rows)
+    console.print("Passed." if report["passed"] else "FAILED.")
