@@ -22,6 +22,20 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(x.isinf(), x, kept).to(dtype)
 
 
+def cast_narrowly(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast to float32, where `dtype` stands for that.
+
+    An integer too large for it and too small for a mask is a sum, and overflows as any data does.
+    """
+    if dtype in (x.dtype, torch.float32) or x.dtype.itemsize == 1:
+        return x.to(dtype)
+    wide = x.float()
+    if x.is_floating_point():
+        return narrowed(wide, dtype)
+    top = torch.finfo(dtype).max
+    return torch.where(wide.abs() < _MASK, wide, wide.clamp(-top, top)).to(dtype)
+
+
 def warn_if_clipped(subject: str, x: Tensor, dtype: torch.dtype) -> None:
     top = torch.finfo(dtype).max
     if x.dtype != torch.float32 or top >= _MASK:

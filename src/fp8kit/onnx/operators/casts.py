@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit.encoding import decode
 from fp8kit.formats import FORMATS
 from fp8kit.onnx.graph import Node
-from fp8kit.onnx.narrowing import narrowed
+from fp8kit.onnx.narrowing import cast_narrowly
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.tensors import torch_dtype
@@ -57,13 +57,6 @@ def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
     return codes.masked_fill(invalid, _E8M0_NAN).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
-def _as_float32(x: Tensor, context: Context) -> Tensor:
-    """In the type that stands for it. An integer is no mask, so too large a one is infinite."""
-    if x.dtype == context.float_dtype or not x.is_floating_point():
-        return x.to(context.float_dtype)
-    return narrowed(numbers(x).float(), context.float_dtype)
-
-
 def check_types(node: Node) -> None:
     """Refuses an attribute that names a type which PyTorch cannot hold."""
     for name in ("to", "output_dtype", "precision"):
@@ -76,7 +69,7 @@ def cast(
     x: Tensor, *, to: int, saturate: int = 1, round_mode: RoundMode = "up", context: Context
 ) -> Tensor:
     if torch_dtype(to) == torch.float32:
-        return _as_float32(x, context)
+        return cast_narrowly(numbers(x), context.float_dtype)
     return converted(x, torch_dtype(to), saturate, round_mode)
 
 
@@ -85,5 +78,5 @@ def cast_like(
     x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: RoundMode = "up", context: Context
 ) -> Tensor:
     if like.dtype in (torch.float32, context.float_dtype):
-        return _as_float32(x, context)
+        return cast_narrowly(numbers(x), context.float_dtype)
     return converted(x, like.dtype, saturate, round_mode)
