@@ -92,6 +92,18 @@ def test_gemm(check, fast_device, attributes, c_shape):
     assert check(g, y, fast_device)[1] == ["Gemm0"]
 
 
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("has_c", [True, False])
+def test_an_alpha_of_zero_leaves_only_c_and_nans(fast_device, fuse, has_c):
+    g = Builder()
+    x, c = g.normal(3, 16), g.normal(16)
+    x[1, 5] = np.nan
+    inputs = g.rounded(g.feed(value=x)), g.weight(16, 16, axis=1), *[c] * has_c
+    model = g.model(g.op("Gemm", *inputs, alpha=0.0, beta=2.0))
+    [y] = fp8kit.onnx.Session(model, fast_device, fuse=fuse).run(None, g.feeds)
+    np.testing.assert_array_equal(y, [2 * c * has_c, [np.nan] * 16, 2 * c * has_c])
+
+
 def test_views_between_the_scale_and_the_product(check, device):
     g = Builder()
     x = g.op("Reshape", g.op("Transpose", g.rounded(g.feed(16, 2, 3))), np.array([6, 16]))

@@ -54,6 +54,8 @@ def gemm(
         return gemm(a.reshape(rows, a.shape[-1]), b, c, alpha=alpha, beta=beta).reshape(shape)
     if not a.is_floating_point():
         return _integer_gemm(a, b, c, alpha, beta)
+    if alpha == 0:  # BLAS would not read the operands, and so lose a NaN
+        return a @ b * 0 if c is None or beta == 0 else (a @ b * 0).add_(c, alpha=beta)
     if c is not None:
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
     return a @ b if alpha == 1 else torch.addmm(a.new_zeros(()), a, b, beta=0, alpha=alpha)
