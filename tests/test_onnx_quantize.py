@@ -193,6 +193,23 @@ def test_onnxruntimes_default_optimisations_keep_the_meaning(dtype, kind, betwee
     assert worst_sqnr(result, model, feeds) > (24 if FORMATS[dtype][1] < 500 else 18)
 
 
+@pytest.mark.parametrize("low", [-1e9, -3.4e38])
+@pytest.mark.parametrize(
+    ("keys", "rows"), [("fed", slice(None)), ("fed", 4), ("stored", slice(None)), ("stored", 4)]
+)
+def test_a_stored_mask_is_not_taken_for_a_bias(keys, rows, low):
+    text = f"""g (float[8, 16] x, float[16, 8] fed) => (float[8, 8] y) {{
+        [scores] raw = MatMul(x, {keys})  masked = Add(raw, mask)  y = Softmax(masked)
+    }}"""
+    feeds = {"x": floats(8, 16) / 2, "fed": floats(16, 8, seed=1) / 2}
+    mask = np.triu(np.full((8, 8), low, np.float32), 1)[rows]
+    model = model_of(text, mask=mask, stored=feeds["fed"])
+    result = quantized(model, [feeds], min_sqnr=None)
+
+    assert fp8_products(result) == ["scores"]
+    assert worst_sqnr(result, model, feeds) > 28
+
+
 @pytest.mark.parametrize(
     "way",
     [
@@ -249,6 +266,25 @@ def test_other_opsets_are_converted_and_metadata_survives(opset):
     assert worst_sqnr(result, model, data[0]) > 25
 
 
+@pytest.mark.parametrize("size", [2, 6], ids=["by group", "by channel"])
+@pytest.mark.parametrize("opset", [18, 20])
+def test_a_group_norm_keeps_its_meaning_at_opset_21(opset, size):
+    text = """g (float[n, 6, 3, 3] x) => (float[n, 6, 3, 3] y, float[n, 6, 3, 3] normal) {
+        normal = GroupNormalization<num_groups = 2>(x, scale, bias)
+        [conv] y = Conv(normal, w)
+    }"""
+    scale, bias, data = floats(size, seed=1), floats(size, seed=2), batches(4, 6, 3, 3)
+    model = model_of(text, opset, scale=scale, bias=bias, w=floats(6, 6, 1, 1))
+    result = quantized(model, data)
+
+    groups = data[0]["x"].reshape(4, 2, -1).astype(np.float64)
+    unit = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    expected = (unit.reshape(4, size, -1) * scale[:, None] + bias[:, None]).reshape(4, 6, 3, 3)
+    assert fp8_products(result) == ["conv"]
+    for _, normal in (run_by_default(result, data[0]), Session(result).run(None, data[0])):
+        np.testing.assert_allclose(normal, expected, atol=1e-5)
+
+
 def test_a_newer_opset_stays_if_an_operator_needs_it():
     text = """g (float[4, 32] x) => (float[4, 8] y) {
         normal = RMSNormalization(x, gain)
@@ -267,7 +303,7 @@ def test_a_conversion_that_changes_the_outputs_is_refused(monkeypatch):
         converted.graph.node[1].op_type = "Abs"
         return converted
 
-    monkeypatch.setattr("fp8kit.onnx.quantizer.preparing.convert_version", faulty)
+    monkeypatch.setattr("fp8kit.onnx.quantizer.conversion.convert_version", faulty)
     with pytest.raises(ValueError, match="conversion to opset 21 changes the output 'y'"):
         quantized(mlp(13), batches(4, 32))
 

@@ -50,6 +50,12 @@ def load_model(source: ModelSource) -> ModelProto:
     return model
 
 
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
 def external_files(path: str | os.PathLike[str]) -> list[Path]:
     """The files that hold the external data of the model at `path`."""
     tensors = tensors_of(_parse(Path(path).read_bytes(), str(path)))

@@ -14,7 +14,7 @@ from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
 from fp8kit.checkpoints.staging import locked, sync
-from fp8kit.onnx.files import external_files, load_model, tensors_of
+from fp8kit.onnx.files import copy_of, external_files, load_model, tensors_of
 from fp8kit.onnx.tensors import to_array, to_tensor
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
@@ -110,8 +110,7 @@ def _serialised(model: ModelProto) -> bytes | None:
 
 
 def _with_data_moved(model: ModelProto, data_file: Path) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = copy_of(model)
     with data_file.open("wb") as file:
         for tensor in tensors_of(copy):
             if math.prod(tensor.dims) < _SMALLEST_EXTERNAL:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -13,12 +12,12 @@ import torch
 from onnx import ModelProto
 
 from fp8kit.checks import checked_number
-from fp8kit.devices import Target, device_of, fp8_dtype
+from fp8kit.devices import Target, fp8_dtype
 from fp8kit.formats import Format, dtype_name, format_of
 from fp8kit.onnx.batches import batched_inputs
-from fp8kit.onnx.files import ModelSource, load_model
+from fp8kit.onnx.files import ModelSource, copy_of, load_model
 from fp8kit.onnx.interpreter import Interpreter
-from fp8kit.onnx.quantizer import preparing, reasons
+from fp8kit.onnx.quantizer import conversion, preparing, reasons
 from fp8kit.onnx.quantizer.calibration import Feeds, Observer, checked_batches
 from fp8kit.onnx.quantizer.choice import Choice, choose
 from fp8kit.onnx.quantizer.harm import Meter
@@ -31,7 +30,6 @@ from fp8kit.onnx.quantizer.shortcuts import find_shortcuts, worthwhile
 
 MIN_SQNR = {"e4m3": 20.0, "e5m2": 14.0}  # a bit of mantissa is worth 6 dB
 
-_ARCHITECTURE = re.compile(r"\s*(gfx|sm_?)[0-9]", re.IGNORECASE)
 # FLOPs for trying every product alone, and for each check: about 40 s and 5 s of one CPU core.
 _RANKING_WORK, _CHECKING_WORK = 2e12, 2.5e11
 
@@ -60,7 +58,8 @@ def quantize(
     harm, until each output reaches `min_sqnr` decibels: 20 by default, or 14 in E5M2. With None,
     harm is not measured. `quantization_report` tells which were left, and why.
     """
-    fmt = _format(target, dtype)
+    own_dtype = fp8_dtype(target)  # which checks the target, even beside a dtype
+    fmt = format_of(own_dtype if dtype is None else dtype)
     percentile, floor = _checked_percentile(percentile), _checked_floor(min_sqnr, fmt)
     model, interpreter, batches = _prepared(load_model(model), calibration, device)
     graph, fed = model.graph, [port.name for port in interpreter.graph.inputs]
@@ -129,17 +128,7 @@ def quantize(
     attach_report(model, report)
     if not chosen:
         warnings.warn(f"Nothing was quantised: {report}", stacklevel=2)
-    return preparing.copy_of(model)  # protobuf frees the float weights only with their model
-
-
-def _format(target: Target, dtype: torch.dtype | None) -> Format:
-    # Any unknown name would mean OCP, and "mi300x" needs FNUZ.
-    if device_of(target) is None and not _ARCHITECTURE.match(str(target)):
-        raise ValueError(
-            "target must be a device or an architecture, such as 'gfx942' for an MI300X or "
-            f"'sm90' for an H100; got {target!r}."
-        )
-    return format_of(fp8_dtype(target) if dtype is None else dtype)
+    return copy_of(model)  # protobuf frees the float weights only with their model
 
 
 def _checked_percentile(percentile: float | None) -> float | None:
@@ -165,11 +154,11 @@ def _prepared(
     batches = checked_batches(calibration, interpreter.graph.inputs)
     first = next(batches)
     model = preparing.named_copy(source)
-    if preparing.convert(model, interpreter.graph):
+    if conversion.convert(model, interpreter.graph):
         expected = interpreter.run(first)
         del interpreter
         interpreter = Interpreter(model, device)
-        preparing.check_unchanged(interpreter.run(first), expected)
+        conversion.check_unchanged(interpreter.run(first), expected)
     return model, interpreter, chain([first], batches)
 
 

@@ -14,6 +14,7 @@ from fp8kit.onnx.quantizer.shortcuts import Shortcut
 
 # onnxruntime, by default, rounds a bias to an int32 in units of the two scales' product.
 _MOST_BIAS_UNITS = 2.0**30
+_MASK = -1e4  # an addend this low or lower hides a score
 
 
 def channel_axis(operand: Operand, weight: Tensor) -> int | None:
@@ -68,9 +69,13 @@ def _fit_for_bias(scale: Tensor, amax: Tensor, other_scale: Tensor, bias: Tensor
 
     A power of two changes only values that underflow, and next to such a bias those are nothing.
     A channel of zeros gets the finest scale that will do, since 1 would round its bias coarsely.
+    A mask must not raise a scale that it shares with the scores that it lets through.
     """
-    bias = bias.double().abs().nan_to_num(nan=0.0, posinf=0.0)
-    bias = bias.reshape(scale.shape) if bias.numel() == scale.numel() else bias.max()
+    bias = bias.double().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    if bias.numel() == scale.numel() and bias.squeeze().ndim < 2:
+        bias = bias.abs().reshape(scale.shape)
+    else:
+        bias = bias.masked_fill(bias <= _MASK, 0).abs().max()
     needed = bias / (other_scale.double() * _MOST_BIAS_UNITS)
     scale = scale.masked_fill((amax == 0) & (bias > 0), SMALLEST_SCALE)
     return scale * round_up_to_power_of_two((needed / scale).clamp(1, 2.0**126).float())
