@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 from support import run_python
 
 from fp8kit.devices import ARCHITECTURES
@@ -67,6 +68,24 @@ def test_check_passes_every_kernel(target):
             assert 16 in facts["loop_load_widths"], kernel
         if kernel["case"] == "gemm: odd K" and kernel["plan"] and "copied" not in kernel["plan"]:
             assert set(facts["loop_load_widths"]) == {1}, kernel
+
+
+def test_explain_says_whether_triton_uses_the_fp8_units_of_sm121():
+    program = """if True:
+        import torch, fp8kit
+        from fp8kit.devices import known_gpu
+        from fp8kit.verify.stand_in import pretend_to_be
+
+        data = torch.ones(64, 128).to(torch.float8_e4m3fn)
+        a, launches = fp8kit.QTensor(data, torch.ones(()), "tensor"), []
+        pretend_to_be(known_gpu("sm121"), launches.append)
+        with fp8kit.use_backend("portable"):
+            fp8kit.gemm(a, a)
+        print(fp8kit.explain(a, a, target="sm121").fp8_units)
+        print(".e4m3.e4m3" in launches[-1].kernel.asm["ptx"])
+    """
+    said, used = run_python("-c", program).split()
+    assert said == used == str(not triton.__version__.startswith(("3.6.", "3.7.")))
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,17 @@ def test_an_unmeasured_card_prefers_a_library_that_passed(library):
     assert explain(a, b, target="gfx950").backend == "portable"
 
 
+def test_the_library_has_fp8_units_that_triton_cannot_use(library, monkeypatch):
+    card = replace(devices.ARCHITECTURES["sm121"], fp8_since_triton=(99, 0))
+    monkeypatch.setattr(devices, "_cpu_row", card)
+    a, b = operands()
+    assert explain(a, b).backend == "vendor"
+    own = explain(a, b.preshuffle())
+    assert not own.fp8_units
+    assert "Triton before 99.0" in own.reason
+    assert "cannot pass it preshuffled" in own.reason
+
+
 @pytest.mark.parametrize(
     ("setup", "reason", "tensor_scales_work"),
     [

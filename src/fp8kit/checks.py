@@ -65,9 +65,13 @@ def checked_number(name: str, value: object) -> float:
     return float(value)
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """Major and minor only, so that a vendor's build such as 2.11.0a0+rocm counts as 2.11."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
 def check_version(package: str, installed: str, oldest: tuple[int, int]) -> None:
-    """Compare major and minor only, so that vendor builds such as 2.11.0a0+rocm pass."""
-    if tuple(int(part) for part in re.findall(r"\d+", installed)[:2]) < oldest:
+    if release_of(installed) < oldest:
         raise ImportError(
             f"fp8kit needs {package} {oldest[0]}.{oldest[1]} or later; found {installed}. "
             "Upgrade to a build that matches your GPU."

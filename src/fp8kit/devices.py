@@ -18,6 +18,7 @@ class Architecture:
     name: str
     family: str = "unknown"  # cards that share their tiles and matrix instructions
     fp8_units: bool = False  # has matrix instructions for its own encoding
+    fp8_since_triton: tuple[int, int] | None = None  # an older Triton leaves those idle, silently
     fnuz: bool = False  # its own encoding is FNUZ, not OCP
     exact_convert: bool = False  # Triton's float32-to-OCP cast is one exact instruction
     short_accumulator: bool = False  # its FP8 units keep fewer bits than float32
@@ -42,6 +43,16 @@ def _family(family: str, processors: dict[str, int], **traits: Any) -> dict[str,
 
 
 CPU = Architecture("cpu", "cpu", processors=1, gpu=False)
+# Consumer Blackwell multiplies as Ada does.
+_SM120 = Architecture(
+    "sm120",
+    "ada",
+    fp8_units=True,
+    exact_convert=True,
+    short_accumulator=True,
+    shared_kib=99,
+    processors=170,
+)
 
 ARCHITECTURES = {
     "cpu": CPU,
@@ -65,15 +76,8 @@ ARCHITECTURES = {
         exact_convert=True,
         shared_kib=227,
     ),
-    # Consumer Blackwell multiplies as Ada does.
-    **_family(
-        "ada",
-        {"sm120": 170, "sm121": 48},
-        fp8_units=True,
-        exact_convert=True,
-        short_accumulator=True,
-        shared_kib=99,
-    ),
+    "sm120": _SM120,
+    "sm121": replace(_SM120, name="sm121", processors=48, fp8_since_triton=(3, 8)),
     **_family("cdna2", {"gfx90a": 104}, flushes_subnormals=True),
     **_family("cdna3", {"gfx942": 304}, fp8_units=True, fnuz=True, chiplets=8),
     **_family("cdna4", {"gfx950": 256}, fp8_units=True, chiplets=8, shared_kib=160),
@@ -83,6 +87,7 @@ ARCHITECTURES = {
 }
 
 _DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "xpu")
+_EARLY_MI300 = ("gfx940", "gfx941")  # not in the table, but FNUZ too
 _cpu_row = CPU
 
 
@@ -102,7 +107,8 @@ def device_of(target: Target) -> torch.device | None:
         target = "cuda" if torch.cuda.is_available() else "cpu"
     if isinstance(target, str):
         target = target.strip().lower()
-        if target.partition(":")[0] not in _DEVICE_TYPES:
+        if (name := target.partition(":")[0]) not in _DEVICE_TYPES:
+            _check_gpu_name(name)
             return None
     elif isinstance(target, int):
         target = f"cuda:{target}"
@@ -148,11 +154,23 @@ def let_cpu_stand_for(architecture: Architecture) -> None:
     _cpu_row = architecture
 
 
+def _check_gpu_name(name: str) -> None:
+    """A product's name would pass for an unlisted GPU and get OCP, and "mi300x" needs FNUZ."""
+    # No regular expression, which Dynamo in PyTorch 2.11 cannot trace.
+    is_nvidia = name.startswith("sm") and name[2:].lstrip("_").rstrip("af").isdigit()
+    is_amd = name.startswith("gfx") and name[3:].rstrip("ac").isdigit()
+    if not (is_nvidia or is_amd):
+        raise ValueError(
+            "target must be a device or an architecture, such as 'gfx942' for an MI300X or "
+            f"'sm90' for an H100; got {name!r}."
+        )
+
+
 def _named(name: str) -> Architecture:
     name = name.strip().lower().partition(":")[0]
     if name.startswith("sm"):
         name = name.replace("_", "").rstrip("af")  # nvcc spells sm90 as sm_90a
-    return ARCHITECTURES.get(name) or Architecture(name)
+    return ARCHITECTURES.get(name) or Architecture(name, fnuz=name in _EARLY_MI300)
 
 
 def _probe(device: torch.device) -> Architecture:

@@ -6,10 +6,9 @@ import functools
 
 from fp8kit.blocks import next_power_of_two
 from fp8kit.devices import Architecture
-from fp8kit.formats import dtype_name
 from fp8kit.plans.gemm import plan_reference
 from fp8kit.plans.plan import Plan, Product, Tile
-from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
+from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
 from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -31,9 +30,6 @@ def plan_attention(scores: Product, architecture: Architecture, preference: Pref
     # RDNA3 holds each operand twice over in its registers.
     keys = 128 if roomy else 16 if architecture.family in ("rdna3", "unknown") else 32
     tile = Tile(queries, keys, depth, 2 * queries // lanes, 2 if roomy else 1)
-    if obstacle is None:
-        reason = f"{architecture.name} multiplies this format on its FP8 units"
-        return Plan("portable", True, reason, "attention", tile)
-    dtype = decoded_dtype(scores, architecture)
-    reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} once, in copies"
-    return Plan("portable", False, reason, "attention", tile, operand_dtype=dtype)
+    dtype = None if obstacle is None else decoded_dtype(scores, architecture)
+    reason = units_reason(architecture, obstacle, dtype, "once, in copies")
+    return Plan("portable", dtype is None, reason, "attention", tile, operand_dtype=dtype)

@@ -12,7 +12,7 @@ from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name
 from fp8kit.plans.gemm import plan_reference
 from fp8kit.plans.plan import Plan, Product
-from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
+from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
 from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -58,13 +58,11 @@ def convolution_plans(
     obstacle = fp8_units_obstacle(
         product._replace(n=product.n * groups), architecture, allow_fp8_units
     )
-    if obstacle is None:
-        dtype, choices = None, tiles.convolving
-        reason = f"{architecture.name} multiplies these formats on its FP8 units"
-    else:
-        dtype = decoded_dtype(product, architecture)
-        choices = tuple(tile._replace(k=tile.k // 2) for tile in tiles.convolving)
-        reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} once, in copies"
+    dtype = None if obstacle is None else decoded_dtype(product, architecture)
+    reason = units_reason(architecture, obstacle, dtype, "once, in copies")
+    choices = tiles.convolving
+    if dtype is not None:
+        choices = tuple(tile._replace(k=tile.k // 2) for tile in choices)
         if product.b.dtype not in FORMATS:
             reason = f"both operands are {dtype_name(dtype)}"
     if not (product.a.aligned and product.b.aligned):

@@ -12,6 +12,7 @@ from fp8kit.plans.hopper import hopper_designs, hopper_obstacle, hopper_plans, p
 from fp8kit.plans.plan import Plan, Product
 from fp8kit.plans.portable import (
     fp8_units_obstacle,
+    operand_obstacle,
     plan_portable,
     portable_designs,
     portable_plans,
@@ -47,11 +48,9 @@ def plan_gemm(product: Product, situation: Situation) -> Plan:
     if preference.backend == "vendor":
         raise ValueError(f"backend 'vendor' cannot serve this product: {objection}.")
     plan = _own_plan(product, situation)
-    if plan.fp8_units:
-        return replace(
-            plan, reason=f"{plan.reason}; the vendor's library is not used ({objection})"
-        )
-    return plan
+    if objection in plan.reason:
+        return plan
+    return replace(plan, reason=f"{plan.reason}; the vendor's library is not used ({objection})")
 
 
 def plan_reference(preference: Preference) -> Plan:
@@ -113,7 +112,7 @@ def suits_hopper(product: Product, situation: Situation) -> bool:
 def _objection_to_vendor(product: Product, situation: Situation) -> str | None:
     architecture, preference, trial, _ = situation
     return (
-        fp8_units_obstacle(product, architecture, preference.fp8_units)
+        operand_obstacle(product, architecture, preference.fp8_units)
         or vendor_obstacle(product)
         or vendor_fault(product, trial)
     )

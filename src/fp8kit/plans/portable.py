@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from fp8kit.blocks import ceil_div
+from fp8kit.checks import release_of
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.plans.plan import Plan, Product, Scaling, Tile
@@ -92,7 +95,25 @@ def portable_designs(
 def fp8_units_obstacle(
     product: Product, architecture: Architecture, allow_fp8_units: bool
 ) -> str | None:
-    """Why the FP8 units cannot take these operands, or None if they can."""
+    """Why fp8kit's kernels cannot give these operands to the FP8 units, or None if they can."""
+    obstacle = operand_obstacle(product, architecture, allow_fp8_units)
+    since = architecture.fp8_since_triton
+    if obstacle is None and since is not None and _triton_release() < since:
+        return f"Triton before {since[0]}.{since[1]} does not use {architecture.name}'s FP8 units"
+    return obstacle
+
+
+@functools.cache
+def _triton_release() -> tuple[int, ...]:
+    if importlib.util.find_spec("triton") is None:
+        return ()
+    return release_of(importlib.import_module("triton").__version__)
+
+
+def operand_obstacle(
+    product: Product, architecture: Architecture, allow_fp8_units: bool
+) -> str | None:
+    """Why the FP8 units are not given these operands, by fp8kit or by the vendor's library."""
     if product.a.dtype not in FORMATS:
         return f"the activations stay in {dtype_name(product.a.dtype)}"
     if not allow_fp8_units:
@@ -132,6 +153,15 @@ def decoded_dtype(product: Product, architecture: Architecture) -> torch.dtype:
     return torch.float32 if unsafe and product.a.dtype == torch.float16 else product.a.dtype
 
 
+def units_reason(
+    architecture: Architecture, obstacle: str | None, dtype: torch.dtype | None, place: str
+) -> str:
+    """Which units multiply. `dtype` is what codes are decoded to, and `place` is where."""
+    if dtype is None:
+        return f"{architecture.name} multiplies these formats on its FP8 units"
+    return f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} {place}"
+
+
 def _reason(
     product: Product,
     architecture: Architecture,
@@ -139,11 +169,8 @@ def _reason(
     dtype: torch.dtype | None,
     copied: str,
 ) -> str:
-    if dtype is None:
-        reason = f"{architecture.name} multiplies these formats on its FP8 units"
-    else:
-        place = f"once, in a copy of {' and of '.join(copied)}" if copied else "in registers"
-        reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} {place}"
+    place = f"once, in a copy of {' and of '.join(copied)}" if copied else "in registers"
+    reason = units_reason(architecture, obstacle, dtype, place)
     if not (copied or (product.a.aligned and product.b.aligned)):
         reason += "; unaligned operands are read an element at a time, which is slower"
     return reason
