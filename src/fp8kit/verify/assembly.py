@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -42,9 +43,12 @@ class _Listing(NamedTuple):
     spilled_bytes: int
 
 
+@functools.cache
 def inspect_kernel(kernel: Any) -> KernelFacts:
-    is_amd = "amdgcn" in kernel.asm
-    listing = _amd_listing(kernel.asm["amdgcn"]) if is_amd else _nvidia_listing(kernel.asm["cubin"])
+    if "amdgcn" in kernel.asm:
+        listing = _amd_listing(kernel.asm["amdgcn"])
+    else:
+        listing = _nvidia_listing(kernel.asm["cubin"], multiplies="mma" in kernel.asm["ptx"])
     loops = [listing.opcodes[start : end + 1] for end, start in listing.jumps if start <= end]
     loop = min((each for each in loops if any(map(_MATRIX.match, each))), key=len, default=[])
     return KernelFacts(
@@ -83,11 +87,12 @@ def _amd_listing(text: str) -> _Listing:
     )
 
 
-def _nvidia_listing(cubin: bytes) -> _Listing:
+def _nvidia_listing(cubin: bytes, multiplies: bool) -> _Listing:
+    """Disassembling takes as long as compiling, and tells only about a kernel's products."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", path]
+        command = [triton.knobs.nvidia.cuobjdump.path, *["-sass"] * multiplies, "-res-usage", path]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise OSError(
