@@ -17,6 +17,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ.pop("FP8KIT_TUNING", None)
 os.environ["XDG_CONFIG_HOME"] = (_config_folder := tempfile.TemporaryDirectory()).name
 
+# Inductor's cache does not tell CPUs apart, and code for wider vectors gives wrong numbers.
+_inductor_cache = f"torchinductor_{os.getuid()}_{torch.backends.cpu.get_cpu_capability()}"
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/{_inductor_cache}")
+
 import quick_interpreter  # noqa: E402
 
 import fp8kit  # noqa: E402

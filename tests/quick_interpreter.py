@@ -1,14 +1,11 @@
-"""Spares Triton 3.6's interpreter two chores that take most of its time and change no result."""
+"""Spares Triton's interpreter two chores that take most of its time and change no result."""
 
 from dataclasses import replace
 
-import triton
 from triton.runtime import interpreter
 
 
 def speed_up():
-    if not triton.__version__.startswith("3.6."):
-        return
     # It works out every integer operation twice, for assertions that it then ignores.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
