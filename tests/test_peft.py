@@ -310,3 +310,12 @@ def test_a_state_dict_with_frozen_adapters_still_loads():
     target.load_state_dict(source.state_dict())
     expected = oracle.values(layers[0].lora_A.default.qweight)
     assert_same(layers[1].lora_A.default.weight.detach(), expected)
+
+
+def test_a_frozen_adapter_with_unknown_blocks_is_not_passed_over():
+    source, target = (quantize_model(adapted(build("llama"))) for _ in range(2))
+    adapters = source.base_model.model.model.layers[0].mlp.up_proj.lora_A
+    recipe = fp8kit.Recipe((1, 8), (1, 8))
+    adapters.default = fp8kit.nn.Linear.from_float(adapters.default, recipe=recipe)
+    with pytest.raises(ValueError, match=r"lora_A\.default\.weight_scale must be scaled as in"):
+        target.load_state_dict(source.state_dict(), strict=False)

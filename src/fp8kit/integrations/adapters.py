@@ -51,6 +51,12 @@ def _dequantize_entry(_: Module, state: dict[str, Any], prefix: str, *_rest: Any
             weight = QTensor(state.pop(keys.data), state.pop(keys.scale), block)
             state[prefix + "weight"] = weight.dequantize()
             return
+    # PEFT loads with strict=False, which would pass over the entry and leave the adapter as it is.
+    raise ValueError(
+        f"{keys.scale} must be scaled as in one of {', '.join(RECIPES)} to be loaded into a float "
+        f"adapter; got shape {tuple(state[keys.scale].shape)} for codes of "
+        f"{tuple(state[keys.data].shape)}. Dequantise it into {prefix}weight first."
+    )
 
 
 def _is_peft(module: Module, class_name: str) -> bool:
