@@ -17,7 +17,7 @@ from support import (
 )
 
 from fp8kit import Recipe
-from fp8kit.integrations.frozen_experts import empty_stacks, freeze_experts, quantized_stacks
+from fp8kit.integrations.frozen_experts import freeze_experts, quantized_stacks
 from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.recipes import checked_recipe
 from fp8kit.verify import oracle
@@ -186,7 +186,7 @@ def test_experts_built_on_meta_take_their_state_by_assignment():
         checked_recipe("blockwise"),
     )
     target = experts_of(build("mixtral", "meta"))
-    freeze_experts(target, empty_stacks(target, recipe, None), recipe=recipe)
+    freeze_experts(target, quantized_stacks(target, recipe, None), recipe=recipe)
     target.load_state_dict(source.state_dict(), assign=True)
     assert_same(target(*routed), source(*routed))
 

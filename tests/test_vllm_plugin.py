@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import fp8kit
-from fp8kit.integrations.experts import Projection
 from fp8kit.integrations.vllm.experts import routed_experts
 from fp8kit.integrations.vllm.layer_plans import LayerPlan, LayerPlans
 from fp8kit.integrations.vllm.parts import Share
 from fp8kit.integrations.vllm.weight import LayerWeight
+from fp8kit.nn.mixture import Projection
 from fp8kit.recipes import RECIPES
 from fp8kit.verify import oracle
 

@@ -42,6 +42,16 @@ def format_of(dtype: torch.dtype) -> Format:
     return FORMATS[dtype]
 
 
+def check_format_or_none(dtype: torch.dtype | None) -> None:
+    if dtype is not None:
+        format_of(dtype)
+
+
+def input_scale_ratio(source: torch.dtype, target: torch.dtype) -> float:
+    """A layer's input takes its format, so a static scale follows the top of the range."""
+    return FORMATS[source].top / FORMATS[target].top
+
+
 def find_format(kind: str, fnuz: bool) -> Format:
     for row in FORMATS.values():
         if row.kind == kind and row.fnuz == fnuz:

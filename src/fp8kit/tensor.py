@@ -17,6 +17,7 @@ from fp8kit.blocks import (
     block_max,
     checked_block,
     checked_scale,
+    scale_shape,
     spread,
     transposed_block,
 )
@@ -157,6 +158,14 @@ class QTensor:
 
     def _block_max(self, values: Tensor) -> Tensor:
         return block_max(values, block_extents(self.block, self.shape)).reshape(self.scale.shape)
+
+
+def empty_quantized(
+    shape: Sequence[int], block: Block, dtype: torch.dtype, device: torch.device | str
+) -> QTensor:
+    """Codes to fill in. Scales are 1, which a block without elements keeps."""
+    scale = torch.ones(scale_shape(block, shape), dtype=torch.float32, device=device)
+    return QTensor(torch.empty(tuple(shape), dtype=dtype, device=device), scale, block)
 
 
 def _twin_codes(data: Tensor, target: Format) -> tuple[Tensor, Tensor]:

@@ -42,7 +42,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def copy_side_files(source: Path, target: Path) -> None:
     """Text arrives as plain UTF-8, because its readers take neither a BOM nor UTF-16."""
     for path in source.iterdir():
-        if not (is_side_file(path.name) and path.is_file()):
+        if not (_is_side_file(path.name) and path.is_file()):
             continue
         if path.suffix in (".json", ".jinja", ".txt") and not _is_plain_utf8(path):
             (target / path.name).write_bytes(read_text(path).encode())
@@ -50,7 +50,7 @@ def copy_side_files(source: Path, target: Path) -> None:
             shutil.copyfile(path, target / path.name)
 
 
-def is_side_file(name: str) -> bool:
+def _is_side_file(name: str) -> bool:
     if is_weights_file(name) or name.endswith(INDEX_SUFFIX) or name.startswith("."):
         return False
     return any(fnmatchcase(name, glob) for glob in SIDE_FILES)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import Block, block_extents, scale_shape
+from fp8kit.blocks import Block, block_extents
 from fp8kit.formats import E4M3FN
+from fp8kit.nn.inputs import weight_block_of
 from fp8kit.ops.quantize import quantize
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, empty_quantized
 
 PIECE_ELEMENTS = 2**20
 
@@ -27,7 +28,7 @@ def quantize_in_pieces(
     given = None
     if block == "tensor":
         given = quantize(extremes.to(device), E4M3FN.dtype, block=block, pow2=pow2).scale
-    whole = _empty(weight, block)
+    whole = empty_quantized(weight.shape, block, E4M3FN.dtype, weight.device)
     for rows, target in _pieces(whole):
         piece = weight[rows].contiguous().to(device)
         codes = quantize(piece, E4M3FN.dtype, block=block, scale=given, pow2=pow2)
@@ -48,16 +49,12 @@ def dequantize_in_pieces(weight: QTensor, dtype: torch.dtype) -> Tensor:
 def _quantize_stack(
     name: str, weights: Tensor, block: Block, pow2: bool, device: torch.device
 ) -> QTensor:
-    stack = _empty(weights, "outer" if block == "tensor" else block)
+    stack_block = weight_block_of(weights, block)
+    stack = empty_quantized(weights.shape, stack_block, E4M3FN.dtype, weights.device)
     for expert, weight in enumerate(weights):
         codes = quantize_in_pieces(name, weight, block, pow2, device)
         stack.data[expert], stack.scale[expert] = codes.data, codes.scale
     return stack
-
-
-def _empty(like: Tensor, block: Block) -> QTensor:
-    scale = like.new_ones(scale_shape(block, like.shape), dtype=torch.float32)
-    return QTensor(like.new_empty(like.shape, dtype=E4M3FN.dtype), scale, block)
 
 
 def _matrices(stack: QTensor) -> list[QTensor]:

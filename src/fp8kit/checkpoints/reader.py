@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +11,13 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
-from fp8kit.checkpoints.file_names import MODELOPT_CONFIG
 from fp8kit.checkpoints.folder import find_folder, list_tensors
+from fp8kit.checkpoints.model_config import quantization_of
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme, layer_name
 from fp8kit.checkpoints.shard import StoredTensor
 from fp8kit.checkpoints.text import read_json
 from fp8kit.formats import FP8_DTYPES, dtype_name
-
-_CONFIG_KEYS = ("quantization_config", "compression_config")
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|prob_output)_scale|[qkv]_proj\.output_scale)$")
 _ZERO_POINT = re.compile(r"\.(weight|input|output|[qkv])_zero_point$")
@@ -139,22 +136,3 @@ def open_checkpoint(
     """A folder, or a model on the Hub. `hub_options`, such as `revision`, go to the download."""
     folder = find_folder(name_or_path, subfolder, allow_pickle, **hub_options)
     return Checkpoint(folder, allow_pickle)
-
-
-def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: without_quantization(value)
-        if key == "text_config" and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-        if key not in _CONFIG_KEYS
-    }
-
-
-def quantization_of(folder: Path, config: dict[str, Any]) -> Any:
-    text_config = config.get("text_config")
-    for section in (config, text_config if isinstance(text_config, dict) else {}):
-        for key in _CONFIG_KEYS:
-            if section.get(key) is not None:
-                return section[key]
-    return read_json(folder / MODELOPT_CONFIG) if (folder / MODELOPT_CONFIG).exists() else None

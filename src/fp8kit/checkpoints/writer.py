@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8kit.checkpoints.conventions import WRITERS, fp8
+from fp8kit.checkpoints.conventions import WRITERS, check_writable, fp8
 from fp8kit.checkpoints.file_names import (
     ADAPTER_CONFIG,
     INDEX_SUFFIX,
@@ -21,13 +21,14 @@ from fp8kit.checkpoints.file_names import (
     copy_side_files,
     is_weights_file,
 )
-from fp8kit.checkpoints.reader import Checkpoint, without_quantization
+from fp8kit.checkpoints.model_config import without_quantization
+from fp8kit.checkpoints.reader import Checkpoint
 from fp8kit.checkpoints.scales import checked_scale_values
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
 from fp8kit.checkpoints.staging import staged_folder
 from fp8kit.checkpoints.text import write_json
-from fp8kit.formats import E4M3FN, FORMATS, dtype_name
+from fp8kit.formats import E4M3FN, FORMATS, dtype_name, input_scale_ratio
 from fp8kit.recipes import Recipe
 
 SHARD_BYTES = 5 * 10**9
@@ -46,8 +47,8 @@ def write_checkpoint(
     `convention=None` is for a checkpoint without FP8. Of the files that `folder` had, those stay
     that are neither written anew nor outdated.
     """
-    if convention is not None and convention not in WRITERS:
-        raise ValueError(f"convention must be one of {', '.join(WRITERS)}; got {convention!r}.")
+    if convention is not None:
+        check_writable(convention)
     if Path(folder, ADAPTER_CONFIG).expanduser().exists():
         raise ValueError(
             f"{folder} holds an adapter, which transformers would add to the new weights, even if "
@@ -125,7 +126,8 @@ class CheckpointWriter:
         }
         if layer.input_scale is not None:
             name = scheme.input_scales_of(data_name)[0]
-            scale = checked_scale_values(name, layer.input_scale * (source.top / E4M3FN.top))
+            ratio = input_scale_ratio(source.dtype, weight.dtype)
+            scale = checked_scale_values(name, layer.input_scale * ratio)
             tensors[name] = scale.reshape(scalar_shape) if scale.numel() == 1 else scale
         self._contents.layers.setdefault(scheme, []).append(module)
         if len(self._contents.layers[scheme]) == 1:  # a mix that it cannot hold should fail early

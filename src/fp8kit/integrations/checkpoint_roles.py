@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.nn import Module
 
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.integrations.experts import holds_experts, product_weights
+from fp8kit.integrations.layer_kinds import is_linear
 from fp8kit.integrations.layer_selection import Skip, skip_rule
 from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.integrations.transformers_models import is_conv1d
@@ -36,7 +36,7 @@ class _Place(NamedTuple):
     steps: set[str]  # what loading does to the tensor on the way
 
 
-class Architecture:
+class RoleFinder:
     """It chooses the layers that `quantize_model` would."""
 
     def __init__(self, checkpoint: Checkpoint, skip: Skip, trust_remote_code: bool) -> None:
@@ -56,13 +56,11 @@ class Architecture:
         path, _, leaf = key.rpartition(".")
         module = self._model.get_submodule(path)
         is_experts = holds_experts(module)
-        if not (is_experts or _is_linear(module)) or ndim < 2 or leaf.endswith("bias"):
+        if not (is_experts or is_linear(module)) or ndim < 2 or leaf.endswith("bias"):
             return Role("other")
-        if (
-            reason := "skipped"
-            if self._is_skipped(path, module)
-            else self._obstacles.reason(module)
-        ):
+        if self._is_skipped(path, module):
+            return Role("left", "skipped")
+        if reason := self._obstacles.reason(module):
             return Role("left", reason)
         if leaf not in product_weights(module):
             return Role("other")
@@ -80,7 +78,7 @@ class Architecture:
         """The model's own names for the layers that none of these stored weights belongs to."""
         owners = {self._places[name].key.rpartition(".")[0] for name in quantized}
         for name, module in self._model.named_modules(remove_duplicate=False):
-            if name not in owners and (_is_linear(module) or holds_experts(module)):
+            if name not in owners and (is_linear(module) or holds_experts(module)):
                 yield name
 
     def _locate(self, names: Iterable[str]) -> dict[str, _Place]:
@@ -101,10 +99,6 @@ class Architecture:
                 if all(place.key == key and place.steps <= _STACKING for place in places):
                     return parts
         return ()
-
-
-def _is_linear(module: Module) -> bool:
-    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
 
 
 def _empty_model(checkpoint: Checkpoint, trusted: bool) -> Any:

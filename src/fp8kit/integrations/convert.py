@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
-from fp8kit.formats import format_of
+from fp8kit.formats import check_format_or_none
 from fp8kit.integrations import adapters, experts, report, transformers_models
 from fp8kit.integrations.batches import check_batches
 from fp8kit.integrations.calibration import Calibrated, calibrate
 from fp8kit.integrations.frozen_experts import freeze_experts, quantized_stacks
-from fp8kit.integrations.layer_selection import Skip, check_model, select_modules, skip_rule
+from fp8kit.integrations.layer_selection import (
+    Model,
+    Named,
+    Skip,
+    check_model,
+    select_modules,
+    skip_rule,
+)
 from fp8kit.integrations.layer_swap import check_holds_weights, replace_layer
 from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.recipes import Recipe, checked_recipe
-
-Model = TypeVar("Model", bound=Module)
-Named = dict[Module, list[str]]
 
 
 def quantize_model(
@@ -46,8 +50,7 @@ def quantize_model(
     """
     check_model(model)
     recipe = checked_recipe(recipe)
-    if dtype is not None:
-        format_of(dtype)
+    check_format_or_none(dtype)
     obstacles = Obstacles(model, convert_head)
 
     def is_possible(module: Module) -> bool:

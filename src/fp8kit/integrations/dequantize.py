@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +11,10 @@ from torch.nn import Module, Parameter
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.integrations import adapters, report, transformers_models
 from fp8kit.integrations.frozen_experts import FrozenExperts, thaw_experts
-from fp8kit.integrations.layer_selection import Skip, check_model, select_modules, skip_rule
+from fp8kit.integrations.layer_selection import Model, Skip, check_model, select_modules, skip_rule
 from fp8kit.integrations.layer_swap import check_holds_weights, replace_layer
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_module import FrozenModule
-
-Model = TypeVar("Model", bound=Module)
 
 
 def dequantize_model(model: Model, *, skip: Skip = None) -> Model:

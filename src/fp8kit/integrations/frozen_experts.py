@@ -13,15 +13,12 @@ from torch.nn import Module, Parameter
 
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_shape, check_tensor
-from fp8kit.devices import format_on
 from fp8kit.formats import dtype_name
 from fp8kit.integrations import transformers_models
 from fp8kit.integrations.experts import (
-    Projection,
     apply_experts,
     bias_of,
     float_stack,
-    mix_experts,
     stop_training_in_fp8,
     uses_experts_interface,
     weight_names,
@@ -30,6 +27,7 @@ from fp8kit.integrations.training_layers import combined_class
 from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import check_stored_shape, keys_of
+from fp8kit.nn.mixture import Projection, mix_experts
 from fp8kit.nn.peft_parameters import LowRank
 from fp8kit.ops.product_checks import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
@@ -123,22 +121,6 @@ def quantized_stacks(
         )
         for name in weight_names(experts)
     }
-
-
-def empty_stacks(
-    experts: Module,
-    recipe: Recipe,
-    dtype: torch.dtype | None,
-    device: torch.device | str | None = None,
-) -> dict[str, QTensor]:
-    """Stacks to load into, by default on the device of the float weights, which may be meta."""
-    stacks = {}
-    for name in weight_names(experts):
-        weight = float_stack(experts, name)
-        place = torch.device(device or weight.device)
-        layout = layout_of(experts, name, recipe)
-        stacks[name] = layout.empty(weight.shape, format_on(place, dtype).dtype, place)
-    return stacks
 
 
 def freeze_experts(

@@ -8,6 +8,7 @@ from typing import Any
 
 from fp8kit.checkpoints import open_checkpoint
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG
+from fp8kit.integrations.report import first_few
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _UNSUPPORTED = (
@@ -66,9 +67,10 @@ def from_pretrained(
     )
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if info["missing_keys"] and model_class is None:
+        missing = first_few(sorted(info["missing_keys"]))
         raise ValueError(
-            f"{name_or_path} lacks {_some(info['missing_keys'])}. If those are meant to start "
-            f"from random values, pass model_class={found_class.__name__}."
+            f"{name_or_path} lacks {missing}. If those are meant to start from random values, "
+            f"pass model_class={found_class.__name__}."
         )
     _report(request)
     return (model, info) if wants_info else model
@@ -78,21 +80,16 @@ def _report(request: Any) -> None:
     checkpoint, notes = request.checkpoint, []
     if request.dequantized:
         notes.append(
-            f"The model has no FP8 layer for {_some(request.dequantized)}. Those weights were "
-            "dequantised, and their inputs are not quantised."
+            f"The model has no FP8 layer for {first_few(sorted(request.dequantized))}. Those "
+            "weights were dequantised, and their inputs are not quantised."
         )
     if checkpoint.kv_scales:
+        unused = first_few(sorted(checkpoint.kv_scales))
         notes.append(
-            f"transformers' cache is not FP8, so it does not use {_some(checkpoint.kv_scales)}. "
-            "These KV-cache scales are kept in model.hf_quantizer.kv_scales, and saved again."
+            f"transformers' cache is not FP8, so it does not use {unused}. These KV-cache "
+            "scales are kept in model.hf_quantizer.kv_scales, and saved again."
         )
     if (checkpoint.folder / ADAPTER_CONFIG).exists():
         notes.append(f"The adapter in {checkpoint.folder} was not loaded; load it with PEFT.")
     for note in notes:
         warnings.warn(note, stacklevel=3)
-
-
-def _some(names: Any) -> str:
-    shown = sorted(names)[:3]
-    more = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {more} more" if more else "")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import torch
 from torch.nn import Module
 
-from fp8kit.integrations import adapters, experts, layer_selection
-from fp8kit.integrations.transformers_models import is_conv1d
+from fp8kit.integrations import adapters, experts, layer_kinds
 from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.local_parts import is_distributed
 
 
 class Obstacles:
@@ -15,9 +14,9 @@ class Obstacles:
 
     def __init__(self, model: Module, convert_head: bool = False) -> None:
         self.convert_head = convert_head
-        self.heads = layer_selection.find_heads(model)
-        self.routers = layer_selection.find_routers(model)
-        self.shared = layer_selection.shared_parameters(model)
+        self.heads = layer_kinds.find_heads(model)
+        self.routers = layer_kinds.find_routers(model)
+        self.shared = layer_kinds.shared_parameters(model)
         self.adapters = adapters.adapter_parts(model)
 
     def reason(self, module: Module) -> str | None:
@@ -32,7 +31,7 @@ class Obstacles:
         if reason := _reason_in_class(module):
             return reason
         weights = [getattr(module, name) for name in experts.product_weights(module)]
-        if any(layer_selection.is_distributed(weight) for weight in weights):
+        if any(is_distributed(weight) for weight in weights):
             return "its weight is sharded"
         if module not in self.heads and any(id(weight) in self.shared for weight in weights):
             return "its weight is tied"
@@ -40,12 +39,12 @@ class Obstacles:
 
 
 def _reason_in_class(module: Module) -> str | None:
-    if isinstance(module, torch.nn.Linear) or is_conv1d(module):
-        if layer_selection.is_plain_linear(module):
+    if layer_kinds.is_linear(module):
+        if layer_kinds.is_plain_linear(module):
             return None
         return "it has a forward, state or computed weight of its own"
     if not experts.holds_experts(module):
         return "not a linear layer"
-    if experts.uses_experts_interface(module) and not layer_selection.has_own_forward(module):
+    if experts.uses_experts_interface(module) and not layer_kinds.has_own_forward(module):
         return None
     return "these experts do not run through transformers' experts interface"

@@ -17,12 +17,12 @@ from fp8kit.checkpoints import (
 )
 from fp8kit.checkpoints.conventions import WRITERS
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, is_tokenizer_file, is_weights_file
+from fp8kit.checkpoints.model_config import quantization_of
 from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
-from fp8kit.checkpoints.reader import quantization_of
 from fp8kit.checkpoints.scheme import layer_name
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
-from fp8kit.integrations.checkpoint_roles import Architecture, Role
+from fp8kit.integrations.checkpoint_roles import Role, RoleFinder
 from fp8kit.integrations.layer_selection import Skip
 from fp8kit.integrations.transformers_models import warn_of_stored_conv1d
 from fp8kit.recipes import Recipe, checked_recipe
@@ -61,13 +61,13 @@ def quantize_checkpoint(
     chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
     if chosen is not None:
         WRITERS[to].stored_as(chosen, False)
-    architecture = Architecture(source, skip, trust_remote_code)
-    roles = {} if chosen is None else _roles(source, architecture, to)
+    finder = RoleFinder(source, skip, trust_remote_code)
+    roles = {} if chosen is None else _roles(source, finder, to)
     layers = {layer.weight: module for module, layer in source.layers.items()}
     quantized = sorted([*layers, *(name for name, role in roles.items() if role.kind != "left")])
     if not quantized:
         raise ValueError(f"{source.folder} has no linear layer to quantise.")
-    if to != BF16 and any(map(architecture.is_transposed, quantized)):
+    if to != BF16 and any(map(finder.is_transposed, quantized)):
         warn_of_stored_conv1d()
 
     convention = None if to == BF16 else to
@@ -81,7 +81,7 @@ def quantize_checkpoint(
     )
     with write_checkpoint(folder, source.config, convention, max_shard_bytes, _is_outdated) as out:
         out.copy_side_files(source.folder)
-        for module in architecture.layers_without(quantized):
+        for module in finder.layers_without(quantized):
             out.leave(module)
         for name in source.kv_scales if convention else []:
             out.add_kv_scale(name, source.read(name))
@@ -89,7 +89,7 @@ def quantize_checkpoint(
             if name in layers and convention:
                 out.add_layer(layers[name], source.read_layer(layers[name]))
             elif name in layers:
-                _add_dequantized(out, source, layers[name], architecture)
+                _add_dequantized(out, source, layers[name], finder)
             elif chosen is not None and name in roles and roles[name].kind != "left":
                 _add_quantized(out, source, name, roles[name], chosen, torch.device(device))
             else:
@@ -132,12 +132,12 @@ def _is_outdated(name: str) -> bool:
     return is_weights_file(name) or is_tokenizer_file(name) or name == "generation_config.json"
 
 
-def _roles(source: Checkpoint, architecture: Architecture, to: str) -> dict[str, Role]:
+def _roles(source: Checkpoint, finder: RoleFinder, to: str) -> dict[str, Role]:
     """The weights among the source's tensors."""
     roles = {}
     for name in source.plain:
         stored = source.tensors[name]
-        role = architecture.role(name)
+        role = finder.role(name)
         if role.kind == "stack" and not role.parts and to != "fp8":
             raise ValueError(
                 f"{name} is a stack of experts, for which {to} has no form in this architecture. "
@@ -172,8 +172,8 @@ def _add_quantized(
 
 
 def _add_dequantized(
-    out: CheckpointWriter, source: Checkpoint, module: str, architecture: Architecture
+    out: CheckpointWriter, source: Checkpoint, module: str, finder: RoleFinder
 ) -> None:
     name, weight = source.layers[module].weight, source.read_layer(module).weight
-    weight = weight.mT if architecture.is_transposed(name) else weight
+    weight = weight.mT if finder.is_transposed(name) else weight
     out.add(name, dequantize_in_pieces(weight, torch.bfloat16))

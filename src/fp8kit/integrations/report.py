@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.nn.frozen_module import FrozenModule
 
 MERGED = "an adapter was merged into it"
+_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,12 @@ def why_left(module: Module) -> str | None:
 
 def note(module: Module, text: str) -> None:
     vars(module)["fp8_notes"] = (*_notes(module), text)
+
+
+def first_few(names: Sequence[str]) -> str:
+    """For a message: "a, b, c and 2 more"."""
+    shown, rest = names[:_NAMES_SHOWN], names[_NAMES_SHOWN:]
+    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 
 
 def _notes(module: Module) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.checkpoints import CheckpointWriter, write_checkpoint
-from fp8kit.checkpoints.conventions import WRITERS
+from fp8kit.checkpoints.conventions import check_writable
 from fp8kit.checkpoints.file_names import (
     ADAPTER_CONFIG,
     is_tokenizer_file,
@@ -23,9 +23,9 @@ from fp8kit.checkpoints.file_names import (
 )
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.integrations import transformers_models
-from fp8kit.integrations.layer_selection import is_distributed
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import keys_of
+from fp8kit.nn.local_parts import is_distributed
 
 
 def save_pretrained(
@@ -44,8 +44,7 @@ def save_pretrained(
     from fp8kit.integrations.pretrained.stored_layers import stored_layers
 
     pretrained = _checked_model(model)
-    if convention not in WRITERS:
-        raise ValueError(f"convention must be one of {', '.join(WRITERS)}; got {convention!r}.")
+    check_writable(convention)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have save_pretrained; got {type(tokenizer).__name__}.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +13,23 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module, Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
-from fp8kit.formats import format_of
-from fp8kit.integrations import experts, layer_selection, transformers_models
-from fp8kit.integrations.layer_selection import Skip
+from fp8kit.formats import check_format_or_none
+from fp8kit.integrations import experts, layer_kinds, transformers_models
+from fp8kit.integrations.layer_selection import (
+    Model,
+    Named,
+    Skip,
+    check_model,
+    select_modules,
+    skip_rule,
+)
+from fp8kit.integrations.report import first_few
 from fp8kit.integrations.training_layers import close_fast_paths, train_in_fp8
 from fp8kit.nn import TrainingLinear
 from fp8kit.nn.all_gather import gather_in_fp8, keep_state_plain
+from fp8kit.nn.local_parts import local_part
 from fp8kit.nn.master_weight import MasterWeight
 from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
-
-Model = TypeVar("Model", bound=Module)
-Named = dict[Module, list[str]]
-
-_NAMES_SHOWN = 3
 
 
 class _Weight(NamedTuple):
@@ -50,13 +54,19 @@ def prepare_training(
     `convert_head` choose layers as in `quantize_model`, but tied layers are converted too.
     With `fp8_all_gather`, FSDP2 sends the converted weights that are not tied as FP8.
     """
-    layer_selection.check_model(model)
+    check_model(model)
     recipe = checked_recipe(recipe)
-    if dtype is not None:
-        format_of(dtype)
-    is_skipped = layer_selection.skip_rule(skip, model)
-    chosen = layer_selection.select_layers(model, is_skipped, convert_head)
-    chosen |= layer_selection.select_modules(model, experts.holds_experts, is_skipped)
+    check_format_or_none(dtype)
+    is_skipped = skip_rule(skip, model)
+    left = layer_kinds.find_routers(model)
+    if not convert_head:
+        left |= layer_kinds.find_heads(model)
+
+    def is_wanted(module: Module) -> bool:
+        return layer_kinds.is_plain_linear(module) and module not in left
+
+    chosen = select_modules(model, is_wanted, is_skipped)
+    chosen |= select_modules(model, experts.holds_experts, is_skipped)
     convert_chosen(model, chosen, recipe, dtype, OWN_RULES, fp8_all_gather)
     return model
 
@@ -71,8 +81,8 @@ def convert_chosen(
     linear_class: type[TrainingLinear] = TrainingLinear,
 ) -> None:
     """Convert those of the chosen modules that would really run in FP8, and name the rest."""
-    bypassed = layer_selection.bypassed_layers(model)
-    layers = [each for each in chosen if layer_selection.is_plain_linear(each)]
+    bypassed = layer_kinds.bypassed_layers(model)
+    layers = [each for each in chosen if layer_kinds.is_plain_linear(each)]
     layers = [each for each in layers if each not in bypassed]
     stacks = [each for each in chosen if experts.uses_experts_interface(each)]
     converted = {*layers, *stacks}
@@ -113,11 +123,11 @@ def _weights(names: Named, layers: Iterable[Any], stacks: Iterable[Any]) -> Iter
 
 def _gathered(model: Module, weights: list[_Weight], fp8_all_gather: bool) -> list[_Weight]:
     """The weights to mark. One that is marked already stays so, and must learn the new recipe."""
-    shared = layer_selection.shared_parameters(model)
+    shared = layer_kinds.shared_parameters(model)
     gathered = [
         each
         for each in weights
-        if isinstance(layer_selection.local_part(each.parameter), MasterWeight)
+        if isinstance(local_part(each.parameter), MasterWeight)
         or (fp8_all_gather and id(each.parameter) not in shared)
     ]
     sharded = {
@@ -150,9 +160,8 @@ def _is_held_elsewhere(parameter: Any) -> bool:
 def _warn_of(left: list[str]) -> None:
     if not left:
         return
-    more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
     warnings.warn(
-        f"Left in high precision: {', '.join(left[:_NAMES_SHOWN])}{more}. Their products are "
-        "made by code that fp8kit cannot take over. Skip them to silence this.",
+        f"Left in high precision: {first_few(left)}. Their products are made by code that "
+        "fp8kit cannot take over. Skip them to silence this.",
         stacklevel=4,
     )

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
-from fp8kit.formats import format_of
+from fp8kit.formats import check_format_or_none
+from fp8kit.nn.local_parts import local_part, with_local_part
 from fp8kit.nn.master_weight import MasterWeight
 from fp8kit.nn.shard_codes import encoding_for
 from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
@@ -28,7 +29,7 @@ def gather_in_fp8(
     may use it, with these same settings. Give its module to `keep_state_plain`.
     """
     check_tensor("parameter", parameter, OUTPUT_DTYPES)
-    local = _local(parameter)
+    local = local_part(parameter)
     if not isinstance(parameter, Parameter) or type(local) not in (Tensor, Parameter, MasterWeight):
         raise TypeError(
             "parameter must be a torch.nn.Parameter that holds a plain tensor or a DTensor of "
@@ -38,8 +39,7 @@ def gather_in_fp8(
         raise ValueError(
             f"parameter must be [N, K] or [E, N, K]; got shape {tuple(parameter.shape)}."
         )
-    if dtype is not None:
-        format_of(dtype)
+    check_format_or_none(dtype)
     encoding = encoding_for(checked_recipe(recipe), dtype, rules, transposed)
 
     if isinstance(local, MasterWeight):
@@ -72,8 +72,8 @@ def _become(parameter: Tensor, marked: MasterWeight) -> None:
 def _unmark_state(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, parameter in module._parameters.items():
         value = state.get(prefix + name)
-        if value is not parameter and isinstance(_local(value), MasterWeight):  # not keep_vars
-            state[prefix + name] = _with_local(value, _local(value).plain.detach())
+        if value is not parameter and isinstance(local_part(value), MasterWeight):  # not keep_vars
+            state[prefix + name] = with_local_part(value, local_part(value).plain.detach())
 
 
 def _mark_assigned_state(
@@ -82,18 +82,7 @@ def _mark_assigned_state(
     if not metadata.get("assign_to_params_buffers"):
         return
     for name, parameter in module._parameters.items():
-        current, value = _local(parameter), state.get(prefix + name)
-        if isinstance(current, MasterWeight) and type(_local(value)) in (Tensor, Parameter):
-            marked = MasterWeight(_local(value).detach(), current.encoding)
-            state[prefix + name] = _with_local(value, marked)
-
-
-def _local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def _with_local(tensor: Any, local: Tensor) -> Tensor:
-    if _local(tensor) is tensor:
-        return local
-    rewrapped: Tensor = type(tensor)(local, tensor._spec, requires_grad=False)
-    return rewrapped
+        current, value = local_part(parameter), state.get(prefix + name)
+        if isinstance(current, MasterWeight) and type(local_part(value)) in (Tensor, Parameter):
+            marked = MasterWeight(local_part(value).detach(), current.encoding)
+            state[prefix + name] = with_local_part(value, marked)

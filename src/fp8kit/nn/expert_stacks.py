@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import Block, block_extents, scale_shape
+from fp8kit.blocks import Block, block_extents
 from fp8kit.devices import format_on
 from fp8kit.ops.quantize import quantize
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, empty_quantized
 
 
 class StackLayout(NamedTuple):
@@ -38,9 +38,7 @@ class StackLayout(NamedTuple):
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
     ) -> QTensor:
-        block = self.stack_block(shape)
-        scale = torch.empty(scale_shape(block, shape), dtype=torch.float32, device=device)
-        return QTensor(torch.empty(tuple(shape), dtype=dtype, device=device), scale, block)
+        return empty_quantized(shape, self.stack_block(shape), dtype, device)
 
     def write(self, stack: QTensor, expert: int, part: int, matrix: QTensor) -> None:
         data, scale = self._slices(stack, expert, part)

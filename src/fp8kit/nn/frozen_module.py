@@ -18,7 +18,7 @@ from fp8kit.checks import FLOAT_DTYPES, check_dtype
 from fp8kit.nn.frozen_state import adapt_state, keys_of
 from fp8kit.nn.layer_state import is_inside_save_pretrained, refuse_save_pretrained
 from fp8kit.nn.peft_parameters import is_search_by_peft, route_adapters_to_frozen_modules
-from fp8kit.nn.read_only import Projection, ReadOnlyWeight, refuse_write
+from fp8kit.nn.read_only import Project, ReadOnlyWeight, refuse_write
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
@@ -94,7 +94,7 @@ class FrozenModule(Module):
         self.register_buffer(keys.scale, scale)
         self.register_buffer(keys.input_scale, input_scale)
 
-    def _read_only(self, name: str, project: Projection | None = None) -> Tensor:
+    def _read_only(self, name: str, project: Project | None = None) -> Tensor:
         if torch.compiler.is_compiling():
             # Dynamo cannot make the subclass; it drops these values again if nothing reads them.
             return self.dequantized(name)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.encoding import is_usable_scale
-from fp8kit.formats import FORMATS, FP8_DTYPES
+from fp8kit.formats import FP8_DTYPES, input_scale_ratio
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
@@ -51,8 +51,7 @@ def adapt_state(
     loaded = QTensor(data, _scale(state, keys.scale, current.scale.shape), current.block)
     loaded = loaded.to_format(current.dtype)
     if keys.input_scale in state:
-        # Inputs take the layer's format, so their scale follows the top of its range.
-        ratio = FORMATS[data.dtype].top / FORMATS[current.dtype].top
+        ratio = input_scale_ratio(data.dtype, current.dtype)
         state[keys.input_scale] = _scale(state, keys.input_scale, current.shape[:-2]) * ratio
     state[keys.data], state[keys.scale] = loaded.data, loaded.scale
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from fp8kit.nn.gathered_weight import GatheredWeight
+from fp8kit.nn.local_parts import local_part
 from fp8kit.nn.shard_codes import Encoding, encode_shard
 from fp8kit.ops.transpose import transpose
 
@@ -87,7 +88,7 @@ class MasterWeight(Tensor):
             owned = (codes, scale) if self.encoding.transposed else (scale,)
             return GatheredWeight(codes, scale, self.encoding, dtype), owned
         # Through .data, or that backward pass would refuse them as changed.
-        weight = getattr(out, "_local_tensor", out)
+        weight = local_part(out)
         weight.scale.data.copy_(scale)
         if self.encoding.transposed:
             weight.codes.data.view(torch.uint8).copy_(codes.view(torch.uint8))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-Projection = Callable[[Tensor, Tensor | None], Tensor]
+Project = Callable[[Tensor, Tensor | None], Tensor]
 
 _aten = torch.ops.aten
 
@@ -40,13 +40,13 @@ class ReadOnlyWeight(Tensor):
 
     _is_hf_initialized = True  # or transformers would initialise it
     read: Callable[[], Tensor]
-    project: Projection | None
+    project: Project | None
     codes: Tensor | None = None  # what it stands for; a view of it has none
 
     @staticmethod
     def create(
         read: Callable[[], Tensor],
-        project: Projection | None,
+        project: Project | None,
         codes: Tensor,
         shape: torch.Size,
         dtype: torch.dtype,
@@ -106,7 +106,7 @@ def _values(value: Any) -> Any:
     return value.read() if isinstance(value, ReadOnlyWeight) else value
 
 
-def _view_of(base: Tensor, values: Tensor, project: Projection | None) -> Tensor:
+def _view_of(base: Tensor, values: Tensor, project: Project | None) -> Tensor:
     """Unlike the weight itself, a view has memory: `other.data = view` takes that directly."""
     # PyTorch ties a view's version counter to its base's, so both need the same mode.
     with torch.inference_mode(base.is_inference()):

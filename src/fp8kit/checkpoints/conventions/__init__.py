@@ -39,3 +39,8 @@ def read_scheme(quantization_config: Mapping[str, Any]) -> Scheme:
     is_modelopt = "quantization" in settings or "quant_algo" in settings
     method = settings.choice("quant_method", READERS, "modelopt" if is_modelopt else None)
     return READERS[method](settings)
+
+
+def check_writable(convention: str) -> None:
+    if convention not in WRITERS:
+        raise ValueError(f"convention must be one of {', '.join(WRITERS)}; got {convention!r}.")

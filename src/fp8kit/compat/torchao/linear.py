@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.compat.torchao.config import Float8LinearConfig, translate
-from fp8kit.integrations.layer_selection import select_modules
+from fp8kit.integrations.layer_selection import Model, select_modules
 from fp8kit.integrations.training import convert_chosen
 from fp8kit.nn import Linear, TrainingLinear
 from fp8kit.tensor import QTensor
-
-Model = TypeVar("Model", bound=Module)
 
 
 class Float8Linear(TrainingLinear):

@@ -16,14 +16,15 @@ from fp8kit.blocks import Block
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.integrations.experts import uses_experts_interface, weight_names
 from fp8kit.integrations.frozen_experts import freeze_experts, layout_of
-from fp8kit.integrations.layer_selection import is_plain_linear
+from fp8kit.integrations.layer_kinds import is_plain_linear
 from fp8kit.integrations.layer_swap import replace_layer
 from fp8kit.integrations.pretrained.routes import Route, find_routes, numbered_rows
-from fp8kit.integrations.pretrained.stored_weight import Source, StoredWeight, meta_weight
+from fp8kit.integrations.pretrained.stored_weight import Source, StoredWeight
 from fp8kit.integrations.transformers_models import is_conv1d, untie
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_state import Keys, keys_of
 from fp8kit.recipes import RECIPES
+from fp8kit.tensor import empty_quantized
 
 
 class LazyTensor:
@@ -104,7 +105,7 @@ class Placement:
             return
         recipe = stored.recipe()
         frozen = Linear(
-            meta_weight(stored.shape, recipe.weight_block, self._dtype),
+            empty_quantized(stored.shape, recipe.weight_block, self._dtype, "meta"),
             layer.bias,
             recipe=recipe,
             input_scale=_meta_scale(()) if stored.has_input_scale else None,

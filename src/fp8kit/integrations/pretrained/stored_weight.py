@@ -16,7 +16,7 @@ from fp8kit.checkpoints.scales import stored_block
 from fp8kit.formats import E4M3FN
 from fp8kit.integrations.pretrained.routes import as_slice
 from fp8kit.recipes import Recipe
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, empty_quantized
 
 _CODES_AT_ONCE = 2**20
 
@@ -33,7 +33,7 @@ class Source(NamedTuple):
         layer, tensors = self.checkpoint.layers[self.module], self.checkpoint.tensors
         shape, scale = tensors[layer.weight].shape, layer.weight_scale
         block = stored_block(scale, tensors[scale].shape, layer.scheme.recipe.weight_block, shape)
-        weight = meta_weight(shape, block, E4M3FN.dtype)
+        weight = empty_quantized(shape, block, E4M3FN.dtype, "meta")
         return weight.mT if self.transposed else weight
 
     def read(self, dtype: torch.dtype) -> QuantizedLayer:
@@ -102,11 +102,6 @@ class StoredWeight:
         # Joined matrices get one input, and only the largest of their scales is sure to hold it.
         input_scale = input_scales.view(shape[:-1]).amax(-1) if self.has_input_scale else None
         return QTensor(codes.reshape(shape).view(dtype), scale.contiguous(), block), input_scale
-
-
-def meta_weight(shape: Sequence[int], block: Block, dtype: torch.dtype) -> QTensor:
-    scale = torch.empty(scale_shape(block, shape), dtype=torch.float32, device="meta")
-    return QTensor(torch.empty(tuple(shape), dtype=dtype, device="meta"), scale, block)
 
 
 def _extents(weight: QTensor) -> tuple[int | None, ...]:

@@ -8,8 +8,8 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from fp8kit.integrations.experts import Projection, mix_experts
 from fp8kit.nn.functional import grouped_linear
+from fp8kit.nn.mixture import Projection, mix_experts
 from fp8kit.ops.fused import silu_mul_quantize
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

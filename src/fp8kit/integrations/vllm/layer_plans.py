@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fp8kit.checkpoints import LayerScheme, read_scheme
-from fp8kit.integrations.layer_selection import HEAD_NAMES, matches_pattern
+from fp8kit.integrations.layer_kinds import HEAD_NAMES
+from fp8kit.integrations.layer_selection import matches_pattern
 from fp8kit.recipes import Recipe, checked_recipe
 
 METHOD = "fp8kit"

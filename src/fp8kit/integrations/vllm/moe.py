@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import Parameter
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from fp8kit.integrations.experts import Projection
 from fp8kit.integrations.vllm.experts import ACTIVATIONS, routed_experts
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.linear import loads_dummy_weights
 from fp8kit.integrations.vllm.parts import Share
 from fp8kit.integrations.vllm.weight import LayerWeight, Receive
+from fp8kit.nn.mixture import Projection
 
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _UNSUPPORTED_FIELDS = (

@@ -16,7 +16,7 @@ from fp8kit.blocks import Block, ceil_div
 from fp8kit.checkpoints import checked_weight
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import fp8_dtype
-from fp8kit.formats import E4M3FN, E4M3FNUZ, FORMATS, dtype_name
+from fp8kit.formats import E4M3FN, E4M3FNUZ, FORMATS, dtype_name, input_scale_ratio
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.parts import SCALE_NAMES, Part, Share
 from fp8kit.ops.quantize import quantize
@@ -106,7 +106,7 @@ class LayerWeight:
         if self.plan.static_input:
             # Fused parts share their input, so the largest scale serves them all.
             largest = self._placed(parts, Part.input_scale_by_row).amax((-2, -1))
-            self._keep("scale_of_input", largest * (FORMATS[stored].top / FORMATS[codes.dtype].top))
+            self._keep("scale_of_input", largest * input_scale_ratio(stored, codes.dtype))
 
     def _placed(
         self, parts: dict[Any, Part], by_row: Callable[[Part], Tensor], columns: int = 1
