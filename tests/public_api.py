@@ -62,15 +62,22 @@ STABLE_IN_A_PLAN = ("backend", "fp8_units", "reason")
 # A pickled model names these by where they are defined.
 PICKLED = (
     "fp8kit.compat.torchao.linear.Float8Linear",
+    "fp8kit.integrations.adapters._dequantize_entry",
     "fp8kit.integrations.experts._registered_settings",
     "fp8kit.integrations.frozen_experts.FrozenExperts",
+    "fp8kit.integrations.pretrained.quantizer.Fp8kitConfig",
+    "fp8kit.integrations.pretrained.quantizer.Fp8kitQuantizer",
     "fp8kit.integrations.training_layers.TrainingConv1D",
     "fp8kit.integrations.training_layers._blank",
+    "fp8kit.nn.all_gather._mark_assigned_state",
+    "fp8kit.nn.all_gather._unmark_state",
     "fp8kit.nn.frozen_linear.Linear",
+    "fp8kit.nn.layer_state.refuse_save_pretrained",
     "fp8kit.nn.master_weight._unpickled",
     "fp8kit.nn.shard_codes.Encoding",
     "fp8kit.nn.training_linear.TrainingLinear",
     "fp8kit.recipes.Recipe",
+    "fp8kit.recipes.ScaleLimits",
     "fp8kit.recipes.TrainingRules",
     "fp8kit.tensor.QTensor",
 )
