@@ -31,6 +31,7 @@ def grouped_plan(groups, m, n, k, target, dtypes=(E4M3, E4M3)):
     [
         ("gfx942", E4M3FNUZ, "portable", True),
         ("gfx942:sramecc+:xnack-", E4M3FNUZ, "portable", True),
+        ("gfx940", E4M3FNUZ, "portable", False),
         ("gfx950", E4M3, "portable", True),
         ("gfx1201", E4M3, "portable", True),
         ("gfx90a", E4M3, "portable", False),
