@@ -93,8 +93,8 @@ def share_wrong(actual: Tensor, expected: Tensor) -> float:
 
 def _cast_error(dtype: torch.dtype, device: torch.device) -> float:
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
-    codes = cast(x.to(device), dtype).view(torch.uint8).cpu()
-    return share_wrong(oracle.code_values(dtype)[codes.int()], oracle.nearest_values(x, dtype))
+    codes = cast(x.to(device), dtype)
+    return share_wrong(oracle.values(codes), oracle.nearest_values(x, dtype))
 
 
 def _quantize_error(dtype: torch.dtype, block: Block, device: torch.device) -> float:

@@ -16,9 +16,9 @@ from fp8kit.ops.conv2d import channels_last, convolve, describe_convolution, res
 from fp8kit.ops.pooling import max_pool
 from fp8kit.plans.convolution import convolution_plans
 from fp8kit.plans.plan import Plan
-from fp8kit.verify import convolution_oracle
+from fp8kit.verify import convolution_oracle, oracle
 from fp8kit.verify.cases import PRODUCT_BOUND, Case, random_operand, random_values
-from fp8kit.verify.epilogue_cases import results_error, values_of
+from fp8kit.verify.epilogue_cases import results_error
 
 _IMAGES, _HEIGHT, _WIDTH = 2, 17, 9
 _PADDED = Window((2, 1), (1, 2), (0, 1), (1, 2))
@@ -73,7 +73,7 @@ def _operands(kind: _Kind, device: torch.device) -> tuple[Scaled, Scaled]:
 
 
 def _values(operand: Scaled) -> Tensor:
-    return values_of(operand.data) * operand.scale[:, None, None, None]
+    return oracle.values(operand.data) * operand.scale[:, None, None, None]
 
 
 def _error(kind: _Kind, plan: Plan | None, device: torch.device) -> float:

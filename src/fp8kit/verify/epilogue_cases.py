@@ -67,14 +67,7 @@ def after_epilogue(sums: Tensor, epilogue: Epilogue) -> Tensor:
 def _residual_values(epilogue: Epilogue) -> Tensor:
     if epilogue.residual is None:
         return torch.zeros(())
-    return values_of(epilogue.residual) * epilogue.residual_scale
-
-
-def values_of(data: Tensor) -> Tensor:
-    """Of floats or of bare codes."""
-    if data.dtype not in FORMATS:
-        return data.double()
-    return oracle.code_values(data.dtype).to(data.device)[data.view(torch.uint8).int()]
+    return oracle.values(epilogue.residual) * epilogue.residual_scale
 
 
 def results_error(out: Results, sums: Tensor, sizes: Tensor, epilogue: Epilogue) -> float:
@@ -110,7 +103,7 @@ def random_attention(
 
 
 def expected_attention(attention: Attention) -> Tensor:
-    q, k, v = map(values_of, attention[:3])
+    q, k, v = map(oracle.values, attention[:3])
     scores = q @ k.mT * attention.score_scale + (0 if attention.mask is None else attention.mask)
     dtype, scale, largest = attention.probabilities
     weights = oracle.nearest_values((scores.softmax(-1) / scale).clamp(max=largest), dtype)
@@ -127,7 +120,7 @@ def _division_error(dtype: torch.dtype, device: torch.device) -> float:
     x, scale = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16), 0.109375
     codes = finish(x.to(device), Epilogue(encoding=Encoding(dtype, scale, 224.0)), None).either
     expected = oracle.nearest_values((x.double() / scale).clamp(-224, 224), dtype)
-    return share_wrong(values_of(codes), expected)
+    return share_wrong(oracle.values(codes), expected)
 
 
 def _gelu_error(dtype: torch.dtype, device: torch.device) -> float:

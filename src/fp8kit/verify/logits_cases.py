@@ -71,7 +71,7 @@ def logits_cases(architecture: Architecture) -> Iterator[Case]:
 def _queries(kind: _Kind, count: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Their codes, the values of those, and their weights."""
     q = random_operand(kind.heads, kind.depth, kind.dtype, "tensor", device, 0, count).data
-    return q, q.float().double(), random_values((count, kind.heads), torch.float32, device)
+    return q, oracle.values(q), random_values((count, kind.heads), torch.float32, device)
 
 
 def _indices(values: tuple[int, ...], device: torch.device) -> Tensor:

@@ -33,6 +33,10 @@ def code_values(dtype: torch.dtype) -> Tensor:
     return torch.tensor(table, dtype=torch.float64)
 
 
+def _decoded(codes: Tensor) -> Tensor:
+    return code_values(codes.dtype).to(codes.device)[codes.view(torch.uint8).int()]
+
+
 def nearest_values(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The format's value nearest to each of `x`; of two, the one with the even code."""
     grid = code_values(dtype)[:128]
@@ -84,7 +88,7 @@ def share_of_other_codes(tensor: Any, exact: Tensor, scale: Tensor) -> float:
     It is infinite if one is more than a step away, or a scale is off by more than float32's noise.
     """
     table = code_values(tensor.data.dtype).to(exact.device)
-    found = table[tensor.data.view(torch.uint8).int()].contiguous()
+    found = _decoded(tensor.data).to(exact.device).contiguous()
     nearest = nearest_values(exact / scale, tensor.data.dtype).contiguous()
     ladder = table[table.isfinite()].unique()
     steps = (torch.searchsorted(ladder, found) - torch.searchsorted(ladder, nearest)).abs()
@@ -95,14 +99,13 @@ def share_of_other_codes(tensor: Any, exact: Tensor, scale: Tensor) -> float:
 
 
 def values(tensor: Any) -> Tensor:
-    """What a QTensor stands for, or a plain tensor, in float64."""
+    """What a QTensor stands for, or a plain tensor of floats or codes, in float64."""
     if isinstance(tensor, Tensor):
-        return tensor.double()
+        return _decoded(tensor) if "float8" in str(tensor.dtype) else tensor.double()
     data, scale = tensor.data, _element_scales(tensor)
     if tensor.preshuffled:
         data = _in_ordinary_order(data, *tensor.shape[-2:])
-    result: Tensor = code_values(data.dtype).to(data.device)[data.view(torch.uint8).int()] * scale
-    return result
+    return _decoded(data) * scale
 
 
 def _element_scales(tensor: Any) -> Tensor:
@@ -147,7 +150,7 @@ def worst_error(actual: Tensor, a: Any, b: Any, bias: Tensor | None = None) -> f
 def worst_excess(actual: Tensor, expected: Tensor, sizes: Tensor) -> float:
     """The largest error beyond one rounding to the type of `actual`, over `sizes`."""
     if actual.dtype.itemsize == 1:
-        found = code_values(actual.dtype).to(actual.device)[actual.view(torch.uint8).int()]
+        found = _decoded(actual)
         rounding = (nearest_values(expected, actual.dtype) - expected).abs()
     else:
         found, rounding = actual.double(), expected.abs() * torch.finfo(actual.dtype).eps / 2

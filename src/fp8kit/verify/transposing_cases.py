@@ -59,7 +59,7 @@ def _both_ways_error(
     assert columns is not None
 
     errors = []
-    codes = oracle.code_values(dtype).to(device)[columns.data.view(torch.uint8).int()]
+    codes = oracle.values(columns.data)
     for group, (span, run) in enumerate(zip(spans, _FIRST_RUNS, strict=False)):
         size = span.stop - span.start
         if sharing == "run":
