@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from onnx import ModelProto
@@ -19,9 +19,9 @@ from fp8kit.bench.timing import race_queued
 from fp8kit.formats import dtype_name
 from fp8kit.onnx.batches import read_batches
 from fp8kit.onnx.files import load_model
-from fp8kit.onnx.graph import Kernel, Node
+from fp8kit.onnx.flops import product_flops
+from fp8kit.onnx.graph import Kernel, Node, Outputs, first_of
 from fp8kit.onnx.interpreter import Interpreter
-from fp8kit.onnx.program import Outputs
 from fp8kit.onnx.session import Session
 from fp8kit.onnx.tensors import to_tensor
 from fp8kit.verify.cases import worst_of
@@ -121,10 +121,10 @@ def count_flops(
     """The outputs, and the FLOPs of each product outside subgraphs."""
     flops = {}
 
-    def count(node: Node, inputs: list[Tensor | None], kernel: Kernel) -> Outputs:
+    def count(node: Node, inputs: list[Any], kernel: Kernel) -> Outputs:
         output = kernel(*inputs)
-        if node.op in PRODUCTS and isinstance(output, Tensor):
-            flops[node.name] = _flops(node, *(x for x in inputs[:2] if x is not None), output)
+        if node.op in PRODUCTS:
+            flops[node.name] = product_flops(node, inputs[0], inputs[1], first_of(output))
         return output
 
     return interpreter.run(feeds, count), flops
@@ -132,13 +132,6 @@ def count_flops(
 
 def fp8_share(flops: Mapping[str, int], fp8_nodes: Sequence[str]) -> float:
     return sum(flops.get(name, 0) for name in fp8_nodes) / max(sum(flops.values()), 1)
-
-
-def _flops(node: Node, *tensors: Tensor) -> int:
-    first, second, output = tensors
-    if node.op in ("MatMul", "Gemm"):
-        return 2 * output.numel() * first.shape[0 if node.attributes.get("transA") else -1]
-    return 2 * (output if node.op == "Conv" else first).numel() * math.prod(second.shape[1:])
 
 
 def _error(results: Sequence[Tensor], expected: Mapping[str, Tensor]) -> float:

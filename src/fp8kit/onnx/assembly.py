@@ -119,9 +119,8 @@ class _Builder:
             self.constants[slot] = self.shared.copy(name, constant, HOST if stays else place)
         else:
             source, slot = self.slots[name, origin.place, False], next(self.shared.slots)
-            kernel = partial(_bring, place=place, lone_stays=lone_stays)
-            if origin.on_host and not place.exact:
-                kernel = partial(_bring_from_host, name, place=place, lone_stays=lone_stays)
+            subject = f"value {name!r}" if origin.on_host else None
+            kernel = partial(_bring, place=place, lone_stays=lone_stays, subject=subject)
             self.steps.append(Step(reader, kernel, (source,), (slot,), origin.fixed, moves=True))
         self.slots[key] = slot
         return slot
@@ -186,14 +185,11 @@ class _Builder:
         return None
 
 
-def _bring(x: Tensor, place: Place, lone_stays: bool = False) -> Tensor:
+def _bring(x: Tensor, place: Place, lone_stays: bool = False, subject: str | None = None) -> Tensor:
+    """`subject` names a value on the host, where to look at its size costs no wait."""
     if lone_stays and x.numel() == 1:
         return x
+    if subject:
+        warn_if_clipped(subject, x, place.float_dtype)
     # A copy from the host's ordinary memory has been staged when it returns, so it need not wait.
     return narrowed(x.to(place.device, non_blocking=x.is_cpu), place.float_dtype)
-
-
-def _bring_from_host(name: str, x: Tensor, place: Place, lone_stays: bool) -> Tensor:
-    """Such as a count that a sum is divided by. On the host, looking at it costs no wait."""
-    warn_if_clipped(f"value {name!r}", x, place.float_dtype)
-    return _bring(x, place, lone_stays)

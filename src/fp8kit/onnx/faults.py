@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.graph import Node
+from fp8kit.onnx.tensors import full_name
 
 # What PyTorch and the kernels raise for operands that do not fit.
 _BAD_OPERANDS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
@@ -22,9 +23,7 @@ def named_error(error: Exception, node: Node, inputs: Sequence[Tensor | None] = 
     """Faults of the machine keep their type, since callers catch them by it."""
     if isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
         return type(error)(f"{describe(node)}: {error}")
-    operands = ", ".join(
-        f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in inputs if x is not None
-    )
+    operands = ", ".join(f"{full_name(x.dtype)}{list(x.shape)}" for x in inputs if x is not None)
     kind = ValueError if isinstance(error, _BAD_OPERANDS) else RuntimeError
     return kind(f"{describe(node)}{f', given {operands}' if operands else ''}: {error}")
 

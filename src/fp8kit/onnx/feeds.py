@@ -10,25 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.graph import Port
-from fp8kit.onnx.tensors import array_dtype, to_tensor
-
-
-def session_device(device: torch.device | str | int | None) -> torch.device:
-    """With its index, so that a later change of the current GPU does not matter."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    needed = f'device must be "cpu" or a GPU, such as "cuda" or "cuda:1"; got {device!r}.'
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(needed) from None
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if chosen.type != "cuda":
-        raise ValueError(needed)
-    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"device is {chosen}, and PyTorch finds {count} GPUs here.")
-    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+from fp8kit.onnx.tensors import array_dtype, full_name, to_tensor
 
 
 def checked_feeds(
@@ -72,10 +54,6 @@ def _listed(noun: str, names: Sequence[object]) -> str:
     return f"{noun}{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
 
 
-def _plain_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _as_tensor(port: Port, value: Any) -> Tensor:
     try:
         tensor = to_tensor(_from_list(value, port.dtype) if isinstance(value, list) else value)
@@ -86,8 +64,7 @@ def _as_tensor(port: Port, value: Any) -> Tensor:
     if port.dtype not in (None, tensor.dtype):
         assert port.dtype is not None
         raise TypeError(
-            f"input {port.name!r} must be {_plain_name(port.dtype)}; got "
-            f"{_plain_name(tensor.dtype)}."
+            f"input {port.name!r} must be {full_name(port.dtype)}; got {full_name(tensor.dtype)}."
         )
     return tensor.detach()
 

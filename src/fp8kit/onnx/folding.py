@@ -15,6 +15,7 @@ from fp8kit.onnx.faults import blaming
 from fp8kit.onnx.fields import schema_of
 from fp8kit.onnx.graph import Graph, Node
 from fp8kit.onnx.operators import OPERATORS, Context, kernel_for
+from fp8kit.onnx.operators.dtypes import BYTE_FLOATS
 from fp8kit.onnx.placement import host_kernel
 from fp8kit.onnx.program import named_outputs
 
@@ -86,7 +87,8 @@ class _Folder:
         if node.kernel or node.subgraphs or not all(name in constants for name in node.reads):
             return None
         inputs = [constants[name] if name else None for name in node.inputs]
-        if self.keep_fp8 and node.op == "DequantizeLinear" and _is_fp8(constants[node.inputs[0]]):
+        dequantizes = self.keep_fp8 and node.op == "DequantizeLinear"
+        if dequantizes and constants[node.inputs[0]].dtype in BYTE_FLOATS:
             return None
         with blaming(node, inputs):
             if _most_bytes(node, inputs) > self.limit - self.held:
@@ -107,10 +109,6 @@ class _Folder:
                 f"others, and the limit for this model is {self.limit:,}: "
                 f"{ALLOWANCE_BYTES / 2**30:g} GiB and {GROWTH} times the constants that it stores."
             )
-
-
-def _is_fp8(x: Tensor) -> bool:
-    return x.is_floating_point() and x.element_size() == 1
 
 
 def _chosen_branch(node: Node, condition: Tensor) -> Graph:

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Outputs = Tensor | Sequence[Tensor | None]
 # Takes a node's inputs by position, with None for one that is left out.
-Kernel = Callable[..., Tensor | Sequence[Tensor | None]]
+Kernel = Callable[..., Outputs]
 
 
-def listed(outputs: Tensor | Sequence[Tensor | None]) -> list[Tensor | None]:
+def listed(outputs: Outputs) -> list[Tensor | None]:
     """What a kernel gave, as a list."""
     return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
 
-def first_of(outputs: Tensor | Sequence[Tensor | None]) -> Tensor:
+def first_of(outputs: Outputs) -> Tensor:
     first = listed(outputs)[0]
     assert first is not None
     return first

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.assembly import assemble
-from fp8kit.onnx.feeds import checked_feeds, session_device
+from fp8kit.onnx.feeds import checked_feeds
 from fp8kit.onnx.files import ModelSource, load_model
 from fp8kit.onnx.folding import constant_limit, fold
 from fp8kit.onnx.graph import Graph
+from fp8kit.onnx.placement import session_device
 from fp8kit.onnx.precision import plain_arithmetic
 from fp8kit.onnx.program import Intercept
 from fp8kit.onnx.reading import read_graph

@@ -43,6 +43,24 @@ class Origin(NamedTuple):
     on_host: bool = False  # a shape, a small constant, or arithmetic on those
 
 
+def session_device(device: torch.device | str | int | None) -> torch.device:
+    """With its index, so that a later change of the current GPU does not matter."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    needed = f'device must be "cpu" or a GPU, such as "cuda" or "cuda:1"; got {device!r}.'
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(needed) from None
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise ValueError(needed)
+    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device is {chosen}, and PyTorch finds {count} GPUs here.")
+    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
 def traits_of(node: Node) -> Operator:
     """A fused node takes everything as data, and so does control flow but for a condition."""
     if node.kernel is None and node.op in OPERATORS:

@@ -9,11 +9,10 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from fp8kit.onnx.faults import named_error
-from fp8kit.onnx.graph import Kernel, Node, listed
+from fp8kit.onnx.graph import Kernel, Node, Outputs, listed
 
 Slot = int  # one value, on one device and in one precision
 Values = dict[Slot, Tensor]
-Outputs = Tensor | Sequence[Tensor | None]
 Intercept = Callable[[Node, list[Tensor | None], Kernel], Outputs]
 
 

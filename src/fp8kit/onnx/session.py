@@ -17,10 +17,11 @@ from fp8kit.checks import OUTPUT_DTYPES, check_dtype
 from fp8kit.onnx import fusion
 from fp8kit.onnx.assembly import assemble
 from fp8kit.onnx.executor import Executor
-from fp8kit.onnx.feeds import checked_feeds, output_positions, session_device
+from fp8kit.onnx.feeds import checked_feeds, output_positions
 from fp8kit.onnx.files import ModelSource, load_model
 from fp8kit.onnx.folding import constant_limit, fold
 from fp8kit.onnx.graph import Graph, Port
+from fp8kit.onnx.placement import session_device
 from fp8kit.onnx.precision import plain_arithmetic
 from fp8kit.onnx.reading import overridable_ports, read_graph
 from fp8kit.onnx.tensors import onnx_type, to_array

@@ -60,6 +60,11 @@ def array_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return _ARRAY_DTYPES[torch_dtype(onnx_type(dtype))]
 
 
+def full_name(dtype: torch.dtype) -> str:
+    """As NumPy and ml_dtypes have it, such as 'float8_e4m3fn'."""
+    return str(dtype).removeprefix("torch.")
+
+
 def to_tensor(value: TensorProto | NDArray[Any] | np.generic | Tensor) -> Tensor:
     """The result may share an array's memory. A tensor is returned as it is."""
     if isinstance(value, Tensor):

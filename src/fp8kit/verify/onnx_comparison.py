@@ -13,9 +13,8 @@ from onnx import ModelProto
 from torch import Tensor
 
 from fp8kit.formats import dtype_name
-from fp8kit.onnx.graph import Graph, Kernel, Node
+from fp8kit.onnx.graph import Graph, Kernel, Node, Outputs, first_of
 from fp8kit.onnx.interpreter import Interpreter
-from fp8kit.onnx.program import Outputs
 from fp8kit.onnx.reading import read_graph
 from fp8kit.onnx.session import Session
 from fp8kit.onnx.tensors import to_tensor
@@ -124,10 +123,8 @@ class _Trials:
                 self._kept[name] = tensor
         outputs = kernel(*inputs)
         for trial in self._by_twin.get(node.name, ()):
-            expected = outputs if isinstance(outputs, Tensor) else outputs[0]
-            assert expected is not None
             try:
-                trial.add(self._kept, inputs, expected)
+                trial.add(self._kept, inputs, first_of(outputs))
             except ValueError as error:
                 self.given_up[trial.pair.node.name] = str(error).rstrip(".")
             self._uses_left -= Counter(trial.pair.feeds.values())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp8kit.onnx.graph import Graph, Node, Port
@@ -35,7 +34,7 @@ def pair_products(original: Graph, quantized: Graph) -> Pairing:
     cutter = _Cutter(original, quantized)
     pairs, unpaired, feeding = [], {}, set()
     for node in quantized.nodes:
-        if any(each.op == _DEQUANTIZE for each in _inner_nodes(node)):
+        if any(each.op == _DEQUANTIZE for each in node.inner_nodes):
             unpaired[node.name] = "it has quantised nodes in a subgraph"
         if node.op in PRODUCTS and (dequantizers := cutter.dequantizers_of(node)):
             feeding.update(dequantizers)
@@ -167,10 +166,3 @@ def _varying(graph: Graph) -> set[str]:
         if not names.isdisjoint(node.reads):
             names.update(filter(None, node.outputs))
     return names
-
-
-def _inner_nodes(node: Node) -> Iterator[Node]:
-    for graph in node.subgraphs:
-        for each in graph.nodes:
-            yield each
-            yield from _inner_nodes(each)

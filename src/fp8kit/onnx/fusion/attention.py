@@ -35,11 +35,8 @@ class _Found(NamedTuple):
         q, k = (given[name] for name in self.nodes[0].inputs)
         v, mask = given[self.nodes[-1].inputs[1]], given[self.mask] if self.mask else None
         last_axis = self.softmax.attributes.get("axis", -1) in (-1, q.ndim - 1)
-        if not (last_axis and 3 <= q.ndim == k.ndim == v.ndim <= 4) or 0 in (
-            *k.shape,
-            q.numel(),
-            v.numel(),
-        ):
+        is_empty = not (q.numel() and k.numel() and v.numel())
+        if is_empty or not (last_axis and 3 <= q.ndim == k.ndim == v.ndim <= 4):
             return None
         k, scores = k.mT, (*q.shape[:-1], k.shape[-1])
         if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:

@@ -72,10 +72,8 @@ class FloatConvolution(Head):
 
     def _with_relu(self, inputs: Sequence[Tensor], tail: Tail) -> Results | None:
         x, weight, *bias = inputs
-        window, residual = (
-            window_of(self.node.attributes, x.shape, weight.shape),
-            tail.epilogue.residual,
-        )
+        window = window_of(self.node.attributes, x.shape, weight.shape)
+        residual = tail.epilogue.residual
         has_cudnn = x.is_cuda and torch.version.cuda and torch.backends.cudnn.enabled
         if not (has_cudnn and bias and x.numel()) or window.before != window.after:
             return None

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.epilogues import Encoding, Epilogue
+from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import architecture_of
 from fp8kit.encoding import decode, encode, is_usable_scale
 from fp8kit.formats import FORMATS, Format, find_format
 from fp8kit.onnx.fusion.editing import Editor
-from fp8kit.onnx.graph import Node
+from fp8kit.onnx.graph import Node, first_of
 from fp8kit.onnx.operators import kernel_for
 from fp8kit.onnx.operators.casts import numbers
+from fp8kit.onnx.operators.quantization import scale_shape
 from fp8kit.onnx.tensors import torch_dtype
 from fp8kit.ops.epilogue import finish
 
@@ -78,7 +80,7 @@ class Operands:
             return None
         stated = node.attributes.get("output_dtype")
         dtype = torch_dtype(stated) if stated else editor.constants[node.inputs[1]].dtype
-        if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if dtype not in OUTPUT_DTYPES:
             return None
         operand = Operand(
             node.inputs[0],
@@ -117,8 +119,7 @@ class Operands:
             inputs = [editor.constants.get(each) for each in (inner.codes, *view.inputs[1:])]
             if view.op == "Expand" or any(each is None for each in inputs):
                 return replace(operand, codes=editor.repeat_on(view, inner.codes))
-            moved = kernel_for(view)(*inputs)
-            assert isinstance(moved, Tensor)
+            moved = first_of(kernel_for(view)(*inputs))
             return replace(operand, codes=editor.new_constant(name, moved))
 
         operand = self.stated(name)
@@ -199,12 +200,5 @@ def _on_constant(operand: Operand, codes: Tensor) -> Operand | None:
     if not -codes.ndim <= operand.axis < codes.ndim:
         return None
     operand = replace(operand, axis=operand.axis % codes.ndim)
-    return operand if operand.scale.shape == scale_shape(operand, codes.shape) else None
-
-
-def scale_shape(operand: Operand, shape: torch.Size) -> tuple[int, ...]:
-    if not operand.block_size:
-        return (shape[operand.axis],)
-    sizes = list(shape)
-    sizes[operand.axis] = -(-sizes[operand.axis] // operand.block_size)
-    return tuple(sizes)
+    needed = scale_shape(codes.shape, operand.axis, operand.block_size)
+    return operand if operand.scale.shape == needed else None

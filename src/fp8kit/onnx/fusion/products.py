@@ -13,8 +13,9 @@ from fp8kit.backends.epilogues import Results
 from fp8kit.blocks import block_extents, spread
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.fusion.heads import Head, Tail
-from fp8kit.onnx.fusion.operands import Operand, Operands, scale_shape
+from fp8kit.onnx.fusion.operands import Operand, Operands
 from fp8kit.onnx.graph import Node
+from fp8kit.onnx.operators.quantization import scale_shape
 from fp8kit.ops.epilogue import finish, multiply_and_finish
 from fp8kit.ops.grouped_gemm import grouped_gemm
 from fp8kit.tensor import QTensor
@@ -100,9 +101,7 @@ def _quantized(operand: Operand, codes: Tensor) -> QTensor:
     if scale.ndim == 0:
         return QTensor(matrix, scale, "tensor")
     axis = operand.axis if rank > 1 else 0
-    if not -rank <= axis < rank or scale.shape != scale_shape(
-        replace(operand, axis=axis), codes.shape
-    ):
+    if not -rank <= axis < rank or scale.shape != scale_shape(codes.shape, axis, size):
         raise ValueError(
             f"A scale of shape {tuple(scale.shape)}, with axis {axis} and block size {size}, does "
             f"not fit codes of shape {tuple(codes.shape)}."

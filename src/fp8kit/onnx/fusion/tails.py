@@ -98,10 +98,8 @@ def _join_tail(editor: Editor, first: Node, head: Head) -> None:
     decoder = editor.maker(residual or "", "Decode")
     if decoder and isinstance(decoder.kernel, Decode) and head.takes_residual_codes:
         nodes.insert(1, decoder)
-        residual, epilogue = (
-            decoder.inputs[0],
-            epilogue._replace(residual_scale=decoder.kernel.scale),
-        )
+        residual = decoder.inputs[0]
+        epilogue = epilogue._replace(residual_scale=decoder.kernel.scale)
     encoder = encoder_of(editor, nodes[-1].outputs[0]) if head.takes_encoding else None
     nodes, outputs, tail = with_encoder(editor, nodes, Tail(bias, epilogue), encoder)
 

@@ -14,7 +14,7 @@ from fp8kit.onnx.operators.arguments import Ints, along, ints
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import at_least_float32, on_bits
 from fp8kit.onnx.operators.registry import operator
-from fp8kit.onnx.operators.windows import padded, window_over
+from fp8kit.onnx.operators.windows import padded, unfolded, window_over
 
 
 @operator("Col2Im", host_inputs=(1, 2), adapter=on_bits)
@@ -29,9 +29,8 @@ def columns_to_image(
 ) -> Tensor:
     window = window_over(ints(image_shape), ints(block_shape), "NOTSET", pads, strides, dilations)
     sizes = [sum(each) for each in zip(window.before, ints(image_shape), window.after, strict=True)]
-    image = places = x.new_zeros(len(x), x.shape[1] // math.prod(window.kernel), *sizes)
-    for axis, span in enumerate(window.spans):
-        places = places.unfold(2 + axis, span, window.strides[axis])[..., :: window.dilations[axis]]
+    image = x.new_zeros(len(x), x.shape[1] // math.prod(window.kernel), *sizes)
+    places = unfolded(image, window)
     blocks = x.reshape(*image.shape[:2], *window.kernel, *places.shape[2 : image.ndim])
     for offset in itertools.product(*map(range, window.kernel)):
         block, place = blocks, places

@@ -13,7 +13,7 @@ from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.arguments import wants
 from fp8kit.onnx.operators.dtypes import at_least_float32, lowest
 from fp8kit.onnx.operators.registry import operator
-from fp8kit.onnx.operators.windows import AutoPad, Window, padded, window_over
+from fp8kit.onnx.operators.windows import AutoPad, Window, padded, unfolded, window_over
 
 _MAX_POOLS = {3: F.max_pool1d, 4: F.max_pool2d, 5: F.max_pool3d}
 _AVERAGE_POOLS = {3: F.avg_pool1d, 4: F.avg_pool2d}
@@ -35,11 +35,7 @@ def _reach(sizes: Sequence[int], window: Window, ceil_mode: int) -> list[int]:
 
 
 def _windows(x: Tensor, window: Window, reach: Sequence[int], fill: float) -> Tensor:
-    """A view of the padded input, with each window's elements on new last axes."""
-    x = padded(x, window.before, reach, fill)
-    for axis, span in enumerate(window.spans):
-        x = x.unfold(2 + axis, span, window.strides[axis])[..., :: window.dilations[axis]]
-    return x
+    return unfolded(padded(x, window.before, reach, fill), window)
 
 
 def _last_axes(window: Window) -> list[int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,15 +17,21 @@ from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.tensors import torch_dtype
 
 
+def scale_shape(shape: Sequence[int], axis: int, block_size: int) -> tuple[int, ...]:
+    """Of scales that change along `axis`: a vector, or in blocks a tensor of the data's rank."""
+    if not block_size:
+        return (shape[axis],)
+    sizes = list(shape)
+    sizes[axis] = -(-sizes[axis] // block_size)
+    return tuple(sizes)
+
+
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """Scales or zero points, shaped to broadcast over `x`."""
     if values.numel() == 1 and (values.ndim == 0 or not block_size):
         return values.reshape(())
     axis = axis_in(axis, x.ndim) if x.ndim > 1 else 0
-    size = x.shape[axis]
-    needed: tuple[int, ...] = (size,)
-    if block_size:
-        needed = (*x.shape[:axis], -(-size // block_size), *x.shape[axis + 1 :])
+    size, needed = x.shape[axis], scale_shape(x.shape, axis, block_size)
     if values.shape != needed:
         raise ValueError(
             f"The scale and zero point for shape {tuple(x.shape)}, axis {axis} and block size "

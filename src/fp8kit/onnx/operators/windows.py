@@ -56,6 +56,13 @@ def halves(total: int, auto_pad: str) -> tuple[int, int]:
     return before, total - before
 
 
+def unfolded(x: Tensor, window: Window) -> Tensor:
+    """A view of a padded image, with each window's elements on new last axes."""
+    for axis, span in enumerate(window.spans):
+        x = x.unfold(2 + axis, span, window.strides[axis])[..., :: window.dilations[axis]]
+    return x
+
+
 def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
     """Pads the last axes. A negative amount cuts."""
     amounts = [each for pair in zip(before[::-1], after[::-1], strict=True) for each in pair]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.feeds import checked_feeds
+from fp8kit.onnx.flops import product_flops
 from fp8kit.onnx.graph import Kernel, Node, Port, first_of
 from fp8kit.onnx.quantizer.products import Operand, Product
 from fp8kit.onnx.quantizer.shortcuts import Shortcut
@@ -111,8 +112,8 @@ class Observer:
         if product := self.products.get(node.name):
             self.dtypes[node.name] = inputs[0].dtype
             if inputs[0].is_floating_point():
-                shapes = [each.shape for each in inputs[:2]]
-                self.flops[node.name] += product.flops(shapes, first_of(outputs).numel())
+                result = first_of(outputs)
+                self.flops[node.name] += product_flops(node, inputs[0], inputs[1], result)
                 self._note_operands(product, inputs)
         elif shortcut := self.shortcuts.get(node.name):
             value = inputs[shortcut.position]

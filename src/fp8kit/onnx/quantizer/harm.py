@@ -13,6 +13,7 @@ from fp8kit.onnx.graph import Graph, Kernel, Node, listed
 from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.products import Operand, Product
+from fp8kit.onnx.quantizer.protos import SHAPE_READERS
 from fp8kit.onnx.quantizer.scales import rounded
 from fp8kit.onnx.quantizer.shortcuts import Shortcut
 
@@ -138,7 +139,7 @@ def _watched(graph: Graph, products: Collection[str], floats: Collection[str]) -
     wanted = {port.name for port in graph.outputs}
     for node in reversed(graph.nodes):
         is_decided = any(name in wanted and name not in smooth for name in node.outputs)
-        if is_decided and node.op not in ("Shape", "Size"):
+        if is_decided and node.op not in SHAPE_READERS:
             wanted.update(node.reads)
     return wanted & smooth
 

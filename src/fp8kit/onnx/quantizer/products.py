@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto
 
-from fp8kit.onnx.quantizer.protos import integer_attribute, reads, tensors_after
+from fp8kit.onnx.quantizer.protos import SHAPE_READERS, integer_attribute, reads, tensors_after
 
 PRODUCTS = ("MatMul", "Gemm", "Conv")
 
@@ -31,11 +30,6 @@ class Product(NamedTuple):
     operands: tuple[Operand, Operand]
     output: str
     bias: str | None  # a constant that it adds, or that is added to it next
-    summed_axis: int  # of a matrix product's first operand
-
-    def flops(self, shapes: Sequence[Sequence[int]], outputs: int) -> int:
-        is_conv = self.op == "Conv"
-        return 2 * outputs * (math.prod(shapes[1][1:]) if is_conv else shapes[0][self.summed_axis])
 
 
 def find_products(graph: GraphProto, fed: Collection[str]) -> list[Product]:
@@ -57,8 +51,7 @@ def find_products(graph: GraphProto, fed: Collection[str]) -> list[Product]:
         sums = [each for each in readers[node.output[0]] if each.op_type in ("Add", "Sum")]
         added = [name for name in node.input[2:] if name] or [n for s in sums for n in s.input]
         bias = next((name for name in added if name not in varying), None)
-        summed_axis = 0 if integer_attribute(node, "transA") else -1
-        return Product(node.name, node.op_type, (first, second), node.output[0], bias, summed_axis)
+        return Product(node.name, node.op_type, (first, second), node.output[0], bias)
 
     return [product(node) for node in graph.node if node.op_type in PRODUCTS]
 
@@ -88,7 +81,7 @@ def last_products(graph: GraphProto) -> set[str]:
     """The names of those whose values reach no other product."""
     feeding: set[str] = set()
     for node in reversed(graph.node):
-        passes_on = node.op_type not in ("Shape", "Size") and not feeding.isdisjoint(node.output)
+        passes_on = node.op_type not in SHAPE_READERS and not feeding.isdisjoint(node.output)
         if passes_on or node.op_type in PRODUCTS:
             feeding.update(reads(node))
     return {n.name for n in graph.node if n.op_type in PRODUCTS and n.output[0] not in feeding}
@@ -107,7 +100,7 @@ def units_of(graph: GraphProto, products: Collection[Product]) -> list[tuple[str
                 units[first] += units.pop(node.name)
             else:
                 origins[node.output[0]] = node.name, False
-        elif sources and node.op_type not in (*PRODUCTS, "Shape", "Size"):
+        elif sources and node.op_type not in (*PRODUCTS, *SHAPE_READERS):
             first, is_normalised = sources[0]
             origins[node.output[0]] = first, is_normalised or node.op_type == "Softmax"
     return list(units.values())

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from onnx import GraphProto, NodeProto, helper
 
+SHAPE_READERS = ("Shape", "Size")  # no value of their input reaches their output
+
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [each.g for each in node.attribute if each.HasField("g")]
@@ -37,7 +39,7 @@ def tensors_after(graph: GraphProto, sources: Iterable[str], *, by_value: bool) 
     """`sources` and what depends on them. With `by_value`, not what takes only their shapes."""
     reached = set(sources)
     for node in graph.node:
-        takes_shape = by_value and node.op_type in ("Shape", "Size")
+        takes_shape = by_value and node.op_type in SHAPE_READERS
         if not takes_shape and not reached.isdisjoint(reads(node)):
             reached.update(node.output)
     return reached - {""}

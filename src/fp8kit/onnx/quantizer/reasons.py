@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-import torch
-
+from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.formats import dtype_name
 from fp8kit.onnx.graph import Graph
 from fp8kit.onnx.quantizer.calibration import Observer
@@ -17,15 +16,9 @@ SKIPPED = "named in skip"
 HEAD = "a vocabulary head"
 NESTED = "in a subgraph, which calibration does not enter"
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
 
 def nested_products(graph: Graph) -> list[str]:
-    names = []
-    for inner in (each for node in graph.nodes for each in node.subgraphs):
-        names += [node.name for node in inner.nodes if node.op in PRODUCTS]
-        names += nested_products(inner)
-    return names
+    return [each.name for node in graph.nodes for each in node.inner_nodes if each.op in PRODUCTS]
 
 
 def skipped_nodes(skip: Iterable[str] | str | None, names: Collection[str]) -> set[str]:
@@ -64,7 +57,7 @@ def obstacle(product: Product, seen: Observer) -> str | None:
         return "a product of constants, which is computed once"
     if product.name not in seen.dtypes:
         return "no output needs it"
-    if (dtype := seen.dtypes[product.name]) not in _DTYPES:
+    if (dtype := seen.dtypes[product.name]) not in OUTPUT_DTYPES:
         return f"a product in {dtype_name(dtype)}"
     if not seen.flops[product.name]:
         return "it was empty in calibration"

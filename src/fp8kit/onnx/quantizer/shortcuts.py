@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnx import GraphProto, NodeProto
 
 from fp8kit.onnx.quantizer.products import Operand
-from fp8kit.onnx.quantizer.protos import reads
+from fp8kit.onnx.quantizer.protos import SHAPE_READERS, reads
 
 _GATES = ("Sigmoid", "HardSigmoid")
 _AFTER_A_CONV = (
@@ -42,7 +42,7 @@ def find_shortcuts(graph: GraphProto) -> list[Shortcut]:
     outputs = {port.name for port in graph.output}
     readers = defaultdict(list)
     for node in graph.node:
-        for name in reads(node) if node.op_type not in ("Shape", "Size") else ():
+        for name in reads(node) if node.op_type not in SHAPE_READERS else ():
             readers[name].append(node)
 
     def shortcut(add: NodeProto, position: int) -> Shortcut | None:
