@@ -13,11 +13,10 @@ import torch
 
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
-from fp8kit.formats import dtype_name
 from fp8kit.plans.gemm import plan_reference
 from fp8kit.plans.hopper import SLAB, STEP
 from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
-from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle
+from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
 from fp8kit.plans.selection import Preference, select_backend
 
 _FEWEST_HEADS, _LEAST_DEPTH = 16, 32  # of any card's matrix instruction
@@ -126,6 +125,9 @@ def _plan(
     tile = tiles.narrow if byte_loads else tiles.fp8 if dtype is None else tiles.decoding
     if depth > tile.k:  # a second step's sums or queries lie beside the first's
         tile = tile._replace(m=tile.m // 2, stages=min(tile.stages, 3))
+        if architecture.family in ("rdna3", "unknown"):
+            # It holds each operand twice over, so two kept steps would spill. These are not kept.
+            tile = tile._replace(k=min(tile.k, 64))
     together = min(next_power_of_two(queries or _MOST_QUERIES), _MOST_QUERIES)
     tile = tile._replace(m=min(tile.m, _padded_heads(heads) * together))
     if queries is not None and architecture.gpu:
@@ -133,9 +135,7 @@ def _plan(
         stages = tile.stages if architecture.is_amd else 2 * tile.stages - 1
         tile = tile._replace(m=min(tile.m, _PAGED_HEADS), n=min(tile.n, _PAGED_KEYS), stages=stages)
     tile = tile._replace(k=min(tile.k, _padded_depth(depth)))
-    reason = f"{architecture.name} multiplies these formats on its FP8 units"
-    if dtype is not None:
-        reason = f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} in registers"
+    reason = units_reason(architecture, obstacle, dtype, "in registers")
     return Plan("portable", dtype is None, reason, "logits", tile, operand_dtype=dtype)
 
 

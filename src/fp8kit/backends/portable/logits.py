@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.keys import Keys, Windows
-from fp8kit.backends.portable.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.key_reading import (
     RowReading,
     load_key_scales,
@@ -28,6 +28,7 @@ from fp8kit.backends.portable.key_windows import (
     locate_block,
     share_out,
 )
+from fp8kit.backends.portable.matrix_units import product_options, sum_limit
 from fp8kit.backends.portable.operands import matrix_argument, offset, vector_argument
 from fp8kit.backends.portable.query_reading import (
     key_factors,
@@ -238,11 +239,8 @@ def _settings(
         stages=tile.stages,
         page_size=page_size,
         dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
-        sum_limit=None if architecture.family == "hopper" or not plan.fp8_units else tile.k,
+        sum_limit=sum_limit(architecture, tile.k) if plan.fp8_units else None,
         adds=adds,
         dependent=architecture.dependent_launch,
     )
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-    if architecture.family.startswith("cdna"):
-        options |= {"matrix_instr_nonkdim": 16, "waves_per_eu": 2}
-    return config, options | launch_options(architecture.dependent_launch)
+    return config, product_options(tile, architecture, crowded=True)

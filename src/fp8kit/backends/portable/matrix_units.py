@@ -17,12 +17,15 @@ def sum_limit(architecture: Architecture, depth: int) -> int | None:
     return None if architecture.family == "hopper" else depth
 
 
-def product_options(tile: Tile, architecture: Architecture) -> dict[str, Any]:
+def product_options(
+    tile: Tile, architecture: Architecture, crowded: bool = False
+) -> dict[str, Any]:
+    """A `crowded` kernel needs as many registers for any tile as a product does for a large one."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     if tile.registers:
         options["maxnreg"] = tile.registers
     if architecture.family.startswith("cdna"):
         options["matrix_instr_nonkdim"] = 16  # the shape that AMD's own tuned kernels use
-        if tile.m * tile.n >= LARGE_TILE:
+        if crowded or tile.m * tile.n >= LARGE_TILE:
             options["waves_per_eu"] = 2  # or LLVM takes so many registers that one wave runs alone
     return options | launch_options(architecture.dependent_launch)
