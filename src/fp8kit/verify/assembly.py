@@ -88,18 +88,10 @@ def _amd_listing(text: str) -> _Listing:
 
 
 def _nvidia_listing(cubin: bytes, multiplies: bool) -> _Listing:
-    """Disassembling takes as long as compiling, and tells only about a kernel's products."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, *["-sass"] * multiplies, "-res-usage", path]
-        done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise OSError(
-            f"Triton's cuobjdump cannot read this target's code ({done.stderr.strip()}). "
-            "Name a newer one with TRITON_CUOBJDUMP_PATH."
-        )
-    text = done.stdout
+    usage = _cuobjdump(cubin, "-res-usage")
+    stack = _number("STACK:", usage)
+    # Disassembling takes as long as compiling, and tells only about products and the stack.
+    text = _cuobjdump(cubin, "-sass") if multiplies or stack else ""
     lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)(.*?);", text)
     jumps = [
         (index, int(re.findall(r"0x\w+", operands)[-1], 16) // 16)  # every instruction has 16 bytes
@@ -107,7 +99,23 @@ def _nvidia_listing(cubin: bytes, multiplies: bool) -> _Listing:
         if opcode.startswith("BRA")
     ]
     opcodes = [opcode for opcode, _ in lines]
-    return _Listing(opcodes, jumps, _number("REG:", text), _number("STACK:", text))
+    # Triton 3.9's LLVM may declare a slot that no instruction stores to or loads from.
+    uses_stack = any(opcode.startswith(("STL", "LDL")) for opcode in opcodes)
+    return _Listing(opcodes, jumps, _number("REG:", usage), stack if uses_stack else 0)
+
+
+def _cuobjdump(cubin: bytes, option: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, path]
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(
+            f"Triton's cuobjdump cannot read this target's code ({done.stderr.strip()}). "
+            "Name a newer one with TRITON_CUOBJDUMP_PATH."
+        )
+    return done.stdout
 
 
 def _number(prefix: str, text: str) -> int:
