@@ -168,6 +168,12 @@ def test_a_folder_that_is_no_model_gives_one_line(run, tmp_path):
     assert_one_line(run("demo", tmp_path), f"cannot load '{tmp_path}'")
 
 
+def test_the_demo_takes_no_quantised_model_for_an_original(run, tmp_path):
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_one_line(run("demo", tmp_path), "is quantised already")
+
+
 def test_no_network_gives_one_line(tmp_path):
     with socket.socket() as closed:  # bound but not listening, so it refuses every connection
         closed.bind(("127.0.0.1", 0))

@@ -226,6 +226,17 @@ def test_the_command_refuses_and_changes_nothing(arguments, message, run, folder
     assert files_in(folder) == before
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [["quantize", *COMMAND], ["verify", "model.onnx", "model.onnx", "--inputs", "data.npz"]],
+)
+def test_data_of_another_type_gives_one_line(arguments, run, folder):
+    np.savez("data.npz", x=np.ones((4, 32)))
+    status, output, errors = run(*arguments)
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert "'x' must be float32; got float64" in errors
+
+
 def test_data_that_the_source_shares_with_the_earlier_output_stays(run, folder):
     Path("out.onnx").write_bytes(Path("model.onnx").read_bytes())
     assert run("quantize", *COMMAND)[0] == 0

@@ -27,7 +27,7 @@ app.add_typer(bench.app, name="bench")
 def main() -> None:
     try:
         app(prog_name="fp8kit")
-    except (ValueError, ImportError, OSError) as error:
+    except (ValueError, TypeError, ImportError, OSError) as error:
         fail(str(error))
     except RuntimeError as error:
         # On a CPU, running out of memory has no class of its own.

@@ -31,10 +31,16 @@ def silence_logs() -> None:
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """A model, in the type that it was saved in, and its tokenizer."""
+    """A float model, in the type that it was saved in, and its tokenizer."""
+    if getattr(_loaded(transformers.AutoConfig, name), "quantization_config", None):
+        raise ValueError(f"{name} is quantised already; give a model with float weights.")
+    model = _loaded(transformers.AutoModelForCausalLM, name, dtype="auto")
+    return model.eval(), _loaded(transformers.AutoTokenizer, name)
+
+
+def _loaded(auto_class: Any, name: str, **options: Any) -> Any:
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
-        return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
+        return auto_class.from_pretrained(name, **options)
     except Exception as error:  # the Hub, its HTTP client and each file reader have their own
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise ValueError(
