@@ -51,9 +51,7 @@ def quantize(
         list[str] | None,
         typer.Option(help="Layers to leave, such as 'layers.0', or ONNX nodes; repeatable."),
     ] = None,
-    shard_gb: Annotated[
-        float, typer.Option(help="The most that a file of weights holds, in GB.")
-    ] = 5.0,
+    shard_gb: Annotated[float, typer.Option(help="The size of each file of weights, in GB.")] = 5.0,
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the Hub.")
     ] = None,
