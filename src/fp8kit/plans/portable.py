@@ -82,7 +82,10 @@ def portable_designs(
         return [plan(tiles.float32)]
     aligned = product.a.aligned and product.b.aligned
     direct = plans(tiles.fp8 if dtype is None else tiles.decoding) if aligned else []
-    designs = direct or [plan(tiles.shallow)]
+    shallow = tiles.shallow
+    if architecture.family == "cdna4" and aligned and dtype is None:
+        shallow = shallow._replace(stages=1)  # Triton 3.9's pipeline loads it 4 bytes at a time
+    designs = direct or [plan(shallow)]
     if dtype is not None and product.a.dtype in FORMATS:
         designs += plans(tiles.sixteen_bit, "ab")
         if aligned:

@@ -61,7 +61,8 @@ def _launch_us(product: Product, architecture: Architecture, plan: Plan, splits:
     step += _COSTS.fetch * step_bytes * (1 if _has_wide_loads(product, plan) else 16)
     start = 0 if tile.persistent and splits == 1 else _COSTS.tile_start
     working = programs * (steps * step + _COSTS.store * tile.m * tile.n) / 1e6
-    waiting = rounds * (start + steps * (_COSTS.step + _COSTS.step_latency / (tile.stages - 1)))
+    latency = _COSTS.step_latency / max(1, tile.stages - 1)
+    waiting = rounds * (start + steps * (_COSTS.step + latency))
     reading = _COSTS.read * (m * a_bytes + n * b_bytes) * k / architecture.processors / 1e6
     # These overlap, but not perfectly: a little more than the larger.
     overlapped: float = ((working + waiting) ** 4 + reading**4) ** (1 / 4)
