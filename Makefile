@@ -3,6 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+OLDEST_VENV ?= .venv-oldest
+NEWEST_VENV ?= .venv-newest
+OLDEST_PYTHON ?= python3.10
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 # It builds the CPU model of AMD's instructions, and must read the IR of Triton's own LLVM.
@@ -12,15 +15,26 @@ BIN := $(VENV)/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/python -m pip install --quiet
 VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
+UPGRADED := torch numpy transformers accelerate peft compressed-tensors onnx onnxruntime
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test test-vllm lint memcheck clang
+.PHONY: demo test test-oldest test-newest test-vllm lint memcheck clang
 
 demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
 test: $(VENV)/.fp8kit-dev clang
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+
+# The oldest Python and PyTorch that the README names. That PyTorch brings Triton 3.6.
+test-oldest:
+	$(MAKE) test VENV=$(OLDEST_VENV) PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0
+
+# Each run upgrades first. PyTorch brings its Triton, which needs no bound on NumPy.
+test-newest:
+	$(MAKE) $(NEWEST_VENV)/.fp8kit-dev VENV=$(NEWEST_VENV) TORCH=torch
+	$(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade --no-warn-conflicts $(UPGRADED)
+	$(MAKE) test VENV=$(NEWEST_VENV)
 
 test-vllm: $(VLLM_VENV)/.fp8kit-vllm
 	$(VLLM_VENV)/bin/python -m pytest -q tests_vllm
