@@ -5,7 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from fp8kit.backends.hopper.gluon_names import barrier, tma_store
+from fp8kit.backends.hopper.pipeline import sums_layout
 from fp8kit.backends.hopper.schedule import SLAB
+from fp8kit.backends.portable.epilogue import activated, codes_of_sums
 from fp8kit.backends.portable.operands import (
     Matrix,
     Vector,
@@ -19,16 +21,16 @@ from fp8kit.backends.portable.split_sums import part_of
 
 @gluon.jit
 def load_inputs(
-    a_scales, b_scales, bias, row, work, N, groups, MMA: gl.constexpr, CONFIG: gl.constexpr
+    a_scales, b_scales, bias, row, col, work, N, groups, WIDTH: gl.constexpr, CONFIG: gl.constexpr
 ):
-    """The scales and the bias, each in a tuple that is empty if it is not needed.
+    """A strip's scales and bias, each in a tuple that is empty if it is not needed.
 
     A thread takes one column's, to spare registers during the products.
     """
-    cols = work.col + gl.arange(0, CONFIG.tile_n, gl.BlockedLayout([1], [32], [4], [0]))
+    cols = col + gl.arange(0, WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
     scales, biases = (), ()
     if not CONFIG.scale_steps:
-        rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, MMA))
+        rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, sums_layout(WIDTH)))
         by_row, by_col = (
             scale_pointers(a_scales, rows, work.end_row),
             scale_pointers(b_scales, cols, N),
@@ -44,46 +46,60 @@ def load_inputs(
 
 
 @gluon.jit
-def apply_inputs(sums, inputs):
+def finish_sums(sums, inputs, numbers, CONFIG: gl.constexpr):
     BY_COL: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
     scales, biases = inputs
     if len(scales):
         sums *= scales[0][:, None] * gl.convert_layout(scales[1], BY_COL)[None, :]
     if len(biases):
         sums += gl.convert_layout(biases[0], BY_COL)[None, :]
+    if numbers is not None:
+        ENDING: gl.constexpr = CONFIG.ending
+        sums = codes_of_sums(activated(sums, None, numbers, ENDING), numbers, ENDING)
     return sums
 
 
 @gluon.jit
-def store_slab(
-    out, staging, result, row, work, sizes, groups, WHO: gl.constexpr, CONFIG: gl.constexpr
+def store_by_tma(
+    out, staging, results, row, work, sizes, groups, WHO: gl.constexpr, CONFIG: gl.constexpr
 ):
+    """`out`, `staging` and `results` have an entry for each strip."""
     M, N, rows_left = sizes[0], sizes[1], work.end_row - row
-    if len(staging):
-        buffer, rounded = staging[0].index(WHO), result.to(out.dtype)
-        tma.store_wait(0)  # only now, so that the last tile's store ran under this tile's products
-        barrier()
-        buffer.store(rounded)
-        fence_async_shared()
-        barrier()
-        if CONFIG.grouped == "k":
-            row += work.part * M
+    rounded = ()
+    for i in gl.static_range(len(out)):
+        rounded += (results[i].to(out[i].dtype),)
+    tma.store_wait(0)  # only now, so that the last tile's store ran under this tile's products
+    barrier()
+    for i in gl.static_range(len(out)):
+        staging[i].index(WHO).store(rounded[i])
+    fence_async_shared()
+    barrier()
+    if CONFIG.grouped == "k":
+        row += work.part * M
+    for i in gl.static_range(len(out)):
+        buffer = staging[i].index(WHO)
         if groups is not None and rows_left < SLAB:  # TMA would write into the next group
-            THREADS: gl.constexpr = CONFIG.tile_n // 8
-            IN_RUNS: gl.constexpr = gl.BlockedLayout(
-                [1, 8], [32 // THREADS, THREADS], [4, 1], [1, 0]
-            )
             whole = Matrix(groups.out_ptr, N, 1)
-            _store_by_threads(whole, buffer.load(IN_RUNS), row, work.col, rows_left, N)
+            _store_by_threads(whole, _read_in_runs(buffer), row, work.cols[i], rows_left, N)
         else:
-            tma_store(out, [row, work.col], buffer)
-    else:
-        if out.ptr.dtype.element_ty != gl.float32:
-            # As they come from the tensor cores, a warp's 16-bit results are scattered over 8 rows.
-            ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
-            result = gl.convert_layout(result.to(out.ptr.dtype.element_ty), ALONG_ROWS)
-        part = out if CONFIG.grouped == "m" else part_of(out, work.part, M)
-        _store_by_threads(part, result, row, work.col, rows_left, N)
+            tma_store(out[i], [row, work.cols[i]], buffer)
+
+
+@gluon.jit
+def _read_in_runs(buffer):
+    THREADS: gl.constexpr = buffer.shape[1] // 8
+    return buffer.load(gl.BlockedLayout([1, 8], [32 // THREADS, THREADS], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def store_directly(out, result, row, col, work, sizes, CONFIG: gl.constexpr):
+    M, N, rows_left = sizes[0], sizes[1], work.end_row - row
+    if out.ptr.dtype.element_ty != gl.float32:
+        # As they come from the tensor cores, a warp's 16-bit results are scattered over 8 rows.
+        ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+        result = gl.convert_layout(result.to(out.ptr.dtype.element_ty), ALONG_ROWS)
+    part = out if CONFIG.grouped == "m" else part_of(out, work.part, M)
+    _store_by_threads(part, result, row, col, rows_left, N)
 
 
 @gluon.jit

@@ -15,7 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp8kit.backends.arguments import Groups, Operand
 from fp8kit.backends.epilogues import Epilogue
-from fp8kit.backends.hopper.epilogue import apply_inputs, load_inputs, store_slab
+from fp8kit.backends.hopper.epilogue import finish_sums, load_inputs, store_by_tma, store_directly
 from fp8kit.backends.hopper.pipeline import (
     SCALE_WARPS,
     Config,
@@ -30,7 +30,7 @@ from fp8kit.backends.hopper.pipeline import (
 )
 from fp8kit.backends.hopper.schedule import SLAB, locate_work, work_count
 from fp8kit.backends.portable.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.epilogue import activated, codes_of_sums, epilogue_arguments
+from fp8kit.backends.portable.epilogue import epilogue_arguments
 from fp8kit.backends.portable.group_table import entry_count, table_of_groups, table_of_tiles
 from fp8kit.backends.portable.grouped import group_strides
 from fp8kit.backends.portable.operands import (
@@ -74,7 +74,6 @@ def _consume(
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.tile_n, 32])
     stage, phase = 0, 0
     if WHO == CONFIG.consumers - 1:
         pass_turn(WHO, CONFIG)
@@ -85,13 +84,23 @@ def _consume(
             stage, phase = skip_tile(ring, stage, phase, depth, WHO, CONFIG)
         else:
             # Fetched before the products, to hide their latency.
-            inputs = load_inputs(a_scales, b_scales, bias, row, work, sizes[1], groups, MMA, CONFIG)
-            sums, stage, phase = consume_tile(ring, stage, phase, depth, MMA, WHO, CONFIG)
-            result = apply_inputs(sums, inputs)
-            if numbers is not None:
-                ENDING: gl.constexpr = CONFIG.ending
-                result = codes_of_sums(activated(result, None, numbers, ENDING), numbers, ENDING)
-            store_slab(out, staging, result, row, work, sizes, groups, WHO, CONFIG)
+            inputs = ()
+            for i in gl.static_range(len(ring.b)):
+                inputs += (
+                    load_inputs(
+                        a_scales, b_scales, bias, row, work.cols[i], work, sizes[1], groups,
+                        ring.b[i].shape[1], CONFIG,
+                    ),
+                )  # fmt: skip
+            sums, stage, phase = consume_tile(ring, stage, phase, depth, WHO, CONFIG)
+            results = ()
+            for i in gl.static_range(len(sums)):
+                results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
+            if len(staging):
+                store_by_tma(out, staging, results, row, work, sizes, groups, WHO, CONFIG)
+            else:
+                for i in gl.static_range(len(sums)):
+                    store_directly(out[0], results[i], row, work.cols[i], work, sizes, CONFIG)
     if WHO == 0:
         wait_for_turn(WHO, CONFIG)  # takes the last turn, so that no barrier is left half met
     if len(staging):
@@ -101,11 +110,13 @@ def _consume(
 @gluon.jit(do_not_specialize=["M", "parts"])
 def _persistent_product(
     a,
-    b,
+    b_wide,
+    b_narrow,
     a_scales,
     b_scales,
     bias,
-    out,
+    out_wide,
+    out_narrow,
     groups,
     numbers,
     M,
@@ -117,15 +128,18 @@ def _persistent_product(
     FEEDER_REGISTERS: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
+    b = (b_wide, b_narrow) if CONFIG.narrow else (b_wide,)
+    out = (out_wide, out_narrow) if CONFIG.narrow and TMA_STORE else (out_wide,)
     a_tiles, b_tiles, a_steps, b_steps, filled, drained = allocate_ring(a, b, CONFIG)
     ring = Ring(a_tiles, b_tiles, a_steps, b_steps, filled, drained)
     staging = ()
     if TMA_STORE:
-        staging = (
-            gl.allocate_shared_memory(
-                out.dtype, [CONFIG.consumers, SLAB, CONFIG.tile_n], out.layout
-            ),
-        )
+        for i in gl.static_range(len(out)):
+            staging += (
+                gl.allocate_shared_memory(
+                    out[i].dtype, [CONFIG.consumers, SLAB, out[i].block_shape[1]], out[i].layout
+                ),
+            )
     sizes = (M, N, K, parts)
     wait_for_inputs(True)
 
@@ -215,19 +229,32 @@ def _launch(
     fast_accum = fast_accum and not scale_steps
     architecture = architecture_of(out.device)
     numbers, ending = epilogue_arguments(epilogue, architecture) if epilogue else (None, None)
+    wide = 1 << (tile.n.bit_length() - 1)
+    narrow = tile.n - wide
+    assert not (narrow and scale_steps)
     config = Config(
-        consumers, tile.n, tile.stages, scale_steps, column_scales, fast_accum, grouped, ending
+        consumers,
+        wide,
+        narrow,
+        tile.stages,
+        scale_steps,
+        column_scales,
+        fast_accum,
+        grouped,
+        ending,
     )
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
     by_tma = _suits_tma_store(out)
     work = tile_rows * ceil_div(n, tile.n)
     launcher(_persistent_product, min(work, architecture.processors))(
         _descriptor(a.data, hopper.SLAB, hopper.STEP),
-        _descriptor(b_matrix, tile.n, hopper.STEP),
+        _descriptor(b_matrix, wide, hopper.STEP),
+        _descriptor(b_matrix, narrow, hopper.STEP) if narrow else None,
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
-        _descriptor(out, hopper.SLAB, tile.n) if by_tma else matrix_argument(out),
+        _descriptor(out, hopper.SLAB, wide) if by_tma else matrix_argument(out),
+        _descriptor(out, hopper.SLAB, narrow) if by_tma and narrow else None,
         groups,
         numbers,
         m,
@@ -247,7 +274,8 @@ def _launch(
 
 def _descriptor(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor:
     size = tensor.element_size()
-    layout = gl.NVMMASharedLayout(min(128, cols * size), 8 * size, rank=2)
+    swizzle_bytes = min(128, cols * size) if cols * size >= 32 else 0
+    layout = gl.NVMMASharedLayout(swizzle_bytes, 8 * size, rank=2)
     return TensorDescriptor.from_tensor(tensor, [rows, cols], layout)
 
 

@@ -30,7 +30,8 @@ _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers f
 @dataclass(frozen=True)
 class Config:
     consumers: int
-    tile_n: int
+    wide: int
+    narrow: int  # 0 for a tile of one strip, as all are that have `scale_steps`
     stages: int
     scale_steps: bool
     column_scales: bool  # at each step, and not one for the whole tile
@@ -39,14 +40,18 @@ class Config:
     ending: Ending | None = None  # of a product that writes codes
 
     @property
+    def tile_n(self) -> int:
+        return self.wide + self.narrow
+
+    @property
     def in_flight(self) -> int:
-        """Three consumers keep the tensor cores busy. Fewer have the registers for two steps."""
-        return 1 if self.consumers == 3 or self.fast_accum else 2
+        """Large tiles keep the tensor cores busy. Small ones have the registers for two steps."""
+        return 1 if self.consumers == 3 or self.tile_n > 128 or self.fast_accum else 2
 
 
 class Ring(NamedTuple):
     a: Any
-    b: Any
+    b: Any  # for each strip
     a_scales: Any
     b_scales: Any  # one for each column, or the tile's own repeated for each row
     filled: Any
@@ -57,7 +62,11 @@ class Ring(NamedTuple):
 def allocate_ring(a, b, CONFIG: gl.constexpr):
     STAGES: gl.constexpr = CONFIG.stages
     a_tiles = gl.allocate_shared_memory(a.dtype, [STAGES * CONFIG.consumers, SLAB, STEP], a.layout)
-    b_tiles = gl.allocate_shared_memory(b.dtype, [STAGES, CONFIG.tile_n, STEP], b.layout)
+    b_tiles = ()
+    for i in gl.static_range(len(b)):
+        b_tiles += (
+            gl.allocate_shared_memory(b[i].dtype, [STAGES, b[i].block_shape[0], STEP], b[i].layout),
+        )
     a_scales, b_scales = (), ()
     if CONFIG.scale_steps:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -93,16 +102,18 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
     CONSUMERS: gl.constexpr = CONFIG.consumers
     stage, phase = 0, 1  # the ring starts drained
     for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-        row, end_row, col, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
-        if CONFIG.grouped == "m":
-            col += part * groups.b_rows
+        row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+        # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
+        if CONFIG.narrow:
+            cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
+        b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
         for k in range(first_k, last_k, STEP):
             filled = ring.filled.index(stage)
             mbarrier.wait(ring.drained.index(stage), phase)
             mbarrier.expect(filled, (CONSUMERS * SLAB + CONFIG.tile_n) * STEP)
-            tma_load(b, [col, k], filled, ring.b.index(stage))
+            for i in gl.static_range(len(b)):
+                tma_load(b[i], [b_start + cols[i], k], filled, ring.b[i].index(stage))
             for who in gl.static_range(CONSUMERS):
-                # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
                 slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, row)
                 tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
             stage, phase = advance(stage, phase, CONFIG)
@@ -116,11 +127,11 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
         lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales.shape[1], LANES)
         stage, phase = 0, 1
         for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-            row, end_row, col, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+            row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
             a_rows = ()
             for who in gl.static_range(CONSUMERS):
                 a_rows += (scale_pointers(a_scales, row + who * SLAB + lanes, end_row),)
-            b_rows = scale_pointers(b_scales, col + b_lanes, sizes[1])
+            b_rows = scale_pointers(b_scales, cols[0] + b_lanes, sizes[1])
             if groups is not None:  # only b has scales of each group's own that change along K
                 b_rows += offset(part, groups.b_scales)
             for k in range(first_k, last_k, STEP):
@@ -155,12 +166,28 @@ def pass_turn(WHO: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG: gl.constexpr):
-    """Start one step for each scratch accumulator, then add them to the total as they end."""
-    STEPS: gl.constexpr = len(scratch)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, total.type.layout)
-    stages, scales, pending = (), (), ()
-    for _ in gl.static_range(STEPS):
+def _start_steps(totals, scratch, ring, stages, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """The products under way, by step and then by strip."""
+    pending = ()
+    wait_for_turn(WHO, CONFIG)
+    for step in gl.static_range(len(stages)):
+        a = ring.a.index(stages[step] * CONFIG.consumers + WHO)
+        for i in gl.static_range(len(totals)):
+            b = ring.b[i].index(stages[step]).permute((1, 0))
+            into = totals[i] if CONFIG.fast_accum else scratch[len(pending)]
+            pending += (warpgroup_mma(a, b, into, use_acc=CONFIG.fast_accum, is_async=True),)
+    pass_turn(WHO, CONFIG)
+    return pending
+
+
+@gluon.jit
+def _consume_steps(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """Start as many steps as `scratch` has room for, then add them to the totals as they end."""
+    STRIPS: gl.constexpr = len(totals)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, totals[0].type.layout)
+    BY_COL: gl.constexpr = gl.SliceLayout(0, totals[0].type.layout)
+    stages, scales = (), ()
+    for _ in gl.static_range(len(scratch) // STRIPS):
         mbarrier.wait(ring.filled.index(stage), phase)
         if CONFIG.scale_steps:
             a_scale = ring.a_scales.index(stage * CONFIG.consumers + WHO).load(BY_ROW)
@@ -169,53 +196,53 @@ def _consume_steps(total, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG
             scales += (a_scale,)
         stages += (stage,)
         stage, phase = advance(stage, phase, CONFIG)
-    wait_for_turn(WHO, CONFIG)
-    for i in gl.static_range(STEPS):
-        a = ring.a.index(stages[i] * CONFIG.consumers + WHO)
-        b = ring.b.index(stages[i]).permute((1, 0))
-        if CONFIG.fast_accum:
-            pending += (warpgroup_mma(a, b, total, is_async=True),)
-        else:
-            pending += (warpgroup_mma(a, b, scratch[i], use_acc=False, is_async=True),)
-    pass_turn(WHO, CONFIG)
+    pending = _start_steps(totals, scratch, ring, stages, WHO, CONFIG)
 
-    partials = ()
-    for i in gl.static_range(STEPS):
-        partial = warpgroup_mma_wait(STEPS - 1 - i, deps=(pending[i],))
-        if CONFIG.column_scales:  # read only now, a few at a time, for want of registers
-            b_scale = ring.b_scales.index(stages[i]).load(gl.SliceLayout(0, total.type.layout))
-            partial *= b_scale[None, :]
-        barrier()  # one thread arrives for the group, so all its warps must be done with the stage
-        mbarrier.arrive(ring.drained.index(stages[i]))
-        if CONFIG.fast_accum:
-            total = partial
-        elif CONFIG.scale_steps:
-            total += partial * scales[i][:, None]
-        else:
-            total += partial
-        partials += (scratch[i] if CONFIG.fast_accum else partial,)
-    return total, partials, stage, phase
+    ended = ()
+    for step in gl.static_range(len(stages)):
+        sums = ()
+        for i in gl.static_range(STRIPS):
+            partial = warpgroup_mma_wait(len(pending) - 1 - len(ended), deps=(pending[len(ended)],))
+            if CONFIG.column_scales:  # read only now, a few at a time, for want of registers
+                partial *= ring.b_scales.index(stages[step]).load(BY_COL)[None, :]
+            if i == STRIPS - 1:
+                barrier()  # one thread arrives for the group, so all its warps must be done
+                mbarrier.arrive(ring.drained.index(stages[step]))
+            if CONFIG.fast_accum:
+                sums += (partial,)
+            elif CONFIG.scale_steps:
+                sums += (totals[i] + partial * scales[step][:, None],)
+            else:
+                sums += (totals[i] + partial,)
+            ended += (partial,)
+        totals = sums
+    return totals, scratch if CONFIG.fast_accum else ended, stage, phase
+
+
+@gluon.constexpr_function
+def sums_layout(width: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])
 
 
 @gluon.jit
-def consume_tile(
-    ring, stage, phase, depth, MMA: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr
-):
-    """One consumer's sums over `depth` of K, and where it then stands in the ring."""
+def consume_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """One consumer's sums over `depth` of K for each strip, and its place in the ring after it."""
     IN_FLIGHT: gl.constexpr = CONFIG.in_flight
-    total = gl.full((SLAB, CONFIG.tile_n), 0.0, gl.float32, MMA)
+    totals = (gl.full((SLAB, CONFIG.wide), 0.0, gl.float32, sums_layout(CONFIG.wide)),)
+    if CONFIG.narrow:
+        totals += (gl.full((SLAB, CONFIG.narrow), 0.0, gl.float32, sums_layout(CONFIG.narrow)),)
     # Carried through the loop, so that ptxas keeps each in the same registers and does not spill.
-    scratch = (total,) * IN_FLIGHT
+    scratch = totals * IN_FLIGHT
     for _ in range(depth // (STEP * IN_FLIGHT)):
-        total, scratch, stage, phase = _consume_steps(
-            total, scratch, ring, stage, phase, WHO, CONFIG
+        totals, scratch, stage, phase = _consume_steps(
+            totals, scratch, ring, stage, phase, WHO, CONFIG
         )
     if IN_FLIGHT == 2:  # noqa: SIM102 (the first test is made at compile time)
         if depth // STEP % 2 == 1:
-            total, _last, stage, phase = _consume_steps(
-                total, (scratch[0],), ring, stage, phase, WHO, CONFIG
+            totals, _last, stage, phase = _consume_steps(
+                totals, scratch[: len(totals)], ring, stage, phase, WHO, CONFIG
             )
-    return total, stage, phase
+    return totals, stage, phase
 
 
 @gluon.jit

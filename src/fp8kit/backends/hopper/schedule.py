@@ -1,6 +1,7 @@
 """The persistent product's pieces of work, which every warp finds for itself.
 
-A piece is a tile of one part: of a share of K in a dense product, or of a group.
+A piece is a tile of one part: of a share of K in a dense product, or of a group. Triton's tensors
+are a power of two wide, so a tile of another width is two strips of columns, a wide and a narrow.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ SLAB = gl.constexpr(hopper.SLAB)
 class Work(NamedTuple):
     row: Any
     end_row: Any
-    col: Any
+    cols: Any  # at which each strip starts
     part: Any
     first_k: Any
     last_k: Any
@@ -57,4 +58,7 @@ def locate_work(index, sizes, groups, CONFIG: gl.constexpr):
         tile_row, tile_col = banded_tile(index - part * tile_rows * tile_cols, tile_rows, tile_cols)
         row, end_row = tile_row * TILE_M, M
         first_k, last_k = range_of_part(part, parts, K, STEP)
-    return Work(row, end_row, tile_col * CONFIG.tile_n, part, first_k, last_k)
+    cols = (tile_col * CONFIG.wide,)
+    if CONFIG.narrow:  # after all the wide strips, so that each strip is aligned to its width
+        cols += (tile_cols * CONFIG.wide + tile_col * CONFIG.narrow,)
+    return Work(row, end_row, cols, part, first_k, last_k)
