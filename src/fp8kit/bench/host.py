@@ -39,7 +39,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
     """At a small M, since the wall clock shows the host only while the device keeps up."""
     x, weight = normal_inputs(shape, device, 0)
     a, b = with_row_scales(x, weight)
-    wide = torch.nn.Linear(*weight.shape[::-1], bias=False, device=device, dtype=weight.dtype)
+    wide = torch.nn.Linear(shape[2], shape[1], bias=False, device=device, dtype=weight.dtype)
     wide.weight.copy_(weight)
     b_by_column = b.mT
     calls = {
