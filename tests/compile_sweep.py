@@ -1,4 +1,4 @@
-"""`python compile_sweep.py TARGET RECIPE [grouped]` prints the kernels that M = 1 to 4096 needs."""
+"""`python compile_sweep.py TARGET RECIPE [grouped]` prints the kernels that a sweep of M needs."""
 
 import json
 import sys
@@ -19,8 +19,8 @@ def sweep_frozen_layer():
     layer = torch.nn.Linear(8192, 1280, dtype=torch.bfloat16)
     layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
     kernels.clear()
-    x = torch.empty(4096, 8192, dtype=torch.bfloat16)
-    for m in range(1, 4097):
+    x = torch.empty(16384, 8192, dtype=torch.bfloat16)
+    for m in range(1, len(x) + 1):
         layer(x[:m])
 
 

@@ -2,11 +2,19 @@
 
 import pytest
 import torch
-from support import E4M3, E5M2, NAN, assert_product, random_operand
+from support import (
+    E4M3,
+    E5M2,
+    NAN,
+    assert_grouped_product,
+    assert_product,
+    offsets_of,
+    random_operand,
+)
 
 import fp8kit
 import fp8kit.ops.gemm
-from fp8kit.plans.hopper import CANDIDATES, WITH_COLUMN_SCALES
+from fp8kit.plans.hopper_tiles import CANDIDATES, WITH_COLUMN_SCALES
 
 pytestmark = [pytest.mark.hopper, pytest.mark.ragged]
 KINDS = {
@@ -61,3 +69,17 @@ def test_uneven_splits(check, splits):
 
 def test_fast_accumulation_of_mixed_formats(check):
     check((333, 136, 400), formats=(E5M2, E4M3), fast_accum=True)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("n", [1536, 1520, 1872])
+def test_the_wide_tile_on_ragged_groups(n, out_dtype):
+    sizes = [1500, 0, 1, 63, 129, 2053]
+    a, b = (
+        random_operand(shape, "row", E4M3, "cuda")
+        for shape in [(sum(sizes) + 3, 400), (len(sizes), n, 400)]
+    )
+    offsets, bias = offsets_of(sizes, "cuda"), torch.randn(len(sizes), n, device="cuda")
+    assert fp8kit.explain(a, b).tile[:2] == (128, 192)
+    result = fp8kit.grouped_gemm(a, b, offsets, bias=bias, out_dtype=out_dtype)
+    assert_grouped_product(result, a, b, offsets, bias)

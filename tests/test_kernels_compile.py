@@ -119,7 +119,7 @@ def test_each_expectation_can_fail(change, fault):
 def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
     kernels = json.loads(run_python("compile_sweep.py", target, recipe))
     assert sum(kernel["name"] == "_quantize" for kernel in kernels) == 1
-    assert 4 <= len(kernels) <= 14
+    assert 4 <= len(kernels) <= 12
     assert not any(kernel["spills"] for kernel in kernels)
     for kernel in kernels:
         if kernel["name"] == "_tiled_product":

@@ -61,8 +61,9 @@ def test_amd_decodes_groups_of_e5m2_by_e4m3(target):
 
 
 def test_a_grouped_tile_follows_the_mean_size_of_a_group():
-    heights = [grouped_plan(*shape, "sm90").tile.m for shape in STANDARD_GROUPS]
-    assert heights == [192, 192, 192, 192, 128, 128]
+    tiles = [grouped_plan(*shape, "sm90").tile[:2] for shape in STANDARD_GROUPS]
+    assert tiles == [(128, 192)] * 4 + [(128, 128)] * 2
+    assert grouped_plan(8, 32768, 1024, 4096, "sm90").tile[:2] == (192, 128)  # wastes no columns
     assert grouped_plan(8, 2, 4096, 4096, "sm90").tile.n == 64  # or most SMs would be idle
     on_amd = [grouped_plan(*shape, "gfx950").tile.m for shape in STANDARD_GROUPS]
     assert min(on_amd[:4]) >= 128
@@ -101,7 +102,17 @@ def test_hopper_has_a_kernel_for_few_rows_and_one_for_many(blocks):
 @pytest.mark.parametrize("blocks", [("row", "row"), ((1, 128), (128, 128))])
 def test_large_products_get_wide_tiles(blocks):
     for m in range(2048, 16384, 256):
-        assert plan(m, 1280, 8192, "sm90", blocks).tile.n == 128
+        assert plan(m, 1280, 8192, "sm90", blocks).tile.n >= 128
+
+
+@pytest.mark.parametrize("blocks", [("row", "row"), ((1, 128), (128, 128))])
+def test_no_layer_needs_more_than_ten_hopper_products(blocks):
+    generator = random.Random(0)
+    for _ in range(12):
+        n, k = (16 * int(2 ** generator.uniform(0, 11)) for _ in range(2))
+        rows = {int(2 ** (step / 12)) for step in range(17 * 12)}
+        plans = [plan(m, n, k, "sm90", blocks) for m in rows]
+        assert len({(each.kernel, each.tile, each.splits > 1) for each in plans}) <= 10
 
 
 def test_every_part_of_a_split_has_work_and_the_parts_stay_small():

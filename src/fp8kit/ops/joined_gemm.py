@@ -16,7 +16,7 @@ from fp8kit.ops.dispatch import on_device, situation_of
 from fp8kit.ops.gemm import run_plan
 from fp8kit.ops.operands import describe
 from fp8kit.plans.gemm import plan_gemm
-from fp8kit.plans.hopper import SLAB
+from fp8kit.plans.hopper_tiles import SLAB
 
 
 def _allocate(a: Tensor, codes: Sequence[Tensor], out_dtype: torch.dtype) -> Tensor:

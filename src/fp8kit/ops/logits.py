@@ -13,7 +13,7 @@ from fp8kit.devices import architecture_of
 from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
 from fp8kit.ops.indexer_checks import Names, check_contiguous_call, check_paged_call
 from fp8kit.ops.product_checks import check_quantized
-from fp8kit.plans.hopper import SLAB
+from fp8kit.plans.hopper_tiles import SLAB
 from fp8kit.plans.logits import Scoring, plan_logits
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor

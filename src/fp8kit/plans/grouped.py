@@ -59,7 +59,8 @@ def grouped_plans(grouped: GroupedProduct, situation: Situation) -> list[Plan]:
     architecture, preference = situation[:2]
     product = grouped.product
     if grouped.stacked and suits_hopper(product, situation):
-        return [replace(plan, kernel="grouped") for plan in hopper.grouped_designs(product)]
+        designs = hopper.grouped_designs(product, grouped.axis == "m")
+        return [replace(plan, kernel="grouped") for plan in designs]
     designs = portable_designs(product, architecture, preference.fp8_units)
     # Along K the output is a weight, and so never as short as the tiles for a few tokens.
     least_rows = 64 if grouped.axis == "k" else 0

@@ -2,68 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp8kit.blocks import Extent, ceil_div
 from fp8kit.devices import Architecture
-from fp8kit.plans.plan import Plan, Product, Scaling, Tile
-
-STEP = 128  # of K, between two additions to the float32 total
-SLAB = 64  # rows of one matrix instruction
-
-
-class Candidate(NamedTuple):
-    kernel: str
-    tile: Tile
-    step_us: float  # what one step costs an SM
-
-
-def _skinny(rows: int, stages: int, step_us: float) -> Candidate:
-    return Candidate("skinny", Tile(rows, SLAB, STEP, 4, stages), step_us)
-
-
-def _persistent(rows: int, cols: int, stages: int, step_us: float) -> Candidate:
-    return Candidate("persistent", Tile(rows, cols, STEP, 4 * rows // SLAB, stages), step_us)
-
-
-# The costs here are a least-squares fit of `_estimate_us` to timings on an H100 SXM. Tiles up to
-# 64x64 leave half an SM's shared memory free, so that the next kernel can start beside them.
-CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
-    "epilogue": (
-        _skinny(16, 8, 0.183),
-        _skinny(32, 8, 0.197),
-        _skinny(64, 6, 0.203),
-        _persistent(64, 64, 6, 0.165),
-        _persistent(128, 64, 8, 0.181),
-        _persistent(192, 64, 6, 0.250),
-        _persistent(128, 128, 6, 0.325),
-        _persistent(192, 128, 4, 0.509),
-    ),
-    "step": (
-        _skinny(16, 8, 0.227),
-        _skinny(32, 8, 0.274),
-        _persistent(64, 64, 6, 0.200),
-        _persistent(128, 64, 8, 0.267),
-        _persistent(192, 64, 6, 0.387),
-        _persistent(128, 128, 5, 0.395),
-        _persistent(192, 128, 4, 0.561),
-    ),
-}
-# Where each column has a scale of its own at each step. These costs are from one large shape.
-WITH_COLUMN_SCALES = (
-    _persistent(64, 64, 6, 0.21),
-    _persistent(128, 128, 5, 0.53),
-    _persistent(192, 128, 4, 0.76),
+from fp8kit.plans.hopper_tiles import (
+    CANDIDATES,
+    FOR_FEW_GROUPS,
+    FOR_WIDE_GROUPS,
+    STEP,
+    WITH_COLUMN_SCALES,
+    Candidate,
+    estimate_us,
+    tile_count,
 )
-_FEW_GROUPS = _persistent(64, 64, 12, 0.2)  # with fewer stages it cannot keep the memory busy
-_START_US = {"skinny": 1.53, "persistent": 2.14}
-_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.75e6, 12.4e6
-_OUTPUTS_PER_US = 18.5e3  # that one SM scales and stores
-_SUM_START_US, _PART_BYTES_PER_US = 1.02, 2.14e6
+from fp8kit.plans.plan import Plan, Product, Scaling
 
-_MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
 MOST_SKINNY_ROWS = 320
+_MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
+_MOST_VARIANTS = 10  # for one layer, which also compiles a quantiser and the sum of parts
+# At which a layer's variants are weighed. At the last none is split, so one for any M remains.
+_USUAL_ROWS = (16, 32, *sorted({64 * round(2 ** (i / 4)) for i in range(33)}), 65536)
+
+
+class _Variant(NamedTuple):
+    """What is compiled: the kernel that writes parts is not the one that writes the result."""
+
+    split: bool
+    candidate: Candidate
 
 
 def hopper_obstacle(product: Product) -> str | None:
@@ -82,9 +51,11 @@ def hopper_obstacle(product: Product) -> str | None:
 
 
 def plan_hopper(product: Product, architecture: Architecture) -> Plan:
+    processors = architecture.processors
+    allowed = _shortlist(product._replace(m=0), processors)
     candidate, splits = min(
-        _options(product, architecture.processors),
-        key=lambda option: _estimate_us(product, architecture.processors, *option),
+        (each for each in _options(product, processors) if _variant(*each) in allowed),
+        key=lambda option: estimate_us(product, processors, *option),
     )
     return _plan(product, candidate, splits)
 
@@ -100,11 +71,15 @@ def hopper_designs(product: Product) -> list[Plan]:
     return [_plan(product, candidate, 1) for candidate in _candidates(product)]
 
 
-def grouped_designs(product: Product) -> list[Plan]:
+def grouped_designs(product: Product, along_m: bool) -> list[Plan]:
     """From the smallest tile to the largest."""
-    *_, square, tall = _candidates(product)
-    # With unaligned rows of results, three consumers would spill.
-    chosen = [_FEW_GROUPS, square] + [tall] * (product.n % 16 == 0)
+    by_size = {each.tile[:2]: each for each in _candidates(product)}
+    chosen = [FOR_FEW_GROUPS, by_size[128, 128]]
+    if product.n % 16 == 0:  # with unaligned rows of results, a larger tile would spill
+        # The wide tile wastes fewer rows at a group's end, but it must not waste many columns.
+        fits = -product.n % FOR_WIDE_GROUPS.tile.n <= product.n // 25
+        wide = along_m and fits and _scaling(product) == "epilogue"
+        chosen.append(FOR_WIDE_GROUPS if wide else by_size[192, 128])
     return [_plan(product, candidate, 1) for candidate in chosen]
 
 
@@ -138,23 +113,38 @@ def _options(product: Product, processors: int) -> Iterator[tuple[Candidate, int
             if candidate.tile.m != skinny_rows or product.m > MOST_SKINNY_ROWS:
                 continue
             program_counts.append(2 * processors)
-        tiles = max(1, _tile_count(product, candidate.tile))
+        tiles = max(1, tile_count(product, candidate.tile))
         for programs in program_counts:
             yield candidate, max(1, min(programs // tiles, most_splits))
 
 
-def _tile_count(product: Product, tile: Tile) -> int:
-    return ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
+def _variant(candidate: Candidate, splits: int) -> _Variant:
+    return _Variant(splits > 1, candidate)
 
 
-def _estimate_us(product: Product, processors: int, candidate: Candidate, splits: int) -> float:
-    m, n, k, tile = product.m, product.n, product.k, candidate.tile
-    waves = ceil_div(_tile_count(product, tile) * splits, processors)
-    multiplying = waves * ceil_div(ceil_div(k, STEP), splits) * candidate.step_us
-    fetching = _tile_count(product, tile) * (tile.m + tile.n) * k / _L2_BYTES_PER_US
-    reading = (m + n) * k / _MEMORY_BYTES_PER_US
-    # The three overlap, but not perfectly: a little more than the largest.
-    main_loop: float = (multiplying**4 + fetching**4 + reading**4) ** (1 / 4)
-    storing = waves * tile.m * tile.n / _OUTPUTS_PER_US
-    summing = _SUM_START_US + 4 * splits * m * n / _PART_BYTES_PER_US if splits > 1 else 0
-    return _START_US[candidate.kernel] + main_loop + storing + summing
+@functools.lru_cache(maxsize=1024)
+def _shortlist(layer: Product, processors: int) -> frozenset[_Variant]:
+    """The variants that a layer may use, so that a changing M does not keep compiling kernels."""
+    rankings = [_ranking(layer._replace(m=m), processors) for m in _USUAL_ROWS]
+    # Of those that would not be missed, split and then small ones go first.
+    variants = [_Variant(split, each) for split in (True, False) for each in _candidates(layer)]
+    while len(variants) > _MOST_VARIANTS:
+        losses = dict.fromkeys(variants, 0.0)
+        for ranking in rankings:
+            (best, time), *others = ranking.items()
+            losses[best] += others[0][1] / time - 1 if others else math.inf
+        spared = min(variants, key=losses.__getitem__)
+        variants.remove(spared)
+        for ranking in rankings:
+            ranking.pop(spared, None)
+    return frozenset(variants)
+
+
+def _ranking(product: Product, processors: int) -> dict[_Variant, float]:
+    """The best time of each variant that can run the product, from the fastest."""
+    options = dict.fromkeys(_options(product, processors))
+    times = sorted((estimate_us(product, processors, *each), each) for each in options)
+    ranking: dict[_Variant, float] = {}
+    for time, option in times:
+        ranking.setdefault(_variant(*option), time)
+    return ranking

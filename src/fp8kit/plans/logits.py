@@ -14,7 +14,7 @@ import torch
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import plan_reference
-from fp8kit.plans.hopper import SLAB, STEP
+from fp8kit.plans.hopper_tiles import SLAB, STEP
 from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
 from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
 from fp8kit.plans.selection import Preference, select_backend

@@ -14,7 +14,7 @@ from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FP8_DTYPES, dtype_name
 from fp8kit.ops.cast import cast
 from fp8kit.ops.quantize import quantize
-from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.plan import Plan, Product, Tile
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
 from fp8kit.verify.fused_cases import FUSED_BOUND, FUSED_CASES
@@ -63,6 +63,11 @@ def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
 def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(shape, generator=generator).to(dtype).to(device)
+
+
+def ragged_width(tile: Tile, least: int = 0) -> int:
+    """An N that ends inside the second tile, and reaches the narrow strips if it has them."""
+    return max(tile.n, least) + 16 if tile.n.bit_count() == 1 else 2 * tile.n - 16
 
 
 def random_operand(

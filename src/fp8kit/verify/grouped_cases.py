@@ -22,7 +22,7 @@ from fp8kit.plans.grouped import RUN, grouped_plans, padded_rows
 from fp8kit.plans.plan import Plan, Tile
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
-from fp8kit.verify.cases import PRODUCT_BOUND, Case, random_operand, random_values
+from fp8kit.verify.cases import PRODUCT_BOUND, Case, ragged_width, random_operand, random_values
 
 _EVERY, _SMALLEST, _LARGEST = slice(None), slice(1), slice(-1, None)
 _GROUPS, _UNUSED_ROWS = 3, 2
@@ -39,6 +39,7 @@ class _Kind(NamedTuple):
     b_block: Block = "row"
     along_k: bool = False
     k: int = 144
+    planned_n: int = 16
     odd_n: bool = False
     preshuffled: bool = False
     out_dtype: torch.dtype = torch.bfloat16
@@ -58,6 +59,8 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     own, e5m2 = (find_format(kind, architecture.fnuz).dtype for kind in ("e4m3", "e5m2"))
     foreign = find_format("e4m3", not architecture.fnuz).dtype
     yield _Kind("row scales", own, own)
+    if architecture.family == "hopper":
+        yield _Kind("row scales, wide", own, own, planned_n=192, tiles=_LARGEST)
     yield _Kind("block scales", own, own, (1, 128), (128, 128))
     yield _Kind("along K, row scales", own, own, along_k=True)
     yield _Kind("along K, 1x128 scales", own, own, (1, 128), (1, 128), along_k=True)
@@ -81,7 +84,7 @@ def _description(kind: _Kind) -> tuple[Operand, Operand]:
         codes = torch.empty(16, RUN, dtype=kind.a_dtype)
         operand = Operand(codes, None, 1, None if kind.a_block == "row" else RUN)
         return operand, operand
-    a, b = _operands_along_m(kind, 16, 16, _CPU)
+    a, b = _operands_along_m(kind, 16, kind.planned_n, _CPU)
     return as_grouped_rows(a), as_stack(b)
 
 
@@ -110,7 +113,7 @@ def groups_of(sizes: tuple[int, ...], device: torch.device) -> tuple[Groups, lis
 
 def _error_along_m(kind: _Kind, plan: Plan, device: torch.device) -> float:
     groups, spans = groups_of((_tile_of(plan).m + 3, 0, 5), device)
-    a, b = _operands_along_m(kind, groups.rows, _tile_of(plan).n + 16, device)
+    a, b = _operands_along_m(kind, groups.rows, ragged_width(_tile_of(plan)), device)
     bias = random_values(tuple(b.shape[:2]), torch.bfloat16, device)
     out = torch.full((groups.rows, b.shape[1]), torch.nan, dtype=kind.out_dtype, device=device)
     run_grouped_plan(plan, as_grouped_rows(a), as_stack(b), groups, bias, out)

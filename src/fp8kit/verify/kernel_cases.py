@@ -20,7 +20,14 @@ from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import use_backend
 from fp8kit.tensor import QTensor
 from fp8kit.verify import oracle
-from fp8kit.verify.cases import PRODUCT_BOUND, Case, quantizer_cases, random_operand, random_values
+from fp8kit.verify.cases import (
+    PRODUCT_BOUND,
+    Case,
+    quantizer_cases,
+    ragged_width,
+    random_operand,
+    random_values,
+)
 from fp8kit.verify.convolution_cases import convolution_cases
 from fp8kit.verify.epilogue_cases import epilogue_cases
 from fp8kit.verify.grouped_cases import grouped_cases
@@ -124,7 +131,7 @@ def _operands(
 def _plan_error(kind: _Kind, variant: _Variant, device: torch.device) -> float:
     plan, preshuffled, out_dtype = variant
     assert plan.tile is not None
-    a, b = _operands(kind, plan.tile.m + 3, max(plan.tile.n, 128) + 16, device)
+    a, b = _operands(kind, plan.tile.m + 3, ragged_width(plan.tile, 128), device)
     m, n = a.shape[0], b.shape[0]
     bias = None if out_dtype == torch.float32 else random_values((n,), torch.bfloat16, device)
     out = torch.full((m, n), torch.nan, dtype=out_dtype, device=device)

@@ -41,7 +41,8 @@ from fp8kit.backends.portable.operands import (
 from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.plans import hopper
+from fp8kit.plans import hopper_tiles
+from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.plan import Plan
 
 # An SM has 512 registers for each thread of a warp group. For each number of consumers: what all
@@ -224,8 +225,8 @@ def _launch(
 ) -> None:
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[-2], plan.tile
-    consumers, scale_steps = tile.m // hopper.SLAB, plan.scaling == "step"
-    column_scales = scale_steps and hopper.scales_each_column(b.block_rows)
+    consumers, scale_steps = tile.m // hopper_tiles.SLAB, plan.scaling == "step"
+    column_scales = scale_steps and scales_each_column(b.block_rows)
     fast_accum = fast_accum and not scale_steps
     architecture = architecture_of(out.device)
     numbers, ending = epilogue_arguments(epilogue, architecture) if epilogue else (None, None)
@@ -247,14 +248,14 @@ def _launch(
     by_tma = _suits_tma_store(out)
     work = tile_rows * ceil_div(n, tile.n)
     launcher(_persistent_product, min(work, architecture.processors))(
-        _descriptor(a.data, hopper.SLAB, hopper.STEP),
-        _descriptor(b_matrix, wide, hopper.STEP),
-        _descriptor(b_matrix, narrow, hopper.STEP) if narrow else None,
+        _descriptor(a.data, hopper_tiles.SLAB, hopper_tiles.STEP),
+        _descriptor(b_matrix, wide, hopper_tiles.STEP),
+        _descriptor(b_matrix, narrow, hopper_tiles.STEP) if narrow else None,
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
-        _descriptor(out, hopper.SLAB, wide) if by_tma else matrix_argument(out),
-        _descriptor(out, hopper.SLAB, narrow) if by_tma and narrow else None,
+        _descriptor(out, hopper_tiles.SLAB, wide) if by_tma else matrix_argument(out),
+        _descriptor(out, hopper_tiles.SLAB, narrow) if by_tma and narrow else None,
         groups,
         numbers,
         m,

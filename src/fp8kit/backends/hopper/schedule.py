@@ -13,10 +13,10 @@ from fp8kit.backends.portable.group_table import RUN, tile_count
 from fp8kit.backends.portable.grouped import tile_in_depth_groups, tile_in_row_groups
 from fp8kit.backends.portable.operands import banded_tile
 from fp8kit.backends.portable.split_sums import range_of_part
-from fp8kit.plans import hopper
+from fp8kit.plans import hopper_tiles
 
-STEP = gl.constexpr(hopper.STEP)
-SLAB = gl.constexpr(hopper.SLAB)
+STEP = gl.constexpr(hopper_tiles.STEP)
+SLAB = gl.constexpr(hopper_tiles.SLAB)
 
 
 class Work(NamedTuple):

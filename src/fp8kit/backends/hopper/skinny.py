@@ -27,10 +27,10 @@ from fp8kit.backends.portable.operands import (
 from fp8kit.backends.portable.split_sums import part_of, range_of_part
 from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
-from fp8kit.plans import hopper
+from fp8kit.plans import hopper_tiles
 from fp8kit.plans.plan import Plan
 
-STEP = tl.constexpr(hopper.STEP)
+STEP = tl.constexpr(hopper_tiles.STEP)
 
 
 @triton.jit(do_not_specialize=["M", "splits"])

@@ -1,0 +1,91 @@
+"""The tiles of the two Hopper kernels, and an estimate of the time that a product takes on each.
+
+The constants are a least-squares fit of `estimate_us` to timings on an H100 SXM, of the standard
+shapes and of as many random ones.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fp8kit.blocks import ceil_div
+from fp8kit.plans.plan import Product, Scaling, Tile
+
+STEP = 128  # of K, between two additions to the float32 total
+SLAB = 64  # rows of one matrix instruction
+
+
+class Candidate(NamedTuple):
+    kernel: str
+    tile: Tile
+    step_us: float  # what one step costs an SM
+
+
+def _skinny(rows: int, stages: int, step_us: float) -> Candidate:
+    return Candidate("skinny", Tile(rows, SLAB, STEP, 4, stages), step_us)
+
+
+def _persistent(rows: int, cols: int, stages: int, step_us: float) -> Candidate:
+    return Candidate("persistent", Tile(rows, cols, STEP, 4 * rows // SLAB, stages), step_us)
+
+
+# Tiles up to 64x64 leave half an SM's shared memory free, so that the next kernel can start beside
+# them. The widths 80 and 160 fill a last wave that 64 or 128 would leave half empty.
+CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
+    "epilogue": (
+        _skinny(16, 8, 0.157),
+        _skinny(32, 8, 0.187),
+        _skinny(64, 6, 0.238),
+        _persistent(64, 64, 6, 0.169),
+        _persistent(128, 64, 8, 0.206),
+        _persistent(192, 64, 6, 0.305),
+        _persistent(128, 80, 7, 0.273),
+        _persistent(128, 128, 6, 0.315),
+        _persistent(128, 160, 5, 0.430),
+        _persistent(192, 128, 4, 0.471),
+    ),
+    "step": (
+        _skinny(16, 8, 0.228),
+        _skinny(32, 8, 0.299),
+        _persistent(64, 64, 6, 0.183),
+        _persistent(128, 64, 8, 0.270),
+        _persistent(192, 64, 6, 0.394),
+        _persistent(128, 128, 5, 0.379),
+        _persistent(192, 128, 4, 0.540),
+    ),
+}
+# Where each column has a scale of its own at each step. These costs are from one large shape.
+WITH_COLUMN_SCALES = (
+    _persistent(64, 64, 6, 0.21),
+    _persistent(128, 128, 5, 0.53),
+    _persistent(192, 128, 4, 0.76),
+)
+# For grouped products, whose tiles are chosen by rule.
+FOR_FEW_GROUPS = _persistent(64, 64, 12, 0.2)  # with fewer stages it cannot keep the memory busy
+FOR_WIDE_GROUPS = _persistent(128, 192, 4, 0.48)
+
+_START_US = {"skinny": 1.50, "persistent": 2.21}
+_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.68e6, 13.5e6
+_OUTPUTS_PER_US = 15.6e3  # that one SM scales and stores
+_SKINNY_PAIR = 1.37  # the time of two skinny programs that share an SM, over that of one
+_SUM_START_US = 1.15
+_PART_BYTES_PER_US = {"skinny": 2.42e6, "persistent": 1.12e6}
+
+
+def tile_count(product: Product, tile: Tile) -> int:
+    return ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
+
+
+def estimate_us(product: Product, processors: int, candidate: Candidate, splits: int) -> float:
+    (m, n, k), (kernel, tile, step_us) = product[:3], candidate
+    tiles = tile_count(product, tile)
+    waves = ceil_div(tiles * splits, processors)
+    turns = ceil_div(waves, 2) * _SKINNY_PAIR if kernel == "skinny" and waves > 1 else waves
+    multiplying = turns * ceil_div(ceil_div(k, STEP), splits) * step_us
+    fetching = tiles * (tile.m + tile.n) * k / _L2_BYTES_PER_US
+    reading = (m + n) * k / _MEMORY_BYTES_PER_US
+    # The three overlap, but not perfectly: a little more than the largest.
+    main_loop: float = (multiplying**4 + fetching**4 + reading**4) ** (1 / 4)
+    storing = waves * tile.m * tile.n / _OUTPUTS_PER_US
+    summing = _SUM_START_US + 4 * splits * m * n / _PART_BYTES_PER_US[kernel] if splits > 1 else 0
+    return _START_US[kernel] + main_loop + storing + summing
