@@ -10,7 +10,7 @@ from fp8kit.cli.info import describe_device
 from fp8kit.cli.options import best_device
 
 GEMM = ("bench", "gemm", "--shape", "4x64x128")
-COMMANDS = ("gemm", "grouped", "training", "quantize", "logits", "model")
+COMMANDS = ("gemm", "linear", "grouped", "training", "quantize", "logits", "model")
 
 
 @pytest.fixture(autouse=True)
@@ -122,3 +122,9 @@ def test_noise_needs_a_report_and_a_percentage(run, options):
     code, _, err = run(*GEMM, *options)
     assert code == 1
     assert err.startswith("error: --noise")
+
+
+def test_models_and_shapes_of_ones_own_exclude_each_other(run, races):
+    code, _, err = run(*GEMM, "--models")
+    assert (code, races) == (1, [])
+    assert "takes the place of --shape" in err

@@ -14,6 +14,15 @@ STANDARD_PRODUCTS: tuple[Shape, ...] = (
     *((m, 8192, 1024) for m in _TOKENS),
     *((m, 7424, 8192) for m in (16, 32, 48, 64, 4096, 5120, 8192)),
 )
+# (N, K) of the four linear layers of a block. No plan is fitted to these: they test the cost model.
+_MODEL_LAYERS = {
+    "Llama-3-8B": ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
+    "Qwen2.5-7B": ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)),
+    "Phi-3-mini": ((9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)),
+}
+MODEL_PRODUCTS: tuple[Shape, ...] = tuple(
+    (m, *layer) for block in _MODEL_LAYERS.values() for layer in block for m in (1, 64, 512, 4096)
+)
 SMALL_PRODUCTS: tuple[Shape, ...] = ((4, 64, 128), (16, 1024, 1024), (128, 512, 1024))
 # The second has K split, and so takes two launches.
 EAGER_PRODUCTS: tuple[Shape, ...] = ((16, 4096, 4096), (64, 1280, 8192))

@@ -39,6 +39,9 @@ def bench_gemm(
     plot: Annotated[Path | None, typer.Option(help="Also draw a chart into this file.")] = None,
     compare: CompareOption = None,
     noise: NoiseOption = None,
+    models: Annotated[
+        bool, typer.Option("--models", help="Run the layers of three public models instead.")
+    ] = False,
 ) -> None:
     """Products, beside bf16 and PyTorch's FP8 ones.
 
@@ -46,7 +49,11 @@ def bench_gemm(
     """
     run = Run("gemm", as_json, compare, noise)
     defaults = shapes.STANDARD_PRODUCTS if run.device.type == "cuda" else shapes.SMALL_PRODUCTS
-    chosen = [shapes.parse_shape(text, "MNK") for text in shape] if shape else defaults
+    if models:
+        if shape or run.device.type != "cuda":
+            raise ValueError("--models needs a GPU, and takes the place of --shape.")
+        defaults = shapes.MODEL_PRODUCTS
+    chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
     if plot is not None:
         require_extra("matplotlib", "plot", "--plot")
         from fp8kit.bench.plot import check_plot_path, plot_speedups
@@ -65,7 +72,7 @@ def bench_linear(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """A frozen layer in three recipes, from bf16 input and with its quantising, beside bf16."""
+    """A frozen layer with its quantising, beside bf16."""
     run = Run("linear", as_json, compare, noise)
     defaults = shapes.STANDARD_PRODUCTS if run.device.type == "cuda" else shapes.SMALL_PRODUCTS
     chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
@@ -79,7 +86,7 @@ def bench_host(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """The host's time for an eager call, and the wait for the first product.
+    """The host's time for eager calls and for the first product.
 
     Keep M small: where the device takes longer than the host, its time is what shows.
     """
@@ -96,7 +103,10 @@ def bench_portable(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """The portable product: on FP8 units, decoded to 16 bits, preshuffled and weight-only."""
+    """The product that every other GPU runs.
+
+    It is timed on FP8 units, decoded to 16 bits, preshuffled and weight-only.
+    """
     run = Run("portable", as_json, compare, noise)
     chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or shapes.STANDARD_PRODUCTS
     if run.device.type != "cuda":
@@ -142,15 +152,15 @@ def bench_quantize(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """Quantising bf16, plain and fused, beside eager PyTorch and, on a GPU, torch.compile.
+    """Quantising bf16, plain and fused, beside PyTorch.
 
-    K is the width of the result, so silu_mul reads 2K columns.
+    On a GPU torch.compile runs too. K is the width of the result, so silu_mul reads 2K columns.
     """
     run = Run("quantize", as_json, compare, noise)
     defaults = (
         shapes.STANDARD_ACTIVATIONS if run.device.type == "cuda" else shapes.SMALL_ACTIVATIONS
     )
-    chosen = [shapes.parse_shape(text, "MK") for text in shape] if shape else defaults
+    chosen = [shapes.parse_shape(text, "MK") for text in shape or ()] or defaults
     run.judge(_race(run, quantize, chosen, "MK", row_for_each_entrant=True))
 
 

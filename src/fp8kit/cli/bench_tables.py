@@ -71,7 +71,7 @@ def _cell(measurement: Measurement) -> str:
     microseconds, remarks = measurement.microseconds, []
     if measurement.moved_bytes is not None:
         rate = measurement.moved_bytes / microseconds / 1e3
-        remarks.append(f"{rate:.0f} GB/s" if rate < 1000 else f"{rate / 1e3:.2f} TB/s")
+        remarks.append(f"{rate:.3g} GB/s" if rate < 999 else f"{rate / 1e3:.2f} TB/s")
     elif measurement.operations is not None:
         remarks.append(f"{measurement.operations / microseconds / 1e6:.4g} TFLOP/s")
     if measurement.kept_bytes is not None:
