@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     # K is reordered so that a decoded word is just what a thread of Hopper's instruction needs.
     interleaved: bool = False
     persistent: bool = False  # one program on each processor, where it writes 16-bit results
-    registers: int | None = None  # at most, for each thread, so that one more program fits beside
+    registers: int | None = None  # at most, for each thread; without it ptxas chooses
 
 
 @dataclass(frozen=True)

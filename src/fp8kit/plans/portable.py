@@ -57,9 +57,10 @@ def portable_designs(
             f"scales change every {min(depths)} elements of K, off the 32-element steps of "
             "the matrix units, so operands are dequantised to float32, which is much slower"
         )
-        return [
-            Plan("portable", False, reason, "tiled", tiles.float32, 1, "element", torch.float32)
-        ]
+        tile = tiles.float32
+        if architecture.family in ("ampere", "ada"):
+            tile = tile._replace(registers=255)  # with no limit named, ptxas may spill at 128
+        return [Plan("portable", False, reason, "tiled", tile, 1, "element", torch.float32)]
 
     scaling: Scaling = "step" if depths else "epilogue"
     obstacle = fp8_units_obstacle(product, architecture, allow_fp8_units)
