@@ -26,7 +26,7 @@ KINDS = {
 
 @pytest.fixture(
     params=[(kind, each) for kind, (*_, candidates) in KINDS.items() for each in candidates],
-    ids=lambda param: f"{param[0]}-{param[1].kernel}-{param[1].tile.m}x{param[1].tile.n}",
+    ids=lambda param: "{0}-{1.kernel}-{1.tile.m}x{1.tile.n}-{1.tile.stages}".format(*param),
 )
 def check(request, monkeypatch):
     kind, candidate = request.param

@@ -115,7 +115,9 @@ def _options(product: Product, processors: int) -> Iterator[tuple[Candidate, int
             program_counts.append(2 * processors)
         tiles = max(1, tile_count(product, candidate.tile))
         for programs in program_counts:
-            yield candidate, max(1, min(programs // tiles, most_splits))
+            splits = max(1, min(programs // tiles, most_splits))
+            if candidate.paired in (None, tiles * splits > processors):
+                yield candidate, splits
 
 
 def _variant(candidate: Candidate, splits: int) -> _Variant:

@@ -6,6 +6,7 @@ shapes and of as many random ones.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from fp8kit.blocks import ceil_div
@@ -18,25 +19,29 @@ SLAB = 64  # rows of one matrix instruction
 class Candidate(NamedTuple):
     kernel: str
     tile: Tile
-    step_us: float  # what one step costs an SM
+    step_us: float = math.nan  # what one step costs an SM, unless the tile is chosen by rule
+    paired: bool | None = None  # whether it serves more programs than SMs, or fewer; None for both
 
 
-def _skinny(rows: int, stages: int, step_us: float) -> Candidate:
-    return Candidate("skinny", Tile(rows, SLAB, STEP, 4, stages), step_us)
+def _skinny(rows: int, stages: int, step_us: float, paired: bool | None = None) -> Candidate:
+    return Candidate("skinny", Tile(rows, SLAB, STEP, 4, stages), step_us, paired)
 
 
-def _persistent(rows: int, cols: int, stages: int, step_us: float) -> Candidate:
+def _persistent(rows: int, cols: int, stages: int, step_us: float = math.nan) -> Candidate:
     return Candidate("persistent", Tile(rows, cols, STEP, 4 * rows // SLAB, stages), step_us)
 
 
-# Tiles up to 64x64 leave half an SM's shared memory free, so that the next kernel can start beside
-# them. The widths 80 and 160 fill a last wave that 64 or 128 would leave half empty.
+# Programs that start while a quantiser runs are dealt unevenly: some SMs get two, and others none.
+# So tiles of 32 rows and more take over half an SM's shared memory, unless they must run in pairs.
+# The widths 80 and 160 fill a last wave that 64 or 128 would leave half empty.
 CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
     "epilogue": (
         _skinny(16, 8, 0.157),
-        _skinny(32, 8, 0.187),
-        _skinny(64, 6, 0.238),
-        _persistent(64, 64, 6, 0.169),
+        _skinny(32, 8, 0.187, paired=True),
+        _skinny(32, 11, 0.187, paired=False),
+        _skinny(64, 6, 0.238, paired=True),
+        _skinny(64, 8, 0.238, paired=False),
+        _persistent(64, 64, 8, 0.169),
         _persistent(128, 64, 8, 0.206),
         _persistent(192, 64, 6, 0.305),
         _persistent(128, 80, 7, 0.273),
@@ -46,8 +51,9 @@ CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
     ),
     "step": (
         _skinny(16, 8, 0.228),
-        _skinny(32, 8, 0.299),
-        _persistent(64, 64, 6, 0.183),
+        _skinny(32, 8, 0.299, paired=True),
+        _skinny(32, 11, 0.299, paired=False),
+        _persistent(64, 64, 8, 0.183),
         _persistent(128, 64, 8, 0.270),
         _persistent(192, 64, 6, 0.394),
         _persistent(128, 128, 5, 0.379),
@@ -56,13 +62,12 @@ CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
 }
 # Where each column has a scale of its own at each step. These costs are from one large shape.
 WITH_COLUMN_SCALES = (
-    _persistent(64, 64, 6, 0.21),
+    _persistent(64, 64, 8, 0.21),
     _persistent(128, 128, 5, 0.53),
     _persistent(192, 128, 4, 0.76),
 )
-# For grouped products, whose tiles are chosen by rule.
-FOR_FEW_GROUPS = _persistent(64, 64, 12, 0.2)  # with fewer stages it cannot keep the memory busy
-FOR_WIDE_GROUPS = _persistent(128, 192, 4, 0.48)
+FOR_FEW_GROUPS = _persistent(64, 64, 12)  # with fewer stages it cannot keep the memory busy
+FOR_WIDE_GROUPS = _persistent(128, 192, 4)
 
 _START_US = {"skinny": 1.50, "persistent": 2.21}
 _MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.68e6, 13.5e6
@@ -77,7 +82,7 @@ def tile_count(product: Product, tile: Tile) -> int:
 
 
 def estimate_us(product: Product, processors: int, candidate: Candidate, splits: int) -> float:
-    (m, n, k), (kernel, tile, step_us) = product[:3], candidate
+    (m, n, k), (kernel, tile, step_us, _) = product[:3], candidate
     tiles = tile_count(product, tile)
     waves = ceil_div(tiles * splits, processors)
     turns = ceil_div(waves, 2) * _SKINNY_PAIR if kernel == "skinny" and waves > 1 else waves

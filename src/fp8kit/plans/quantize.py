@@ -27,7 +27,11 @@ class QuantizeTile(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def plan_quantize(
-    cols: int, block_rows: Extent, block_cols: Extent, most_elements: int = _MOST_ELEMENTS
+    cols: int,
+    block_rows: Extent,
+    block_cols: Extent,
+    most_elements: int = _MOST_ELEMENTS,
+    starts_early: bool = False,
 ) -> QuantizeTile:
     """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
     width = min(cols, block_cols or cols)
@@ -37,7 +41,9 @@ def plan_quantize(
             if block_cols == 1:
                 tile_cols = min(128, max(1, _USUAL_ELEMENTS // tile_rows))
             if block_rows == 1:
-                tile_rows = _rows_for(tile_cols)
+                # Programs that start early crowd onto the few SMs that a product leaves idle.
+                # Small ones then leave most of the work to those that start after it.
+                tile_rows = _rows_for(2 * tile_cols if starts_early else tile_cols)
             return _tile(tile_rows, tile_cols, holds_block=True)
     tile_cols = 128 if block_cols == 1 else min(next_power_of_two(width), _USUAL_ELEMENTS)
     return _tile(_USUAL_ELEMENTS // tile_cols, tile_cols, holds_block=False)

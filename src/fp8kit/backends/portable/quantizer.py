@@ -221,7 +221,10 @@ def quantize(
     sizes = x.shape[2], rule.block_rows, rule.block_cols
     # An activation keeps a row waiting longer. Encoding with integers has no registers to spare.
     few_warps = prologue.gate is not None and architecture.exact_convert and not fmt.fnuz
-    tile = plan_norm(*sizes, few_warps) if has_norm else plan_quantize(*sizes)
+    if has_norm:
+        tile = plan_norm(*sizes, few_warps)
+    else:
+        tile = plan_quantize(*sizes, starts_early=architecture.dependent_launch)
     inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
     rows = _divide_axis(x.shape[1], rule.block_rows, tile.rows)
     cols = _divide_axis(x.shape[2], None if tile.group else rule.block_cols, tile.cols)
