@@ -106,6 +106,7 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
         # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
         if CONFIG.narrow:
             cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
+        spare_row = row if CONFIG.grouped != "" else 0  # the last tile's own slab may be short too
         b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
         for k in range(first_k, last_k, STEP):
             filled = ring.filled.index(stage)
@@ -114,7 +115,7 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
             for i in gl.static_range(len(b)):
                 tma_load(b[i], [b_start + cols[i], k], filled, ring.b[i].index(stage))
             for who in gl.static_range(CONSUMERS):
-                slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, row)
+                slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, spare_row)
                 tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
             stage, phase = advance(stage, phase, CONFIG)
 
