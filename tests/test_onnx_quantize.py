@@ -452,7 +452,7 @@ def test_bad_calibration_data_is_refused(calibration, error, message):
         ({"percentile": "99"}, TypeError, "percentile must be a number"),
         ({"min_sqnr": float("nan")}, ValueError, "min_sqnr must be from 0 to 100"),
         ({"dtype": torch.int8}, TypeError, "dtype must be one of"),
-        ({"target": "mi300"}, ValueError, "mi300"),
+        ({"target": 9.42}, TypeError, "target must be"),
         ({"device": "tpu"}, ValueError, "device must be"),
     ],
 )

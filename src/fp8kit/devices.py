@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,7 +88,7 @@ ARCHITECTURES = {
 }
 
 _DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "xpu")
-_EARLY_MI300 = ("gfx940", "gfx941")  # not in the table, but FNUZ too
+_MI300_NAMES = ("gfx940", "gfx941", "gfx94x", "mi30", "mi32")  # not in the table, but FNUZ too
 _cpu_row = CPU
 
 
@@ -108,7 +109,7 @@ def device_of(target: Target) -> torch.device | None:
     if isinstance(target, str):
         target = target.strip().lower()
         if (name := target.partition(":")[0]) not in _DEVICE_TYPES:
-            _check_gpu_name(name)
+            _warn_if_no_architecture(name)
             return None
     elif isinstance(target, int):
         target = f"cuda:{target}"
@@ -154,15 +155,15 @@ def let_cpu_stand_for(architecture: Architecture) -> None:
     _cpu_row = architecture
 
 
-def _check_gpu_name(name: str) -> None:
-    """A product's name would pass for an unlisted GPU and get OCP, and "mi300x" needs FNUZ."""
-    # No regular expression, which Dynamo in PyTorch 2.11 cannot trace.
-    is_nvidia = name.startswith("sm") and name[2:].lstrip("_").rstrip("af").isdigit()
-    is_amd = name.startswith("gfx") and name[3:].rstrip("ac").isdigit()
-    if not (is_nvidia or is_amd):
-        raise ValueError(
-            "target must be a device or an architecture, such as 'gfx942' for an MI300X or "
-            f"'sm90' for an H100; got {name!r}."
+def _warn_if_no_architecture(name: str) -> None:
+    """A product's name, such as "h100", passes for an unlisted GPU."""
+    is_architecture = name.startswith("gfx") or name.lstrip("sm_").rstrip("af").isdigit()
+    if not (is_architecture or torch.compiler.is_compiling()):
+        warnings.warn(
+            "target should be a device or an architecture, such as 'gfx942' for an MI300X or "
+            f"'sm90' for an H100; {name!r} is taken for a GPU without FP8 units that uses "
+            f"{'FNUZ' if _named(name).fnuz else 'OCP'}.",
+            stacklevel=3,
         )
 
 
@@ -170,7 +171,8 @@ def _named(name: str) -> Architecture:
     name = name.strip().lower().partition(":")[0]
     if name.startswith("sm"):
         name = name.replace("_", "").rstrip("af")  # nvcc spells sm90 as sm_90a
-    return ARCHITECTURES.get(name) or Architecture(name, fnuz=name in _EARLY_MI300)
+    fnuz = any([part in name for part in _MI300_NAMES])  # noqa: C419 (for Dynamo)
+    return ARCHITECTURES.get(name) or Architecture(name, fnuz=fnuz)
 
 
 def _probe(device: torch.device) -> Architecture:
