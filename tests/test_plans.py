@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
+from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, run_python
 
 import fp8kit
 from fp8kit import QTensor, explain
@@ -53,6 +53,15 @@ def test_each_target_has_its_format_and_its_path(target, dtype, backend, fp8_uni
     assert (chosen.backend, chosen.fp8_units) == (backend, fp8_units)
     grouped = grouped_plan(4, 64, 256, 256, target, (dtype, dtype))
     assert (grouped.backend, grouped.fp8_units) == (backend, fp8_units)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("H100", E4M3), ("mi355x", E4M3), ("mi300x", E4M3FNUZ), ("AMD Instinct MI325X", E4M3FNUZ)],
+)
+def test_a_products_name_warns_and_gets_the_right_format(name, dtype):
+    with pytest.warns(UserWarning, match="'sm90' for an H100"):
+        assert fp8kit.fp8_dtype(name) == dtype
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1201"])
@@ -115,6 +124,16 @@ def test_no_layer_needs_more_than_ten_hopper_products(blocks):
         assert len({(each.kernel, each.tile, each.splits > 1) for each in plans}) <= 10
 
 
+def test_a_hopper_tile_leaves_room_for_a_second_program_only_if_there_are_more_than_sms():
+    for m in range(17, 330, 13):
+        for n, k in [(1280, 8192), (8192, 1024), (28672, 4096)]:
+            chosen = plan(m, n, k, "sm90")
+            rows, cols, depth, _, stages, *_ = chosen.tile
+            programs = -(-m // rows) * -(-n // cols) * chosen.splits
+            has_room = 2 * stages * (rows + cols) * depth < 227 << 10
+            assert has_room == (chosen.kernel == "skinny" and programs > 132)
+
+
 def test_every_part_of_a_split_has_work_and_the_parts_stay_small():
     generator = random.Random(0)
     for _ in range(500):
@@ -139,6 +158,23 @@ def test_fp8_units_can_be_switched_off():
     with fp8kit.use_backend("hopper", fp8_units=False):
         chosen = plan(8, 256, 256, "sm90")
     assert (chosen.backend, chosen.fp8_units) == ("portable", False)
+
+
+def test_a_backend_loads_in_a_thread_that_outlives_the_main_one():
+    program = """if True:
+        import threading, torch, triton
+        from fp8kit import backends, devices
+
+        backends.architecture_of = lambda _: devices.ARCHITECTURES["sm90"]
+        triton.runtime.driver.set_active(object())
+
+        def serve():
+            threading.main_thread().join()
+            print(backends.load_backend("hopper", torch.device("cuda:0")).__name__)
+
+        threading.Thread(target=serve).start()
+    """
+    assert run_python("-c", program).strip() == "fp8kit.backends.hopper"
 
 
 def test_one_threads_choice_does_not_reach_another():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -154,13 +155,12 @@ def _start_triton(triton: ModuleType, meanwhile: Callable[[], object]) -> None:
     """Before its first kernel Triton builds its driver and hashes its own files. Neither holds
     Python's lock, so side by side they shorten the wait for the first product."""
     with ThreadPoolExecutor() as pool:
-        chores = [
-            pool.submit(lambda: triton.runtime.driver.active),
-            pool.submit(triton.runtime.cache.triton_key),
-        ]
+        # No pool takes work once the main thread has ended. The first launch then does it, as it
+        # does again whatever failed here.
+        with contextlib.suppress(RuntimeError):
+            pool.submit(lambda: triton.runtime.driver.active)
+            pool.submit(triton.runtime.cache.triton_key)
         meanwhile()
-    for chore in chores:
-        chore.result()
 
 
 def check_triton() -> ModuleType:
