@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ import fp8kit
 import fp8kit.bench.tune
 from fp8kit import QTensor, devices, explain
 from fp8kit.ops.gemm import run_plan
-from fp8kit.plans.tuning import Tuning
+from fp8kit.plans.gemm import Situation, plan_gemm
+from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.plans.tuning import Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_for, tuning_path, write_tuning
 
 # As released. It must stay as it is, and open whole in every later release.
@@ -51,6 +54,16 @@ def test_a_version_1_file_opens_whole_and_is_written_back_the_same(tmp_path):
     write_tuning(tmp_path / "new" / "copy.json", CARD, tuning)
     assert json.loads((tmp_path / "new" / "copy.json").read_text()) == document
     assert [each.name for each in (tmp_path / "new").iterdir()] == ["copy.json"]
+
+
+def test_a_file_opens_whole_under_a_triton_that_cannot_use_one_of_its_plans(tmp_path):
+    card, side = devices.ARCHITECTURES["sm121"], OperandLayout(torch.float8_e4m3fn, 1, None, True)
+    product = Product(64, 1280, 8192, side, side)
+    choice = choice_of(plan_gemm(product, Situation(replace(card, fp8_since_triton=None))))
+    assert choice.fp8_units
+    write_tuning(tmp_path / "old.json", card, Tuning({product: choice}))
+    too_old = replace(card, fp8_since_triton=(99, 0))
+    assert read_tuning(tmp_path / "old.json", too_old).choices == {product: choice}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -134,13 +147,34 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
 
 
+def test_a_plan_that_was_fastest_only_while_the_clock_was_high_does_not_win(monkeypatch):
+    monkeypatch.setattr(devices, "_cpu_row", devices.ARCHITECTURES["sm90"])
+    monkeypatch.setattr(fp8kit.bench.tune, "vendor_trial", lambda _: None)
+    operands = [
+        QTensor(torch.empty(rows, 8192, dtype=torch.float8_e4m3fn), torch.ones(()), "row")
+        for rows in (64, 1280)
+    ]
+    monkeypatch.setattr(fp8kit.bench.tune, "_operands", lambda *_: operands)
+    default, races = explain(*operands), []
+
+    def race(plans, *_):
+        races.append(plans)
+        clock = 1.2 if default not in plans and len(races) <= 2 else 1
+        return {plan: (10 if plan == default else 11) / clock for plan in plans}
+
+    monkeypatch.setattr(fp8kit.bench.tune, "_race_plans", race)
+    contest = fp8kit.bench.tune.time_plans((64, 1280, 8192), None, torch.device("cpu"))
+    assert min(contest.microseconds.values()) < 10
+    assert contest.winner == default
+
+
 @pytest.mark.gpu
 def test_tune_stores_winners_that_plans_then_use(path, run):
     code, out, _ = run("tune", "--shape", "16x1280x2048", "--json")
     (result,) = json.loads(out)["results"]
     assert code == 0
     assert len(result["microseconds"]) > 2
-    assert result["microseconds"][result["winner"]] == min(result["microseconds"].values())
+    assert result["microseconds"][result["winner"]] <= result["microseconds"][result["default"]]
     code, out, _ = run("tune", "--shape=16x1280x2048", "--recipe=weight_only", "--preshuffled")
     assert code == 0
     assert str(path) in out.replace("\n", "")

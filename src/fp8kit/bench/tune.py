@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,12 +40,9 @@ class Layer(NamedTuple):
 class Contest(NamedTuple):
     product: Product
     default: Plan
+    winner: Plan | None  # None if every plan was wrong
     microseconds: dict[Plan, float]  # of the plans that were right
     wrong: list[Plan]
-
-    @property
-    def winner(self) -> Plan:
-        return min(self.microseconds, key=self.microseconds.__getitem__)
 
 
 def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
@@ -58,20 +57,34 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
     situation = Situation(architecture, current_preference(), trial)
     default, plans = plan_gemm(product, situation), list(candidate_plans(product, situation))
 
-    microseconds, wrong = {}, []
+    times: dict[Plan, float] = {}
     for first in range(0, len(plans), _PLANS_IN_A_RACE):
-        heat = {plan.summary: plan for plan in plans[first : first + _PLANS_IN_A_RACE]}
-        calls = {
-            name: [functools.partial(_multiply, plan, *each) for each in copies]
-            for name, plan in heat.items()
-        }
-        for name, (time, result) in race(calls, device).items():
-            if product_error(result, a, b) <= TOLERANCE:
-                microseconds[heat[name]] = time
-            else:
-                wrong.append(heat[name])
-        torch.cuda.empty_cache()
-    return Contest(product, default, microseconds, wrong)
+        times |= _race_plans(plans[first : first + _PLANS_IN_A_RACE], copies, device)
+
+    # Clocks drift between races, so the best meet each other and the default in a last one.
+    right = sorted((plan for plan in times if times[plan] < math.inf), key=times.__getitem__)
+    usual = [plan for plan in right if plan.summary == default.summary]
+    final = _race_plans(right[: _PLANS_IN_A_RACE - 1] + usual, copies, device)
+    times |= final
+    wrong = [plan for plan, time in times.items() if time == math.inf]
+    microseconds = {plan: time for plan, time in times.items() if plan not in wrong}
+    winner = min(final.keys() - wrong, key=final.__getitem__, default=None)
+    return Contest(product, default, winner, microseconds, wrong)
+
+
+def _race_plans(
+    plans: Sequence[Plan], copies: Sequence[tuple[QTensor | Tensor, QTensor]], device: torch.device
+) -> dict[Plan, float]:
+    """Each plan's microseconds, which are infinite if its result was wrong."""
+    by_name = {plan.summary: plan for plan in plans}
+    calls = {
+        name: [functools.partial(_multiply, plan, *each) for each in copies]
+        for name, plan in by_name.items()
+    }
+    return {
+        by_name[name]: time if product_error(result, *copies[-1]) <= TOLERANCE else math.inf
+        for name, (time, result) in race(calls, device).items()
+    }
 
 
 def _operands(

@@ -63,7 +63,7 @@ def tune(
     results = []
     for each in with_progress(list(dict.fromkeys(shapes)), "Timing"):
         contest = time_plans(each, layer, card)
-        if not contest.microseconds:
+        if contest.winner is None:
             fail(f"every plan gave a wrong result on {each}. {_PLEASE_REPORT}")
         choices = {**_stored(path, card).choices, contest.product: choice_of(contest.winner)}
         write_tuning(path, architecture, Tuning(choices))
@@ -93,7 +93,7 @@ def _describe(contest: Contest) -> dict[str, Any]:
     return {
         "shape": contest.product[:3],
         "default": contest.default.summary,
-        "winner": contest.winner.summary,
+        "winner": contest.winner and contest.winner.summary,
         "wrong": [plan.summary for plan in contest.wrong],
         "microseconds": {plan.summary: time for plan, time in contest.microseconds.items()},
     }

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +126,8 @@ def _layout(side: dict[str, Any]) -> OperandLayout:
 
 def _choice(stored: dict[str, Any], product: Product, architecture: Architecture) -> Choice:
     preference = Preference(fp8_units=_field(stored, "fp8_units", bool))
-    for plan in candidate_plans(product, Situation(architecture, preference, _FAULTLESS_LIBRARY)):
+    card = replace(architecture, fp8_since_triton=None)  # the file may come from another Triton
+    for plan in candidate_plans(product, Situation(card, preference, _FAULTLESS_LIBRARY)):
         choice = choice_of(plan)
         if stored == choice._asdict() | {"tile": list(choice.tile)}:
             return choice
