@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8kit.bench import shapes
 from fp8kit.bench.products import TOLERANCE, refusal_of, with_row_scales
-from fp8kit.bench.results import Measurement, Pair, ShapeResult
+from fp8kit.bench.results import Measurement, Pair, ShapeResult, is_ours
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
 from fp8kit.ops.explain import explain
@@ -95,14 +95,14 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
     found, calls = {}, {}
     for name, (prepare, product) in _ENTRANTS.items():
         own_calls = [functools.partial(product, *each, offsets) for each in operands[prepare]]
-        if not name.startswith("fp8kit") and (refusal := refusal_of(own_calls[0])):
+        if not is_ours(name) and (refusal := refusal_of(own_calls[0])):
             found[name] = Measurement(note=refusal)
         else:
             calls[name] = own_calls
     for name, (microseconds, result) in race(calls, device).items():
         a, b = operands[_ENTRANTS[name][0]][-1]
         error = _error(result, a, b, offsets)
-        note = str(explain(a, b)) if name.startswith("fp8kit") else ""
+        note = str(explain(a, b)) if is_ours(name) else ""
         found[name] = Measurement(microseconds, error, error <= TOLERANCE, note)
     return ShapeResult(shape, {name: found[name] for name in _ENTRANTS})
 

@@ -19,7 +19,7 @@ from fp8kit.bench.products import (
     refusal_of,
     with_row_scales,
 )
-from fp8kit.bench.results import Measurement, Pair, ShapeResult
+from fp8kit.bench.results import FIRST_PRODUCT, Measurement, Pair, ShapeResult
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import ROUNDS, race
 from fp8kit.nn import Linear
@@ -59,7 +59,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
     for name, (microseconds, result) in race(rounds, device, graphs=False).items():
         operands = (x, weight) if name == "bf16 Linear" else (a, b)
         found[name] = _checked(microseconds, product_error(result, *operands))
-    found["fp8kit first gemm"] = _first_product_in_new_process(shape, device)
+    found[FIRST_PRODUCT] = _first_product_in_new_process(shape, device)
     return ShapeResult(shape, found, eager=True)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8kit.backends.keys import SCALE_BYTES
 from fp8kit.bench.grouped import normal_values, spread_over
-from fp8kit.bench.results import Measurement, Pair, ShapeResult
+from fp8kit.bench.results import Measurement, Pair, ShapeResult, is_ours
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import Call, input_copies, race
 from fp8kit.blocks import ceil_div
@@ -62,7 +62,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
     cells = sequences * int(inputs[0].ends.clamp(min=0).sum())
     found = {}
     for name, (microseconds, result) in race(calls, device).items():
-        ours, error = name.startswith("fp8kit"), _error(result, inputs[-1])
+        ours, error = is_ours(name), _error(result, inputs[-1])
         found[name] = Measurement(
             microseconds,
             error,

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from fp8kit.bench.results import ShapeResult
+from fp8kit.bench.results import ShapeResult, is_ours
 from fp8kit.blocks import ceil_div
 
 _BASELINE = "bf16"
@@ -36,7 +36,7 @@ def plot_speedups(results: Sequence[ShapeResult], title: str, path: Path) -> Non
         group.sort(key=lambda result: result.shape)
         for name in group[0].entrants:
             speedups = [result.speedup(name, _BASELINE) or float("nan") for result in group]
-            style = "o-" if name.startswith("fp8kit") else ":" if name == _BASELINE else ".--"
+            style = "o-" if is_ours(name) else ":" if name == _BASELINE else ".--"
             axes.plot(speedups, style, label=name, markersize=4)
         axes.set_xticks(range(len(group)), [str(each.shape[0]) for each in group], rotation=60)
         axes.set(title=f"N = {n}, K = {k}", xlabel="M")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit.bench.results import Measurement, ShapeResult
+from fp8kit.bench.results import Measurement, ShapeResult, is_ours
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
 from fp8kit.blocks import Block
@@ -75,7 +75,7 @@ def race_products(
         if block := entrants[name].input_block:
             a = quantize(a, block=block)
         with entrants[name].setting():
-            note = str(explain(a, b)) if name.startswith("fp8kit") else ""
+            note = str(explain(a, b)) if is_ours(name) else ""
         error = product_error(result, a, b)
         outliers = _outliers(result, a, b) if count_outliers else None
         found[name] = Measurement(microseconds, error, error <= TOLERANCE, note, outliers)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8kit.bench.results import ShapeResult, is_ours
+from fp8kit.bench.results import FIRST_PRODUCT, ShapeResult, is_ours
 from fp8kit.bench.shapes import Shape, shape_text
 from fp8kit.checkpoints import read_json
 
@@ -26,7 +26,12 @@ class Change:
     new_rate: float | None
     difference: float | None  # as a share of the old rate
     noise: float
-    regression: bool  # never for a peer, whose speed is not ours to keep
+    regression: bool
+
+
+def is_judged(entrant: str) -> bool:
+    """A peer's speed is not ours to keep, and the first product is timed only once."""
+    return is_ours(entrant) and entrant != FIRST_PRODUCT
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class OldRun:
         old_rate = work / before if before else None
         new_rate = work / now.microseconds if now.correct and now.microseconds else None
         difference = new_rate / old_rate - 1 if old_rate and new_rate else None
-        regression = is_ours(name) and difference is not None and difference < -noise
+        regression = is_judged(name) and difference is not None and difference < -noise
         return Change(
             result.case, result.shape, name, unit, old_rate, new_rate, difference, noise, regression
         )

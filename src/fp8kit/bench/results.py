@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from fp8kit.bench.shapes import Shape
 
+FIRST_PRODUCT = "fp8kit first gemm"
+
 
 @dataclass(frozen=True)
 class Measurement:

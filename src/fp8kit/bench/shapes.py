@@ -24,8 +24,8 @@ MODEL_PRODUCTS: tuple[Shape, ...] = tuple(
     (m, *layer) for block in _MODEL_LAYERS.values() for layer in block for m in (1, 64, 512, 4096)
 )
 SMALL_PRODUCTS: tuple[Shape, ...] = ((4, 64, 128), (16, 1024, 1024), (128, 512, 1024))
-# The second has K split, and so takes two launches.
-EAGER_PRODUCTS: tuple[Shape, ...] = ((16, 4096, 4096), (64, 1280, 8192))
+# The second has K split, and so takes two launches. On both, every entrant waits for the host.
+EAGER_PRODUCTS: tuple[Shape, ...] = ((16, 4096, 4096), (16, 1024, 4096))
 
 # (E, M, N, K), where M counts the rows of all groups.
 STANDARD_GROUPS: tuple[Shape, ...] = (

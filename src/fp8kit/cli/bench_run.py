@@ -9,7 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8kit.bench.regressions import GRAPH_NOISE, WALL_NOISE, Change, OldRun, read_old_run
+from fp8kit.bench.regressions import (
+    GRAPH_NOISE,
+    WALL_NOISE,
+    Change,
+    OldRun,
+    is_judged,
+    read_old_run,
+)
 from fp8kit.bench.results import ShapeResult, is_ours
 from fp8kit.bench.shapes import Shape, shape_text
 from fp8kit.cli.info import describe_device, versions
@@ -112,7 +119,7 @@ def _four_digits(rate: float) -> str:
 def _verdict(change: Change) -> str:
     if change.regression:
         return "REGRESSION"
-    if change.difference is None or not is_ours(change.entrant):
+    if change.difference is None or not is_judged(change.entrant):
         return ""
     return "faster" if change.difference > change.noise else f"within {change.noise * 100:g}%"
 

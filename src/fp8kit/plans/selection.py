@@ -19,6 +19,7 @@ class Preference(NamedTuple):
 
 
 _NO_PREFERENCE = Preference()
+_STORED_VARIABLE = os.environ.encodekey("FP8KIT_BACKEND")
 _preference: ContextVar[Preference | None] = ContextVar("fp8kit_preference", default=None)
 
 
@@ -46,7 +47,10 @@ def current_preference() -> Preference:
     preference = _preference.get()
     if preference is not None:
         return preference
-    if not (name := os.environ.get("FP8KIT_BACKEND")):
+    # For a variable that is not set, `os.environ.get` takes a twentieth of a repeated call's time.
+    variables = getattr(os.environ, "_data", None)
+    is_unset = variables is not None and _STORED_VARIABLE not in variables
+    if is_unset or not (name := os.environ.get("FP8KIT_BACKEND")):
         return _NO_PREFERENCE
     _check_name("FP8KIT_BACKEND", name)
     return Preference(name)
