@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -70,7 +72,8 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
         a, b = _operands(kind, 16, 16, _CPU)
         product = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
         plans = shipped_plans(product, Situation(architecture))
-        for plan in plans[kind.tiles]:
+        backends = itertools.groupby(plans, operator.attrgetter("backend"))
+        for plan in [each for _, own in backends for each in list(own)[kind.tiles]]:
             with_unsplit_rows = kind.name == "block scales" and plan is plans[-1]
             for variant in _variants(plan, kind.tiles != _EVERY, with_unsplit_rows):
                 name = kind.name + ", preshuffled" * variant.preshuffled
