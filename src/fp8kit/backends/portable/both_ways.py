@@ -67,6 +67,11 @@ class _Output(NamedTuple):
 
 
 @triton.jit
+def _only_if(condition, mask):
+    return tl.where(condition, mask, False)  # Triton 3.9's interpreter makes integers of `&` here
+
+
+@triton.jit
 def _measure(x, out, group, lines, inside, AXIS: tl.constexpr, CONFIG: tl.constexpr):
     if CONFIG.sharing == "group":
         raise_amax(out.amax_ptr + group, tl.max(finite_amax(x, True, False)), None)
@@ -138,7 +143,7 @@ def _quantize_tile(
                 places = offset(col_tile, by_row.scales_stride) + row + rows
                 tl.store(by_row.scales_ptr + places, scale, row_inside)
             else:
-                tl.store(by_row.scales_ptr + row + rows, scale, row_inside & (col_tile == 0))
+                tl.store(by_row.scales_ptr + row + rows, scale, _only_if(col_tile == 0, row_inside))
 
     if by_column is not None:
         if CONFIG.measures:
@@ -152,7 +157,7 @@ def _quantize_tile(
             if CONFIG.sharing == "run":
                 tl.store(by_column.scales_ptr + offset(run, C) + col + cols, scale, col_inside)
             else:
-                tl.store(by_column.scales_ptr + own_cols, scale, col_inside & starts_group)
+                tl.store(by_column.scales_ptr + own_cols, scale, _only_if(starts_group, col_inside))
 
 
 @triton.jit(do_not_specialize=["M"])
