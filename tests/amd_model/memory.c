@@ -62,3 +62,9 @@ void model_buffer_load_to_shared(Call *call) {
     char *to = ARGUMENT(call, 1, char *) + both + thread % launch->lanes * bytes;
     load(to, address(ARGUMENT(call, 0, char *), lane_offset, wave_offset + both, bytes), bytes);
 }
+
+void model_global_load_to_shared(Call *call) {
+    int32_t bytes = ARGUMENT(call, 2, int32_t), both = ARGUMENT(call, 3, int32_t);
+    char *to = ARGUMENT(call, 1, char *) + both + thread % launch->lanes * bytes;
+    load(to, address(ARGUMENT(call, 0, char *) + both, 0, 0, bytes), bytes);
+}

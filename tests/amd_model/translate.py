@@ -14,6 +14,7 @@ _MODELS = [
     (r"s\.barrier\.signal|s\.setprio|sched\.|asyncmark", "nothing", 0),
     (r"make\.buffer\.rsrc", "make_buffer", 0),
     (r"raw\.ptr\.buffer\.load\.(async\.)?lds", "buffer_load_to_shared", 0),
+    (r"global\.load\.(async\.)?lds", "global_load_to_shared", 0),
     (r"raw\.ptr\.buffer\.load", "buffer_load", 0),
     (r"raw\.ptr\.buffer\.store", "buffer_store", 0),
     (r"readfirstlane", "read_first_lane", 0),
