@@ -179,8 +179,8 @@ def test_no_network_gives_one_line(tmp_path):
         closed.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         outcome = python(
-            "-m",
-            "fp8kit",
+            "-c",  # as `-m fp8kit`, without the Hub client's pauses between its retries
+            "import time; time.sleep = lambda _: None; from fp8kit.cli import main; main()",
             "demo",
             HF_ENDPOINT=endpoint,
             HF_HUB_CACHE=str(tmp_path),
