@@ -28,15 +28,14 @@ def _convolve(
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"A convolution needs 1 to 3 spatial axes; got shape {tuple(x.shape)}.")
     cudnn, transposed = torch.backends.cudnn, extra is not None
+    geometry = window.strides, padding, window.dilations, transposed, extra or [0] * len(padding)
+    if x.is_meta:  # which PyTorch 2.11's private call refuses
+        return torch.convolution(x, weight, bias, *geometry, groups)
     return torch._convolution(
         x,
         weight,
         bias,
-        window.strides,
-        padding,
-        window.dilations,
-        transposed,
-        extra or [0] * len(padding),
+        *geometry,
         groups,
         benchmark=cudnn.benchmark,
         deterministic=transposed or cudnn.deterministic,
