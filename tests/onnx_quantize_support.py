@@ -4,13 +4,14 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
-from onnx_text import floats, model_of, oracle
+from onnx_text import ONNXRUNTIME_RELEASE, floats, model_of, oracle
 
 from fp8kit.onnx import quantize
 
 # Before 1.32 it takes FP8 operands for integers, and then refuses the graph that it has made.
-_RELEASE = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
-FAULTY_OPTIMIZERS = ["QDQSelectorActionTransformer"] if _RELEASE < (1, 32) else []
+FAULTY_OPTIMIZERS = ["QDQSelectorActionTransformer"] if ONNXRUNTIME_RELEASE < (1, 32) else []
+if ONNXRUNTIME_RELEASE < (1, 27):
+    FAULTY_OPTIMIZERS.append("MatMulAddFusion")  # which gives wrong numbers without an error
 
 MLP = """
 g (float[batch, 32] x) => (float[batch, 10] y) {

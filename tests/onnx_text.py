@@ -7,6 +7,10 @@ from onnx import numpy_helper
 
 from fp8kit.onnx import Session
 
+ONNXRUNTIME_RELEASE = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+# Python 3.10 gets 1.23 at most. Where that is wrong or has no kernel, ONNX's evaluator stands in.
+OLD_ONNXRUNTIME = ONNXRUNTIME_RELEASE < (1, 30)
+
 
 def header(opset=21):
     return f'opset_import: ["" : {opset}, "local" : 1, "com.example" : 1]'

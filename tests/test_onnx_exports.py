@@ -3,6 +3,7 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 from onnx_exports_support import (
     Detector,
     Streamer,
@@ -11,7 +12,7 @@ from onnx_exports_support import (
     mobilenet,
     with_statistics,
 )
-from onnx_text import oracle
+from onnx_text import OLD_ONNXRUNTIME, oracle
 from torch import nn
 
 from fp8kit.onnx import Session
@@ -28,7 +29,8 @@ def normal(*shape):
 def check_against_onnxruntime(model, device, make_feeds, shapes, operators):
     """Each shape runs three times with new values: on a GPU the last is a graph's replay."""
     assert operators <= {node.op_type for node in model.graph.node}
-    session, peer = Session(model, device), oracle(model)
+    miscounts = OLD_ONNXRUNTIME and "AveragePool" in operators  # windows that cross an edge
+    session, peer = Session(model, device), (ReferenceEvaluator if miscounts else oracle)(model)
     for shape in [*shapes] * 3:
         feeds = make_feeds(*shape)
         for found, expected in zip(session.run(None, feeds), peer.run(None, feeds), strict=True):

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from onnx_node_cases import FAMILIES, array, floats
 from onnx_node_support import Case, in_onnxruntime
+from onnx_text import OLD_ONNXRUNTIME
 
 from fp8kit.onnx import Session
 from fp8kit.onnx.operators import OPERATORS, Context, kernel_for
@@ -14,6 +16,9 @@ from fp8kit.onnx.reading import read_graph
 from fp8kit.onnx.tensors import to_tensor
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
+
+MISSING_IN_OLD_ONNXRUNTIME = {"DeformConv", "Swish", "TensorScatter"}
+FAULTY_IN_OLD_ONNXRUNTIME = {"AveragePool", "LayerNormalization", "ReduceSum", "RotaryEmbedding"}
 
 
 @contextmanager
@@ -27,6 +32,13 @@ def naming(*subject):
 def assert_close(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def expected_of(case, opset):
+    model, feeds = case.model(opset)
+    if OLD_ONNXRUNTIME and case.op in MISSING_IN_OLD_ONNXRUNTIME | FAULTY_IN_OLD_ONNXRUNTIME:
+        return ReferenceEvaluator(model).run(None, feeds)
+    return in_onnxruntime(model, feeds)
 
 
 def kernel_and_inputs(case, device="cpu"):
@@ -53,7 +65,7 @@ def test_every_opset_agrees_with_onnxruntime(family, default_device):
         compared = 0
         for opset in case.versions():
             with naming(case, opset):
-                if (expected := in_onnxruntime(*case.model(opset))) is not None:
+                if (expected := expected_of(case, opset)) is not None:
                     assert_close(case.run(default_device, opset), expected)
                     compared += 1
         assert compared or default_device != "cpu", case

@@ -4,6 +4,7 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 from onnx_quantize_support import (
     attributes,
     batches,
@@ -18,7 +19,7 @@ from onnx_quantize_support import (
     stored,
     worst_sqnr,
 )
-from onnx_text import floats, model_of, oracle
+from onnx_text import OLD_ONNXRUNTIME, floats, model_of, oracle
 
 from fp8kit.onnx import Session, quantization_report, quantize
 
@@ -294,7 +295,11 @@ def test_a_newer_opset_stays_if_an_operator_needs_it():
     result = quantized(model, data)
     assert (result.ir_version, result.opset_import[0].version) == (11, 23)
     assert fp8_products(result) == ["p"]
-    assert worst_sqnr(result, model, data[0]) > 24
+    if OLD_ONNXRUNTIME:  # it has no QuantizeLinear at this opset
+        (found,) = ReferenceEvaluator(result).run(None, data[0])
+    else:
+        (found,) = run_by_default(result, data[0])
+    assert sqnr(found, oracle(model).run(None, data[0])[0]) > 24
 
 
 def test_a_conversion_that_changes_the_outputs_is_refused(monkeypatch):
