@@ -221,7 +221,7 @@ def _consume_steps(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFI
 
 
 @gluon.constexpr_function
-def sums_layout(width: int) -> Any:
+def sums_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])
 
 
