@@ -245,6 +245,8 @@ def _launch(
         ending,
     )
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
+    if tile.n > 160:  # its sums leave a consumer too few, and it has no scales to feed
+        consumer_registers, feeder_registers = 240, 24
     by_tma = _suits_tma_store(out)
     work = tile_rows * ceil_div(n, tile.n)
     launcher(_persistent_product, min(work, architecture.processors))(

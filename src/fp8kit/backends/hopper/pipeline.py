@@ -129,9 +129,14 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
         stage, phase = 0, 1
         for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
             row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
-            a_rows = ()
-            for who in gl.static_range(CONSUMERS):
-                a_rows += (scale_pointers(a_scales, row + who * SLAB + lanes, end_row),)
+            # These hints, and rows that follow from the last, keep Triton 3.9 from spilling here.
+            gl.assume(row >= 0)
+            gl.assume(cols[0] >= 0)
+            gl.assume(first_k >= 0)
+            a_rows, rows = (), row + lanes
+            for _ in gl.static_range(CONSUMERS):
+                a_rows += (scale_pointers(a_scales, rows, end_row),)
+                rows = gl.minimum(rows, end_row) + SLAB
             b_rows = scale_pointers(b_scales, cols[0] + b_lanes, sizes[1])
             if groups is not None:  # only b has scales of each group's own that change along K
                 b_rows += offset(part, groups.b_scales)
