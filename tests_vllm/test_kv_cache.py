@@ -8,13 +8,16 @@ from stored import FP8
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
+CPU_BACKEND = "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
+
 
 def check_loaded(scales, cache_dtype="fp8", expected=None):
     with (
         in_vllm() as config,
         mock.patch("fp8kit.integrations.vllm.kv_cache._logger") as logger,
         # Its kernels need a whole model's config and certain CPUs, and none runs here.
-        mock.patch("vllm.v1.attention.backends.cpu_attn.CPUAttentionBackendImpl"),
+        mock.patch(f"{CPU_BACKEND}Impl"),
+        mock.patch("vllm.platforms.cpu.CpuPlatform.get_attn_backend_cls", return_value=CPU_BACKEND),
     ):
         config.cache_config.cache_dtype = cache_dtype
         ours = quant_config(FP8)
