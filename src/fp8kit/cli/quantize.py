@@ -42,9 +42,7 @@ def quantize(
     model: Annotated[
         str, typer.Argument(help="A folder, a name on the Hugging Face Hub, or an ONNX file.")
     ],
-    out: Annotated[
-        Path, typer.Argument(help="The folder or ONNX file to write. An earlier one is replaced.")
-    ],
+    out: Annotated[Path, typer.Argument(help="The folder or ONNX file to write.")],
     to: Annotated[str, typer.Option(help=f"{', '.join(TARGETS)}.")] = "compressed-tensors",
     recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
     skip: Annotated[
@@ -88,6 +86,9 @@ def quantize(
     float_shortcuts: Annotated[
         bool, typer.Option("--float-shortcuts", help="ONNX: keep residual shortcuts out of FP8.")
     ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace OUT even if it is not an earlier output.")
+    ] = False,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -127,6 +128,7 @@ def quantize(
             revision=revision,
             allow_pickle=allow_pickle,
             trust_remote_code=trust_remote_code,
+            overwrite=overwrite,
             device=chosen_device(device),
             as_json=as_json,
         )

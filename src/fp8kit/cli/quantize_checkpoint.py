@@ -29,6 +29,7 @@ def run(
     revision: str | None,
     allow_pickle: bool,
     trust_remote_code: bool,
+    overwrite: bool,
     device: torch.device,
     as_json: bool,
 ) -> None:
@@ -47,6 +48,7 @@ def run(
             device=device,
             max_shard_bytes=round(shard_gb * 1e9),
             trust_remote_code=trust_remote_code,
+            overwrite=overwrite,
             progress=lambda names: _with_byte_progress(source, names),
         )
     if as_json:

@@ -53,11 +53,12 @@ def quantize_checkpoint(
     device: torch.device | str = "cpu",
     max_shard_bytes: int = SHARD_BYTES,
     trust_remote_code: bool = False,
+    overwrite: bool = False,
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> CheckpointReport:
     """A source that is FP8 already keeps its codes and scales, so it takes no recipe."""
     _check_request(source, to, recipe, skip)
-    _check_output(source, folder, to)
+    _check_output(source, folder, to, overwrite)
     chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
     if chosen is not None:
         WRITERS[to].stored_as(chosen, False)
@@ -112,11 +113,13 @@ def _check_request(source: Checkpoint, to: str, recipe: Recipe | str | None, ski
         raise ValueError(f"{source.folder} has no FP8 layer to turn into bf16.")
 
 
-def _check_output(source: Checkpoint, folder: Path, to: str) -> None:
+def _check_output(source: Checkpoint, folder: Path, to: str, overwrite: bool) -> None:
     folder = folder.expanduser()
     needed = {source.folder, *(tensor.file for tensor in source.tensors.values())}
     if any(path.resolve().is_relative_to(folder.resolve()) for path in needed):
         raise ValueError(f"The output, {folder}, must not be the source or hold it.")
+    if overwrite:
+        return
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
         raise ValueError(f"{folder} must be new, empty or an earlier output; it holds other files.")
     config = folder / "config.json"
