@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_node_cases import FAMILIES, array, floats, integers
 from onnx_node_support import Case, Stored, stored
 
-from fp8kit.onnx.operators.products import summed_terms
+from fp8kit.onnx.operators.products import summed_labels, summed_terms
 
 FP8 = [
     ml_dtypes.float8_e4m3fn,
@@ -164,11 +164,14 @@ def test_unsigned_arithmetic_is_right_above_the_sign_bit(dtype, default_device):
         *((Case(op, a, b), function(a, b)) for op, function in binary.items()),
         (Case("Clip", a, stored(2, dtype), stored(top - 1, dtype)), a.clip(2, top - 1)),
         (Case("ArgMax", a), a.argmax(0, keepdims=True)),
-        (Case("ReduceMax", a), a.max(keepdims=True)),
         (Case("TopK", b, K=[3], outputs=2), b[:-4:-1]),
         (Case("Sign", a), np.sign(a)),
-        (Case("MatMul", a, b[None]), a @ b[None]),
         (Case("Cast", a, to=TensorProto.DOUBLE), a.astype(np.float64)),
+        (Case("Einsum", a, b[None], equation="ij,jk"), a @ b[None]),
+        # ONNX defines these for some widths only.
+        *[(Case("ReduceMax", a), a.max(keepdims=True))] * (dtype != np.uint16),
+        *[(Case("MatMul", a, b[None]), a @ b[None])] * (top > 2**16),
+        *[(Case("Gemm", a[5:6], a[:1], alpha=0.5), a[5:6] // 2)] * (top > 2**16),
     ):
         actual = case.run(default_device)[0]
         np.testing.assert_array_equal(actual, expected, repr(case), strict=True)
@@ -190,6 +193,13 @@ def test_the_integer_product_for_gpus_is_exact(shapes):
     a, b = (integers(-(2**28), 2**28, *shape) for shape in shapes)
     product = summed_terms(torch.from_numpy(a), torch.from_numpy(b))
     np.testing.assert_array_equal(product.numpy(), a @ b, strict=True)
+
+
+@pytest.mark.parametrize("equation", ["bij,bjk->bki", "...ij,...jk", "bij,bjk", "bii,bjk->bijk"])
+def test_the_integer_einsum_for_gpus_is_exact(equation):
+    a, b = integers(-(2**28), 2**28, 2, 3, 3), integers(-(2**28), 2**28, 2, 3, 4)
+    product = summed_labels(equation, torch.from_numpy(a), torch.from_numpy(b))
+    np.testing.assert_array_equal(product.numpy(), np.einsum(equation, a, b), strict=True)
 
 
 def test_finite_values_stay_finite_in_float16(default_device):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.graph import Graph, Kernel, Node
+from fp8kit.onnx.operators.dtypes import bits
 from fp8kit.onnx.placement import Place
 from fp8kit.onnx.program import Program, Slot, Values
 
@@ -32,7 +33,7 @@ class Body:
 
 def control_kernel(node: Node, bodies: dict[str, Body], place: Place) -> Kernel:
     if node.op == "If":
-        return _If(node, bodies["then_branch"], bodies["else_branch"])
+        return _If(bodies["then_branch"], bodies["else_branch"])
     return (_Loop if node.op == "Loop" else _Scan)(node, bodies["body"], place)
 
 
@@ -45,19 +46,9 @@ def is_true(condition: Tensor) -> bool:
     return bool(condition)
 
 
-def check_ports(graph: Graph, inputs: int, outputs: int) -> None:
-    if (len(graph.inputs), len(graph.outputs)) != (inputs, outputs):
-        raise ValueError(
-            f"its subgraph must have {inputs} inputs and {outputs} outputs; got "
-            f"{len(graph.inputs)} and {len(graph.outputs)}."
-        )
-
-
 class _If:
-    def __init__(self, node: Node, then: Body, otherwise: Body) -> None:
+    def __init__(self, then: Body, otherwise: Body) -> None:
         self.branches = {True: then, False: otherwise}
-        for branch in self.branches.values():
-            check_ports(branch.graph, 0, len(node.outputs))
 
     def __call__(self, condition: Tensor, *captured: Tensor) -> list[Tensor]:
         return self.branches[is_true(condition)].run((), captured)
@@ -71,7 +62,6 @@ class _If:
 class _Loop:
     def __init__(self, node: Node, body: Body, place: Place) -> None:
         self.body, self.place, self.states = body, place, len(node.inputs) - 2
-        check_ports(body.graph, len(node.inputs), 1 + max(len(node.outputs), self.states))
 
     def __call__(self, trips: Tensor | None, start: Tensor | None, *rest: Tensor) -> list[Tensor]:
         states, captured, device = rest[: self.states], rest[self.states :], self.place.device
@@ -92,9 +82,6 @@ class _Scan:
         self.body, self.place, self.inputs = body, place, len(node.inputs)
         scanned = node.attributes["num_scan_inputs"]
         self.states = self.inputs - scanned
-        if not 0 < scanned <= self.inputs:
-            raise ValueError(f"num_scan_inputs must be from 1 to {self.inputs}; got {scanned}.")
-        check_ports(body.graph, self.inputs, max(len(node.outputs), self.states))
         self.reading = _orders(node, "input", scanned)
         self.writing = _orders(node, "output", len(body.graph.outputs) - self.states)
 
@@ -115,7 +102,7 @@ class _Scan:
         return [
             *states,
             *(
-                (stack.flip(0) if backwards else stack).movedim(0, axis)
+                (bits(stack).flip(0).view(stack.dtype) if backwards else stack).movedim(0, axis)
                 for stack, (axis, backwards) in zip(stacks, self.writing, strict=True)
             ),
         ]
@@ -132,7 +119,8 @@ def _orders(node: Node, side: str, count: int) -> list[tuple[Any, ...]]:
 def _stacks(rounds: list[list[Tensor]], body: Body, first: int, place: Place) -> list[Tensor]:
     """What each output of the body, from the `first` on, gave in all rounds."""
     if rounds:
-        return [torch.stack(column) for column in zip(*rounds, strict=True)]
+        columns = zip(*rounds, strict=True)
+        return [torch.stack([*map(bits, each)]).view(each[0].dtype) for each in columns]
     return [
         torch.empty(
             (0, *(size if isinstance(size, int) else 0 for size in port.shape or ())),

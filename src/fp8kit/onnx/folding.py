@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fp8kit.onnx.control_flow import check_ports, is_true
+from fp8kit.onnx.control_flow import is_true
 from fp8kit.onnx.faults import blaming
 from fp8kit.onnx.fields import schema_of
 from fp8kit.onnx.graph import Graph, Node
@@ -114,7 +114,6 @@ class _Folder:
 def _chosen_branch(node: Node, condition: Tensor) -> Graph:
     with blaming(node):
         branch: Graph = node.attributes["then_branch" if is_true(condition) else "else_branch"]
-        check_ports(branch, 0, len(node.outputs))
     handing_over = [
         Node("Identity", f"{node.name}/{name}", [port.name], [name], opset=node.opset)
         for port, name in zip(branch.outputs, node.outputs, strict=True)

@@ -12,11 +12,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from torch import Tensor
 
 from fp8kit.onnx.coverage import check_coverage, function_key, functions_of, standard_opset
+from fp8kit.onnx.element_types import infer_types
 from fp8kit.onnx.faults import blaming
 from fp8kit.onnx.fields import constant_value, read_attributes, read_port
 from fp8kit.onnx.files import check_nesting
 from fp8kit.onnx.graph import Graph, Node, Port
-from fp8kit.onnx.tensors import to_tensor
+from fp8kit.onnx.tensors import to_tensor, torch_dtype
 
 
 def read_graph(model: ModelProto) -> Graph:
@@ -28,7 +29,9 @@ def read_graph(model: ModelProto) -> Graph:
     if not model.graph.output:
         raise ValueError("the model's graph has no outputs.")
     scope = _Scope(ChainMap(), standard_opset(model) or 0)
-    return _Reader(model).graph(model.graph, scope, node_names(model))
+    graph = _Reader(model).graph(model.graph, scope, node_names(model))
+    infer_types(graph)
+    return graph
 
 
 def node_names(model: ModelProto) -> list[str]:
@@ -37,9 +40,10 @@ def node_names(model: ModelProto) -> list[str]:
 
 
 def overridable_ports(model: ModelProto) -> list[Port]:
-    """The inputs that have an initializer as their default."""
-    stored = {tensor.name for tensor in model.graph.initializer}
-    return [read_port(info) for info in model.graph.input if info.name in stored]
+    """The inputs that have an initializer as their default, with the type that was checked."""
+    stored = {tensor.name: torch_dtype(tensor.data_type) for tensor in model.graph.initializer}
+    ports = [read_port(info) for info in model.graph.input if info.name in stored]
+    return [port._replace(dtype=stored[port.name]) for port in ports]
 
 
 def _names_of(nodes: Sequence[NodeProto]) -> list[str]:

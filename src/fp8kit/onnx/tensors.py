@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-_DTYPES: dict[int, torch.dtype] = {
+DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.DOUBLE: torch.float64,
     TensorProto.FLOAT16: torch.float16,
@@ -30,9 +30,9 @@ _DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz,
     TensorProto.FLOAT8E8M0: torch.float8_e8m0fnu,
 }
-_ONNX_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
+_ONNX_TYPES = {dtype: number for number, dtype in DTYPES.items()}
 _ARRAY_DTYPES = {
-    dtype: np.dtype(helper.tensor_dtype_to_np_dtype(number)) for number, dtype in _DTYPES.items()
+    dtype: np.dtype(helper.tensor_dtype_to_np_dtype(number)) for number, dtype in DTYPES.items()
 }
 _TENSOR_DTYPES = {array_dtype: dtype for dtype, array_dtype in _ARRAY_DTYPES.items()}
 # PyTorch cannot exchange ml_dtypes' types with NumPy, so all cross as integers of their width.
@@ -40,14 +40,14 @@ _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def torch_dtype(number: int) -> torch.dtype:
-    if number not in _DTYPES:
+    if number not in DTYPES:
         known = number in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(number) if known else number
         raise ValueError(
             f"the element type {name} is not supported; fp8kit takes booleans, and integers and "
             "floats of 8 to 64 bits."
         )
-    return _DTYPES[number]
+    return DTYPES[number]
 
 
 def onnx_type(dtype: torch.dtype) -> int:

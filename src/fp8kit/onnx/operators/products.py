@@ -64,15 +64,28 @@ def gemm(
 def _integer_gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
     product = matmul(a.long(), b.long())
     terms = [(product, alpha)] if c is None else [(product, alpha), (c.long(), beta)]
-    scaled = [x * int(factor) if factor % 1 == 0 else x.double() * factor for x, factor in terms]
+    if alpha % 1 or beta % 1:  # as its own type, or a large uint64 would count as negative
+        scaled = [x.to(a.dtype).double() * factor for x, factor in terms]
+    else:
+        scaled = [x * int(factor) for x, factor in terms]
     return sum(scaled[1:], start=scaled[0]).to(a.dtype)
 
 
 @operator("Einsum", adapter=on_bits)
 def einsum(*inputs: Tensor, equation: str) -> Tensor:
-    if len(inputs) > 1 and not inputs[0].is_floating_point() and not inputs[0].is_cpu:
-        raise TypeError(f"On a GPU, Einsum multiplies only floats; got {inputs[0].dtype}.")
-    return torch.einsum(equation.replace(" ", ""), *inputs).to(inputs[0].dtype)
+    contract = torch.einsum if inputs[0].is_floating_point() or inputs[0].is_cpu else summed_labels
+    return contract(equation.replace(" ", ""), *inputs).to(inputs[0].dtype)
+
+
+def summed_labels(equation: str, *inputs: Tensor) -> Tensor:
+    """Einsum that multiplies first and sums afterwards, since a GPU has no product of integers."""
+    operands, arrow, result = equation.partition("->")
+    labels = sorted(filter(str.isalpha, set(operands)))
+    if not arrow:
+        result = "..." + "".join(each for each in labels if operands.count(each) == 1)
+    summed = "".join(each for each in labels if each not in result)
+    terms = torch.einsum(f"{operands}->{result}{summed}", *inputs)
+    return terms.sum(tuple(range(-len(summed), 0))) if summed else terms
 
 
 @operator("Det", waits=True)
