@@ -311,7 +311,8 @@ def test_attention_in_fp8(check, device, batch, depth, mask_shape, axis):
 def test_attention_in_float16(check, default_device, batch, depth, mask_shape, axis):
     g = Builder()
     y = attention(g, batch, depth, mask_shape, lambda x: x, axis)
-    (op,), _ = check(g, y, default_device, 2e-3, float_dtype=torch.float16)
+    (*before, op), _ = check(g, y, default_device, 2e-3, float_dtype=torch.float16)
+    assert before == ["NarrowMask"] * (mask_shape is not None)
     assert op.endswith("Softmax+MatMul")
 
 
@@ -357,7 +358,7 @@ def test_a_mask_after_a_product_stays_finite(default_device):
     y = g.op("MatMul", g.rounded(g.feed(4, 16)), g.weight(16, 8))
     model = g.model(g.op("Add", y, np.full(8, -1e9, np.float32)))
     session = fp8kit.onnx.Session(model, default_device, float_dtype=torch.float16)
-    assert (session.run(None, g.feeds)[0] == np.finfo(np.float16).min).all()
+    assert (session.run(None, g.feeds)[0] == -1e9).all()
 
 
 def test_a_division_in_a_stated_precision_is_kept(default_device):

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 from onnx_node_cases import FAMILIES, array, floats, integers
 from onnx_node_support import Case, Stored, stored
 
@@ -200,22 +200,3 @@ def test_the_integer_einsum_for_gpus_is_exact(equation):
     a, b = integers(-(2**28), 2**28, 2, 3, 3), integers(-(2**28), 2**28, 2, 3, 4)
     product = summed_labels(equation, torch.from_numpy(a), torch.from_numpy(b))
     np.testing.assert_array_equal(product.numpy(), np.einsum(equation, a, b), strict=True)
-
-
-def test_finite_values_stay_finite_in_float16(default_device):
-    lowest = np.finfo(np.float32).min
-    fill = numpy_helper.from_array(array([lowest], np.float32))
-    wide = array([-1e30, 3, np.inf], np.float64)
-    for case, expected in (
-        (Case("Cast", wide, to=TensorProto.FLOAT), [-65504, 3, np.inf]),
-        (Case("Cast", array([10**9]), to=TensorProto.FLOAT), [65504]),
-        (Case("CastLike", wide, floats(1)), [-65504, 3, np.inf]),
-        (Case("DequantizeLinear", array([448], FP8[0]), stored(1000)), [65504]),
-        (Case("ConstantOfShape", array([1]), value=fill), [-65504]),
-        (
-            Case("Pad", array([1], np.float32), pads=[0, 1], constant_value=stored(lowest)),
-            [1, -65504],
-        ),
-    ):
-        (y,) = case.run(default_device, float_dtype=torch.float16)
-        assert y.tolist() == expected, case

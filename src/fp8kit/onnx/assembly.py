@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor
 from fp8kit.onnx.control_flow import Body, control_kernel
 from fp8kit.onnx.faults import blaming, describe
 from fp8kit.onnx.graph import Graph, Node
-from fp8kit.onnx.narrowing import narrowed, warn_if_clipped
+from fp8kit.onnx.narrowing import check_fits, narrowed
 from fp8kit.onnx.operators import Context, kernel_for
 from fp8kit.onnx.placement import HOST, SMALL, Origin, Place, host_kernel, place_nodes, traits_of
 from fp8kit.onnx.program import Program, Slot, Step, Values
@@ -48,8 +48,11 @@ class Assembly:
             context.check_indices()
 
 
-def assemble(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> Assembly:
-    shared = _Shared()
+def assemble(
+    graph: Graph, device: torch.device, float_dtype: torch.dtype, narrowable: Container[str] = ()
+) -> Assembly:
+    """`narrowable` names the values that the file has in float32."""
+    shared = _Shared(narrowable)
     builder = _Builder(graph, Place(device, float_dtype), shared, None)
     contexts = tuple(shared.contexts.values())
     return Assembly(builder.program, builder.entries, builder.obstacle, contexts)
@@ -59,6 +62,7 @@ def assemble(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> As
 class _Shared:
     """By a graph and its subgraphs."""
 
+    narrowable: Container[str]
     slots: Iterator[Slot] = field(default_factory=itertools.count)
     contexts: dict[Place, Context] = field(default_factory=dict)
     copies: dict[tuple[int, Place], Tensor] = field(default_factory=dict)
@@ -68,7 +72,7 @@ class _Shared:
 
     def copy(self, name: str, constant: Tensor, place: Place) -> Tensor:
         if (key := (id(constant), place)) not in self.copies:
-            warn_if_clipped(f"constant {name!r}", constant, place.float_dtype)
+            check_fits(f"constant {name!r}", constant, place.float_dtype)
             self.copies[key] = _bring(constant.to(place.device), place)
         return self.copies[key]
 
@@ -93,19 +97,15 @@ class _Builder:
         self.parameters = [self._define(port.name, Origin(self.data)) for port in ports]
         for node, origin in place_nodes(graph, self.origins, self.data).items():
             self._add(node, origin)
-        results = [
-            self.slot(
-                port.name, self.data if outer else self.wide, Node("output", port.name, [], [])
-            )
-            for port in graph.outputs
-        ]
+        results = [self._result(port.name) for port in graph.outputs]
         self.program = Program(self.steps, self.constants, results)
 
     def slot(self, name: str, place: Place, reader: Node, lone_stays: bool = False) -> Slot:
         """Where `name` is at `place`. With `lone_stays`, one element may be left on the host."""
         origin, constant = self.origins[name], self.graph.constants.get(name)
         lone_stays = lone_stays and origin.on_host
-        if not origin.place.exact:  # what has been narrowed stays so
+        widens = place.exact and not origin.place.exact and name in self.shared.narrowable
+        if not (origin.place.exact or widens):
             place = Place(place.device, origin.place.float_dtype)
         if (key := (name, place, lone_stays)) in self.slots:
             return self.slots[key]
@@ -121,9 +121,16 @@ class _Builder:
             source, slot = self.slots[name, origin.place, False], next(self.shared.slots)
             subject = f"value {name!r}" if origin.on_host else None
             kernel = partial(_bring, place=place, lone_stays=lone_stays, subject=subject)
+            if widens:
+                kernel = partial(Tensor.to, device=place.device, dtype=torch.float32)
             self.steps.append(Step(reader, kernel, (source,), (slot,), origin.fixed, moves=True))
         self.slots[key] = slot
         return slot
+
+    def _result(self, name: str) -> Slot:
+        """The session widens the main graph's results as it copies them."""
+        place = Place(self.data.device, self.origins[name].place.float_dtype)
+        return self.slot(name, self.data if self.outer else place, Node("output", name, [], []))
 
     def _define(self, name: str, origin: Origin) -> Slot:
         self.origins[name] = origin
@@ -186,10 +193,10 @@ class _Builder:
 
 
 def _bring(x: Tensor, place: Place, lone_stays: bool = False, subject: str | None = None) -> Tensor:
-    """`subject` names a value on the host, where to look at its size costs no wait."""
+    """`subject` names a value on the host."""
     if lone_stays and x.numel() == 1:
         return x
     if subject:
-        warn_if_clipped(subject, x, place.float_dtype)
+        check_fits(subject, x, place.float_dtype)
     # A copy from the host's ordinary memory has been staged when it returns, so it need not wait.
     return narrowed(x.to(place.device, non_blocking=x.is_cpu), place.float_dtype)

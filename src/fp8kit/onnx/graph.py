@@ -45,6 +45,8 @@ class Node:
     opset: int = 21
     kernel: Kernel | None = None  # of a fused node, which takes tensors on the session's device
     fp8_nodes: tuple[str, ...] = ()  # the file's products that a fused node computes in FP8
+    wide: bool = False  # it computes in float32 even in a 16-bit session
+    wide_inputs: tuple[int, ...] = ()  # of a fused node: those that should not be narrowed
 
     @property
     def subgraphs(self) -> list[Graph]:

@@ -2,48 +2,38 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 from torch import Tensor
 
-_MASK = 1e9  # a value of this size or more stands for infinity
+_ABSORBING = -1e9  # float32's steps are 64 here, so a score that is added is lost
 
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Float32 in `dtype`. A mask stays finite, and a lone epsilon does not become zero."""
+    """Float32 in `dtype`. A lone epsilon does not become zero."""
     if x.dtype != torch.float32 or dtype.itemsize != 2:
         return x
-    limits = torch.finfo(dtype)
-    kept = x.clamp(-limits.max, limits.max)
     if x.numel() == 1:
-        least = limits.smallest_normal * limits.eps
-        kept = torch.where(x == 0, x, kept.abs().clamp(min=least).copysign(x))
-    return torch.where(x.isinf(), x, kept).to(dtype)
+        least = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+        x = torch.where(x == 0, x, x.abs().clamp(min=least).copysign(x))
+    return x.to(dtype)
 
 
-def cast_narrowly(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast to float32, where `dtype` stands for that.
-
-    An integer too large for it and too small for a mask is a sum, and overflows as any data does.
-    """
-    if dtype in (x.dtype, torch.float32) or x.dtype.itemsize == 1:
-        return x.to(dtype)
-    wide = x.float()
-    if x.is_floating_point():
-        return narrowed(wide, dtype)
-    top = torch.finfo(dtype).max
-    return torch.where(wide.abs() < _MASK, wide, wide.clamp(-top, top)).to(dtype)
-
-
-def warn_if_clipped(subject: str, x: Tensor, dtype: torch.dtype) -> None:
-    top = torch.finfo(dtype).max
-    if x.dtype != torch.float32 or top >= _MASK:
+def check_fits(subject: str, x: Tensor, dtype: torch.dtype) -> None:
+    """For a value on the host, where to look at it costs no wait."""
+    if x.dtype != torch.float32 or dtype.itemsize != 2:
         return
-    sizes = x.abs()
-    if len(clipped := x[(sizes > top) & (sizes < _MASK)]):
-        warnings.warn(
-            f"{subject} holds {float(clipped[0]):g}, which {dtype} cuts to a size of {top:g}. "
-            "Unless it is a mask, use float_dtype=torch.bfloat16 or float32.",
-            stacklevel=1,
+    if len(beyond := x[x.to(dtype).isinf() & x.isfinite()]):
+        raise ValueError(
+            f"{subject} holds {float(beyond[0]):g}, and {dtype} ends at "
+            f"{torch.finfo(dtype).max:g}. Use a float_dtype with a wider range."
         )
+
+
+def narrowed_mask(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """An additive float32 mask in `dtype`, and a factor for each query, with the same softmax.
+
+    Each row is moved so that its largest value is 0, and what then overflows has no weight anyway.
+    Where even that value absorbs the scores in float32, the factor of 0 removes them.
+    """
+    largest = mask.amax(-1, keepdim=True)
+    return (mask - largest).to(dtype), (largest > _ABSORBING).to(dtype)

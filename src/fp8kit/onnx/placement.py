@@ -1,7 +1,8 @@
 """Where each node runs, and in which precision. All of it follows from the operators' traits.
 
 A value is *fixed* if the constants and the feeds' shapes decide it. Fixed values are computed in
-the file's own types, small ones on the host, and are narrowed only where they meet data.
+the file's own types, small ones on the host, and are narrowed only where they meet data. A node
+that is marked `wide` is computed in those types too.
 """
 
 from __future__ import annotations
@@ -65,7 +66,8 @@ def traits_of(node: Node) -> Operator:
     """A fused node takes everything as data, and so does control flow but for a condition."""
     if node.kernel is None and node.op in OPERATORS:
         return OPERATORS[node.op]
-    return Operator(lambda: (), host_inputs={"If": (0,), "Loop": (0,)}.get(node.op, ()))
+    host_inputs = (0,) if node.op in ("If", "Loop") else ()
+    return Operator(lambda: (), host_inputs=host_inputs, wide_inputs=node.wide_inputs)
 
 
 def host_kernel(node: Node) -> Kernel:
@@ -94,7 +96,7 @@ def place_nodes(graph: Graph, known: Mapping[str, Origin], data: Place) -> dict[
         suits_host = not node.subgraphs and (small or node in for_host)
         if traits.host_output or (exact and node in fixed and suits_host):
             origin = Origin(HOST, fixed=True, on_host=True)
-        elif exact and (node in fixed or node not in for_data):
+        elif node.wide or (exact and (node in fixed or node not in for_data)):
             origin = Origin(Place(data.device), node in fixed)
         else:
             origin = Origin(data, node in fixed)
@@ -122,14 +124,14 @@ def _inputs_but(node: Node, positions: Iterable[int]) -> list[str]:
     return [name for at, name in enumerate(node.inputs) if name and at not in left_out]
 
 
-def _values_read(node: Node) -> list[str]:
+def values_read(node: Node) -> list[str]:
     return node.reads if node.subgraphs else _inputs_but(node, traits_of(node).type_inputs)
 
 
 def _fixed_nodes(graph: Graph, fixed_values: set[str]) -> set[Node]:
     nodes = set()
     for node in graph.nodes:
-        if fixed_values.issuperset(_values_read(node)):
+        if fixed_values.issuperset(values_read(node)):
             nodes.add(node)
             fixed_values.update(node.outputs)
     return nodes
@@ -141,7 +143,7 @@ def _nodes_for_host(graph: Graph, fixed: set[Node]) -> set[Node]:
     for node in reversed(graph.nodes):
         if node in fixed and wanted.intersection(node.outputs):
             nodes.add(node)
-            wanted.update(_values_read(node))
+            wanted.update(values_read(node))
         read_there = traits_of(node).host_inputs
         wanted.update(name for at, name in enumerate(node.inputs) if name and at in read_there)
     return nodes

@@ -16,6 +16,7 @@ from torch import Tensor
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype
 from fp8kit.onnx import fusion
 from fp8kit.onnx.assembly import assemble
+from fp8kit.onnx.element_types import infer_types
 from fp8kit.onnx.executor import Executor
 from fp8kit.onnx.feeds import checked_feeds, output_positions
 from fp8kit.onnx.files import ModelSource, load_model
@@ -25,6 +26,7 @@ from fp8kit.onnx.placement import session_device
 from fp8kit.onnx.precision import plain_arithmetic
 from fp8kit.onnx.reading import overridable_ports, read_graph
 from fp8kit.onnx.tensors import onnx_type, to_array
+from fp8kit.onnx.widening import mark_wide_nodes
 
 
 class NodeArg(NamedTuple):
@@ -142,11 +144,14 @@ class Session:
     def _prepare(self, graph: Graph) -> tuple[Executor, list[str]]:
         limit, graph = constant_limit(graph), graph.pruned()
         with plain_arithmetic(self.device):
+            graph, types = fold(graph, limit, keep_fp8=self._fuse), {}
+            if self.float_dtype != torch.float32:
+                mark_wide_nodes(graph, types := infer_types(graph))
             if self._fuse:
-                graph = fold(graph, limit, keep_fp8=True)
                 graph = fusion.fuse(graph, self.device, self.float_dtype)
-            graph = fold(graph, limit, keep_fp8=False)
-            assembly = assemble(graph, self.device, self.float_dtype)
+                graph = fold(graph, limit, keep_fp8=False)
+            narrowable = {name for name, dtype in types.items() if dtype == torch.float32}
+            assembly = assemble(graph, self.device, self.float_dtype, narrowable)
         return Executor(assembly, self.device, self._replay), _fp8_nodes(graph)
 
     def _executor_for(self, feeds: Mapping[str, Tensor]) -> Executor:
@@ -162,9 +167,7 @@ class Session:
         return self._overriding[names]
 
     def _own_copy(self, result: Tensor, port: Port) -> Tensor:
-        widen = result.dtype == self.float_dtype and port.dtype in (None, torch.float32)
-        dtype = torch.float32 if widen else result.dtype
-        return result.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return result.to(port.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def _fp8_nodes(graph: Graph) -> list[str]:

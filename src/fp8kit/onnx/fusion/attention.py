@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8kit.backends.epilogues import Attention, Results
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.fusion.heads import Tail
-from fp8kit.onnx.fusion.merging import merge
+from fp8kit.onnx.fusion.merging import Fused, merge
 from fp8kit.onnx.fusion.operands import Encode
 from fp8kit.onnx.fusion.products import Product
 from fp8kit.onnx.fusion.tails import encoder_of, with_encoder
-from fp8kit.onnx.graph import Node
+from fp8kit.onnx.graph import Node, first_of
+from fp8kit.onnx.narrowing import narrowed_mask
+from fp8kit.onnx.operators import kernel_for
 from fp8kit.onnx.tensors import torch_dtype
 from fp8kit.ops.attention import attend
 from fp8kit.plans.attention import MOST_HEAD_SIZE
@@ -27,6 +31,7 @@ class _Found(NamedTuple):
     factor: float
     mask: str | None
     softmax: Node
+    wide: bool  # the mask is added in float32
 
     def tensors(
         self, given: Mapping[str, Tensor]
@@ -45,10 +50,14 @@ class _Found(NamedTuple):
             return None
         if mask is not None and torch.broadcast_shapes(mask.shape, scores) != scores:
             return None
-        mask = None if mask is None else mask.expand(scores)
         if q.ndim == 3:
-            return q[None], k[None], v[None], None if mask is None else mask[None]
-        return q, k, v, mask
+            q, k, v = q[None], k[None], v[None]
+        return q, k, v, None if mask is None else mask.expand(*q.shape[:-1], k.shape[-2])
+
+    def merge(self, editor: Editor, nodes: list[Node], outputs: list[str], fused: Fused) -> None:
+        merged = merge(editor, nodes, outputs, fused)
+        if self.mask and self.wide:
+            merged.wide_inputs = (merged.inputs.index(self.mask),)
 
     def like_queries(self, results: Results, given: Mapping[str, Tensor]) -> Results:
         has_heads = given[self.nodes[0].inputs[0]].ndim == 4
@@ -56,18 +65,19 @@ class _Found(NamedTuple):
 
 
 def fuse_attention(editor: Editor) -> None:
+    masks: dict[str, list[str]] = {}
     for first in editor.narrow_nodes("MatMul", "FP8MatMul"):
         if (found := _find(editor, first)) is None:
             continue
         kernels = [node.kernel for node in found.nodes if node.kernel]
         if not kernels and editor.float_dtype != torch.float32:
-            _fuse_floats(editor, found)
+            _fuse_floats(editor, found, masks)
         elif len(kernels) == 3:
             _fuse_codes(editor, found, kernels)
 
 
 def _find(editor: Editor, first: Node) -> _Found | None:
-    nodes, factor, mask = [first], 1.0, None
+    nodes, factor, mask, wide = [first], 1.0, None, False
 
     def following(*ops: str) -> Node | None:
         return editor.only_reader(nodes[-1].outputs[0], *ops)
@@ -77,12 +87,12 @@ def _find(editor: Editor, first: Node) -> _Found | None:
 
     if node := following("Mul", "Div"):
         number = editor.number(other_input(node) if node.op == "Mul" else node.inputs[1])
-        if number is None or not 0 < number < math.inf:
+        if number is None or node.wide or not 0 < number < math.inf:
             return None
         factor = number if node.op == "Mul" else 1 / number
         nodes.append(node)
     if node := following("Add"):
-        mask = other_input(node)
+        mask, wide = other_input(node), node.wide
         nodes.append(node)
     if (softmax := following("Softmax")) is None:
         return None
@@ -94,18 +104,51 @@ def _find(editor: Editor, first: Node) -> _Found | None:
     second = following("MatMul", "FP8MatMul")
     if second is None or second.inputs[0] != nodes[-1].outputs[0]:
         return None
-    return _Found([*nodes, second], factor, mask, softmax)
+    if wide and mask in (*first.inputs, *second.inputs):  # which need it narrowed
+        return None
+    return _Found([*nodes, second], factor, mask, softmax, wide)
 
 
-def _fuse_floats(editor: Editor, found: _Found) -> None:
+def _fuse_floats(editor: Editor, found: _Found, masks: dict[str, list[str]]) -> None:
+    """PyTorch's kernels need a narrow mask. Layers share those that `masks` has."""
+    nodes, narrow = list(found.nodes), []
+    if found.mask and found.wide:
+        narrow = masks[found.mask] = masks.get(found.mask) or _narrow_mask(editor, found.mask)
+        nodes[nodes.index(found.softmax)] = _narrowing_softmax(editor, found.softmax, narrow)
+
     def fused(given: Mapping[str, Tensor]) -> Results | None:
-        tensors = found.tensors(given)
-        if not tensors or any(x is not None and x.dtype != editor.float_dtype for x in tensors):
+        if not (tensors := found.tensors(given)) or tensors[0].dtype != editor.float_dtype:
             return None
-        result = torch.nn.functional.scaled_dot_product_attention(*tensors, scale=found.factor)
+        q, k, v, mask = tensors
+        if mask is not None and narrow:
+            q, mask = q * given[narrow[1]], given[narrow[0]].expand(mask.shape)
+        result = F.scaled_dot_product_attention(q, k, v, mask, scale=found.factor)
         return found.like_queries(Results(result), given)
 
-    merge(editor, found.nodes, found.nodes[-1].outputs, fused)
+    found.merge(editor, nodes, nodes[-1].outputs, fused)
+
+
+def _narrow_mask(editor: Editor, mask: str) -> list[str]:
+    """Adds a node for `narrowed_mask`, and gives the names of its results."""
+    names, dtype = [editor.new_name(mask), editor.new_name(mask)], editor.float_dtype
+
+    def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
+        return narrowed_mask(x, dtype) if x.numel() else (x, x)
+
+    editor.add(Node("NarrowMask", mask, [mask], names, kernel=kernel, wide_inputs=(0,)))
+    return names
+
+
+def _narrowing_softmax(editor: Editor, softmax: Node, also_read: list[str]) -> Node:
+    """For shapes that run node by node, where the mask has made the scores float32."""
+    plain, dtype = kernel_for(softmax), editor.float_dtype
+
+    def kernel(scores: Tensor, *_: Tensor) -> Tensor:
+        return first_of(plain(scores)).to(dtype)
+
+    new = replace(softmax, inputs=[*softmax.inputs, *also_read], kernel=kernel)
+    editor.replace([softmax], new)
+    return new
 
 
 def _fuse_codes(editor: Editor, found: _Found, kernels: Sequence[object]) -> None:
@@ -130,4 +173,4 @@ def _fuse_codes(editor: Editor, found: _Found, kernels: Sequence[object]) -> Non
         results = attend(Attention(*tensors, *scales), tail.epilogue.encoding, values_dtype)
         return found.like_queries(results, given)
 
-    merge(editor, nodes, outputs, fused)
+    found.merge(editor, nodes, outputs, fused)

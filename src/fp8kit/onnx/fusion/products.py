@@ -89,7 +89,7 @@ def _addition_of_c(editor: Editor, node: Node) -> tuple[str, list[Node]]:
     if beta != 1:
         c = editor.new_name(c)
         scaling = [Node("Times", node.name, node.inputs[2:], [c], kernel=lambda x: x * beta)]
-    return result, [*scaling, Node("Add", node.name, [result, c], node.outputs)]
+    return result, [*scaling, Node("Add", node.name, [result, c], node.outputs, wide=node.wide)]
 
 
 def _quantized(operand: Operand, codes: Tensor) -> QTensor:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from fp8kit.backends.epilogues import Epilogue, Results
@@ -78,11 +77,13 @@ def _join_tail(editor: Editor, first: Node, head: Head) -> None:
     def next_addend() -> tuple[Node, str] | None:
         result = nodes[-1].outputs[0]
         node = editor.only_reader(result, "Add")
-        return None if node is None else (node, next(x for x in node.inputs if x != result))
+        if node is None or node.wide:
+            return None
+        return node, next(x for x in node.inputs if x != result)
 
     if head.takes_bias and (found := next_addend()):
         vector = editor.constants.get(found[1])
-        if vector is not None and _is_bias(vector, editor.float_dtype):
+        if vector is not None and _is_bias(vector):
             nodes.append(found[0])
             bias = vector.to(editor.device)
     if head.takes_residual and (found := next_addend()):
@@ -111,10 +112,8 @@ def _join_tail(editor: Editor, first: Node, head: Head) -> None:
         merge(editor, nodes, outputs, fused)
 
 
-def _is_bias(constant: Tensor, float_dtype: torch.dtype) -> bool:
-    """A mask is none: it would overflow the sum, where the runner keeps it finite."""
-    is_row = constant.ndim > 0 and all(size == 1 for size in constant.shape[:-1])
-    return is_row and not (constant.abs() > torch.finfo(float_dtype).max).any()
+def _is_bias(constant: Tensor) -> bool:
+    return constant.ndim > 0 and all(size == 1 for size in constant.shape[:-1])
 
 
 def _join_activation(editor: Editor, node: Node, activation: Epilogue, encoder: Node) -> None:
@@ -129,6 +128,8 @@ def _join_activation(editor: Editor, node: Node, activation: Epilogue, encoder: 
 
 
 def _activation(editor: Editor, node: Node) -> Epilogue | None:
+    if node.wide:
+        return None
     if node.op == "Relu":
         return Epilogue(activation="clip")
     if node.op == "Sigmoid":

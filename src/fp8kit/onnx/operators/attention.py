@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8kit.onnx.graph import Node
+from fp8kit.onnx.narrowing import narrowed_mask
 from fp8kit.onnx.operators.arguments import wants
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import at_least_float32
@@ -34,7 +35,7 @@ def _like_input(y: Tensor, x: Tensor) -> Tensor:
     return (y if x.ndim == 4 else y.transpose(1, 2).flatten(2)).to(x.dtype)
 
 
-@operator("Attention", ignores=("softmax_precision",))
+@operator("Attention", wide_inputs=(3,), ignores=("softmax_precision",))
 def attention(
     query: Tensor,
     key: Tensor,
@@ -76,6 +77,9 @@ def attention(
         return _like_input(y, query), keys, values, None
     bias = _bias(q, k.shape[2], mask, lengths, earlier, left_window_size, ahead)
     blind = bias.isneginf().all(-1, keepdim=True)
+    if bias.dtype != q.dtype and bias.numel() and not staged:
+        bias, factors = narrowed_mask(bias.masked_fill(blind, 0), q.dtype)
+        q, mask = q * factors, None
     # The fused kernels rescale scores, which would turn a mask of the lowest float32 into -inf.
     if staged or (mask is not None and mask.is_floating_point() and q.dtype != torch.float16):
         scores = at_least_float32(q) @ at_least_float32(k).mT * scale
@@ -84,8 +88,8 @@ def attention(
         stages.append(stages[2].softmax(-1).masked_fill(blind, 0))
         y = stages[3] @ at_least_float32(v)
         return _like_input(y, query), keys, values, stages[qk_matmul_output_mode].to(q.dtype)
-    y = F.scaled_dot_product_attention(q, k, v, bias, scale=scale).masked_fill(blind, 0)
-    return _like_input(y, query), keys, values, None
+    y = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=scale)
+    return _like_input(y.masked_fill(blind, 0), query), keys, values, None
 
 
 def _shared(x: Tensor, heads: int) -> Tensor:
@@ -101,11 +105,17 @@ def _bias(
     behind: int,
     ahead: int,
 ) -> Tensor:
-    """What is added to the scores. A query sees `behind` and `ahead` keys, or all if negative."""
+    """What is added to the scores. A query sees `behind` and `ahead` keys, or all if negative.
+
+    It has the type of `q`, unless that would narrow a float32 mask.
+    """
     bias = q.new_zeros(1, 1, q.shape[2], keys)
     if mask is not None:
-        mask = torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask
-        bias = bias + padded(mask.to(q.dtype), [0], [max(0, keys - mask.shape[-1])], -math.inf)
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, 0, -math.inf).to(q.dtype)
+        elif mask.dtype != torch.float32 or q.dtype == torch.float64:
+            mask = mask.to(q.dtype)
+        bias = bias + padded(mask, [0], [max(0, keys - mask.shape[-1])], -math.inf)
     places = torch.arange(keys, device=q.device)
     own = torch.arange(q.shape[2], device=q.device)[:, None] + earlier
     if behind >= 0:

@@ -10,7 +10,6 @@ from torch import Tensor
 from fp8kit.encoding import decode
 from fp8kit.formats import FORMATS
 from fp8kit.onnx.graph import Node
-from fp8kit.onnx.narrowing import cast_narrowly
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.tensors import torch_dtype
@@ -68,15 +67,11 @@ def check_types(node: Node) -> None:
 def cast(
     x: Tensor, *, to: int, saturate: int = 1, round_mode: RoundMode = "up", context: Context
 ) -> Tensor:
-    if torch_dtype(to) == torch.float32:
-        return cast_narrowly(numbers(x), context.float_dtype)
-    return converted(x, torch_dtype(to), saturate, round_mode)
+    return converted(x, context.dtype(to), saturate, round_mode)
 
 
 @operator("CastLike", type_inputs=(1,))
 def cast_like(
-    x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: RoundMode = "up", context: Context
+    x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: RoundMode = "up"
 ) -> Tensor:
-    if like.dtype in (torch.float32, context.float_dtype):
-        return cast_narrowly(numbers(x), context.float_dtype)
     return converted(x, like.dtype, saturate, round_mode)
