@@ -209,7 +209,7 @@ def assert_same_weights(model, twin):
 
 
 def fp8_keys(model):
-    return [key for key, each in model.state_dict().items() if each.dtype.itemsize == 1]
+    return [key for key, each in model.state_dict().items() if "float8" in str(each.dtype)]
 
 
 def logits(model):

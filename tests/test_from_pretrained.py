@@ -169,6 +169,8 @@ def test_dtype_reaches_all_but_codes_and_scales(tmp_path, name, dtype):
     model = from_pretrained(written.folder, dtype=dtype, device_map="cpu")
     assert model.dtype == dtype
     for key, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.dtype == torch.uint8:  # a recipe
+            continue
         kept = {"data": E4M3, "scale": torch.float32}.get(key.rpartition("_")[2])
         assert tensor.dtype == (kept or dtype), key
         assert tensor.requires_grad == (kept is None), key

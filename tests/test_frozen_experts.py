@@ -127,7 +127,7 @@ def test_their_state_is_plain_tensors_under_fixed_names():
     kinds = {"data": plain[0], "bias": plain[0], "scale": plain[1], "input_scale": plain[1]}
     assert {key: type(value) for key, value in state.items()} == {
         f"{name}_{suffix}": kind for name in NAMES for suffix, kind in kinds.items()
-    }
+    } | dict.fromkeys(NAMES, torch.Tensor)
     assert state["gate_up_proj_data"].shape == (3, 48, 32)  # though this class keeps (E, K, N)
 
 
@@ -164,6 +164,12 @@ def test_the_old_attributes_can_be_read_but_not_written(name):
     ):
         with pytest.raises(RuntimeError, match="read-only"):
             write()
+
+
+def test_compiled_writes_to_the_old_attributes_raise():
+    write = torch.compile(lambda experts: experts.down_proj[1].zero_(), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="read-only"):
+        write(frozen())
 
 
 def test_loading_converts_the_encoding_once_and_brings_static_scales():

@@ -53,12 +53,13 @@ def test_it_computes_what_the_float_layer_does(device, recipe):
 
 
 def test_its_state_is_plain_tensors_under_fixed_names():
-    assert set(converted().state_dict()) == {"weight_data", "weight_scale", "bias"}
+    assert set(converted().state_dict()) == {"weight_data", "weight_scale", "weight", "bias"}
     state = static_layer().state_dict(keep_vars=True)
     assert {name: type(value) for name, value in state.items()} == {
         "weight_data": torch.nn.Parameter,
         "weight_scale": torch.Tensor,
         "input_scale": torch.Tensor,
+        "weight": torch.Tensor,
     }
     assert not state["weight_data"].requires_grad
 
@@ -115,7 +116,7 @@ def test_it_moves_to_a_gpu_and_back_unchanged():
         lambda w: torch.tensor(w.detach().cpu().numpy()),
         lambda w: torch.empty(16, 32).copy_(w),
         copy.deepcopy,
-        torch.from_dlpack,
+        lambda w: torch.from_dlpack(w, copy=True),
         lambda w: adopted(w.data),
         lambda w: adopted(w.T).T,
     ],
@@ -155,12 +156,89 @@ def test_functional_linear_on_the_weight_runs_in_fp8():
         lambda layer: setattr(layer, "weight", layer.weight.T),
         lambda layer: setattr(layer, "weight", converted().weight),
         lambda layer: layer.reset_parameters(),
+        lambda layer: layer.weight.data.apply_(lambda _: 0.0),
+        lambda layer: layer.weight.data.untyped_storage().fill_(0),
+        lambda layer: torch.from_dlpack(layer.weight).zero_(),
+        lambda layer: torch.empty(0).set_(layer.weight).zero_(),
     ],
 )
 def test_writes_to_the_weight_raise(mode, write):
     layer = converted()
     with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
         write(layer)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_another_tensor_cannot_take_the_weight_for_its_data(default_device, mode):
+    layer = converted().to(default_device)
+    other = torch.ones(16, 32, device=default_device)
+    with mode(), pytest.raises(RuntimeError, match=r"incompatible tensor type|read-only"):
+        other.data = layer.weight
+    assert other.sum() == 16 * 32
+    assert (layer.weight.device, layer.weight.is_meta) == (other.device, False)
+
+
+def write_after_a_graph_break(layer):
+    rows = layer.weight.T
+    torch._dynamo.graph_break()
+    rows.zero_()
+
+
+def assign_data(layer):
+    layer.weight.data = torch.ones(16, 32)
+
+
+def assign_row(layer):
+    layer.weight[0] = 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.mul_(0),
+        lambda layer: layer.weight.data.add_(1),
+        lambda layer: layer.weight.T[0].zero_(),
+        lambda layer: layer.weight.unsafe_chunk(2)[1].zero_(),
+        lambda layer: torch.add(torch.ones(16, 32), 1, out=layer.weight),
+        lambda layer: torch._foreach_mul_([layer.weight], 2),
+        lambda layer: layer.weight.requires_grad_(),
+        assign_data,
+        assign_row,
+        write_after_a_graph_break,
+    ],
+)
+def test_compiled_writes_to_the_weight_raise(write):
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="read-only"):
+        torch.compile(write, backend="aot_eager")(converted())
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_code_reads_the_weight_and_hands_it_back_read_only(default_device, backend):
+    def read(layer):
+        return layer.weight, torch.cat(layer.weight.T.chunk(2)).mul_(2).T
+
+    layer = converted().to(default_device)
+    weight, doubled = torch.compile(read, backend=backend, fullgraph=True)(layer)
+    assert_same(weight + 0, oracle.values(layer.qweight))
+    assert_same(doubled, 2 * oracle.values(layer.qweight))
+    with pytest.raises(RuntimeError, match="read-only"):
+        weight.zero_()
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda block, x: torch.compile(block, backend="aot_eager", fullgraph=True),
+        lambda block, x: torch.export.export(block, (x,)).module(),
+    ],
+    ids=["compile", "export"],
+)
+@torch.no_grad()
+def test_pytorchs_encoder_stays_in_fp8_when_traced(trace):
+    block = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    block, x = fp8kit.quantize_model(block), torch.randn(2, 5, 32)
+    torch.testing.assert_close(trace(block, x)(x), block(x))
 
 
 def test_loading_converts_the_encoding_once_and_in_place():

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import accelerate
 import peft
@@ -186,10 +187,79 @@ def test_a_loaded_model_merged_into_float_weights_is_an_ordinary_one(tmp_path):
     assert_same(logits(loaded), logits(merged))
 
 
-def test_quantising_merged_weights_again_warns_that_the_adapter_is_lost():
-    merged = merge_adapters(adapted(quantize_model(build("llama"))))
-    with pytest.warns(UserWarning, match="q_proj has one merged into it.*keep_fp8=True"):
-        quantize_model(merged)
+def share_kept(model, before, exact):
+    """How much of the change from `before` to `exact` a frozen model has."""
+    after = dequantize_model(model).state_dict()
+    got, wanted = (
+        torch.cat([(each[key] - before[key]).flatten() for key in before])
+        for each in (after, exact)
+    )
+    return (got @ wanted / (wanted @ wanted)).item()
+
+
+def reloaded(model, folder):
+    model.save_pretrained(folder)
+    assert json.loads((folder / "config.json").read_text())["fp8kit_merged_adapters"] is True
+    return type(model).from_pretrained(folder)
+
+
+def dequantize_and_merge(model):
+    return dequantize_model(model).merge_and_unload()
+
+
+@pytest.mark.parametrize("kind", ["lora", "conv1d", "experts", "transposed"])
+@pytest.mark.parametrize("merge", [merge_adapters, dequantize_and_merge])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_quantising_a_merged_model_again_keeps_the_adapter(kind, merge, is_saved, tmp_path):
+    frozen, plain = frozen_and_float(kind, "rowwise")
+    merged = dequantize_model(merge(adapted(frozen, kind, size=6e-4)))
+    exact = copy.deepcopy(merged.state_dict())
+    model = quantize_model(reloaded(merged, tmp_path) if is_saved else merged)
+    assert not hasattr(model.config, "fp8kit_merged_adapters")
+    assert share_kept(model, plain.state_dict(), exact) == pytest.approx(1, abs=0.25)
+
+
+def test_a_small_change_between_dequantising_and_quantising_is_kept():
+    model = dequantize_model(quantize_model(nn.Linear(256, 256)))
+    before = copy.deepcopy(model.state_dict())
+    model.weight.data += 1e-4 * torch.randn(256, 256)
+    exact = copy.deepcopy(model.state_dict())
+    assert share_kept(quantize_model(model), before, exact) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("change", [lambda weight: weight, nn.init.normal_])
+def test_weights_that_are_unchanged_or_wholly_new_are_rounded_to_nearest(change):
+    model = dequantize_model(quantize_model(nn.Linear(256, 256, dtype=torch.bfloat16)))
+    expected = fp8kit.quantize(change(model.weight.data))
+    assert_same(oracle.values(quantize_model(model).qweight), oracle.values(expected))
+
+
+def test_a_merged_layer_that_was_skipped_once_keeps_its_adapter_later():
+    base = quantize_model(nn.Sequential(nn.Linear(256, 256)))
+    before = dequantize_model(copy.deepcopy(base)).state_dict()
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"]))
+    nn.init.normal_(base[0].lora_B.default.weight, std=1e-3)
+    with pytest.warns(UserWarning, match="no layer to convert"):
+        merged = quantize_model(merge_adapters(model), skip="0")
+    exact = copy.deepcopy(merged.state_dict())
+    assert share_kept(quantize_model(merged), before, exact) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"), [("llama", "down_proj"), ("llama", "mlp"), ("mixtral", "experts")]
+)
+def test_frozen_layers_in_modules_to_save_train_their_weights(name, saved, tmp_path):
+    frozen, plain = frozen_and_float("lora" if name == "llama" else "experts")
+    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=[saved])
+    model, twin = (peft.get_peft_model(copy.deepcopy(each), config) for each in (frozen, plain))
+    actual, expected = (
+        {key: grad for key, grad in gradients(each).items() if "modules_to_save" in key}
+        for each in (model, twin)
+    )
+    torch.testing.assert_close(actual, expected)
+    torch.optim.SGD(model.parameters(), 1).step()
+    model.save_pretrained(tmp_path)
+    assert_same(logits(peft.PeftModel.from_pretrained(frozen, tmp_path)), logits(model))
 
 
 def test_a_change_below_half_a_step_is_right_on_average_and_repeatable():
@@ -317,5 +387,10 @@ def test_a_frozen_adapter_with_unknown_blocks_is_not_passed_over():
     adapters = source.base_model.model.model.layers[0].mlp.up_proj.lora_A
     recipe = fp8kit.Recipe((1, 8), (1, 8))
     adapters.default = fp8kit.nn.Linear.from_float(adapters.default, recipe=recipe)
+    state = source.state_dict()
+    target.load_state_dict(state)
+    key = "base_model.model.model.layers.0.mlp.up_proj.lora_A.default.weight"
+    assert_same(target.get_parameter(key).detach(), oracle.values(adapters.default.qweight))
+    del state[key]  # its recipe
     with pytest.raises(ValueError, match=r"lora_A\.default\.weight_scale must be scaled as in"):
-        target.load_state_dict(source.state_dict(), strict=False)
+        target.load_state_dict(state, strict=False)

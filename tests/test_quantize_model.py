@@ -115,12 +115,12 @@ def test_converting_nothing_warns():
         quantize_model(nn.Sequential(nn.ReLU()))
 
 
-def test_save_pretrained_raises_when_only_a_part_was_converted(tmp_path):
+def test_transformers_refuses_what_it_saved_when_only_a_part_was_converted(tmp_path):
     model = MODELS["llama"]()
     quantize_model(model.model.layers)
-    with pytest.raises(RuntimeError, match="state_dict"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path)
 
 
 def test_a_skip_pattern_that_matches_nothing_warns():

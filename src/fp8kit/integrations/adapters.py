@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch.nn import Module
 
 from fp8kit.blocks import Block, scale_shape
+from fp8kit.nn.frozen_record import Record, is_record
 from fp8kit.nn.frozen_state import keys_of
 from fp8kit.nn.peft_parameters import route_adapters_to_frozen_modules
 from fp8kit.recipes import RECIPES
@@ -16,6 +18,16 @@ from fp8kit.tensor import QTensor
 def is_wrapper(module: Module) -> bool:
     """PEFT's layer around a `base_layer`."""
     return _is_peft(module, "BaseTunerLayer")
+
+
+def is_trained_copy(module: Module) -> bool:
+    """PEFT's layer around one of `modules_to_save`."""
+    return _is_peft(module, "ModulesToSaveWrapper")
+
+
+def adapted_layers(model: Module) -> set[Module]:
+    wrappers: Iterable[Any] = filter(is_wrapper, model.modules())
+    return {wrapper.get_base_layer() for wrapper in wrappers}
 
 
 def adapter_parts(model: Module) -> set[Module]:
@@ -41,12 +53,14 @@ def prepare_for_frozen_base(model: Module) -> None:
 
 
 def _dequantize_entry(_: Module, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
-    """An adapter may be frozen in a state dict, which does not say the recipe: try the named."""
+    """An adapter may be frozen in a state dict, which may not say the recipe: try the named."""
     keys = keys_of("weight", prefix)
     if keys.data not in state or keys.scale not in state:
         return
-    block: Block
-    for block in {recipe.weight_block: None for recipe in RECIPES.values()}:
+    blocks: list[Block] = [recipe.weight_block for recipe in RECIPES.values()]
+    if is_record(record := state.get(prefix + "weight")):
+        blocks = [Record.from_tensor(prefix + "weight", record).scale_block]
+    for block in blocks:
         if state[keys.scale].shape == scale_shape(block, state[keys.data].shape):
             weight = QTensor(state.pop(keys.data), state.pop(keys.scale), block)
             state[prefix + "weight"] = weight.dequantize()

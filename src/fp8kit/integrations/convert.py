@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
-from fp8kit.integrations import adapters, experts, report, transformers_models
+from fp8kit.integrations import adapters, changed_weights, experts, report, transformers_models
 from fp8kit.integrations.batches import check_batches
 from fp8kit.integrations.calibration import Calibrated, calibrate
 from fp8kit.integrations.frozen_experts import freeze_experts, quantized_stacks
@@ -26,8 +26,11 @@ from fp8kit.integrations.layer_selection import (
 )
 from fp8kit.integrations.layer_swap import check_holds_weights, replace_layer
 from fp8kit.integrations.obstacles import Obstacles
+from fp8kit.integrations.trained_copies import thaw_trained_copies
+from fp8kit.integrations.training_layers import close_fast_paths
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.requantize import keep_change
 from fp8kit.recipes import Recipe, checked_recipe
 
 
@@ -59,7 +62,6 @@ def quantize_model(
     # Checks, calibration and warnings come first, so that a refusal changes nothing.
     chosen = select_modules(model, is_possible, skip_rule(skip, model))
     _check_weights(chosen)
-    _warn_of_merged_adapters(chosen)
     calibrated = {}
     if calibration is not None:
         _check_calibration(calibration, recipe, chosen)
@@ -70,16 +72,25 @@ def quantize_model(
             "quantize_model found no layer to convert; conversion_report says why.", stacklevel=2
         )
 
-    for module in model.modules():
-        if is_possible(module) and module not in chosen:
+    skipped = [each for each in model.modules() if is_possible(each) and each not in chosen]
+    changed = changed_weights.find_changed(model, [*chosen, *skipped])
+    if changed.isdisjoint(skipped):
+        transformers_models.drop_merge_record(model)
+    for module in skipped:
+        if report.why_left(module) != report.MERGED:
             report.note_left(module, "named by skip")
     adapters.prepare_for_frozen_base(model)
     while chosen:  # popped, so that each float weight is freed as soon as it is converted
         module, names = chosen.popitem()
         scales, notes = calibrated.pop(module, Calibrated({}, []))
+        weights = _float_weights(module) if module in changed else {}
+        changed.discard(module)
         frozen = _freeze(model, names, module, recipe, dtype, scales)
+        changed_weights.round_into(frozen, weights, keep_change)
         for text in notes:
             report.note(frozen, text)
+    close_fast_paths(model, [each for each in model.modules() if isinstance(each, Linear)])
+    thaw_trained_copies()
     transformers_models.guard_converted(model)
     return model
 
@@ -104,22 +115,19 @@ def _check_calibration(calibration: object, recipe: Recipe, chosen: Named) -> No
             )
 
 
-def _warn_of_merged_adapters(chosen: Named) -> None:
-    merged = [names[0] for each, names in chosen.items() if report.why_left(each) == report.MERGED]
-    if merged:
-        warnings.warn(
-            f"Rounding takes most of a small adapter away, and {merged[0]} has one merged into "
-            "it. Merge with fp8kit.merge_adapters(model, keep_fp8=True) instead.",
-            stacklevel=3,
-        )
-
-
 def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:
     noted = [(names[module][0], each.notes) for module, each in calibrated.items() if each.notes]
     if noted:
         name, notes = noted[0]
         more = f" conversion_report lists {len(noted) - 1} more layers." if noted[1:] else ""
         warnings.warn(f"{name or 'model'}: {'; '.join(notes)}.{more}", stacklevel=3)
+
+
+def _float_weights(module: Any) -> dict[str, Tensor]:
+    """As a frozen layer shows them, and without any mark for the FP8 all-gather."""
+    if transformers_models.is_conv1d(module):
+        return {"weight": module.weight.data.T}
+    return {name: getattr(module, name).data for name in experts.product_weights(module)}
 
 
 def _freeze(
@@ -129,14 +137,12 @@ def _freeze(
     recipe: Recipe,
     dtype: torch.dtype | None,
     input_scales: dict[str, Tensor],
-) -> Module:
+) -> FrozenModule:
     if experts.uses_experts_interface(module):
         stacks = quantized_stacks(module, recipe, dtype)
         return freeze_experts(module, stacks, recipe=recipe, input_scales=input_scales)
-    weight = module.weight.data  # without any mark for the FP8 all-gather
-    weight = weight.T if transformers_models.is_conv1d(module) else weight
-    layer = Linear.from_weight(weight, recipe=recipe, dtype=dtype)
+    layer = Linear.from_weight(_float_weights(module)["weight"], recipe=recipe, dtype=dtype)
     layer.bias = module.bias  # the same parameter, so that its ties hold
     layer.input_scale = input_scales.get("weight")
     replace_layer(model, names, module, layer)
-    return layer if names[0] else model
+    return layer if names[0] else cast(Linear, model)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fp8kit.formats import FP8_DTYPES
-from fp8kit.integrations import adapters, report, transformers_models
+from fp8kit.integrations import adapters, changed_weights, report, transformers_models
 from fp8kit.integrations.frozen_experts import FrozenExperts, thaw_experts
 from fp8kit.integrations.layer_selection import Model, Skip, check_model, select_modules, skip_rule
 from fp8kit.integrations.layer_swap import check_holds_weights, replace_layer
@@ -30,6 +30,8 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
         check_holds_weights(names[0], module, "Dequantise")
     is_trainable = not any(adapters.is_wrapper(module) for module in model.modules())
     dtype = widened_dtype(model)
+    if not adapters.adapted_layers(model).isdisjoint(chosen):  # PEFT's own merge may follow
+        transformers_models.record_merge(model)
     while chosen:  # popped, so that the codes are freed one layer at a time
         module, names = chosen.popitem()
         assert isinstance(module, FrozenModule)
@@ -37,6 +39,7 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
         thawed = thaw(model, names, module, weights, "dequantised")
         for name in weights:
             thawed.get_parameter(name).requires_grad_(is_trainable)
+        changed_weights.note_unchanged(thawed)
     transformers_models.guard_converted(model)
     return model
 
@@ -71,7 +74,9 @@ def thaw(
         assert isinstance(frozen, Linear)
         thawed = float_layer(weights["weight"], frozen.bias, frozen.was_conv1d)
         replace_layer(model, names, frozen, thawed)
-    vars(thawed).pop("fp8_notes", None)
+        thawed = thawed if names[0] else model
+    for note in ("fp8_notes", changed_weights.CHECKSUM):
+        vars(thawed).pop(note, None)
     report.note_left(thawed, reason)
     return thawed
 

@@ -26,6 +26,7 @@ from fp8kit.integrations.experts import (
 from fp8kit.integrations.training_layers import combined_class
 from fp8kit.nn.expert_stacks import StackLayout
 from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.frozen_record import Record
 from fp8kit.nn.frozen_state import check_stored_shape, keys_of
 from fp8kit.nn.mixture import Projection, mix_experts
 from fp8kit.nn.peft_parameters import LowRank
@@ -84,6 +85,9 @@ class FrozenExperts(FrozenModule):
 
     def _block_of(self, name: str) -> Block:
         return self.stack_blocks[name]
+
+    def _set_recipe(self, name: str, record: Record) -> None:
+        self.recipes[name], self.stack_blocks[name] = record.recipe, record.scale_block
 
     def _project(self, name: str, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
         weight, recipe, scale = self.qweight_of(name), self.recipes[name], self.input_scale_of(name)

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
-from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fp8kit.integrations import adapters, report, transformers_models
+from fp8kit.integrations import adapters, changed_weights, report, transformers_models
 from fp8kit.integrations.dequantize import float_layer, thaw, widened_dtype
-from fp8kit.integrations.frozen_experts import FrozenExperts
 from fp8kit.integrations.layer_selection import select_modules
 from fp8kit.integrations.layer_swap import check_holds_weights
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.peft_parameters import check_orientation
-from fp8kit.nn.requantize import requantize
 
 
 def merge_adapters(
@@ -28,10 +25,39 @@ def merge_adapters(
 
     Layers with an adapter become float layers that hold the sum. With `keep_fp8` they stay FP8, and
     the sum is rounded stochastically: to nearest, most of a small adapter would vanish.
-    `adapter_names` defaults to the active adapters.
+    `adapter_names` defaults to the active adapters. `model` is a PeftModel, or has its adapters
+    from `add_adapter` or `load_adapter`.
     """
-    if not hasattr(model, "merge_and_unload"):
-        raise TypeError(f"model must be a PeftModel that can merge; got {type(model).__name__}.")
+    if hasattr(model, "merge_and_unload"):
+        return _merge(model, keep_fp8, adapter_names)
+    modules = model.modules() if isinstance(model, Module) else []
+    owner: Any = next((each for each in modules if "peft_config" in vars(each)), None)
+    if owner is None or not adapters.adapted_layers(owner):
+        raise TypeError(
+            "model must be a PeftModel that can merge, or have adapters from add_adapter; "
+            f"got a {type(model).__name__} with none."
+        )
+    _merge(_tuner_around(owner), keep_fp8, adapter_names)
+    if hasattr(owner, "_hf_peft_config_loaded"):
+        owner._hf_peft_config_loaded = False
+    base: Module = model
+    return base
+
+
+def _tuner_around(model: Any) -> Module:
+    """`add_adapter` drops the tuner that can merge, and making one would reset the adapters."""
+    from peft import PEFT_TYPE_TO_TUNER_MAPPING
+
+    wrappers: Iterable[Any] = filter(adapters.is_wrapper, model.modules())
+    active = list({name: None for wrapper in wrappers for name in wrapper.active_adapters})
+    config = next(iter(model.peft_config.values()))
+    tuner: Any = object.__new__(PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type])
+    Module.__init__(tuner)
+    tuner.model, tuner.peft_config, tuner.active_adapter = model, model.peft_config, active
+    return cast(Module, tuner)
+
+
+def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> Module:
     chosen = _checked_names(model, adapter_names)
     wrappers: dict[Module, list[Any]] = {}
     wrapper: Any
@@ -46,6 +72,8 @@ def merge_adapters(
     _check_finite(model, chosen)
 
     widened = widened_dtype(model)
+    if layers and not keep_fp8:
+        transformers_models.record_merge(model)
     while layers:  # popped, so that the codes are freed one layer at a time
         frozen, names = layers.popitem()
         assert isinstance(frozen, FrozenModule)
@@ -78,7 +106,7 @@ def _merge_layer(
         if _count_merged(wrappers) > merged_before:
             sums = {name: getattr(stand_in, name).data for name in frozen.weight_names}
             if float_dtype is None:
-                _round_into(frozen, sums)
+                changed_weights.round_into(frozen, sums)
             else:
                 sums = {name: each.to(float_dtype) for name, each in sums.items()}
                 thaw(model, names, frozen, sums, report.MERGED)
@@ -92,21 +120,6 @@ def _stand_in(frozen: FrozenModule) -> Module:
         weight = frozen.dequantized(name, torch.float32)
         stand_in.register_parameter(name, Parameter(weight, requires_grad=False))
     return stand_in
-
-
-def _round_into(frozen: FrozenModule, sums: Mapping[str, Tensor]) -> None:
-    for name, values in sums.items():
-        stored = frozen.qweight_of(name)
-        if isinstance(frozen, FrozenExperts):
-            layout = frozen.stored_layout(name)
-            for expert, weight in enumerate(values.mT if frozen.is_transposed else values):
-                for part, matrix in enumerate(weight.chunk(layout.parts)):
-                    rounded = requantize(layout.read(stored, expert, part), matrix)
-                    layout.write(stored, expert, part, rounded)
-        else:
-            rounded = requantize(stored, values)
-            stored.data.detach().copy_(rounded.data)
-            stored.scale.copy_(rounded.scale)
 
 
 def _checked_names(model: Any, adapter_names: Sequence[str] | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""What conversion has to know about transformers and accelerate, without importing either."""
+"""What conversion has to know about transformers, diffusers and accelerate."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from torch.nn import Module, Parameter
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import keys_of
-from fp8kit.nn.layer_state import refuse_save_pretrained
+from fp8kit.nn.layer_state import SaveOnlyAdapters, refuse_save_pretrained
 
 QUANT_METHOD = "fp8kit"
 DTYPE_MARKER = "dtype_marker"
+MERGE_RECORD = "fp8kit_merged_adapters"
+_HIDDEN_MERGE_RECORD = f"_{MERGE_RECORD}"  # diffusers takes any other key for an argument
 
 
 def is_conv1d(module: Module) -> bool:
@@ -59,18 +61,49 @@ def guard_converted(model: Module) -> None:
 
     A model with no FP8 layer left becomes an ordinary one again.
     """
-    for each in _pretrained_models(model):
+    each: Any
+    for each in _library_models(model):
         first = next((part for part in each.modules() if isinstance(part, FrozenModule)), None)
         if first is None:
             _unguard(each)
             continue
-        if not _was_loaded(each):  # if it was, its quantiser refuses
-            each.save_pretrained = refuse_save_pretrained  # before it writes any file
+        # No loader would take the files, and they may replace the float model's.
+        if not _is_pretrained(each):
+            each.save_pretrained = refuse_save_pretrained
+        elif not _was_loaded(each):  # if it was, its quantiser refuses
+            each.save_pretrained = SaveOnlyAdapters(each)
         if each.dtype in FP8_DTYPES:
             # `dtype` is that of the first float parameter, and a module's own come first.
             scale = first.get_buffer(keys_of(first.weight_names[0]).scale)
             marker = scale.new_empty(0, dtype=first.compute_dtype)
             each.register_parameter(DTYPE_MARKER, Parameter(marker, requires_grad=False))
+            each.register_load_state_dict_pre_hook(_supply_marker)
+
+
+def record_merge(model: Module) -> None:
+    """In the config, so that a saved model says it too."""
+    for each in _library_models(model):
+        if _is_pretrained(each):
+            setattr(each.config, MERGE_RECORD, True)
+        else:
+            each.register_to_config(**{_HIDDEN_MERGE_RECORD: True})
+
+
+def has_merge_record(model: Module) -> bool:
+    """A part of a model, such as its layers, may hold the config too."""
+    configs = (getattr(each, "config", None) for each in model.modules())
+    return any(
+        getattr(config, key, False) is True
+        for config in configs
+        for key in (MERGE_RECORD, _HIDDEN_MERGE_RECORD)
+    )
+
+
+def drop_merge_record(model: Module) -> None:
+    """Only from a whole model, since a part shares its config with the rest."""
+    if _is_pretrained(model):
+        for each in _pretrained_models(model):
+            vars(each.config).pop(MERGE_RECORD, None)
 
 
 def untie(model: Module, key: str) -> None:
@@ -87,8 +120,16 @@ def _was_loaded(model: Any) -> bool:
     return getattr(model, "quantization_method", None) == QUANT_METHOD
 
 
+def _supply_marker(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """It holds nothing, so a state dict may lack it."""
+    if (marker := model._parameters.get(DTYPE_MARKER)) is not None:
+        device = "cpu" if marker.is_meta else marker.device
+        state.setdefault(prefix + DTYPE_MARKER, marker.new_empty(0, device=device))
+
+
 def _unguard(model: Any) -> None:
-    if vars(model).get("save_pretrained") is refuse_save_pretrained:
+    guard = vars(model).get("save_pretrained")
+    if guard is refuse_save_pretrained or isinstance(guard, SaveOnlyAdapters):
         del model.save_pretrained
     model._parameters.pop(DTYPE_MARKER, None)
     if _was_loaded(model):
@@ -103,6 +144,17 @@ def _name_in_transformers(kind: type) -> str:
 
 def _is_pretrained(module: Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _is_diffusers_model(module: Module) -> bool:
+    return any(
+        kind.__name__ == "ModelMixin" and kind.__module__.startswith("diffusers.")
+        for kind in type(module).__mro__
+    )
+
+
+def _library_models(model: Module) -> list[Any]:
+    return [each for each in model.modules() if _is_pretrained(each) or _is_diffusers_model(each)]
 
 
 def _pretrained_models(model: Module) -> list[Any]:

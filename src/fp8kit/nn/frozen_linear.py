@@ -13,6 +13,7 @@ from torch.nn import Module, Parameter, functional
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
 from fp8kit.nn.frozen_module import FrozenModule, stored_weight
+from fp8kit.nn.frozen_record import Record
 from fp8kit.nn.functional import project
 from fp8kit.ops.product_checks import check_bias_and_out_dtype, check_quantized
 from fp8kit.ops.quantize import given_scale, quantize
@@ -24,7 +25,7 @@ from fp8kit.tensor import QTensor
 class Linear(FrozenModule, torch.nn.Linear):
     """A drop-in `torch.nn.Linear` that stores FP8 codes and multiplies in FP8.
 
-    Its state is `weight_data`, `weight_scale`, and `input_scale` and `bias` if it has them.
+    Its state is `weight_data`, `weight_scale`, its recipe, and any `input_scale` and `bias`.
     `qweight` is the weight as a QTensor, and `weight` a read-only view in `compute_dtype`.
     """
 
@@ -132,6 +133,9 @@ class Linear(FrozenModule, torch.nn.Linear):
             f"{super().extra_repr()}, format={dtype_name(self.weight_data.dtype)}, "
             f"weight_block={self.recipe.weight_block!r}, input_block={self.recipe.input_block!r}"
         )
+
+    def _set_recipe(self, name: str, record: Record) -> None:
+        self.recipe = record.recipe
 
     def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
         # As in `linear`, but a repeat is spared the making of `qweight`.

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.blocks import scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.encoding import is_usable_scale
-from fp8kit.formats import FP8_DTYPES, input_scale_ratio
-from fp8kit.recipes import Recipe
+from fp8kit.formats import FORMATS, FP8_DTYPES, find_format, input_scale_ratio
+from fp8kit.nn.frozen_record import Record
 from fp8kit.tensor import QTensor
 
 
@@ -28,32 +29,38 @@ def keys_of(name: str, prefix: str = "") -> Keys:
 
 
 def adapt_state(
-    state: dict[str, Any], keys: Keys, current: QTensor, recipe: Recipe, has_input_scale: bool
-) -> None:
-    """Convert one weight's entries to the format of `current`, or raise before any is loaded.
+    state: dict[str, Any], prefix: str, name: str, current: QTensor, own: Record
+) -> Record | None:
+    """Convert one weight's entries to the encoding of `current`, or raise before any is loaded.
 
-    It raises with `strict=False` too, because half of a quantised weight is a wrong weight.
+    It raises with `strict=False` too, because half of a quantised weight is a wrong weight. It
+    takes the weight's record out of `state`, and gives `own` for a weight that has none.
     """
-    found = [key for key in keys if key in state]
+    keys, record_key = keys_of(name, prefix), prefix + name
+    found = [key for key in (record_key, *keys) if key in state]
     if not found:
-        return
-    missing = [key for key in (keys if has_input_scale else keys[:2]) if key not in state]
+        return None
+    record = Record.from_tensor(record_key, state.pop(record_key)) if record_key in state else own
+    missing = [key for key in (keys if record.has_input_scale else keys[:2]) if key not in state]
     if missing:
         raise ValueError(f"The state dict has {' and '.join(found)} but no {' or '.join(missing)}.")
-    if keys.input_scale in state and recipe.input_block is None:
+    if keys.input_scale in state and record.recipe.input_block is None:
         raise ValueError(
             f"{keys.input_scale} would go unused: this layer does not quantise its input."
         )
 
-    data = state[keys.data]
+    data, block = state[keys.data], record.scale_block
     check_tensor(keys.data, data, FP8_DTYPES)
     check_stored_shape(keys.data, data, current.shape)
-    loaded = QTensor(data, _scale(state, keys.scale, current.scale.shape), current.block)
-    loaded = loaded.to_format(current.dtype)
+    scale = checked_scale(keys.scale, state[keys.scale], torch.Size(scale_shape(block, data.shape)))
+    # E4M3 and E5M2 give different answers, so only the encoding follows the layer.
+    dtype = find_format(FORMATS[data.dtype].kind, FORMATS[current.dtype].fnuz).dtype
+    loaded = QTensor(data, scale, block).to_format(dtype)
     if keys.input_scale in state:
-        ratio = input_scale_ratio(data.dtype, current.dtype)
-        state[keys.input_scale] = _scale(state, keys.input_scale, current.shape[:-2]) * ratio
+        scale = checked_scale(keys.input_scale, state[keys.input_scale], current.shape[:-2])
+        state[keys.input_scale] = scale * input_scale_ratio(data.dtype, dtype)
     state[keys.data], state[keys.scale] = loaded.data, loaded.scale
+    return record._replace(has_input_scale=keys.input_scale in state)
 
 
 def check_stored_shape(key: str, tensor: Tensor, shape: torch.Size) -> None:
@@ -64,9 +71,9 @@ def check_stored_shape(key: str, tensor: Tensor, shape: torch.Size) -> None:
         )
 
 
-def _scale(state: dict[str, Any], key: str, shape: torch.Size) -> Tensor:
-    check_tensor(key, state[key], FLOAT_DTYPES)
-    scale: Tensor = state[key].float()
+def checked_scale(key: str, stored: Tensor, shape: torch.Size) -> Tensor:
+    check_tensor(key, stored, FLOAT_DTYPES)
+    scale = stored.float()
     if scale.numel() == 1:
         scale = scale.reshape(()).expand(shape).contiguous()
     check_stored_shape(key, scale, shape)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import return_and_correct_aliasing
 
 Project = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -19,8 +20,12 @@ _READS_MEMORY = {
     Tensor.__deepcopy__,
     Tensor.__reduce_ex__,
     Tensor.__format__,
-    Tensor.__dlpack__,
 }
+_WRITES_MEMORY = {Tensor.apply_, Tensor.map_, Tensor.map2_}  # without an operator
+_UNDECLARED_VIEWS = {_aten.unsafe_chunk, _aten.unsafe_split, _aten.unsafe_split_with_sizes}
+_MAY_TAKE_DATA = _aten._has_compatible_shallow_copy_type.default
+# What they give could be written to, and the change would be lost.
+_SHARES_MEMORY = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__}
 _SHARES_MEMORY_WITH_NUMPY = {Tensor.numpy, Tensor.__array__}
 
 
@@ -29,6 +34,13 @@ def refuse_write() -> NoReturn:
         "A frozen FP8 weight is read-only: a change would not reach its codes. To merge a PEFT "
         "adapter, call fp8kit.merge_adapters(model). For any other change, call "
         "fp8kit.dequantize_model(model) first, and quantize_model afterwards."
+    )
+
+
+def _refuse_sharing() -> NoReturn:
+    raise NotImplementedError(  # PEFT's check for ties passes over this kind of RuntimeError
+        "A frozen FP8 weight is read-only, and has no float memory to share. Use .clone() for its "
+        "values, or layer.qweight for its codes."
     )
 
 
@@ -41,20 +53,25 @@ class ReadOnlyWeight(Tensor):
     _is_hf_initialized = True  # or transformers would initialise it
     read: Callable[[], Tensor]
     project: Project | None
-    codes: Tensor | None = None  # what it stands for; a view of it has none
+    source: tuple[object, str] | None = None  # its layer and its name there; a view has none
+    shown_device: torch.device
 
     @staticmethod
     def create(
         read: Callable[[], Tensor],
         project: Project | None,
-        codes: Tensor,
+        source: tuple[object, str],
         shape: torch.Size,
         dtype: torch.dtype,
+        device: torch.device,
     ) -> ReadOnlyWeight:
+        # `other.data = weight` calls no hook of ours, and would take memory that is not there.
+        # PyTorch refuses it for a meta tensor, so this is one that reports the codes' device.
         weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(
-            ReadOnlyWeight, shape, dtype=dtype, device=codes.device
+            ReadOnlyWeight, shape, dtype=dtype, device=torch.device("meta"), dispatch_device=True
         )
-        weight.read, weight.project, weight.codes = read, project, codes
+        weight.read, weight.project, weight.source = read, project, source
+        weight.shown_device = device
         return weight
 
     @classmethod
@@ -65,16 +82,18 @@ class ReadOnlyWeight(Tensor):
             project = getattr(named["weight"], "project", None)
             if project is not None:
                 return project(_values(named["input"]), named.get("bias"))
-        if func in _READS_MEMORY:
+        if func in _READS_MEMORY or (func is Tensor.__dlpack__ and kwargs.get("copy")):
             return func(args[0].read(), *args[1:], **kwargs)
         if func in _SHARES_MEMORY_WITH_NUMPY:
             array = func(args[0].read(), *args[1:], **kwargs)
             array.flags.writeable = False
             return array
-        if func is Tensor.data_ptr:  # PEFT's check for ties passes over this kind of RuntimeError
-            raise NotImplementedError(
-                "This weight has no float memory; use .clone() or layer.qweight."
-            )
+        if func in _SHARES_MEMORY:
+            _refuse_sharing()
+        if func in _WRITES_MEMORY:
+            if isinstance(args[0], ReadOnlyWeight):
+                refuse_write()
+            return func(*map(_values, args), **kwargs)
         if _changes_attribute(func, args, kwargs):
             refuse_write()
         with torch._C.DisableTorchFunctionSubclass():
@@ -82,6 +101,10 @@ class ReadOnlyWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.prim.device.default:
+            return args[0].shown_device
+        if func is _MAY_TAKE_DATA and getattr(args[1], "source", None):
+            _refuse_sharing()  # in inference mode, PyTorch leaves that check of `.data =` to us
         kwargs = kwargs or {}
         _refuse_if_written(func, args, kwargs)
         first: Any = args[0] if args else None
@@ -100,6 +123,48 @@ class ReadOnlyWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({self.read()})"
+
+
+class TracedWeight(Tensor):
+    """What `torch.compile` traces in its place. It is gone from the compiled graph.
+
+    Where it would hold real values, as after a graph break, it is a `ReadOnlyWeight`.
+    """
+
+    values_: Tensor
+
+    def __new__(cls, values: Tensor) -> Any:
+        if type(values) is Tensor:
+            return _view_of(values, values, None)
+        traced = Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(),
+            dtype=values.dtype, device=values.device,
+        )  # fmt: skip
+        traced.values_ = values
+        return traced
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["values_"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Any:
+        return TracedWeight(inner["values_"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _refuse_if_written(func, args, kwargs or {})
+        plain_args, plain_kwargs = pytree.tree_map_only(
+            cls, lambda traced: traced.values_, (args, kwargs or {})
+        )
+        result = func(*plain_args, **plain_kwargs)
+        is_view = func.is_view or func.overloadpacket in _UNDECLARED_VIEWS
+        if not (is_view and isinstance(args[0], cls)):
+            return result
+        views = pytree.tree_map_only(Tensor, cls, result)
+        return return_and_correct_aliasing(func, args, kwargs or {}, views)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"TracedWeight({self.values_})"
 
 
 def _values(value: Any) -> Any:
@@ -124,9 +189,14 @@ def _changes_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return bool(func == Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
+_GUARDED = ReadOnlyWeight, TracedWeight
+
+
 def _refuse_if_written(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if func.overloadpacket is _aten.set_ and any(isinstance(each, _GUARDED) for each in args[1:]):
+        _refuse_sharing()
     for position, argument in enumerate(func._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[position] if position < len(args) else kwargs.get(argument.name)
-            if any(isinstance(leaf, ReadOnlyWeight) for leaf in pytree.tree_leaves(value)):
+            if any(isinstance(leaf, _GUARDED) for leaf in pytree.tree_leaves(value)):
                 refuse_write()

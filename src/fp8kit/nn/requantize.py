@@ -12,6 +12,8 @@ from fp8kit.tensor import QTensor
 
 # Dequantising and dividing again may leave an unchanged value this much off its code.
 _ROUND_TRIP_ERROR = 2.0**-20
+# On evenly spread values, stochastic rounding has twice the squared error of rounding to nearest.
+_EVEN_ERROR_RATIO = 2.05
 
 
 def requantize(old: QTensor, values: Tensor) -> QTensor:
@@ -39,6 +41,19 @@ def requantize(old: QTensor, values: Tensor) -> QTensor:
     lower = (quotients / steps).floor()
     rounded = (lower + (noise < quotients / steps - lower)) * steps
     return QTensor(encode(rounded, fmt), scale, old.block)
+
+
+def keep_change(nearest: QTensor, values: Tensor) -> QTensor:
+    """`requantize`, if float32 `values` cluster around their `nearest` codes; or else those.
+
+    Values that are spread evenly between codes lose nothing on average by rounding to nearest.
+    """
+    stochastic = requantize(nearest, values)
+    near, far = (
+        (each.dequantize(torch.float32) - values).square().nansum()
+        for each in (nearest, stochastic)
+    )
+    return stochastic if far > _EVEN_ERROR_RATIO * near else nearest
 
 
 def _noise_for(old: QTensor) -> Tensor:

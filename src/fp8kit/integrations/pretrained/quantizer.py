@@ -14,6 +14,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.pretrained.placement import LazyTensor, Placement
+from fp8kit.integrations.pretrained.stored_layers import frozen_weights
+from fp8kit.integrations.trained_copies import thaw_trained_copies
 from fp8kit.integrations.transformers_models import QUANT_METHOD, guard_converted
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import keys_of
@@ -80,16 +82,25 @@ class Fp8kitQuantizer(HfQuantizer):
             placement = Placement(model, request.checkpoint, dtype, request.key_mapping)
         request.state.update(placement.state)
         request.dequantized = placement.dequantized
+        self._hiding = model.register_state_dict_post_hook(_hide_records)
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
-        del self._request
+        self._hiding.remove()
+        del self._request, self._hiding
         model._weight_conversions = None  # for a later save: the architecture's own
         for module in model.modules():
             for name in module.weight_names if isinstance(module, FrozenModule) else ():
                 # transformers makes every float parameter that it loads trainable.
                 module.get_parameter(keys_of(name).data).requires_grad_(False)
         _tie_on_disk(model)
+        thaw_trained_copies()
         guard_converted(model)
+
+
+def _hide_records(model: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    """The layers have their recipes already, and transformers would miss these entries."""
+    for key in frozen_weights(model):
+        state.pop(prefix + key, None)
 
 
 def _tie_on_disk(model: Any) -> None:

@@ -1,0 +1,45 @@
+"""PEFT's `modules_to_save` on a frozen model: the copy that is trained gets float weights.
+
+A copy that stayed frozen would learn only its bias. PEFT has no hook, so the method that makes the
+copy is wrapped.
+"""
+
+from __future__ import annotations
+
+from functools import cache, wraps
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from fp8kit.integrations import adapters
+from fp8kit.integrations.dequantize import dequantize_model
+from fp8kit.nn.frozen_module import FrozenModule
+
+
+@cache
+def thaw_trained_copies() -> None:
+    """From the first one that PEFT makes, since importing it to be ready would take seconds."""
+
+    def watch(parent: Module, name: str, _: Module | None) -> None:
+        if name == "original_module" and adapters.is_trained_copy(parent):
+            _wrap_update()
+
+    register_module_module_registration_hook(watch)
+
+
+@cache
+def _wrap_update() -> None:
+    from peft.utils import ModulesToSaveWrapper
+
+    copy_module = ModulesToSaveWrapper.update
+
+    @wraps(copy_module)
+    def update(wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        copy_module(wrapper, adapter_name, *args, **kwargs)
+        copy = wrapper.modules_to_save[adapter_name]
+        if any(isinstance(each, FrozenModule) for each in copy.modules()):
+            is_trained = any(each.requires_grad for each in copy.parameters())
+            dequantize_model(copy).requires_grad_(is_trained)
+
+    ModulesToSaveWrapper.update = update
