@@ -141,6 +141,26 @@ def test_without_waiting_a_bad_index_is_moved_into_range_and_reported_once():
     context.check_indices()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu"])
+def test_without_waiting_no_float_hides_a_bad_index(default_device, monkeypatch, dtype):
+    monkeypatch.setattr(Context, "positions", Context._positions_without_waiting)  # as on a GPU
+    x, index = np.ones((2, 3), dtype), array([[2]])
+    cases = [
+        Case("Gather", x, index),
+        Case("GatherElements", x, index),
+        Case("GatherND", x, index),
+        Case("ScatterElements", x, index, x[:1, :1]),
+        Case("ScatterND", x, index, x[:1]),
+        Case("TensorScatter", x[None], x[None, :1], index[0]),
+    ]
+    if dtype == "float32":
+        cases.append(Case("MaxUnpool", x[None, :1, :1], index[None], kernel_shape=[2]))
+    for case in cases:
+        model, feeds = case.model()
+        (y,) = Session(model, default_device).run_tensors(None, feeds)
+        assert y.cpu().float().isnan().all(), case
+
+
 @pytest.mark.gpu
 def test_a_caller_that_does_not_wait_gets_nan_for_a_bad_index():
     model, feeds = Case("Gather", X, array([1, 2])).model()

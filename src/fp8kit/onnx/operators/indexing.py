@@ -8,40 +8,48 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fp8kit.formats import FORMATS
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.arguments import along, axis_in
 from fp8kit.onnx.operators.context import Context
-from fp8kit.onnx.operators.dtypes import SIGNED, bits, from_ordered, on_bits, ordered
+from fp8kit.onnx.operators.dtypes import SIGNED, bits, from_ordered, ordered
 from fp8kit.onnx.operators.registry import operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
+_NAN_CODES = {dtype: fmt.nan_code for dtype, fmt in FORMATS.items()} | {torch.float8_e8m0fnu: 255}
 
 
-def _poisoned(gathered: Tensor, bad: Tensor | None, later_axes: int = 0) -> Tensor:
-    """NaN in place of what a bad index took, for callers that never wait for the device."""
-    if bad is None or not gathered.is_floating_point():
-        return gathered
-    return gathered.masked_fill_(bad[(..., *[None] * later_axes)], math.nan)
+def _poisoned(moved: Tensor, like: Tensor, bad: Tensor | None, later_axes: int = 0) -> Tensor:
+    """In the type of `like`, with NaN for what a bad index took, since a caller may never wait."""
+    if bad is not None and like.is_floating_point():
+        nan = _NAN_CODES.get(like.dtype, math.nan)
+        bits(moved).masked_fill_(bad[(..., *[None] * later_axes)], nan)
+    return moved.view(like.dtype)
 
 
-@operator("Gather", scalar_inputs=(1,), adapter=on_bits)
+def spoilt(scattered: Tensor, like: Tensor, bad: Tensor | None) -> Tensor:
+    """A bad index of a scatter has no place of its own, so all the result is NaN."""
+    return _poisoned(scattered, like, None if bad is None else bad.any())
+
+
+@operator("Gather", scalar_inputs=(1,))
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0, node: Node, context: Context) -> Tensor:
     axis = axis_in(axis, x.ndim)
     size, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if indices.is_cpu and indices.numel() == 1 and -size <= (index := int(indices)) < size:
-        return x.select(axis, index).reshape(shape)
+        return bits(x).select(axis, index).reshape(shape).view(x.dtype)
     positions, bad = context.positions(indices, size, node)
-    gathered = x.index_select(axis, positions.reshape(-1)).reshape(shape)
-    return _poisoned(gathered, bad, x.ndim - axis - 1)
+    gathered = bits(x).index_select(axis, positions.reshape(-1)).reshape(shape)
+    return _poisoned(gathered, x, bad, x.ndim - axis - 1)
 
 
-@operator("GatherElements", adapter=on_bits)
+@operator("GatherElements")
 def gather_elements(
     x: Tensor, indices: Tensor, *, axis: int = 0, node: Node, context: Context
 ) -> Tensor:
     positions, bad = context.positions(indices, x.shape[axis_in(axis, x.ndim)], node)
-    return _poisoned(x.gather(axis, positions), bad)
+    return _poisoned(bits(x).gather(axis, positions), x, bad)
 
 
 def _rows(
@@ -65,13 +73,13 @@ def _rows(
     return table, rows.expand(indices.shape[:-1]), any_bad
 
 
-@operator("GatherND", adapter=on_bits)
+@operator("GatherND")
 def gather_nd(
     x: Tensor, indices: Tensor, *, batch_dims: int = 0, node: Node, context: Context
 ) -> Tensor:
-    table, rows, bad = _rows(x, indices, batch_dims, node, context)
+    table, rows, bad = _rows(bits(x), indices, batch_dims, node, context)
     gathered = table.index_select(0, rows.reshape(-1)).reshape((*rows.shape, *table.shape[1:]))
-    return _poisoned(gathered, bad, table.ndim - 1)
+    return _poisoned(gathered, x, bad, table.ndim - 1)
 
 
 def _scatter(x: Tensor, axis: int, positions: Tensor, updates: Tensor, reduction: str) -> Tensor:
@@ -118,7 +126,8 @@ def scatter_elements(
             f"ScatterElements needs indices and updates of one shape that fits {tuple(x.shape)}; "
             f"got {tuple(indices.shape)} and {tuple(updates.shape)}."
         )
-    return _scatter(x, axis, context.positions(indices, x.shape[axis], node)[0], updates, reduction)
+    positions, bad = context.positions(indices, x.shape[axis], node)
+    return spoilt(_scatter(x, axis, positions, updates, reduction), x, bad)
 
 
 @operator("ScatterND")
@@ -131,13 +140,13 @@ def scatter_nd(
     node: Node,
     context: Context,
 ) -> Tensor:
-    table, rows, _ = _rows(x, indices, 0, node, context)
+    table, rows, bad = _rows(x, indices, 0, node, context)
     updates = bits(updates).reshape(rows.numel(), *table.shape[1:]).view(updates.dtype)
     positions = along(rows, 0, table.ndim).expand(updates.shape)
-    return _scatter(table, 0, positions, updates, reduction).reshape(x.shape)
+    return spoilt(_scatter(table, 0, positions, updates, reduction), x, bad).reshape(x.shape)
 
 
-@operator("TensorScatter", adapter=on_bits)
+@operator("TensorScatter")
 def tensor_scatter(
     cache: Tensor,
     update: Tensor,
@@ -154,11 +163,13 @@ def tensor_scatter(
         places = places + along(starts, 0, rank)
     if mode == "circular":
         places = places % cache.shape[axis]
-    positions, _ = context.positions(places, cache.shape[axis], node)
-    return cache.scatter(axis, positions.expand(update.shape), update)
+    positions, bad = context.positions(places, cache.shape[axis], node)
+    return spoilt(
+        bits(cache).scatter(axis, positions.expand(update.shape), bits(update)), cache, bad
+    )
 
 
-@operator("ReverseSequence", adapter=on_bits)
+@operator("ReverseSequence")
 def reverse_sequence(
     x: Tensor,
     lengths: Tensor,
@@ -172,4 +183,4 @@ def reverse_sequence(
     lengths = along(lengths, batch_axis, x.ndim)
     sources = torch.where(steps < lengths, lengths - 1 - steps, steps)
     positions, bad = context.positions(sources, x.shape[time_axis], node)
-    return _poisoned(x.gather(time_axis, positions.expand(x.shape)), bad)
+    return _poisoned(bits(x).gather(time_axis, positions.expand(x.shape)), x, bad)

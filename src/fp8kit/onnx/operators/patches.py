@@ -13,6 +13,7 @@ from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.arguments import Ints, along, ints
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import at_least_float32, on_bits
+from fp8kit.onnx.operators.indexing import spoilt
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.operators.windows import padded, unfolded, window_over
 
@@ -58,8 +59,9 @@ def max_unpool(
         for size, kernel, stride, _, before, after in zip(x.shape[2:], *window, strict=True)
     ]
     shape = ints(output_shape) or [*x.shape[:2], *sizes]
-    positions, _ = context.positions(indices.reshape(-1), math.prod(shape), node)
-    return x.new_zeros(math.prod(shape)).scatter_(0, positions, x.reshape(-1)).view(shape)
+    positions, bad = context.positions(indices.reshape(-1), math.prod(shape), node)
+    image = x.new_zeros(math.prod(shape)).scatter_(0, positions, x.reshape(-1))
+    return spoilt(image, x, bad).view(shape)
 
 
 @operator("DeformConv", ignores=("kernel_shape",))
