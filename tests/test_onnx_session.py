@@ -1,5 +1,7 @@
 """Session and Interpreter as their callers see them."""
 
+import cProfile
+import pstats
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +100,44 @@ def test_an_error_inside_a_node_names_the_node(default_device):
     model.graph.node[0].name = "/layer/square"
     with pytest.raises(ValueError, match=r"'/layer/square' \(MatMul\), given float32\[2, 3\], "):
         Session(model, default_device).run(None, {"x": floats(2, 3)})
+
+
+def test_names_from_the_file_stay_text_in_messages():
+    name, spelt_out = "a\x1b[2J\nPASS", r"a\\x1b\[2J\\nPASS"
+    models = [model_of("g (float[n, 3] x) => (y) { y = MatMul(x, x) }") for _ in range(5)]
+    models[0].graph.node[0].op_type = name
+    models[1].graph.node[0].domain = name
+    models[2].graph.node[0].name = name
+    models[3].graph.node[0].input[0] = name
+    models[4].graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    for model, width in zip(models, [3, 3, 3, 3, 4], strict=True):
+        with pytest.raises(ValueError, match=spelt_out) as refusal:
+            Session(model).run(None, {"x": floats(2, width)})
+        assert str(refusal.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "a# = MatMul(x#, w)  b# = Add(a#, w)  c# = Softmax(b#)  next = MatMul(c#, x#)",
+        """q# = QuantizeLinear<output_dtype = 17>(x#, one)  d# = DequantizeLinear(q#, one)
+           next = MatMul(d#, d#)""",
+        """next = If(c) <then_branch = t () => (r) { r = Neg(x#) },
+                         else_branch = f () => (r) { r = Add(x#, w) }>""",
+    ],
+    ids=["attention", "FP8", "If"],
+)
+def test_ten_times_the_nodes_take_ten_times_the_work_to_load(layer):
+    def calls(count):
+        layers = (layer.replace("#", str(n)).replace("next", f"x{n + 1}") for n in range(count))
+        head = f"g (float[2, 2] x0, bool c) => (x{count}) <float one = {{1}}>"
+        model = model_of(f"{head} {{ {' '.join(layers)} }}", w=floats(2, 2))
+        with cProfile.Profile() as profile:
+            Session(model, "cpu", float_dtype=torch.float16)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # fills the caches
+    assert calls(200) < 11 * calls(20)
 
 
 def test_an_index_out_of_range_is_named_on_every_kind_of_run(default_device):

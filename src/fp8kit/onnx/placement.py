@@ -83,9 +83,11 @@ def host_kernel(node: Node) -> Kernel:
 
 def place_nodes(graph: Graph, known: Mapping[str, Origin], data: Place) -> dict[Node, Origin]:
     """The origin of each node's outputs. `known` has those of all other values that are read."""
-    fixed = _fixed_nodes(graph, {name for name, origin in known.items() if origin.fixed})
+    # Only those, or each small subgraph would take as long as the graph around it.
+    origins = {name: known[name] for node in graph.nodes for name in node.reads if name in known}
+    fixed = _fixed_nodes(graph, {name for name, origin in origins.items() if origin.fixed})
     for_host, for_data = _nodes_for_host(graph, fixed), _nodes_for_data(graph)
-    origins, placed = dict(known), {}
+    placed = {}
     for node in graph.nodes:
         traits = traits_of(node)
         operands = [origins[name] for name in _inputs_but(node, traits.host_inputs)]
