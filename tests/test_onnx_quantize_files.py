@@ -11,9 +11,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_quantize_support import batches, fp8_products, mlp, quantized, run_by_default, stored
+from onnx_quantize_support import (
+    batches,
+    fp8_products,
+    in_the_first_form,
+    mlp,
+    quantized,
+    run_by_default,
+    stored,
+)
 from onnx_text import floats, model_of
 
+from fp8kit.cli import quantize_onnx
 from fp8kit.onnx import saving
 from fp8kit.onnx.batches import read_batches
 from fp8kit.onnx.saving import save_model
@@ -117,9 +126,65 @@ def test_an_earlier_output_goes_with_its_data_and_nothing_else_does(model, tmp_p
         assert set(files_in(tmp_path)) == {"kept.onnx", "out.onnx.data", "out.onnx", *expected}
 
 
+@pytest.mark.parametrize("copy", ["backup.onnx", "out.onnx.bak"])
+def test_data_that_a_copy_of_the_earlier_output_needs_stays(copy, model, tmp_path):
+    save_model(model, path := tmp_path / "out.onnx", external_data=True)
+    (tmp_path / copy).write_bytes(path.read_bytes())
+    save_model(quantized(mlp(), batches(4, 32), skip="first"), path, external_data=True)
+    assert stored(onnx.load(tmp_path / copy, "protobuf"))["w1_fp8"].tobytes() == (
+        stored(model)["w1_fp8"].tobytes()
+    )
+
+
+def with_external_data(path):
+    onnx.save(mlp(), path, save_as_external_data=True, location=f"{path.name}.data")
+
+
+def in_int8(path):
+    text = "g (float[2] x) => (float[2, 2] y) { y = DequantizeLinear(w, scale) }"
+    onnx.save(model_of(text, w=np.ones((2, 2), np.int8), scale=np.array(1, np.float32)), path)
+
+
+NO_FP8_MODELS = {
+    "float model": lambda path: onnx.save(mlp(), path),
+    "float model with external data": with_external_data,
+    "int8 model": in_int8,
+    "text": lambda path: path.write_text("the only copy of my notes"),
+    "weights": lambda path: path.write_bytes(floats(500).tobytes()),
+}
+
+
+@pytest.mark.parametrize("write", NO_FP8_MODELS.values(), ids=NO_FP8_MODELS)
+def test_what_is_no_fp8_model_is_replaced_only_on_request(write, model, tmp_path):
+    write(path := tmp_path / "out.onnx")
+    before = files_in(tmp_path)
+    with pytest.raises(ValueError, match=r"out\.onnx is .* would be lost.*overwrite=True"):
+        save_model(model, path)
+    assert files_in(tmp_path) == before
+    save_model(model, path, overwrite=True)
+    assert files_in(tmp_path) == {"out.onnx": model.SerializeToString()}
+
+
+def test_an_fp8_model_or_an_empty_file_is_replaced(model, tmp_path):
+    foreign, path = in_the_first_form(model), tmp_path / "out.onnx"
+    foreign.graph.ClearField("metadata_props")
+    with pytest.warns(UserWarning, match="Nothing was quantised"):
+        all_left = quantized(mlp(), batches(4, 32), skip="*")
+    for earlier in (onnx.ModelProto(), in_the_first_form(model), foreign, all_left):
+        path.write_bytes(earlier.SerializeToString())
+        save_model(model, path)
+        assert onnx.load(path) == model
+
+    save_model(mlp(), path)
+    onnx.save(foreign, path)
+    with pytest.raises(ValueError, match="an FP8 model that fp8kit did not make"):
+        save_model(mlp(), path)
+    assert onnx.load(path) == foreign
+
+
 @pytest.mark.parametrize("external_data", [False, True])
 def test_a_full_disk_leaves_the_earlier_output(model, external_data, tmp_path):
-    save_model(mlp(), path := tmp_path / "out.onnx", external_data=True)
+    save_model(model, path := tmp_path / "out.onnx", external_data=True)
     before, limits = files_in(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
@@ -131,7 +196,7 @@ def test_a_full_disk_leaves_the_earlier_output(model, external_data, tmp_path):
 
 
 def test_a_failure_between_the_two_files_leaves_the_earlier_output(model, tmp_path, monkeypatch):
-    save_model(mlp(), path := tmp_path / "out.onnx", external_data=True)
+    save_model(model, path := tmp_path / "out.onnx", external_data=True)
     before = files_in(tmp_path)
 
     def replace(source, target):
@@ -154,7 +219,7 @@ saving.save_model(files.load_model(sys.argv[1]), sys.argv[1], external_data=True
 
 
 def test_a_kill_leaves_the_earlier_output_and_the_next_run_clears_up(model, tmp_path):
-    save_model(mlp(), path := tmp_path / "out.onnx", external_data=True)
+    save_model(model, path := tmp_path / "out.onnx", external_data=True)
     before = files_in(tmp_path)
     assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -signal.SIGKILL
     assert files_in(tmp_path) == {**before, ".out.onnx.fp8kit-partial": False}
@@ -187,6 +252,39 @@ def test_the_command_writes_what_the_function_gives(run, folder):
 COMMAND = ["model.onnx", "out.onnx", "--calibration", "data.npz"]
 
 
+@pytest.mark.parametrize("write", NO_FP8_MODELS.values(), ids=NO_FP8_MODELS)
+def test_the_command_refuses_a_loss_before_it_calibrates(write, run, folder, monkeypatch):
+    write(folder / "other.onnx")
+    before, command = files_in(folder), ["quantize", "model.onnx", "other.onnx", *COMMAND[2:]]
+    with monkeypatch.context() as patch:
+        patch.setattr(quantize_onnx, "quantize", lambda *_, **__: pytest.fail("It began its work."))
+        status, _, errors = run(*command)
+    assert (status, "--overwrite" in errors, files_in(folder)) == (1, True, before)
+    assert run(*command, "--overwrite")[0] == run(*command)[0] == 0
+    assert fp8_products(onnx.load("other.onnx")) == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "note"),
+    [
+        (["--target", "gfx942"], None),
+        (["--target", "sm90", "--dtype", "e5m2"], None),
+        (["--target", "gfx950"], "on gfx950 it multiplies in float32"),
+        (["--target", "gfx950", "--dtype", "e4m3fn"], "MIGraphX cannot parse e4m3fn."),
+    ],
+)
+def test_the_command_says_what_migraphx_makes_of_the_file(arguments, note, run, folder):
+    notes = json.loads(run("quantize", *COMMAND, *arguments, "--json")[1])["notes"]
+    assert [note in each for each in notes] == [True] * bool(note)
+    assert ("MIGraphX" in run("quantize", *COMMAND, *arguments)[1]) == bool(note)
+
+
+def test_the_command_says_if_the_file_needs_a_later_onnxruntime(run, folder):
+    text = "g (float[n, 32] x) => (float[n, 8] y) { h = RMSNormalization(x, g) y = MatMul(h, w) }"
+    onnx.save(model_of(text, 23, g=floats(32), w=floats(32, 8)), "model.onnx")
+    assert "onnxruntime needs release 1.24" in run("quantize", *COMMAND)[1]
+
+
 def test_the_command_says_what_it_left(run, folder):
     status, output, errors = run("quantize", *COMMAND, "--dtype", "e5m2", "--min-sqnr", 21.5)
     assert (status, errors) == (0, "")
@@ -214,6 +312,7 @@ def test_the_command_says_what_it_left(run, folder):
         (["model.onnx", "./model.onnx", *COMMAND[2:]], "would replace a file that is read"),
         (["model.onnx", "out.onnx.data", *COMMAND[2:]], "would replace a file that is read"),
         (["model.onnx", "data.npz", *COMMAND[2:]], "would replace a file that is read"),
+        (["model.onnx", "model.onnx", *COMMAND[2:], "--overwrite"], "replace a file that is read"),
         (["model.onnx", ".", *COMMAND[2:]], "must be a file"),
         (["model.onnx", "data.npz/out.onnx", *COMMAND[2:]], "not a folder"),
     ],
@@ -239,5 +338,5 @@ def test_data_of_another_type_gives_one_line(arguments, run, folder):
 
 def test_data_that_the_source_shares_with_the_earlier_output_stays(run, folder):
     Path("out.onnx").write_bytes(Path("model.onnx").read_bytes())
-    assert run("quantize", *COMMAND)[0] == 0
+    assert run("quantize", *COMMAND, "--overwrite")[0] == 0
     assert stored(onnx.load("model.onnx"))["w1"].tobytes() == stored(mlp())["w1"].tobytes()

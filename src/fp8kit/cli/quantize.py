@@ -67,7 +67,8 @@ def quantize(
         typer.Option(help="ONNX: the card to write for, such as gfx942; default: this one."),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help=f"ONNX: {', '.join(FORMATS)}; default: the target's E4M3.")
+        str | None,
+        typer.Option(help=f"ONNX: {', '.join(FORMATS)}; default: e4m3fnuz for AMD, else e4m3fn."),
     ] = None,
     percentile: Annotated[
         float | None,
@@ -114,6 +115,7 @@ def quantize(
             no_measure=no_measure,
             quantize_heads=quantize_heads,
             float_shortcuts=float_shortcuts,
+            overwrite=overwrite,
             device=chosen_device(device),
             as_json=as_json,
         )

@@ -15,6 +15,7 @@ from fp8kit.onnx.tensors import torch_dtype
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+LARGEST_FILE = 2**31 - 1  # protobuf's limit
 MOST_NESTING = 16  # of subgraphs and function calls; protobuf itself stops near 33 subgraphs
 
 
@@ -56,9 +57,16 @@ def copy_of(model: ModelProto) -> ModelProto:
     return copy
 
 
+def without_external_data(path: Path) -> ModelProto:
+    """What the file itself holds. It is not checked."""
+    if path.stat().st_size > LARGEST_FILE:
+        raise ValueError(f"{path} is not an ONNX model, which has less than 2 GiB in its own file.")
+    return _parse(path.read_bytes(), str(path))
+
+
 def external_files(path: str | os.PathLike[str]) -> list[Path]:
     """The files that hold the external data of the model at `path`."""
-    tensors = tensors_of(_parse(Path(path).read_bytes(), str(path)))
+    tensors = tensors_of(without_external_data(Path(path)))
     external = [each for each in tensors if each.data_location == TensorProto.EXTERNAL]
     return list(dict.fromkeys(_data_file(tensor, Path(path)) for tensor in external))
 

@@ -14,10 +14,18 @@ from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
 from fp8kit.checkpoints.staging import locked, sync
-from fp8kit.onnx.files import copy_of, external_files, load_model, tensors_of
-from fp8kit.onnx.tensors import to_array, to_tensor
+from fp8kit.formats import FORMATS
+from fp8kit.onnx.files import (
+    LARGEST_FILE,
+    copy_of,
+    external_files,
+    load_model,
+    tensors_of,
+    without_external_data,
+)
+from fp8kit.onnx.quantizer.report import has_report
+from fp8kit.onnx.tensors import onnx_type, to_array, to_tensor
 
-LARGEST_FILE = 2**31 - 1  # protobuf's limit
 _SMALLEST_EXTERNAL = 1024  # elements; shape inference reads smaller ones, from the model itself
 _ALIGNMENT = 4096  # so that a runtime can map the data into memory
 
@@ -28,17 +36,19 @@ def save_model(
     *,
     external_data: bool = False,
     sources: Iterable[str | os.PathLike[str]] = (),
+    overwrite: bool = False,
 ) -> list[Path]:
     """Write `model`, and return the files. An earlier one at `path` lasts until this is whole.
 
     Above 2 GiB, or with `external_data`, the weights go to a second file beside it.
-    The files in `sources` are neither replaced nor removed.
+    Without `overwrite`, it replaces only what `quantize` made, or one FP8 model with another.
+    The files in `sources` are never replaced or removed.
     """
     if not isinstance(model, ModelProto):
         raise TypeError(f"model must be an onnx.ModelProto; got {type(model).__name__}.")
     load_model(model)  # data that is still in another file would be left behind
     path, kept = Path(path).expanduser(), [Path(each) for each in sources]
-    check_destination(path, kept)
+    check_destination(path, kept, overwrite=overwrite, writes_fp8=_holds_fp8(model))
     work = path.with_name(f".{path.name}.fp8kit-partial")
     work.mkdir(parents=True, exist_ok=True)
     with locked(work, path):
@@ -59,7 +69,9 @@ def save_model(
     return written
 
 
-def check_destination(path: Path, sources: Iterable[Path]) -> None:
+def check_destination(
+    path: Path, sources: Iterable[Path], *, overwrite: bool, writes_fp8: bool = True
+) -> None:
     """For a caller that would rather be refused before its work than after it."""
     if path.exists() and not path.is_file():
         raise ValueError(f"The output must be a file, such as model.fp8.onnx; {path} is not one.")
@@ -68,6 +80,32 @@ def check_destination(path: Path, sources: Iterable[Path]) -> None:
     folder = next(each for each in path.absolute().parents if each.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ValueError(f"{path} cannot be written: {folder} is not a folder open to writing.")
+    if not overwrite and (loss := _loss_in_replacing(path, writes_fp8)):
+        raise ValueError(
+            f"{path} is {loss}, which would be lost. Name another file, or replace it with "
+            "--overwrite or overwrite=True."
+        )
+
+
+def _loss_in_replacing(path: Path, writes_fp8: bool) -> str | None:
+    if not path.exists() or not path.stat().st_size:
+        return None
+    try:
+        earlier = without_external_data(path)
+    except ValueError:
+        earlier = ModelProto()
+    if not earlier.HasField("graph"):
+        return "a file that holds no ONNX model"
+    if not _holds_fp8(earlier):
+        return None if has_report(earlier) else "a model that is not in FP8"
+    return None if writes_fp8 or has_report(earlier) else "an FP8 model that fp8kit did not make"
+
+
+def _holds_fp8(model: ModelProto) -> bool:
+    types = {tensor.data_type for tensor in tensors_of(model)}
+    attributes = (each for node in model.graph.node for each in node.attribute)
+    types.update(each.i for each in attributes if each.name == "output_dtype")
+    return not types.isdisjoint(map(onnx_type, FORMATS))
 
 
 def _is_among(path: Path, files: Iterable[Path]) -> bool:
@@ -135,11 +173,21 @@ def _free_data_file(path: Path) -> Path:
 
 
 def _own_data_files(path: Path) -> list[Path]:
-    """Those of the model now at `path` that are named after it. Others may be shared."""
+    """Those of the model now at `path` that are named after it, unless a copy of it needs them."""
     pattern = re.compile(re.escape(path.name) + r"(\.[0-9]+)?\.data")
-    named = [each for each in path.parent.iterdir() if pattern.fullmatch(each.name)]
-    try:
-        used = external_files(path) if named and path.exists() else []
-    except ValueError:  # it is no model, or a broken one
+    own = {each for each in path.parent.iterdir() if pattern.fullmatch(each.name)}
+    # Through a link, the model itself is not replaced.
+    if not own or path.is_symlink():
         return []
-    return [each for each in named if each in used]
+    own.intersection_update(_data_files(path))
+    for other in path.parent.iterdir():
+        if own and other != path and ".onnx" in other.name.lower() and other.suffix != ".data":
+            own.difference_update(_data_files(other))
+    return list(own)
+
+
+def _data_files(path: Path) -> list[Path]:
+    try:
+        return external_files(path) if path.is_file() else []
+    except (ValueError, PermissionError):  # it is no model, or a broken one
+        return []

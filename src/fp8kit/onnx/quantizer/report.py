@@ -55,6 +55,10 @@ def quantization_report(model: ModelSource) -> QuantizationReport:
         raise ValueError(f"The model's report, {_KEY!r}, cannot be read: {error}") from None
 
 
+def has_report(model: ModelProto) -> bool:
+    return any(entry.key == _KEY for entry in model.graph.metadata_props)
+
+
 def attach_report(model: ModelProto, report: QuantizationReport) -> None:
     entries = model.graph.metadata_props
     entry = next((each for each in entries if each.key == _KEY), None) or entries.add(key=_KEY)
