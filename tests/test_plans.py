@@ -41,7 +41,7 @@ def grouped_plan(groups, m, n, k, target, dtypes=(E4M3, E4M3)):
         ("sm90", E4M3, "hopper", True),
         ("sm_90a", E4M3, "hopper", True),
         ("sm120", E4M3, "portable", True),
-        ("gfx9999", E4M3, "portable", False),
+        ("gfx1030", E4M3, "portable", False),
         ("cpu", E4M3, "reference", False),
         (torch.device("cpu"), E4M3, "reference", False),
     ],
@@ -53,15 +53,6 @@ def test_each_target_has_its_format_and_its_path(target, dtype, backend, fp8_uni
     assert (chosen.backend, chosen.fp8_units) == (backend, fp8_units)
     grouped = grouped_plan(4, 64, 256, 256, target, (dtype, dtype))
     assert (grouped.backend, grouped.fp8_units) == (backend, fp8_units)
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("H100", E4M3), ("mi355x", E4M3), ("mi300x", E4M3FNUZ), ("AMD Instinct MI325X", E4M3FNUZ)],
-)
-def test_a_products_name_warns_and_gets_the_right_format(name, dtype):
-    with pytest.warns(UserWarning, match="'sm90' for an H100"):
-        assert fp8kit.fp8_dtype(name) == dtype
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1201"])
@@ -93,7 +84,7 @@ def test_hopper_takes_scales_for_each_column_and_step():
         (lambda: plan(8, 256, 256, "sm90", dtype=E4M3FNUZ), False, "do not read e4m3fnuz"),
         (lambda: plan(1, 15, 256, "sm90"), False, "fewer than 16 outputs"),
         (lambda: plan(8, 256, 256, "gfx942"), False, "do not read e4m3fn"),
-        (lambda: plan(8, 256, 256, "gfx9999"), False, "gfx9999 has no FP8 units"),
+        (lambda: plan(8, 256, 256, "gfx1030"), False, "gfx1030 has no FP8 units"),
     ],
 )
 def test_a_slower_path_says_why(chosen, fp8_units, reason):
@@ -246,7 +237,7 @@ def test_amd_decodes_mixed_kinds_because_triton_miscompiles_them(target):
     assert not explain(a, b, target=target).fp8_units
 
 
-@pytest.mark.parametrize("target", [name for name in ARCHITECTURES if name != "cpu"] + ["gfx9999"])
+@pytest.mark.parametrize("target", [name for name in ARCHITECTURES if name != "cpu"] + ["gfx1030"])
 def test_every_plan_is_sound(target):
     generator = random.Random(0)
     pairs = [("row", "row"), ((1, 128), (128, 128)), ((96, 64), "row"), ((384, 128), "tensor")]

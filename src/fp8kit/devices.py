@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from fp8kit.cards import architecture_of_card
 from fp8kit.formats import Format, find_format, format_of
 
 Target = torch.device | str | int | None
@@ -87,13 +87,20 @@ ARCHITECTURES = {
     **_family("rdna4", {"gfx1200": 32, "gfx1201": 64}, fp8_units=True),
 }
 
+# These exist, so their names are no slips, but fp8kit has no tiles of their own for them.
+_UNLISTED = (
+    *("sm60", "sm61", "sm62", "sm70", "sm72", "sm75", "sm87", "sm101", "sm110"),
+    *("gfx900", "gfx906", "gfx908", "gfx940", "gfx941", "gfx1010", "gfx1011", "gfx1012"),
+    *("gfx1030", "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"),
+    *("gfx1152", "gfx1153", "gfx1250"),
+)
+_EARLY_MI300 = ("gfx940", "gfx941")
 _DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "xpu")
-_MI300_NAMES = ("gfx940", "gfx941", "gfx94x", "mi30", "mi32")  # not in the table, but FNUZ too
 _cpu_row = CPU
 
 
 def architecture_of(target: Target) -> Architecture:
-    """The row for a device or an architecture's name. An unlisted GPU gets a cautious one."""
+    """The row for a device, an architecture or a card. An unlisted GPU gets a cautious one."""
     device = device_of(target)
     if device is None:
         return _named(str(target))
@@ -103,13 +110,12 @@ def architecture_of(target: Target) -> Architecture:
 
 
 def device_of(target: Target) -> torch.device | None:
-    """The device that `target` means, or None if it is an architecture's name."""
+    """The device that `target` means, or None if it is the name of an architecture or a card."""
     if target is None:
         target = "cuda" if torch.cuda.is_available() else "cpu"
     if isinstance(target, str):
         target = target.strip().lower()
-        if (name := target.partition(":")[0]) not in _DEVICE_TYPES:
-            _warn_if_no_architecture(name)
+        if target.partition(":")[0] not in _DEVICE_TYPES:
             return None
     elif isinstance(target, int):
         target = f"cuda:{target}"
@@ -129,8 +135,8 @@ def device_of(target: Target) -> torch.device | None:
 def fp8_dtype(target: Target = None, kind: str = "e4m3") -> torch.dtype:
     """The FP8 format of a device or architecture: FNUZ on gfx942, OCP everywhere else.
 
-    `target` is a device, a name such as "gfx942:sramecc+:xnack-" or "sm90", or None for the
-    current GPU (the CPU if there is none). `kind` is "e4m3" or "e5m2".
+    `target` is a device, a name such as "gfx942:sramecc+:xnack-", "sm90" or "MI300X", or None for
+    the current GPU (the CPU if there is none). An unknown name raises. `kind` is "e4m3" or "e5m2".
     """
     return find_format(kind, architecture_of(target).fnuz).dtype
 
@@ -144,8 +150,7 @@ def known_gpu(name: str) -> Architecture:
     """The row for a GPU's name, which must be in the table."""
     row = _named(name)
     if not row.gpu or row.name not in ARCHITECTURES:
-        known = ", ".join(each.name for each in ARCHITECTURES.values() if each.gpu)
-        raise ValueError(f"target must be one of {known}; got {name!r}.")
+        raise ValueError(f"target must be one of {_listed()}, or a card of one; got {name!r}.")
     return row
 
 
@@ -155,30 +160,41 @@ def let_cpu_stand_for(architecture: Architecture) -> None:
     _cpu_row = architecture
 
 
-def _warn_if_no_architecture(name: str) -> None:
-    """A product's name, such as "h100", passes for an unlisted GPU."""
-    is_architecture = name.startswith("gfx") or name.lstrip("sm_").rstrip("af").isdigit()
-    if not (is_architecture or torch.compiler.is_compiling()):
-        warnings.warn(
-            "target should be a device or an architecture, such as 'gfx942' for an MI300X or "
-            f"'sm90' for an H100; {name!r} is taken for a GPU without FP8 units that uses "
-            f"{'FNUZ' if _named(name).fnuz else 'OCP'}.",
-            stacklevel=3,
-        )
-
-
-def _named(name: str) -> Architecture:
-    name = name.strip().lower().partition(":")[0]
+def _named(typed: str) -> Architecture:
+    """A name that a person gave, in which a slip must not pass for an unlisted GPU."""
+    name = typed.strip().lower().partition(":")[0]
     if name.startswith("sm"):
         name = name.replace("_", "").rstrip("af")  # nvcc spells sm90 as sm_90a
-    fnuz = any([part in name for part in _MI300_NAMES])  # noqa: C419 (for Dynamo)
-    return ARCHITECTURES.get(name) or Architecture(name, fnuz=fnuz)
+    if name in ARCHITECTURES or name in _UNLISTED:
+        return _row_for(name)
+    if (of_card := architecture_of_card(name)) is not None:
+        return _row_for(of_card)
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        if name in (_architecture_name(card), card.name.lower()):
+            return _row_for(_architecture_name(card))
+    raise ValueError(
+        f"target must be one of {_listed()}, a card such as 'MI300X' or 'H100', or a device such "
+        f"as 'cuda:0'; got {typed!r}, which fp8kit does not know."
+    )
+
+
+def _listed() -> str:
+    return ", ".join([each.name for each in ARCHITECTURES.values() if each.gpu])
+
+
+def _row_for(name: str) -> Architecture:
+    return ARCHITECTURES.get(name) or Architecture(name, fnuz=name in _EARLY_MI300)
+
+
+def _architecture_name(card: Any) -> str:
+    name: str = card.gcnArchName if torch.version.hip else f"sm{card.major}{card.minor}"
+    return name.partition(":")[0]
 
 
 def _probe(device: torch.device) -> Architecture:
     card = torch.cuda.get_device_properties(device)
-    name = card.gcnArchName if torch.version.hip else f"sm{card.major}{card.minor}"
-    return replace(_named(name), processors=card.multi_processor_count)
+    return replace(_row_for(_architecture_name(card)), processors=card.multi_processor_count)
 
 
 _probe_once = functools.cache(_probe)
