@@ -19,7 +19,9 @@ from support import (
 )
 from torch.utils import _pytree as pytree
 
+import fp8kit
 from fp8kit import QTensor
+from fp8kit.compat import aiter
 from fp8kit.verify import oracle
 
 
@@ -103,7 +105,53 @@ def test_only_blocks_with_a_twinless_code_are_cast_by_value(fnuz, ocp):
     tensor = QTensor(from_codes([[0x7F, 0x40], [0x7B, 0x01]], fnuz), torch.ones(2, 1), "row")
     converted = tensor.to_format(ocp)
     assert (codes_of(converted.data)[1].tolist(), converted.scale[1].item()) == ([0x7B, 0x01], 0.5)
-    torch.testing.assert_close(converted.dequantize(), tensor.dequantize(), rtol=2**-3, atol=0)
+    torch.testing.assert_close(converted.dequantize(), tensor.dequantize(), rtol=0, atol=0)
+
+
+def test_a_row_that_aiter_quantised_takes_no_second_rounding(default_device):
+    x = torch.randn(64, 128, device=default_device).clamp(-3, 3)
+    x += x.sign() / 256  # so that none is near FNUZ's smallest values, which OCP lacks
+    tensor = QTensor(*aiter.pertoken_quant(x, quant_dtype=E4M3FNUZ), "row")
+    assert (oracle.values(tensor.data).abs().amax(1) == 240).all()
+    assert_same(oracle.values(tensor.to_format(E4M3)), oracle.values(tensor))
+
+
+@pytest.mark.parametrize("source", FORMATS, ids=name_of)
+@pytest.mark.parametrize("target", FORMATS, ids=name_of)
+def test_beside_any_larger_code_a_value_is_kept_if_the_format_has_it(
+    default_device, source, target
+):
+    """Row i holds every code up to the i-th. Others go to a neighbour, at the best power of two."""
+    table = oracle.code_values(source)
+    sizes = table.abs().nan_to_num(0, 0)
+    codes = torch.arange(256).repeat(128, 1).masked_fill(sizes > sizes[:128, None], 0)
+    scale = torch.rand(128, 1) + 0.1
+    tensor = QTensor(from_codes(codes, source), scale, "row").to(default_device)
+    found = oracle.values(tensor.to_format(target)).cpu()
+
+    values = table[codes] if source == target else table[codes].nan_to_num(NAN, NAN, NAN)
+    largest = float(oracle.code_values(target).nan_to_num(0, 0, 0).max())
+    shift = 2 ** (largest / sizes[:128, None].clamp(min=2**-20)).log2().floor()
+    nearest = oracle.nearest_values(values * shift, target) / shift
+    expected = torch.where(values.isinf(), values, nearest) * scale.double()
+    close = torch.isclose(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert (close | torch.isclose(found, values * scale.double(), rtol=2e-7, atol=0)).all()
+
+
+@pytest.mark.parametrize("source", FORMATS, ids=name_of)
+@pytest.mark.parametrize("target", FORMATS, ids=name_of)
+@pytest.mark.parametrize("scale", [1.5 * 2.0**-126, 1.5 * 2.0**127, 0.0, -3.0, NAN])
+def test_a_scale_at_the_limits_changes_no_value(source, target, scale):
+    tensor = QTensor(torch.tensor([0.75, -0.5, 0]).to(source), torch.tensor(scale), "tensor")
+    assert_same(oracle.values(tensor.to_format(target)), oracle.values(tensor))
+
+
+def test_a_state_dict_in_fnuz_loads_into_an_ocp_layer_with_its_values():
+    weight = QTensor(torch.tensor([[240, 44, -0.875]]).to(E4M3FNUZ), torch.tensor([[0.3]]), "row")
+    layer = fp8kit.nn.Linear.from_weight(torch.ones(1, 3), dtype=E4M3)
+    layer.load_state_dict(fp8kit.nn.Linear(weight).state_dict())
+    assert layer.qweight.dtype == E4M3
+    assert_same(oracle.values(layer.qweight), oracle.values(weight))
 
 
 def test_a_scale_that_cannot_be_halved_stays_normal():

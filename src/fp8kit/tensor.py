@@ -27,9 +27,10 @@ from fp8kit.encoding import (
     encode_quotient,
     finite_magnitudes,
     is_usable_scale,
+    round_up_to_power_of_two,
     scale_for,
 )
-from fp8kit.formats import FORMATS, FP8_DTYPES, Format, dtype_name, format_of
+from fp8kit.formats import FORMATS, FP8_DTYPES, SMALLEST_SCALE, Format, dtype_name, format_of
 
 
 class QTensor:
@@ -113,25 +114,24 @@ class QTensor:
     def to_format(self, dtype: torch.dtype) -> QTensor:
         """The same values in another format.
 
-        Between an OCP format and its FNUZ twin the bytes stay and the scale doubles or halves,
-        which loses nothing. A block for which that is impossible, and every block going between
-        E4M3 and E5M2, is quantised again from its values.
+        Scales move by powers of two, so a value is rounded only if the format lacks it. Between an
+        OCP format and its FNUZ twin the bytes stay, but in a block with a code that the twin lacks.
         """
         source, target = FORMATS[self.dtype], format_of(dtype)
         if source is target:
             return self
         if self.preshuffled:
             return self.unshuffle().to_format(dtype).preshuffle()
-        values = self.dequantize()
-        scale = scale_for(self._block_max(finite_magnitudes(values)), target)
-        codes = encode_quotient(values, self._spread(scale), target).view(torch.uint8)
-        if source.kind == target.kind:
-            twin_codes, twinless = _twin_codes(self.data, target)
-            twin_scale = self.scale * (2.0 if target.fnuz else 0.5)
-            keeps_bytes = (self._block_max(twinless.byte()) == 0) & is_usable_scale(twin_scale)
-            codes = torch.where(self._spread(keeps_bytes), twin_codes, codes)
-            scale = torch.where(keeps_bytes, twin_scale, scale)
-        return QTensor(codes.view(dtype), scale, self.block)
+        codes = decode(self.data)
+        amax = self._block_max(finite_magnitudes(codes))
+        factor = _scale_factor(amax, self.scale, source, target)
+        if target.mantissa_bits < source.mantissa_bits:
+            # Another factor may spare a block all rounding, as it does one of a single magnitude.
+            other = scale_for(amax, target)
+            spares = self._is_exact(codes, other, target) & ~self._is_exact(codes, factor, target)
+            factor = torch.where(spares & is_usable_scale(self.scale * other), other, factor)
+        data = encode_quotient(codes, self._spread(factor), target)
+        return QTensor(data, self.scale * factor, self.block)
 
     def preshuffle(self) -> QTensor:
         """The codes in AITER's (16, 16) layout, padded with zeros where the shape needs it."""
@@ -159,6 +159,12 @@ class QTensor:
     def _block_max(self, values: Tensor) -> Tensor:
         return block_max(values, block_extents(self.block, self.shape)).reshape(self.scale.shape)
 
+    def _is_exact(self, codes: Tensor, factor: Tensor, target: Format) -> Tensor:
+        """For each block, whether `target` has all of `codes / factor`, to float32's precision."""
+        divisor = self._spread(factor)
+        error = decode(encode_quotient(codes, divisor, target)) * divisor / codes - 1
+        return self._block_max(finite_magnitudes(error)) < 2.0**-20
+
 
 def empty_quantized(
     shape: Sequence[int], block: Block, dtype: torch.dtype, device: torch.device | str
@@ -168,12 +174,17 @@ def empty_quantized(
     return QTensor(torch.empty(tuple(shape), dtype=dtype, device=device), scale, block)
 
 
-def _twin_codes(data: Tensor, target: Format) -> tuple[Tensor, Tensor]:
-    """The bytes with -0, NaN and infinity moved, and which finite codes `target` lacks."""
-    codes = data.view(torch.uint8)
-    finite = decode(data).isfinite()
-    twinless = finite & ((codes & 0x7F) > target.max_code)
-    return codes.masked_fill(codes == 0x80, 0).masked_fill(~finite, target.nan_code), twinless
+def _scale_factor(amax: Tensor, scale: Tensor, source: Format, target: Format) -> Tensor:
+    """The power of two by which each scale grows, and its block's codes, up to `amax`, shrink."""
+    if source.kind == target.kind:
+        twin = 2.0 ** (target.bias - source.bias)  # which keeps the bytes
+        factor = (twin + twin * (amax > twin * target.max_value)).float()
+    else:
+        factor = round_up_to_power_of_two(scale_for(amax, target))
+    # The new scale must be normal and finite too.
+    least = round_up_to_power_of_two(torch.full_like(amax, SMALLEST_SCALE) / scale.detach().abs())
+    factor = torch.maximum(factor, least)
+    return factor.masked_fill(~(scale * factor).isfinite(), 1.0)
 
 
 def _flatten(tensor: QTensor) -> tuple[list[Any], Any]:
