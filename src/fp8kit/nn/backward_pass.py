@@ -14,13 +14,15 @@ from torch.utils import _pytree as pytree
 from fp8kit.backends.arguments import Groups, Sharing
 from fp8kit.formats import FORMATS, find_format
 from fp8kit.nn.frozen_gradients import as_new_output
-from fp8kit.nn.inputs import quantize_weight, weight_block_of
-from fp8kit.ops.both_ways import Columns, multiply_columns, quantize_both_ways
+from fp8kit.nn.inputs import quantize_weight, weight_block_of, without_unused_rows
+from fp8kit.ops.both_ways import BLOCK_OF, Columns, multiply_columns, quantize_both_ways
+from fp8kit.ops.column_blocks import multiply_column_blocks, quantize_column_blocks
 from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm import multiply
 from fp8kit.ops.grouped_gemm import multiply_groups
 from fp8kit.ops.groups import group_of_each_row, sum_groups
 from fp8kit.ops.operands import as_matrix
+from fp8kit.ops.quantize import quantize_within
 from fp8kit.ops.transpose import transpose
 from fp8kit.plans.selection import current_preference, preferring
 from fp8kit.recipes import Recipe, ScaleLimits, TrainingRules
@@ -31,7 +33,7 @@ class Setting(NamedTuple):
     recipe: Recipe
     rules: TrainingRules
     dtype: torch.dtype
-    sharing: Sharing
+    sharing: Sharing | None  # None for blocks that `quantize_both_ways` does not make
 
     @property
     def limits(self) -> ScaleLimits:
@@ -113,10 +115,10 @@ class _AttachGradients(torch.autograd.Function):
         wanted = _Wanted(*[ctx.dtypes[i] if ctx.needs_input_grad[i] else None for i in range(3)])
         rows = as_matrix(detached(grad))
         with contextlib.nullcontext() if ctx.preference is None else preferring(ctx.preference):
-            grad_x, grad_weight = _products(rows, kept, ctx.setting, wanted)
+            grad_x, grad_weight = _products(rows, grad, kept, ctx.setting, wanted)
             grad_bias = None if wanted.bias is None else _bias_gradient(rows, kept.offsets)
         if grad_x is not None:
-            grad_x = grad_x.view(*grad.shape[:-1], grad_x.shape[1])
+            grad_x = grad_x.view(*grad.shape[:-1], grad_x.shape[-1])
         return grad_x, grad_weight, grad_bias, *[None] * (3 + len(tensors))
 
 
@@ -125,9 +127,11 @@ def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
 
 
 def _products(
-    grad: Tensor, kept: Kept, setting: Setting, wanted: _Wanted
+    grad: Tensor, unfolded: Tensor, kept: Kept, setting: Setting, wanted: _Wanted
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad_x = grad_weight = weight = factors = None
+    """`grad` is `unfolded` as a matrix."""
+    grad_x = grad_weight = weight = factors = rows = columns = None
+    block, sharing = setting.recipe.input_block, setting.sharing
     weight_shape = kept.no_weights.shape[1:]
     if math.prod(weight_shape) == 0:
         if wanted.x is not None:
@@ -138,18 +142,19 @@ def _products(
 
     if wanted.x is not None:
         weight, factors = _transposed_weight(kept, setting)
-    rows, columns = quantize_both_ways(
-        grad,
-        kept.offsets,
-        setting.gradient_dtype,
-        setting.sharing,
-        setting.limits,
-        rows=wanted.x is not None and setting.recipe.input_block is not None,
-        columns=wanted.weight is not None and not setting.wide_weight_gradient,
-        factors=factors,
-    )
+    if sharing is not None:
+        rows, columns = quantize_both_ways(
+            grad,
+            kept.offsets,
+            setting.gradient_dtype,
+            sharing,
+            setting.limits,
+            rows=wanted.x is not None and block == BLOCK_OF[sharing],
+            columns=wanted.weight is not None and not setting.wide_weight_gradient,
+            factors=factors,
+        )
     if wanted.x is not None and weight is not None:
-        a = _folded(grad, factors, kept.offsets) if rows is None else rows
+        a = _left_operand(detached(unfolded), factors, kept, setting) if rows is None else rows
         if kept.offsets is None:
             grad_x = multiply(a, weight, None, wanted.x)
         else:
@@ -184,31 +189,43 @@ def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | 
     return QTensor(transposed.data, factors.new_ones(()), "tensor"), factors
 
 
-def _folded(grad: Tensor, factors: Tensor | None, offsets: Tensor | None) -> Tensor:
-    if factors is None:
-        return grad
-    if offsets is not None:
-        factors = factors[group_of_each_row(offsets, grad.shape[0]).clamp(max=offsets.shape[0] - 1)]
-    # Float16 lacks the range.
-    return (grad * factors).to(torch.bfloat16 if grad.dtype == torch.bfloat16 else torch.float32)
+def _left_operand(
+    grad: Tensor, factors: Tensor | None, kept: Kept, setting: Setting
+) -> Tensor | QTensor:
+    """The gradient times `factors`, quantised as the input was."""
+    block, offsets, given_dtype = setting.recipe.input_block, kept.offsets, grad.dtype
+    if factors is not None:
+        if offsets is not None:
+            owners = group_of_each_row(offsets, grad.shape[0])
+            factors = factors[owners.clamp(max=offsets.shape[0] - 1)]
+        grad = grad * factors  # in float32, since float16 lacks the range
+    if block is None:
+        return grad.bfloat16() if given_dtype == torch.bfloat16 else grad
+    grad = without_unused_rows(grad, offsets, block)
+    return quantize_within(grad, setting.gradient_dtype, block, setting.limits)
 
 
 def _weight_gradient(
     grad: Tensor, grad_columns: Columns | None, kept: Kept, setting: Setting, dtype: torch.dtype
 ) -> Tensor:
-    columns, x = kept.columns, kept.x
+    columns, x, block, offsets = kept.columns, kept.x, setting.recipe.input_block, kept.offsets
+    groups = None if offsets is None else Groups(offsets, grad.shape[0])
     if x is not None:
         x = as_matrix(detached(x.dequantize() if isinstance(x, QTensor) else x))
-        if grad_columns is None:
+        if block is None or setting.wide_weight_gradient:
             # Float16 lacks the range for a sum over tokens.
             wide = (
                 grad.dtype if grad.dtype == torch.bfloat16 else torch.promote_types(x.dtype, dtype)
             )
             return grad.T.to(wide) @ x.to(wide)
+        if setting.sharing is None:
+            a = quantize_column_blocks(grad, offsets, setting.gradient_dtype, block, setting.limits)
+            b = quantize_column_blocks(x, offsets, setting.dtype, block, setting.input_limits)
+            return multiply_column_blocks(a, b, groups, dtype)
         _, columns = quantize_both_ways(
-            x, kept.offsets, setting.dtype, setting.sharing, setting.input_limits, rows=False
+            x, offsets, setting.dtype, setting.sharing, setting.input_limits, rows=False
         )
     assert columns is not None
     assert grad_columns is not None
-    groups = None if kept.offsets is None else Groups(kept.offsets, grad.shape[0])
+    assert setting.sharing is not None
     return multiply_columns(grad_columns, columns, groups, setting.sharing, dtype)

@@ -16,12 +16,11 @@ from fp8kit.blocks import block_extents, spread
 from fp8kit.formats import FORMATS
 from fp8kit.nn.backward_pass import Kept, Setting, with_fp8_gradients
 from fp8kit.nn.frozen_gradients import needs_gradient
-from fp8kit.nn.inputs import quantize_input, quantize_weight, working_dtype
-from fp8kit.ops.both_ways import BLOCK_OF, Columns, columns_bytes, quantize_both_ways
+from fp8kit.nn.inputs import quantize_input, quantize_weight, without_unused_rows, working_dtype
+from fp8kit.ops.both_ways import BLOCK_OF, Columns, columns_bytes, quantize_both_ways, sharing_for
 from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm import multiply
 from fp8kit.ops.grouped_gemm import multiply_groups
-from fp8kit.ops.groups import group_of_each_row
 from fp8kit.ops.operands import as_matrix
 from fp8kit.recipes import Recipe, TrainingRules
 from fp8kit.tensor import QTensor
@@ -40,7 +39,7 @@ def fp8_layer(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """`weight` gets the gradient and `qweight` is multiplied. Either may be None, but not both."""
-    setting, codes = Setting(recipe, rules, dtype, _sharing_for(recipe)), qweight
+    setting, codes = Setting(recipe, rules, dtype, sharing_for(recipe.input_block)), qweight
     if codes is None:
         assert weight is not None
         codes = quantize_weight(weight, recipe.weight_block, dtype, setting.limits)
@@ -69,16 +68,10 @@ def fp8_layer(
     return with_fp8_gradients(result, x, weight, bias, kept, setting)
 
 
-def _sharing_for(recipe: Recipe) -> Sharing:
-    if isinstance(recipe.input_block, tuple):
-        return "run"
-    return "group" if recipe.input_block == "tensor" else "line"
-
-
 def _columns_are_smaller(
-    x: Tensor | QTensor, offsets: Tensor | None, sharing: Sharing, weight: QTensor
+    x: Tensor | QTensor, offsets: Tensor | None, sharing: Sharing | None, weight: QTensor
 ) -> bool:
-    if isinstance(x, QTensor):
+    if isinstance(x, QTensor) or sharing is None:
         return False
     rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
     size = columns_bytes(rows, cols, None if offsets is None else offsets.shape[0], sharing)
@@ -101,21 +94,20 @@ def _quantized_input(
     block, no_groups = recipe.input_block, offsets is not None and offsets.shape[0] == 0
     if isinstance(x, QTensor) or block is None or input_scale is not None or no_groups:
         return quantize_input(x, recipe, dtype, input_scale, rules), None
-    rows, columns = quantize_both_ways(
-        as_matrix(detached(x)),
-        offsets,
-        dtype,
-        sharing,
-        setting.input_limits,
-        rows=block == BLOCK_OF[sharing],
-        columns=with_columns,
-    )
+    rows = columns = None
+    if sharing is not None:
+        rows, columns = quantize_both_ways(
+            as_matrix(detached(x)),
+            offsets,
+            dtype,
+            sharing,
+            setting.input_limits,
+            rows=block == BLOCK_OF[sharing],
+            columns=with_columns,
+        )
     if rows is not None:
         return rows, columns
-    if offsets is not None and block_extents(block, x.shape)[0] != 1:
-        # A block may reach past the last group, and what lies there must not set its scale.
-        unused = group_of_each_row(offsets, x.shape[0]) == offsets.shape[0]
-        x = x.detach().masked_fill(unused[:, None], 0)
+    x = without_unused_rows(x, offsets, block)
     return quantize_input(x, recipe, dtype, None, rules), columns
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import Block, transposed_block
+from fp8kit.blocks import Block, block_extents, transposed_block
 from fp8kit.devices import fp8_dtype
+from fp8kit.ops.groups import group_of_each_row
 from fp8kit.ops.quantize import given_scale, quantize_within
 from fp8kit.ops.transpose import transpose
 from fp8kit.recipes import OWN_RULES, Recipe, ScaleLimits, TrainingRules
@@ -40,6 +41,14 @@ def quantize_input(
         return quantize_within(x, dtype, block, rules.limits(recipe.pow2, recipe.amax_limit))
     scale = given_scale("input_scale", input_scale, x, block, recipe.pow2)
     return quantize_within(x, dtype, block, ScaleLimits(recipe.pow2), scale)
+
+
+def without_unused_rows(x: Tensor, offsets: Tensor | None, block: Block) -> Tensor:
+    """A block may reach past the last group, and what lies there must not set its scale."""
+    if offsets is None or block_extents(block, x.shape)[0] == 1:
+        return x
+    unused = group_of_each_row(offsets, x.shape[0]) == offsets.shape[0]
+    return x.detach().masked_fill(unused[:, None], 0)
 
 
 def weight_block_of(weight: Tensor, block: Block) -> Block:

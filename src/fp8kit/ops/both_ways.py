@@ -32,6 +32,13 @@ class Columns(NamedTuple):
     scale: Tensor
 
 
+def sharing_for(block: Block | None) -> Sharing | None:
+    """How the columns of a matrix share scales if its rows have `block`. None is in another way."""
+    if block is None or block in ("row", "outer"):
+        return "line"
+    return "group" if block == "tensor" else "run" if block == (1, RUN) else None
+
+
 def quantize_both_ways(
     x: Tensor,
     offsets: Tensor | None,

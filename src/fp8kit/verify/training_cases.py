@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from fp8kit.nn.functional import grouped_linear, linear
+from fp8kit.recipes import Recipe
 from fp8kit.verify import oracle
 from fp8kit.verify.cases import TRAINING_BOUND, Case, random_values, worst_of
 from fp8kit.verify.grouped_cases import groups_of
@@ -23,9 +24,11 @@ def training_cases() -> Iterator[Case]:
         for recipe in TRAINING_RECIPES:
             run = functools.partial(_worst_error, operator, recipe)
             yield Case(f"{operator}, trained", recipe, run, TRAINING_BOUND)
+        run = functools.partial(_worst_error, operator, Recipe((32, 32), (1, 32)))
+        yield Case(f"{operator}, trained", "blocks of 32", run, TRAINING_BOUND)
 
 
-def _worst_error(operator: str, recipe: str, device: torch.device) -> float:
+def _worst_error(operator: str, recipe: Recipe | str, device: torch.device) -> float:
     """Of the result and both gradients, against float64 on the operands before any rounding."""
     groups, spans = groups_of(_SIZES[operator], device)
     rows, unused = spans[-1].stop, groups.rows - spans[-1].stop

@@ -81,8 +81,8 @@ def _columns(operand: Operand, group: int, span: slice, own: Tensor) -> Operand:
     assert operand.scale is not None
     codes = operand.data[:, span].view(torch.uint8).masked_fill(~own, 0)
     scale = operand.scale[group]
-    if operand.block_cols is not None:
-        scale = scale[:, span.start // RUN : span.stop // RUN].masked_fill(~own[::RUN], 1)
+    if (depth := operand.block_cols) is not None:
+        scale = scale[:, span.start // depth : span.stop // depth].masked_fill(~own[::depth], 1)
     return operand._replace(data=codes.view(operand.data.dtype), scale=scale)
 
 
