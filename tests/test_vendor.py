@@ -1,6 +1,7 @@
 """The vendor backend: on a real library, and on stand-ins for one that misbehave."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ import fp8kit
 import fp8kit.cli.check
 from fp8kit import QTensor, devices, explain
 from fp8kit.backends import vendor_trial
+from fp8kit.backends.epilogues import NO_EPILOGUE
+from fp8kit.bench import tune
+from fp8kit.ops.epilogue import multiply_and_finish
 from fp8kit.verify.cases import Case
 
 TENSOR = ("tensor", "tensor")
@@ -226,6 +230,90 @@ def test_a_lack_of_memory_is_no_verdict_on_the_library(library):
         fp8kit.gemm(*operands())
     library()
     assert explain(*operands()).backend == "vendor"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def picky(request, monkeypatch):
+    """A device that prefers its library, which raises `error` for 5 rows and counts those calls."""
+    request.getfixturevalue("library" if request.param == "cpu" else "unmeasured_gpu")
+    state = SimpleNamespace(device=request.param, calls=0)
+    state.error, sound = RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED"), torch._scaled_mm
+
+    def scaled_mm(a, *others, **options):
+        if len(a) != 5:
+            return sound(a, *others, **options)
+        state.calls += 1
+        raise state.error
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    return state
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_shape_that_the_library_refuses_runs_on_our_kernels(picky, compiled):
+    a, b = operands(ROW, picky.device, m=5)
+    gemm = torch.compile(fp8kit.gemm, fullgraph=True, backend="aot_eager")
+    for _ in range(3):
+        assert_product((gemm if compiled else fp8kit.gemm)(a, b), a, b)
+    assert picky.calls == 1
+    assert explain(a, b).backend in ("portable", "hopper")
+    assert "refuses this shape: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED" in explain(a, b).reason
+    assert explain(*operands(ROW, picky.device)).backend == "vendor"
+
+
+def test_joined_products_and_epilogues_outlive_a_refusal(picky):
+    a, b = operands(ROW, picky.device, m=5)
+    weights = [b.data] * 2, [b.scale] * 2
+    joined = torch.ops.fp8kit.joined_gemm(a.data, a.scale, 1, None, *weights, 1, None, torch.half)
+    assert_product(joined[:, 48:], a, b)
+    assert_product(multiply_and_finish(a, b, None, NO_EPILOGUE, torch.bfloat16, True).values, a, b)
+
+
+def test_forced_on_a_shape_that_the_library_refuses_it_says_why(picky):
+    for _ in range(2):
+        with fp8kit.use_backend("vendor"), pytest.raises(ValueError, match="refuses this shape"):
+            fp8kit.gemm(*operands(ROW, picky.device, m=5))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("no memory"),
+        RuntimeError("HIPBLAS_STATUS_ALLOC_FAILED"),
+        torch.AcceleratorError("an illegal memory access was encountered"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_fault_of_the_device_is_no_refusal(picky, error):
+    a, b = operands(ROW, picky.device, m=5)
+    picky.error = error
+    with pytest.raises(type(error), match=str(error)):
+        fp8kit.gemm(a, b)
+    assert explain(a, b).backend == "vendor"
+
+
+def test_tune_leaves_out_a_library_that_refuses_the_shape(picky, monkeypatch):
+    def race(plans, copies, _):
+        results = [tune._multiply(plan, *copies[0]) for plan in plans if plan.backend == "vendor"]
+        return dict.fromkeys(plans, 1.0 + len(results))
+
+    monkeypatch.setattr(tune, "_race_plans", race)
+    monkeypatch.setattr(tune, "input_copies", lambda *_: 1)
+    layer = tune.Layer(fp8kit.Recipe(), fp8kit.fp8_dtype(picky.device), torch.bfloat16, False)
+    contest = tune.time_plans((5, 48, 144), layer, torch.device(picky.device))
+    assert contest.default.backend != "vendor"
+    assert "vendor" not in {plan.backend for plan in contest.microseconds}
+
+
+@pytest.mark.parametrize("picky", [pytest.param("cuda", marks=pytest.mark.hopper)], indirect=True)
+def test_a_refusal_while_a_graph_is_captured(picky):
+    fp8kit.gemm(*operands(ROW, "cuda"))
+    (a, b), graph = operands(ROW, "cuda", m=5, n=176, k=208), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = fp8kit.gemm(a, b)
+    graph.replay()
+    assert_product(result, a, b)
+    assert picky.calls == 1
 
 
 def test_the_check_runs_for_real_under_fake_tensors(library):

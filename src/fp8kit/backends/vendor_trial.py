@@ -6,6 +6,7 @@ with unequal scales, where a misreading fits every shape, and then a long positi
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fp8kit.backends import vendor
 from fp8kit.backends.arguments import Operand
 from fp8kit.devices import fp8_dtype
+from fp8kit.plans.plan import Product
 from fp8kit.plans.vendor import VENDOR_CALLS, VendorCall, VendorTrial, plan_vendor
 
 _FIRST_HIPBLASLT_WITH_ROW_SCALES = (1, 0)
@@ -37,6 +39,13 @@ def vendor_trial(device: torch.device) -> VendorTrial | None:
         with _disable_current_modes():  # such as fake tensors, under which nothing would run
             _trials[device] = _run_trial(device)
     return _trials.get(device)
+
+
+def note_refusal(device: torch.device, product: Product, refusal: vendor.Refusal) -> VendorTrial:
+    """The device's trial from now on. It is a new one, since plans are cached by their trial."""
+    trial = _trials[device]
+    trial = _trials[device] = replace(trial, refusals={**trial.refusals, product: str(refusal)})
+    return trial
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -91,10 +100,8 @@ def _fault(trial: VendorTrial, call: VendorCall, problem: _Problem) -> str | Non
     try:
         for out in outs:
             vendor.gemm(a, b, bias, out, plan_vendor(trial), False)
-    except (RuntimeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError) or "ALLOC_FAILED" in str(error):
-            raise  # no verdict on the library, so the next call tries again
-        return "refuses: " + str(error).strip().partition("\n")[0]
+    except vendor.Refusal as refusal:  # after any other error, the next call tries again
+        return f"refuses: {refusal}"
 
     a_values, b_values = problem.codes.cpu().double() * scales.cpu().double()
     expected = a_values @ b_values.T + (0 if bias is None else bias.cpu().double())

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit.backends.vendor_trial import vendor_trial
+from fp8kit.backends.vendor import Refusal
+from fp8kit.backends.vendor_trial import note_refusal, vendor_trial
 from fp8kit.bench.products import TOLERANCE, normal_inputs, product_error
 from fp8kit.bench.shapes import Shape
 from fp8kit.bench.timing import input_copies, race
@@ -55,6 +56,12 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
     architecture = architecture_of(device)
     trial = vendor_trial(device) if architecture.fp8_units else None
     situation = Situation(architecture, current_preference(), trial)
+    for plan in candidate_plans(product, situation):
+        if plan.backend == "vendor":
+            try:
+                _multiply(plan, a, b)
+            except Refusal as refusal:
+                situation = situation._replace(trial=note_refusal(device, product, refusal))
     default, plans = plan_gemm(product, situation), list(candidate_plans(product, situation))
 
     times: dict[Plan, float] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 
 import torch
 from torch import Tensor
@@ -16,6 +17,13 @@ from fp8kit.plans.tuning_file import tuning_for
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _NO_SWITCH = contextlib.nullcontext()
+
+
+class _Thread(threading.local):
+    has_context = False  # a new thread has a current GPU, but the driver has no context for it
+
+
+this_thread = _Thread()
 
 
 def situation_of(device: torch.device) -> Situation:
@@ -45,16 +53,33 @@ def backend_for(device: torch.device) -> Backend:
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever the tensors are."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if device.type != "cuda":
+        return _NO_SWITCH
+    if device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
+    if not this_thread.has_context:
+        torch.cuda.set_device(device)
+        this_thread.has_context = True
     return _NO_SWITCH
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
-    """Whether to go through the custom op: tracers and tensor subclasses have no memory to read."""
+    """Whether to go through the custom op, for which PyTorch puts each tensor's values in memory.
+
+    It must be given every tensor that the kernels read or write.
+    """
     if torch.compiler.is_compiling():
         return True
-    return any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
+    return not all(map(_is_in_memory, tensors))
+
+
+def _is_in_memory(tensor: Tensor | None) -> bool:
+    """`z.conj().imag` is negated only on reading, and some gradients are zeros with no memory."""
+    if tensor is None:
+        return True
+    return type(tensor) in PLAIN_TYPES and not (
+        tensor.is_neg() or tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
+    )
 
 
 def detached(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit.backends import load_hopper
 from fp8kit.backends.epilogues import Epilogue, Results
 from fp8kit.ops.dispatch import backend_for, on_device, situation_of
-from fp8kit.ops.gemm import run_plan
+from fp8kit.ops.gemm import plan_and_launch, run_plan
 from fp8kit.ops.operands import as_operand, describe
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.plan import Plan
@@ -76,7 +76,10 @@ def multiply_and_finish(
             load_hopper(a.device).encoding_gemm(left, right, bias, epilogue, matrix, plan)
         return out
     sums = left.data.new_empty(shape, dtype=float_dtype)
-    run_plan(plan, left, right, bias, sums)
+    if plan.backend == "vendor":  # which may refuse
+        plan_and_launch(left, right, bias, sums)
+    else:
+        run_plan(plan, left, right, bias, sums)
     if epilogue.residual is None and epilogue.activation == "identity":
         codes = None if epilogue.encoding is None else finish(sums, epilogue, None).codes
         return Results(sums if wants_values else None, codes)

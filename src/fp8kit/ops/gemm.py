@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Operand
+from fp8kit.backends.vendor import Refusal
+from fp8kit.backends.vendor_trial import note_refusal
 from fp8kit.ops.dispatch import detached, is_traced, on_device, situation_of
 from fp8kit.ops.inductor import teach_inductor
 from fp8kit.ops.operands import as_operand, describe, traced_fields, untraced
@@ -73,17 +75,18 @@ def multiply(
     """`gemm` on checked arguments. `a` may also be activations that are not quantised."""
     bias = None if bias is None else detached(bias)
     shape = (*a.shape[:-1], b.shape[0])
-    if is_traced(a if isinstance(a, Tensor) else a.data, b.data, bias, out):
+    a_tensors = (a,) if isinstance(a, Tensor) else (a.data, a.scale)
+    if is_traced(*a_tensors, b.data, b.scale, bias, out):
         result = _multiply_traced(a, b, bias, out_dtype, fast_accum).view(shape)
         return result if out is None else out.copy_(result)
 
     left, right = as_operand(a), as_operand(b)
     if out is not None and _can_write_directly(out, bias):
-        _plan_and_launch(left, right, bias, out, fast_accum)
+        plan_and_launch(left, right, bias, out, fast_accum)
         torch.autograd.graph.increment_version(out)
         return out
     result = left.data.new_empty(shape, dtype=out_dtype)
-    _plan_and_launch(left, right, bias, result, fast_accum)
+    plan_and_launch(left, right, bias, result, fast_accum)
     return result if out is None else out.copy_(result)
 
 
@@ -93,11 +96,15 @@ def _can_write_directly(out: Tensor, bias: Tensor | None) -> bool:
     return out.ndim <= 2 or out.is_contiguous()
 
 
-def _plan_and_launch(
-    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool
+def plan_and_launch(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool = False
 ) -> None:
-    plan = plan_gemm(describe(a, b, bias, out.dtype), situation_of(out.device))
-    run_plan(plan, a, b, bias, out, fast_accum)
+    product, situation = describe(a, b, bias, out.dtype), situation_of(out.device)
+    try:
+        run_plan(plan_gemm(product, situation), a, b, bias, out, fast_accum)
+    except Refusal as refusal:  # the new plan raises if the library was asked for by name
+        situation = situation._replace(trial=note_refusal(out.device, product, refusal))
+        run_plan(plan_gemm(product, situation), a, b, bias, out, fast_accum)
 
 
 def run_plan(
@@ -138,7 +145,7 @@ def _traced_gemm(
     left = untraced(Operand(a, a_scale, a_block_rows, a_block_cols), a_unshuffled_shape)
     right = untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
     out = a.new_empty((len(left.data), len(right.data)), dtype=out_dtype)
-    _plan_and_launch(left, right, bias, out, fast_accum)
+    plan_and_launch(left, right, bias, out, fast_accum)
     return out
 
 

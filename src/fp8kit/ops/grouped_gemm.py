@@ -61,9 +61,8 @@ def multiply_groups(
     left = as_grouped_rows(a)[:4]
     right, b_shape = traced_fields(as_stack(b), b)
     bias = None if bias is None else detached(bias)
-    run: Callable[..., Tensor] = (
-        _traced_grouped_gemm if is_traced(left[0], right[0], offsets, bias) else _plan_and_launch
-    )
+    traced = is_traced(*left[:2], *right[:2], offsets, bias)
+    run: Callable[..., Tensor] = _traced_grouped_gemm if traced else _plan_and_launch
     result: Tensor = run(*left, *right, offsets, None, bias, out_dtype, fast_accum, b_shape)
     return result
 
@@ -72,7 +71,7 @@ def multiply_along_groups(
     a: Operand, b: Operand, groups: Groups, out_dtype: torch.dtype, fast_accum: bool = False
 ) -> Tensor:
     """[E, M, N], from operands of [M, padded K] and [N, padded K] with scales for each group."""
-    run = _traced_grouped_gemm if is_traced(a.data, b.data, groups.offsets) else _plan_and_launch
+    run = _traced_grouped_gemm if is_traced(*a[:2], *b[:2], groups.offsets) else _plan_and_launch
     result: Tensor = run(*a[:4], *b[:4], *groups, None, out_dtype, fast_accum, None)
     return result
 

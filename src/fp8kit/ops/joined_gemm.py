@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8kit.backends import load_hopper
 from fp8kit.backends.arguments import Operand
 from fp8kit.ops.dispatch import on_device, situation_of
-from fp8kit.ops.gemm import run_plan
+from fp8kit.ops.gemm import plan_and_launch
 from fp8kit.ops.operands import describe
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.hopper_tiles import SLAB
@@ -39,16 +39,17 @@ def joined_gemm(
     weights = [
         Operand(*each, b_block_rows, b_block_cols) for each in zip(codes, scales, strict=True)
     ]
-    products = [describe(left, each, None, out_dtype) for each in weights]
     out = _allocate(a, codes, out_dtype)
-    plan = plan_gemm(products[0]._replace(n=out.shape[1]), situation)
+    plan = plan_gemm(
+        describe(left, weights[0], None, out_dtype)._replace(n=out.shape[1]), situation
+    )
     if plan.kernel == "skinny" and out.numel() and _are_alike(weights):
         with on_device(out.device):
             load_hopper(out.device).joined_gemm(left, weights, out, plan)
     else:
         parts = out.split([len(each) for each in codes], 1)
-        for product, weight, part in zip(products, weights, parts, strict=True):
-            run_plan(plan_gemm(product, situation), left, weight, None, part)
+        for weight, part in zip(weights, parts, strict=True):
+            plan_and_launch(left, weight, None, part)
     return out
 
 

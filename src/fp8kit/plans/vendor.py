@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -39,10 +39,11 @@ VENDOR_CALLS = tuple(
 
 @dataclass(frozen=True, eq=False)
 class VendorTrial:
-    """What one device's library did with a small product of each kind."""
+    """What one device's library did with a small product of each kind, and with later ones."""
 
     library: str
     faults: Mapping[VendorCall, str]  # the kinds that passed are absent
+    refusals: Mapping[Product, str] = field(default_factory=dict)  # in the library's words
 
 
 def vendor_obstacle(product: Product) -> str | None:
@@ -67,6 +68,8 @@ def vendor_fault(product: Product, trial: VendorTrial | None) -> str | None:
     """Why this library is not trusted with a product that has no obstacle."""
     if trial is None:
         return "it is checked first, by a call on the card itself and outside graph capture"
+    if product in trial.refusals:
+        return f"{trial.library} refuses this shape: {trial.refusals[product]}"
     call = _call(product)
     return f"for {call}, {trial.library} {trial.faults[call]}" if call in trial.faults else None
 
