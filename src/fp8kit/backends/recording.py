@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fp8kit.backends import check_triton
+from fp8kit.backends.constants import as_constant
 from fp8kit.backends.replay import Place, Replay, prepare_launch
 from fp8kit.blocks import ceil_div
 
@@ -27,9 +29,13 @@ def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
+    named = zip(kernel.arg_names, arguments, strict=False)  # constants are named in capitals
+    arguments = tuple([as_constant(value) if name.isupper() else value for name, value in named])
+    options = {name: as_constant(value) for name, value in options.items()}
     compiled = kernel[grid](*arguments, **options)
     if (recorder := _recorder.get()) is not None:
         by_name = [options[name] for name in kernel.arg_names[len(arguments) :]]
+        recorder.only_kernels_work &= compiled is not None  # a hook of Triton's may skip a kernel
         recorder.launches.append((compiled, grid, (*arguments, *by_name)))
 
 
@@ -103,6 +109,7 @@ class _Recorder(TorchDispatchMode):
             [each.nbytes for each in self.zeros],
             scratch_bytes,
             [prepare_launch(*each, place_of) for each in self.launches],
+            check_triton().knobs.runtime,
         )
 
 

@@ -35,10 +35,17 @@ class Replay(NamedTuple):
     zero_bytes: Sequence[int]
     scratch_bytes: int
     launches: Sequence[Launch]
+    hooks: Any  # Triton's `knobs.runtime`
+
+    def is_watched(self) -> bool:
+        """Whether a profiler has hooked Triton's launches, which a replay would hide from it."""
+        before, after = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
+        # Each is a chain of functions, unless a program has put one function or None in its place.
+        return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
     def run(self, input_addresses: list[int], stream: int) -> Tensor:
         """On the current device."""
-        layout, zero_bytes, scratch_bytes, launches = self
+        layout, zero_bytes, scratch_bytes, launches, _ = self
         result: Tensor = _allocate(*layout)
         addresses, held = [*input_addresses, result.data_ptr()], []
         for size in zero_bytes:

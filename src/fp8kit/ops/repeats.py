@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from fp8kit.backends.recording import record
 from fp8kit.backends.replay import Replay
-from fp8kit.ops.dispatch import PLAIN_TYPES, situation_of
+from fp8kit.ops.dispatch import PLAIN_TYPES, on_device, situation_of, this_thread
 from fp8kit.plans.selection import current_preference
 from fp8kit.tensor import QTensor
 
@@ -50,7 +50,10 @@ def run_or_repeat(
         for x in tensors:
             if type(x) not in PLAIN_TYPES or not x.is_cuda or (wants_gradients and x.requires_grad):
                 break
-            addresses.append(address := x.data_ptr())
+            # As `is_traced`, but a tensor that functionalization wraps shows by its null address.
+            if x.is_neg() or x._is_zerotensor() or not (address := x.data_ptr()):
+                break
+            addresses.append(address)
             parts += x.shape, x.stride(), x.dtype, address % 16, (device := x.get_device())
         replay = _replays.get(kind := tuple(parts), _UNSEEN)
     except (TypeError, RuntimeError):  # a setting has no hash or a tensor no memory
@@ -60,10 +63,12 @@ def run_or_repeat(
         return call()
     if replay is _UNSEEN:
         return _record(call, tensors, kind)
+    if replay.is_watched():
+        return call()
     stream = torch._C._cuda_getCurrentRawStream(device)
-    if torch._C._cuda_getDevice() == device:
+    if torch._C._cuda_getDevice() == device and this_thread.has_context:
         return replay.run(addresses, stream)
-    with torch.cuda.device(device):
+    with on_device(tensors[0].device):
         return replay.run(addresses, stream)
 
 
