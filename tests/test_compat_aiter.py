@@ -284,6 +284,26 @@ def test_a_compiled_tgemm_notices_when_its_weight_becomes_shuffled(default_devic
         assert_product(compiled(x.data, stored(w.data, shuffled), None, FP32), x.data, w.data)
 
 
+@pytest.mark.parametrize("mode", ["eager", "inference", "compiled"])
+def test_a_shuffled_weight_that_lost_its_mark_is_not_read_as_plain(default_device, mode):
+    x, w = operands(5, 32, 32, default_device)
+
+    def view(weight):
+        return aiter.hipb_mm(x.data, weight.t(), -1, None, FP32)
+
+    def linear(weight):
+        return tgemm.mm(x.data, weight, None, FP32)
+
+    backend = "aot_eager" if default_device == "cpu" else "inductor"
+    with torch.inference_mode(mode == "inference"):
+        for call, wrap in [(view, lambda weight: weight), (linear, torch.nn.Parameter)]:
+            if mode == "compiled":
+                call = torch.compile(call, fullgraph=True, backend=backend)
+            assert_product(call(wrap(w.data)), x.data, w.data)
+            with pytest.raises(ValueError, match=r"plain order; got a view .*marked is_shuffled"):
+                call(wrap(shuffle_weight(w.data)))
+
+
 def test_no_call_reads_a_value():
     assert all(result.is_meta for result in every_product(*arguments_of_every_product("meta")))
 

@@ -65,15 +65,3 @@ def bias_vector(bias: Tensor | None, columns: int, device: torch.device) -> Tens
             f"column; got {tuple(bias.shape)}."
         )
     return bias if bias.ndim == 1 else bias.reshape(columns)
-
-
-def is_marked_shuffled(weight: Tensor) -> bool:
-    return bool(getattr(weight, "is_shuffled", False))
-
-
-def check_not_shuffled(name: str, weight: Tensor, remedy: str) -> None:
-    # A view, such as `.t()`, has no attributes, but the tensor that it was taken from may.
-    owner = weight if hasattr(weight, "is_shuffled") or weight._base is None else weight._base
-    if is_marked_shuffled(owner):
-        what = "a weight" if owner is weight else "a view of a weight"
-        raise ValueError(f"{name} must be in plain order; got {what} marked is_shuffled. {remedy}")

@@ -11,10 +11,10 @@ from fp8kit.compat.aiter.shuffle import check_shuffled
 from fp8kit.compat.arguments import (
     bias_vector,
     check_matrix,
-    check_not_shuffled,
     check_pair,
     check_scale,
 )
+from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.ops.gemm import gemm
 from fp8kit.preshuffle import padded_shape
 from fp8kit.tensor import QTensor

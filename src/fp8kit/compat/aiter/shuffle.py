@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8kit import preshuffle
 from fp8kit.blocks import ceil_div
-from fp8kit.compat.arguments import check_not_shuffled
+from fp8kit.compat.shuffle_marks import check_not_shuffled, mark_shuffled
 
 
 def shuffle_weight(
@@ -38,7 +38,7 @@ def shuffle_weight(
     if padded_k != k:
         codes = torch.nn.functional.pad(codes, (0, (padded_k - k) * x.element_size()))
     shuffled = _from_bytes(preshuffle.shuffle(codes), x.dtype)
-    shuffled.is_shuffled = True  # type: ignore[attr-defined]
+    mark_shuffled(shuffled)
     if pad_k_to:
         shuffled.aiter_original_k = k  # type: ignore[attr-defined]
         shuffled.aiter_padded_k = padded_k  # type: ignore[attr-defined]

@@ -14,12 +14,11 @@ from fp8kit.compat.arguments import (
     FP8_OR_WIDER,
     bias_vector,
     check_matrix,
-    check_not_shuffled,
     check_operand,
     check_pair,
-    is_marked_shuffled,
     single_scale,
 )
+from fp8kit.compat.shuffle_marks import check_not_shuffled, is_marked_shuffled
 
 
 class TunedGemm:
@@ -48,7 +47,7 @@ class TunedGemm:
         if shuffled:
             check_shuffled("weights", weights)
         else:
-            check_not_shuffled("weights", weights, "If it is whole tiles, mark the view too.")
+            check_not_shuffled("weights", weights, "If it is whole tiles, mark it too.")
         otype = inp.dtype if otype is None else otype
         check_dtype("otype", otype, FP8_OR_WIDER)
         leading, (n, k), device = inp.shape[:-1], weights.shape, inp.device

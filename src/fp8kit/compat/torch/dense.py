@@ -11,12 +11,12 @@ from fp8kit.compat.arguments import (
     FP8_OR_WIDER,
     bias_vector,
     check_matrix,
-    check_not_shuffled,
     check_pair,
     check_scale,
     single_scale,
 )
 from fp8kit.compat.epilogue import gemm_with_epilogue
+from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.ops.product_checks import check_out
 from fp8kit.tensor import QTensor

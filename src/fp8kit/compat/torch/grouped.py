@@ -8,7 +8,8 @@ from torch import Tensor
 from fp8kit.backends.arguments import Groups, Operand
 from fp8kit.backends.reference.grouped import group_bounds
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
-from fp8kit.compat.arguments import check_not_shuffled, check_operand, check_scale
+from fp8kit.compat.arguments import check_operand, check_scale
+from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.ops.dispatch import detached
 from fp8kit.ops.grouped_gemm import multiply_along_groups, multiply_groups
 from fp8kit.ops.groups import pad_groups
