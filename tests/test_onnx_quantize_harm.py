@@ -5,17 +5,20 @@ from onnx_quantize_support import batches, fp8_products, mlp, quantized, worst_s
 from onnx_text import attention_model, floats, model_of
 
 from fp8kit.onnx import quantization_report
+from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.quantizer import harm, pipeline
 from fp8kit.onnx.quantizer.choice import pick
 
 WIDTH = 32
 
 
-def residual_layers(count, offsets=(), ending="y = Identity(last)", outputs="float[batch, 32] y"):
+def residual_layers(
+    count, offsets=(), ending="y = Identity(last)", outputs="float[batch, 32] y", gain=1 / 24
+):
     """A layer in `offsets` gets an input far from zero, and its bias takes that out again."""
     lines, values = ["h0 = Identity(x)"], {"three": np.array([3])}
     for index in range(count):
-        weight = floats(WIDTH, WIDTH, seed=index) / 24
+        weight = floats(WIDTH, WIDTH, seed=index) * np.float32(gain)
         offset = np.float32(dict(offsets).get(index, 0))
         values |= {f"w{index}": weight, f"o{index}": offset, f"b{index}": -offset * weight.sum(0)}
         lines += [
@@ -139,6 +142,27 @@ def test_harm_that_the_ranking_missed_is_traced_on_more_data(monkeypatch):
     model = model_of(text, w=weight, balanced=(weight - weight.mean(0)) / 4)
     offset = np.float32([[0]] + [[100]] * 15)
     assert left_of(model, [{"x": floats(16, 32), "offset": offset}]) == ["touchy"]
+
+
+def test_ten_times_the_products_take_about_as_many_runs_of_the_model(monkeypatch):
+    runs, run = [], Interpreter.run
+    monkeypatch.setattr(Interpreter, "run", lambda *given: runs.append(1) or run(*given))
+    counts = []
+    for count in (60, 600):
+        runs.clear()
+        model = residual_layers(count, {count // 2: 1e4}, gain=1 / 1000)
+        assert left_of(model, batches(8, 32, count=1)) == [f"layer{count // 2}"]
+        counts.append(len(runs))
+    assert counts[1] < 2 * counts[0]
+
+
+def test_among_many_products_the_harmful_ones_are_found_and_the_minimum_is_reached():
+    model, data = residual_layers(150, {7: 3e3, 8: 3e3, 149: 1e4}, gain=1 / 240), batches(16, 32)
+    assert left_of(model, data) == ["layer7", "layer8", "layer149"]
+
+    report = quantization_report(result := quantized(model, data[:1], min_sqnr=42))
+    assert 42 <= worst_sqnr(result, model, data[0]) < 44
+    assert any("its group of" in reason for reason in report.left.values())
 
 
 def picked(noise, flops, floor=20, aim=21.5):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.harm import PLAIN, Meter
+from fp8kit.onnx.quantizer.ranking import MOST_NOISE, rank
 from fp8kit.onnx.quantizer.shortcuts import worthwhile
 
 # Over many static scales, new inputs do a little worse than the calibration data.
@@ -20,7 +21,6 @@ _MOST_FLOPS_FOR_MARGIN = 0.2
 _OUTLIER = 3.0
 # Noise this many times the sum of its parts comes from inputs that the ranking did not see.
 _UNEXPLAINED = 4.0
-_LEAST_NOISE, _MOST_NOISE = 1e-12, 1e6  # so that sums of noise can be divided and subtracted
 
 
 class Choice(NamedTuple):
@@ -35,30 +35,30 @@ def choose(
     few: Sequence[Feeds],
     many: Sequence[Feeds],
 ) -> Choice:
-    """Each unit of nodes is tried alone on `few` batches. A choice is checked on `many`."""
+    """The units of nodes are ranked on `few` batches. A choice is checked on `many`."""
     units, shares = list(flop_shares), list(flop_shares.values())
     aim = min_sqnr + _MARGIN_DB * (len(meter.products) >= _MANY_PRODUCTS)
     rest, left = list(range(len(units))), dict[str, str]()
 
     def noise_of_rest() -> Tensor:
         names = {name for index in rest for name in units[index]}
-        return meter.noise([names], many)[0].clamp(max=_MOST_NOISE)
-
-    def harm_on(batches: Sequence[Feeds]) -> Tensor:
-        return meter.noise(units, batches).clamp(_LEAST_NOISE, _MOST_NOISE)
+        return meter.noise([names], many)[0].clamp(max=MOST_NOISE)
 
     if _decibels(noise := noise_of_rest()) >= aim:
         return Choice({}, _decibels(noise[:, PLAIN]))
-    harm = harm_on(few)
+    harm, group_sizes = rank(meter, flop_shares, few)
     while rest:
         is_unexplained = (noise > _UNEXPLAINED * harm[rest].sum(0)) & (noise > _ratio(aim))
         if few is not many and is_unexplained.any():
-            harm = harm_on(few := many)
+            harm, group_sizes = rank(meter, flop_shares, few := many)
         expected = harm * (noise / harm[rest].sum(0))
         if not (picked := pick(expected, shares, rest, min_sqnr, aim)):
             break
+        if any(group_sizes[index] > 1 for index in picked):
+            del picked[math.ceil(len(picked) / 2) :]  # their harm is a guess, so measure halfway
+        total = harm.sum(0)
         for index in picked:
-            reason = _reason(harm[index], harm.sum(0), len(units[index]))
+            reason = _reason(harm[index], total, len(units[index]), group_sizes[index])
             left.update(dict.fromkeys(units[index], reason))
         kept = meter.products.keys() - left.keys()
         kept |= {each.name for each in worthwhile(meter.shortcuts.values(), kept)} - left.keys()
@@ -102,8 +102,11 @@ def pick(
     return picked
 
 
-def _reason(harm: Tensor, total: Tensor, products: int) -> str:
+def _reason(harm: Tensor, total: Tensor, products: int, group_size: int) -> str:
+    harm = harm * group_size
     share, sqnr = (harm / total).max().item(), _decibels(harm[:, PLAIN])
+    if group_size > 1:
+        return f"harm: its group of {group_size} makes {share:.1%} of the noise, and {sqnr:.1f} dB"
     subject = "its attention" if products > 1 else "it"
     return f"harm: {subject} makes {share:.1%} of the noise, and {sqnr:.1f} dB alone"
 

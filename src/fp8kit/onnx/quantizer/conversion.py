@@ -105,7 +105,7 @@ def _feed_by_channel(norm: NodeProto, names: Names) -> list[NodeProto]:
 def _name_expanded_products(graph: GraphProto, as_read: Graph) -> None:
     """As the runner names them in the original, so that the two can be compared."""
     present = {node.name for node in graph.node}
-    known = [node.name for node in as_read.nodes if node.op in PRODUCTS]
+    known = dict.fromkeys(node.name for node in as_read.nodes if node.op in PRODUCTS)
     expanded = [node for node in graph.node if node.op_type in PRODUCTS and node.name not in known]
     for node, name in zip(expanded, [each for each in known if each not in present], strict=True):
         node.name = name
