@@ -5,9 +5,14 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 OLDEST_VENV ?= .venv-oldest
 NEWEST_VENV ?= .venv-newest
+ONNXRUNTIME_DIR ?= .venv-onnxruntime
+MIGRAPHX_DIR ?= .venv-migraphx
 OLDEST_PYTHON ?= python3.10
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+ONNXRUNTIMES ?= 1.20.0 1.21.1 1.22.1 1.23.2 1.24.4 1.25.1 1.26.0 1.27.0 1.28.0 1.29.0 1.30.0 1.31.1
+DEBIAN_MIRROR ?= $(shell apt-get indextargets --no-release-info --format '$$(REPO_URI)' \
+	| grep -m1 '/debian/$$')
 # It builds the CPU model of AMD's instructions, and must read the IR of Triton's own LLVM.
 export CLANG ?= clang-22
 
@@ -17,8 +22,13 @@ INSTALL := $(BIN)/python -m pip install --quiet
 VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 UPGRADED := torch numpy transformers accelerate peft compressed-tensors onnx onnxruntime
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+MIGRAPHX_LIB := $(abspath $(MIGRAPHX_DIR))/usr/lib/x86_64-linux-gnu
+MIGRAPHX_APT := apt-get -qq -o Dir::Etc::SourceList=$(abspath $(MIGRAPHX_DIR))/sources.list \
+	-o Dir::Etc::SourceParts=- -o Dir::State::Lists=$(abspath $(MIGRAPHX_DIR))/lists \
+	-o Dir::Cache=$(abspath $(MIGRAPHX_DIR)) -o Dir::State::Status=/dev/null
 
-.PHONY: demo test test-oldest test-newest test-vllm lint memcheck clang
+.PHONY: demo test test-oldest test-newest test-vllm test-onnxruntime test-migraphx
+.PHONY: lint memcheck clang
 
 demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
@@ -38,6 +48,17 @@ test-newest:
 
 test-vllm: $(VLLM_VENV)/.fp8kit-vllm
 	$(VLLM_VENV)/bin/python -m pytest -q tests_vllm
+
+# `make test` has covered the release that is in VENV.
+test-onnxruntime: $(VENV)/.fp8kit-dev $(ONNXRUNTIMES:%=$(ONNXRUNTIME_DIR)/%/onnxruntime)
+	set -e; for release in $(ONNXRUNTIMES); do echo "onnxruntime $$release"; \
+		PYTHONPATH=$(ONNXRUNTIME_DIR)/$$release $(BIN)/python -m pytest -q \
+			tests/test_onnx_in_onnxruntime.py; done
+
+# MIGraphX needs a newer C library than the system may have, so Python starts through its loader.
+test-migraphx: $(VENV)/.fp8kit-dev $(MIGRAPHX_DIR)/.fp8kit-migraphx
+	$(MIGRAPHX_LIB)/ld-linux-x86-64.so.2 --library-path $(MIGRAPHX_LIB):$(MIGRAPHX_LIB)/migraphx/lib \
+		$(BIN)/python -m pytest -q -o pythonpath="tests examples" tests_migraphx
 
 lint: $(VENV)/.fp8kit-dev
 	$(BIN)/ruff check .
@@ -76,4 +97,18 @@ $(VLLM_VENV)/.fp8kit-vllm: $(VENV)/.fp8kit-dev $(wildcard tests_vllm/requirement
 		> "$$($(VLLM_VENV)/bin/python $(PACKAGES))/shared.pth"
 	$(VLLM_INSTALL) --requirement tests_vllm/requirements.txt
 	$(VLLM_INSTALL) --no-deps --requirement tests_vllm/requirements-no-deps.txt
+	touch $@
+
+$(ONNXRUNTIME_DIR)/%/onnxruntime: | $(VENV)/.fp8kit-dev
+	$(INSTALL) --no-deps --no-compile --target $(@D) onnxruntime==$*
+
+# Debian unstable's packages are unpacked, not installed. Their CPU target needs no ROCm.
+$(MIGRAPHX_DIR)/.fp8kit-migraphx:
+	mkdir -p $(@D)/lists/partial
+	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(DEBIAN_MIRROR) sid main" \
+		> $(@D)/sources.list
+	$(MIGRAPHX_APT) update
+	cd $(@D) && $(MIGRAPHX_APT) download migraphx-tools libmigraphx-c3 libc6 libgcc-s1 libstdc++6 \
+		libprotobuf32t64 libsqlite3-0 zlib1g
+	set -e; for package in $(@D)/*.deb; do dpkg-deb -x $$package $(@D); done
 	touch $@

@@ -4,14 +4,9 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
-from onnx_text import ONNXRUNTIME_RELEASE, floats, model_of, oracle
+from onnx_text import floats, model_of, oracle
 
 from fp8kit.onnx import quantize
-
-# Before 1.32 it takes FP8 operands for integers, and then refuses the graph that it has made.
-FAULTY_OPTIMIZERS = ["QDQSelectorActionTransformer"] if ONNXRUNTIME_RELEASE < (1, 32) else []
-if ONNXRUNTIME_RELEASE < (1, 27):
-    FAULTY_OPTIMIZERS.append("MatMulAddFusion")  # which gives wrong numbers without an error
 
 MLP = """
 g (float[batch, 32] x) => (float[batch, 10] y) {
@@ -37,14 +32,14 @@ def quantized(model, calibration, **options):
     return result
 
 
-def run_by_default(model, feeds):
-    """With onnxruntime's default optimisations. `model` may be a path."""
+def run_by_default(model, feeds, level=None):
+    """With onnxruntime's default optimisations, or those of `level`. `model` may be a path."""
     options = onnxruntime.SessionOptions()
+    if level is not None:
+        options.graph_optimization_level = level
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(
-        source, options, providers=["CPUExecutionProvider"], disabled_optimizers=FAULTY_OPTIMIZERS
-    )
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return session.run(None, feeds)
 
 
@@ -67,7 +62,13 @@ def node_named(model, name):
 
 
 def maker_of(model, tensor):
-    return next((node for node in model.graph.node if tensor in node.output), None)
+    """A Sum of one input is passed over."""
+    node = next((node for node in model.graph.node if tensor in node.output), None)
+    return maker_of(model, node.input[0]) if is_lone_sum(node) else node
+
+
+def is_lone_sum(node):
+    return node is not None and node.op_type == "Sum" and len(node.input) == 1
 
 
 def attributes(node):
@@ -81,4 +82,26 @@ def scale_of(model, product, position):
 def fp8_products(model):
     """The names of the nodes that read a dequantised operand, by the graph alone."""
     decoded = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
-    return [node.name for node in model.graph.node if decoded & set(node.input)]
+    sums = [node for node in model.graph.node if is_lone_sum(node) and node.input[0] in decoded]
+    decoded |= {node.output[0] for node in sums}
+    return [n.name for n in model.graph.node if decoded & set(n.input) and not is_lone_sum(n)]
+
+
+def in_the_first_form(model):
+    """As the first release wrote it: each pair right before its product, and no zero points."""
+    types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    old, sources = onnx.ModelProto(), {}
+    old.CopyFrom(model)
+    del old.graph.node[:]
+    for node in model.graph.node:
+        if node.op_type in ("Sum", "Concat") and len(node.input) == 1:
+            sources[node.output[0]] = node.input[0]
+            continue
+        old.graph.node.append(node)
+        copy = old.graph.node[-1]
+        copy.input[:] = [sources.get(name, name) for name in node.input]
+        if node.op_type == "QuantizeLinear":
+            copy.attribute.append(helper.make_attribute("output_dtype", types[node.input[2]]))
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            del copy.input[2:]
+    return old

@@ -7,6 +7,8 @@ import pytest
 import torch
 from fusion_graphs import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Builder
 from onnx import TensorProto
+from onnx_patterns import PRODUCTS, chain, ranks_of
+from onnx_quantize_support import in_the_first_form, quantized
 from support import PRODUCT_TOLERANCE
 
 import fp8kit
@@ -408,3 +410,20 @@ def test_shapes_that_do_not_fit_name_the_node():
     y = g.op("MatMul", g.rounded(g.feed(4, 15)), g.weight(16, 8))
     with pytest.raises(ValueError, match=r"'MatMul0'.*\(4, 15\) and \(16, 8\)"):
         fp8kit.onnx.Session(g.model(y), "cpu").run(None, g.feeds)
+
+
+@pytest.mark.parametrize("float_dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("step", PRODUCTS)
+def test_the_quantisers_copies_cost_nothing(graphs, step, float_dtype):
+    """A file of the first release, which has none, gives the same kernels and the same bits."""
+    model, feeds = chain([step, "relu", step], min(ranks_of(step)[-1], 4))
+    model = quantized(model, [feeds], min_sqnr=None)
+    sessions = [
+        fp8kit.onnx.Session(each, "cpu", float_dtype=float_dtype)
+        for each in (model, in_the_first_form(model))
+    ]
+    new, old = ([node.op for node in graph.nodes] for graph in graphs)
+    assert new == old
+    for session in sessions:
+        assert sorted(session.fp8_nodes) == sorted(fp8kit.onnx.quantization_report(model).quantized)
+    np.testing.assert_array_equal(*(session.run(None, feeds)[0] for session in sessions))

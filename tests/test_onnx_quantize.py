@@ -6,7 +6,6 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_quantize_support import (
-    attributes,
     batches,
     fp8_products,
     maker_of,
@@ -19,7 +18,7 @@ from onnx_quantize_support import (
     stored,
     worst_sqnr,
 )
-from onnx_text import OLD_ONNXRUNTIME, floats, model_of, oracle
+from onnx_text import ONNXRUNTIME_RELEASE, floats, model_of, oracle
 
 from fp8kit.onnx import Session, quantization_report, quantize
 
@@ -59,14 +58,20 @@ def test_scales_and_codes_follow_the_rule(dtype, default_device):
     ("options", "kind"),
     [
         ({"target": "gfx942:sramecc+:xnack-"}, TensorProto.FLOAT8E4M3FNUZ),
-        ({"target": "gfx950"}, TensorProto.FLOAT8E4M3FN),
+        ({"target": "gfx950"}, TensorProto.FLOAT8E4M3FNUZ),
+        ({"target": "gfx1201"}, TensorProto.FLOAT8E4M3FNUZ),
+        ({"target": "sm90"}, TensorProto.FLOAT8E4M3FN),
         ({"target": "gfx942", "dtype": torch.float8_e4m3fn}, TensorProto.FLOAT8E4M3FN),
     ],
 )
 def test_the_format_follows_the_target_unless_it_is_given(options, kind):
+    """MIGraphX parses no other than E4M3FNUZ, and needs every zero point."""
     result = quantized(mlp(), batches(4, 32), **options)
-    encoders = [node for node in result.graph.node if node.op_type == "QuantizeLinear"]
-    assert [attributes(node) for node in encoders] == [{"output_dtype": kind}] * 2
+    nodes = [each for each in result.graph.node if each.op_type.endswith("uantizeLinear")]
+    assert [len(node.input) for node in nodes] == [3] * 6
+    for scale, zero in (map(stored(result).get, node.input[1:]) for node in nodes):
+        assert (helper.np_dtype_to_tensor_dtype(zero.dtype), zero.shape) == (kind, scale.shape)
+        assert not any(zero.tobytes())
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,8 @@ def test_a_computed_weight_is_stored_and_its_source_goes_unless_it_is_read(is_re
     result = quantized(model, data)
 
     ops = sorted(node.op_type for node in result.graph.node)
-    assert ops == ["DequantizeLinear"] * 2 + ["MatMul", "QuantizeLinear", "ReduceMax"]
+    pair = ["Concat", "QuantizeLinear", "DequantizeLinear", "Sum"]
+    assert ops == sorted([*pair, "DequantizeLinear", "MatMul", "ReduceMax"])
     assert ("w" in stored(result)) == is_read_elsewhere
     assert worst_sqnr(result, model, data[0]) > 25
 
@@ -184,7 +190,7 @@ def two_layers(kind, between, gains=1.0, dtype=np.float32):
 @pytest.mark.parametrize("kind", WITH_BIAS)
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_onnxruntimes_default_optimisations_keep_the_meaning(dtype, kind, between):
-    """Channels that are nearly or wholly dead put a bias outside onnxruntime's int32."""
+    """Channels that are nearly or wholly dead would put a bias outside onnxruntime's int32."""
     model = two_layers(kind, between, gains=[1, 1, 1, 1, 1e-2, 1e-6, 1e-12, 0])
     feeds = {"x": floats(8, 8, 8, 8)}
     result = quantized(model, [feeds], dtype=dtype, min_sqnr=None)
@@ -295,7 +301,7 @@ def test_a_newer_opset_stays_if_an_operator_needs_it():
     result = quantized(model, data)
     assert (result.ir_version, result.opset_import[0].version) == (11, 23)
     assert fp8_products(result) == ["p"]
-    if OLD_ONNXRUNTIME:  # it has no QuantizeLinear at this opset
+    if ONNXRUNTIME_RELEASE < (1, 24):  # it has no QuantizeLinear at this opset
         (found,) = ReferenceEvaluator(result).run(None, data[0])
     else:
         (found,) = run_by_default(result, data[0])
@@ -470,6 +476,9 @@ def test_bad_models_are_refused():
     data = batches(4, 32)
     with pytest.raises(ValueError, match="quantised already: node 'first'"):
         quantize(quantized(mlp(), data), data)
+    square = model_of("g (float[32, 32] x) => (float[32, 32] y) { [p] y = MatMul(x, x) }")
+    with pytest.raises(ValueError, match="quantised already: node 'p'"):
+        quantize(quantized(square, batches(32, 32)), batches(32, 32))
     with pytest.raises(ValueError, match="holds no report"):
         quantization_report(mlp())
 

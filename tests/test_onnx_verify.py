@@ -6,7 +6,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 from onnx_exports_support import exported
-from onnx_quantize_support import sqnr
+from onnx_quantize_support import in_the_first_form, maker_of, node_named, sqnr
 from onnx_text import oracle
 from onnxruntime import quantization
 from torch import nn
@@ -60,14 +60,6 @@ class Files:
 @pytest.fixture
 def files(tmp_path, run):
     return Files(tmp_path, run)
-
-
-def node_named(model, name):
-    return next(node for node in model.graph.node if node.name == name)
-
-
-def maker_of(model, tensor):
-    return next(node for node in model.graph.node if tensor in node.output)
 
 
 def give_scale(model, node, factor, channel=...):
@@ -256,6 +248,13 @@ def test_outputs_alone_are_judged_on_request(files, run):
 def test_an_unquantised_or_swapped_file_fails(files):
     quantized, files.original = files.original, files.quantized()
     assert "it has no quantised product" in files.verify(quantized)[1]
+
+
+def test_a_file_of_the_first_release_has_the_same_findings(files):
+    model = files.quantized()
+    (new, _), (old, _) = files.verify(model), files.verify(in_the_first_form(model))
+    assert old == new
+    assert old["passed"]
 
 
 def test_a_smoothed_product_is_judged_with_its_multiplier(files):

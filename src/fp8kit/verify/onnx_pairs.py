@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from fp8kit.onnx.fusion.patterns import is_copy
 from fp8kit.onnx.graph import Graph, Node, Port
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 _DEQUANTIZE, _QUANTIZERS = "DequantizeLinear", ("QuantizeLinear", "Cast")
-_RECODING = (_DEQUANTIZE, *_QUANTIZERS, "Identity")
+_RECODING = (_DEQUANTIZE, *_QUANTIZERS)
 _RESCALING = ("Mul", "Div")  # as SmoothQuant puts before a quantise
 _RESHAPING = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _FOLDED_INTO_PRODUCTS = ("Add", "Mul", "BatchNormalization")
@@ -31,6 +33,7 @@ class Pairing(NamedTuple):
 
 
 def pair_products(original: Graph, quantized: Graph) -> Pairing:
+    quantized = _without_copies(quantized)
     cutter = _Cutter(original, quantized)
     pairs, unpaired, feeding = [], {}, set()
     for node in quantized.nodes:
@@ -50,6 +53,17 @@ def pair_products(original: Graph, quantized: Graph) -> Pairing:
             else:
                 others.append(node.name)
     return Pairing(pairs, unpaired, others)
+
+
+def _without_copies(graph: Graph) -> Graph:
+    """Each node reads what its inputs are copies of."""
+    sources: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(replace(node, inputs=[sources.get(name, name) for name in node.inputs]))
+        if is_copy(node):
+            sources[node.outputs[0]] = nodes[-1].inputs[0]
+    return replace(graph, nodes=nodes)
 
 
 class _Unpaired(Exception):

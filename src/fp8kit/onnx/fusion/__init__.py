@@ -12,7 +12,7 @@ from fp8kit.onnx.fusion.convolutions import fuse_convolutions
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.fusion.floats import prepare_floats
 from fp8kit.onnx.fusion.operands import Operands
-from fp8kit.onnx.fusion.patterns import drop_identities, name_functions
+from fp8kit.onnx.fusion.patterns import drop_copies, name_functions
 from fp8kit.onnx.fusion.products import fuse_products
 from fp8kit.onnx.fusion.tails import join_activations, join_tails, keep_residuals_as_codes
 from fp8kit.onnx.graph import Graph, Node
@@ -28,7 +28,7 @@ def _fused(graph: Graph, data: Place, outer: Mapping[str, Origin]) -> Graph:
     origins = origins_in(graph, data, outer)
     nodes = [_with_fused_subgraphs(node, data, origins) for node in graph.nodes]
     editor = Editor(replace(graph, nodes=nodes), data, outer)
-    drop_identities(editor)
+    drop_copies(editor)
     name_functions(editor)
     operands = Operands(editor)
     fuse_products(editor, operands)

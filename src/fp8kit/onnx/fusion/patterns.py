@@ -17,6 +17,7 @@ from fp8kit.onnx.graph import Node
 Pattern = tuple[Any, ...] | float | str
 
 _COMMUTING = ("Add", "Mul")
+_COPYING = ("Identity", "Concat", "Sum")  # if they have one input
 _NEAR = 1e-6  # as near as float32 holds a constant
 _OPSET = 24
 
@@ -56,8 +57,12 @@ class _Match(NamedTuple):
     nodes: tuple[Node, ...]
 
 
-def drop_identities(editor: Editor) -> None:
-    for node in reversed(list(editor.nodes("Identity"))):
+def is_copy(node: Node) -> bool:
+    return node.op in _COPYING and len(node.inputs) == 1
+
+
+def drop_copies(editor: Editor) -> None:
+    for node in reversed(list(filter(is_copy, editor.nodes(*_COPYING)))):
         (source,), (copy,) = node.inputs, node.outputs
         for reader in dict.fromkeys(editor.readers(copy)):
             if not reader.subgraphs:

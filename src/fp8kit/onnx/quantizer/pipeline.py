@@ -12,7 +12,7 @@ import torch
 from onnx import ModelProto
 
 from fp8kit.checks import checked_number
-from fp8kit.devices import Target, fp8_dtype
+from fp8kit.devices import Target, architecture_of, fp8_dtype
 from fp8kit.formats import Format, dtype_name, format_of
 from fp8kit.onnx.batches import batched_inputs
 from fp8kit.onnx.files import ModelSource, copy_of, load_model
@@ -22,6 +22,7 @@ from fp8kit.onnx.quantizer.calibration import Feeds, Observer, checked_batches
 from fp8kit.onnx.quantizer.choice import Choice, choose
 from fp8kit.onnx.quantizer.harm import Meter
 from fp8kit.onnx.quantizer.products import embedding_tables, find_products, last_products, units_of
+from fp8kit.onnx.quantizer.ranking import MOST_TRIALS
 from fp8kit.onnx.quantizer.report import QuantizationReport, attach_report
 from fp8kit.onnx.quantizer.rewriting import rewrite
 from fp8kit.onnx.quantizer.sampling import Sample
@@ -30,7 +31,7 @@ from fp8kit.onnx.quantizer.shortcuts import find_shortcuts, worthwhile
 
 MIN_SQNR = {"e4m3": 20.0, "e5m2": 14.0}  # a bit of mantissa is worth 6 dB
 
-# FLOPs for trying every product alone, and for each check: about 40 s and 5 s of one CPU core.
+# FLOPs for ranking the products, and for each check: about 40 s and 5 s of one CPU core.
 _RANKING_WORK, _CHECKING_WORK = 2e12, 2.5e11
 
 
@@ -51,14 +52,15 @@ def quantize(
 
     `calibration` gives {input name: array} for each batch, and runs once, on `device`. An
     activation's scale comes from its largest magnitude, or from that `percentile` of them.
-    The format is `dtype`, or else the E4M3 of `target`, which by default is this machine.
+    The format is `dtype`, or else the E4M3 for `target`, which by default is this machine: FNUZ
+    for every AMD card, since MIGraphX parses no other, and OCP for the rest.
     With `quantize_shortcuts`, residual sums between convolutions read their shortcut in FP8 too.
 
     Left in high precision are the nodes in `skip`, vocabulary heads, and the nodes that do most
     harm, until each output reaches `min_sqnr` decibels: 20 by default, or 14 in E5M2. With None,
     harm is not measured. `quantization_report` tells which were left, and why.
     """
-    own_dtype = fp8_dtype(target)  # which checks the target, even beside a dtype
+    own_dtype = torch.float8_e4m3fnuz if architecture_of(target).is_amd else fp8_dtype(target)
     fmt = format_of(own_dtype if dtype is None else dtype)
     percentile, floor = _checked_percentile(percentile), _checked_floor(min_sqnr, fmt)
     model, interpreter, batches = _prepared(load_model(model), calibration, device)
@@ -69,14 +71,13 @@ def quantize(
     sums = {shortcut.name: shortcut for shortcut in find_shortcuts(graph)}
     skipped = reasons.skipped_nodes(skip, [*products, *nested, *sums])
     tables = embedding_tables(graph, fed)
-    biases = {product.bias for product in products.values() if product.bias}
     needed = {node.name for node in interpreter.graph.pruned().nodes}
     live = {name: product for name, product in products.items() if name in needed}
     seen = Observer(
         live,
         sums if quantize_shortcuts else {},
         skipped,
-        tables | biases,
+        tables,
         with_histograms=percentile is not None,
     )
     sample = Sample(batched_inputs(model))
@@ -177,7 +178,7 @@ def _measured(
 ) -> Choice:
     batch_flops = flops / sample.seen
     # A trial computes only what follows its product: half of the model, on average.
-    ranking = _RANKING_WORK / (batch_flops * len(shares) / 2)
+    ranking = _RANKING_WORK / (batch_flops * min(len(shares), MOST_TRIALS) / 2)
     checking = _CHECKING_WORK / batch_flops
     few, many = sample.part(min(ranking, checking)), sample.part(checking)
     try:

@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from onnx import GraphProto, ModelProto
 
 from fp8kit.onnx.files import STANDARD_DOMAINS, copy_of
+from fp8kit.onnx.fusion.patterns import is_copy
 from fp8kit.onnx.graph import Graph
 from fp8kit.onnx.quantizer.conversion import IR_VERSION
 from fp8kit.onnx.quantizer.products import PRODUCTS
@@ -39,9 +40,11 @@ def named_copy(model: ModelProto) -> ModelProto:
 
 
 def check_not_quantized(graph: Graph) -> None:
-    decoded = {node.outputs[0] for node in graph.nodes if node.op == "DequantizeLinear"}
+    decoded = set()
     for node in graph.nodes:
-        if node.op in PRODUCTS and not decoded.isdisjoint(node.inputs[:2]):
+        if node.op == "DequantizeLinear" or (is_copy(node) and node.inputs[0] in decoded):
+            decoded.add(node.outputs[0])
+        elif node.op in PRODUCTS and not decoded.isdisjoint(node.inputs[:2]):
             raise ValueError(
                 f"the model is quantised already: node {node.name!r} reads a DequantizeLinear. "
                 "Give the float model that it was made from."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -29,29 +28,22 @@ class Product(NamedTuple):
     op: str
     operands: tuple[Operand, Operand]
     output: str
-    bias: str | None  # a constant that it adds, or that is added to it next
 
 
 def find_products(graph: GraphProto, fed: Collection[str]) -> list[Product]:
     """A weight is whatever the inputs in `fed` do not change, however it is computed."""
     varying = tensors_after(graph, fed, by_value=False)
     aliases: dict[str, str] = {}
-    readers = defaultdict(list)
     for node in graph.node:
         if node.op_type == "Identity":
             aliases[node.output[0]] = aliases.get(node.input[0], node.input[0])
-        for name in node.input:
-            readers[name].append(node)
 
     def operand(name: str, axis: int | None) -> Operand:
         return Operand(name) if name in varying else Operand(aliases.get(name, name), True, axis)
 
     def product(node: NodeProto) -> Product:
         first, second = map(operand, node.input[:2], _channel_axes(node))
-        sums = [each for each in readers[node.output[0]] if each.op_type in ("Add", "Sum")]
-        added = [name for name in node.input[2:] if name] or [n for s in sums for n in s.input]
-        bias = next((name for name in added if name not in varying), None)
-        return Product(node.name, node.op_type, (first, second), node.output[0], bias)
+        return Product(node.name, node.op_type, (first, second), node.output[0])
 
     return [product(node) for node in graph.node if node.op_type in PRODUCTS]
 

@@ -17,20 +17,6 @@ from fp8kit.onnx.quantizer.scales import channel_axis, to_codes
 from fp8kit.onnx.quantizer.shortcuts import Shortcut
 from fp8kit.onnx.tensors import onnx_type, to_array
 
-# onnxruntime removes these, or moves a QuantizeLinear up through them.
-_MOVERS = (
-    "Transpose",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "MaxPool",
-    "Identity",
-    "Cast",
-    "Dropout",
-    "Expand",
-)
-
 _Item = TypeVar("_Item")
 
 
@@ -56,7 +42,6 @@ def rewrite(
             operands = zip(node.input, product.operands, strict=False)
             released += [name for name, operand in operands if operand.is_weight]
             writer.add_product(node, product, products[product])
-    writer.shield_outputs()
     del graph.node[:]
     graph.node.extend(writer.nodes)
     _drop_unread(graph, released)
@@ -83,10 +68,7 @@ class _Writer:
         return self._dequantized[operand]
 
     def add_product(self, node: NodeProto, product: Product, dtype: torch.dtype) -> None:
-        """A 16-bit product is widened, because a scale must have its operand's type.
-
-        float16 is too short for scales, and onnxruntime would overflow a bias in it.
-        """
+        """A 16-bit product is widened: a scale has its operand's type, and needs float32."""
         is_narrow = dtype != torch.float32
         for position, operand in enumerate(product.operands):
             node.input[position] = self.dequantized(operand, is_narrow)
@@ -97,47 +79,36 @@ class _Writer:
         if is_narrow:
             self._node("Cast", [node.output[0]], product.output, to=onnx_type(dtype))
 
-    def shield_outputs(self) -> None:
-        """Give an output that is transposed for a product a name of its own, through an Identity.
-
-        Otherwise onnxruntime, by default, rounds that output to FP8 too. Cached keys are such.
-        """
-        encoded = {node.input[0] for node in self.nodes if node.op_type == "QuantizeLinear"}
-        turned = set()
-        for node in reversed(self.nodes):
-            if node.op_type in _MOVERS and node.output[0] in encoded:
-                encoded.add(node.input[0])
-                if node.op_type == "Transpose" or node.output[0] in turned:
-                    turned.add(node.input[0])
-        exposed = turned.intersection(port.name for port in self._graph.output)
-        nodes, self.nodes, inner = self.nodes, [], dict[str, str]()
-        for node in nodes:
-            made = [name for name in node.output if name in exposed]
-            inner.update({name: self._names.new(f"{name}_inner") for name in made})
-            node.input[:] = [inner.get(name, name) for name in node.input]
-            node.output[:] = [inner.get(name, name) for name in node.output]
-            self.nodes.append(node)
-            for name in made:
-                self._node("Identity", [inner[name]], name)
-
     def _input(self, operand: Operand, is_narrow: bool) -> str:
+        """The pair stands between a Concat and a Sum of one input, which change no value.
+
+        They hide it from onnxruntime, whose optimisers take FP8 for integers. Those would delete
+        a Relu before it, round a bias to int32, and form integer products that they then refuse.
+        The Concat also keeps MIGraphX from rounding the value for its other readers, such as a
+        residual sum. MIGraphX drops the Sum as it parses, and so still finds the FP8 product.
+        """
         name, new = operand.name, self._names.new
-        scale = self._initializer(f"{name}_scale", self._scales[operand])
+        parameters = self._parameters(name, self._scales[operand])
         source = self._widened(name) if is_narrow else name
-        # With a zero point, onnxruntime would delete a Relu before this, and fail on a Clip.
-        kind = onnx_type(self._fmt.dtype)
-        codes = self._node("QuantizeLinear", [source, scale], new(f"{name}_fp8"), output_dtype=kind)
-        return self._node("DequantizeLinear", [codes, scale], new(f"{name}_dequantized"))
+        source = self._node("Concat", [source], new(f"{name}_unrounded"), axis=0)
+        codes = self._node("QuantizeLinear", [source, *parameters], new(f"{name}_fp8"))
+        values = self._node("DequantizeLinear", [codes, *parameters], new(f"{name}_dequantized"))
+        return self._node("Sum", [values], new(f"{name}_rounded"))
 
     def _weight(self, operand: Operand) -> str:
         name, weight, scale = operand.name, self._weights[operand.name], self._scales[operand]
         axis = channel_axis(operand, weight)
         inputs = [
             self._initializer(f"{name}_fp8", to_codes(weight, scale, self._fmt)),
-            self._initializer(f"{name}_scale", scale if axis is None else scale.flatten()),
+            *self._parameters(name, scale if axis is None else scale.flatten()),
         ]
         output = self._names.new(f"{name}_dequantized")
         return self._node("DequantizeLinear", inputs, output, axis=axis)
+
+    def _parameters(self, name: str, scale: Tensor) -> list[str]:
+        """Without a zero point MIGraphX multiplies in float32."""
+        zero = torch.zeros_like(scale, dtype=torch.uint8).view(self._fmt.dtype)
+        return [self._initializer(f"{name}_scale", scale), self._initializer(f"{name}_zero", zero)]
 
     def _widened(self, name: str) -> str:
         return self._node("Cast", [name], self._names.new(f"{name}_float32"), to=TensorProto.FLOAT)
