@@ -9,6 +9,8 @@ from onnx import ValueInfoProto, defs, helper, numpy_helper
 from fp8kit.onnx import Session
 
 OPSETS = range(11, 29)
+MISSING_IN_OLD_ONNXRUNTIME = {"DeformConv", "Swish", "TensorScatter"}
+FAULTY_IN_OLD_ONNXRUNTIME = {"AveragePool", "LayerNormalization", "ReduceSum", "RotaryEmbedding"}
 
 onnxruntime.set_default_logger_severity(3)
 

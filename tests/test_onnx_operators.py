@@ -7,7 +7,12 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from onnx_node_cases import FAMILIES, array, floats
-from onnx_node_support import Case, in_onnxruntime
+from onnx_node_support import (
+    FAULTY_IN_OLD_ONNXRUNTIME,
+    MISSING_IN_OLD_ONNXRUNTIME,
+    Case,
+    in_onnxruntime,
+)
 from onnx_text import OLD_ONNXRUNTIME
 
 from fp8kit.onnx import Session
@@ -16,9 +21,6 @@ from fp8kit.onnx.reading import read_graph
 from fp8kit.onnx.tensors import to_tensor
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
-
-MISSING_IN_OLD_ONNXRUNTIME = {"DeformConv", "Swish", "TensorScatter"}
-FAULTY_IN_OLD_ONNXRUNTIME = {"AveragePool", "LayerNormalization", "ReduceSum", "RotaryEmbedding"}
 
 
 @contextmanager

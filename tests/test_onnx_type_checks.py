@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_node_cases import FAMILIES
-from onnx_node_support import Case, in_onnxruntime, stored
+from onnx_node_support import FAULTY_IN_OLD_ONNXRUNTIME, Case, in_onnxruntime, stored
 from onnx_text import OLD_ONNXRUNTIME, floats, header, model_of
 
 from fp8kit.onnx import Session
@@ -91,14 +91,16 @@ def variants(case, dtype):
 def onnx_allows(model):
     try:
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except onnx.shape_inference.InferenceError:
-        return False
+    except onnx.shape_inference.InferenceError as error:
+        # onnx 1.19 stumbles over a float32 constant in its own definition of this operator.
+        is_its_own = model.graph.node[0].op_type == "MeanVarianceNormalization"
+        return is_its_own and "inconsistent type" in str(error)
     return True
 
 
 def expected_of(case, model, feeds):
     """onnxruntime has few kernels for the newest opset, and none for the newest operators."""
-    if not OLD_ONNXRUNTIME and case.op not in ("CumProd", "SwiGLU"):
+    if not (OLD_ONNXRUNTIME and case.op in FAULTY_IN_OLD_ONNXRUNTIME):
         for opset in reversed(case.versions()):
             older = case.model(opset)[0]
             if older.graph.node == model.graph.node:
