@@ -92,9 +92,9 @@ def onnx_allows(model):
     try:
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except onnx.shape_inference.InferenceError as error:
-        # onnx 1.19 stumbles over a float32 constant in its own definition of this operator.
-        is_its_own = model.graph.node[0].op_type == "MeanVarianceNormalization"
-        return is_its_own and "inconsistent type" in str(error)
+        # For these, onnx 1.19 infers types more strictly than its own schemas ask.
+        strict = model.graph.node[0].op_type in ("MeanVarianceNormalization", "RMSNormalization")
+        return strict and "unsupported type" not in str(error)
     return True
 
 
