@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.harm import PLAIN, Meter
-from fp8kit.onnx.quantizer.ranking import MOST_NOISE, rank
+from fp8kit.onnx.quantizer.ranking import MOST_NOISE, MOST_TRIALS, rank
 from fp8kit.onnx.quantizer.shortcuts import worthwhile
 
 # Over many static scales, new inputs do a little worse than the calibration data.
@@ -80,21 +80,29 @@ def pick(
     quantized = torch.zeros_like(flops, dtype=torch.bool)
     quantized[list(rest)] = True
     picked: list[int] = []
+    at_once = math.ceil(len(flops) / MOST_TRIALS)
 
     def leave(figures: Tensor, goal: float, budget: float, least_worth: float) -> None:
         while (total := figures[quantized].sum(0)).max() > _ratio(goal):
             shares = (figures / total)[:, total > _ratio(goal)].amax(1)
             worth = shares / cost
-            fits = quantized & (flops + flops[~quantized].sum() <= budget) & (worth >= least_worth)
+            spent = flops[~quantized].sum()
+            fits = quantized & (flops + spent <= budget) & (worth >= least_worth)
             if not fits.any():
                 return
-            picked.append(int(worth.masked_fill(~fits, -1).argmax()))
-            quantized[picked[-1]] = False
+            best = worth.masked_fill(~fits, -1).argsort(descending=True, stable=True)[:at_once]
+            gained = figures[best].cumsum(0) - figures[best]
+            is_needed = (total - gained).amax(1) > _ratio(goal)
+            best = best[fits[best] & is_needed & (flops[best].cumsum(0) + spent <= budget)]
+            picked.extend(best.tolist())
+            quantized[best] = False
 
     plain = harm[..., PLAIN]
     leave(plain, floor, math.inf, 0)
-    for index in sorted(picked, key=lambda each: -cost[each]):  # a later pick may do for it
-        if (plain[quantized].sum(0) + plain[index]).max() <= _ratio(floor):
+    noise = plain[quantized].sum(0)
+    for index in sorted(picked, key=(-cost).tolist().__getitem__):  # a later pick may do for it
+        if (noise + plain[index]).max() <= _ratio(floor):
+            noise += plain[index]
             quantized[index] = True
             picked.remove(index)
     leave(harm.flatten(1), aim, _MOST_FLOPS_FOR_MARGIN, _OUTLIER)

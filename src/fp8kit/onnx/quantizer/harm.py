@@ -34,6 +34,7 @@ class Meter:
         self.interpreter, self.fmt = interpreter, fmt
         self.products = {product.name: product for product in products}
         self.shortcuts = {shortcut.name: shortcut for shortcut in shortcuts}
+        self.reads = {node.name: node.reads for node in interpreter.graph.nodes}
         self.scales = {operand: scale.to(interpreter.device) for operand, scale in scales.items()}
 
     def rounded_inputs(self, name: str, inputs: list[Any]) -> list[Any]:
@@ -107,7 +108,7 @@ class _FloatRun:
         seen: dict[str, Tensor] = {}
 
         def intercept(node: Node, inputs: list[Any], kernel: Kernel) -> Any:
-            is_changed = node.name in quantized or not changed.isdisjoint(node.reads)
+            is_changed = node.name in quantized or not changed.isdisjoint(meter.reads[node.name])
             is_kept = all(name in self._kept for name in node.outputs if name)
             if is_kept and not is_changed:
                 outputs = [self._kept.get(name) for name in node.outputs]
