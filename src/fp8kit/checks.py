@@ -14,6 +14,11 @@ FLOAT_DTYPES = (*OUTPUT_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
+def printable(text: str) -> str:
+    """Newlines and terminal escapes spelt out, so that a name from a file cannot forge a line."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
         choices = ", ".join([str(choice) for choice in allowed])

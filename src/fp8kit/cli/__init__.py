@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 import typer
 
 from fp8kit.cli import bench, check, demo, info, quantize, tune, verify
-from fp8kit.cli.output import fail
+from fp8kit.cli.output import fail, print_warning
 
 app = typer.Typer(
     help="One FP8 stack for every GPU.",
@@ -26,7 +28,9 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     try:
-        app(prog_name="fp8kit")
+        with warnings.catch_warnings():
+            warnings.showwarning = print_warning  # type: ignore[assignment]
+            app(prog_name="fp8kit")
     except (ValueError, TypeError, ImportError, OSError) as error:
         fail(str(error))
     except RuntimeError as error:

@@ -106,7 +106,8 @@ def _print_changes(changes: Sequence[Change], old: OldRun) -> None:
                 _verdict(each),
             )
     console = report_console()
-    console.print(f"\nAgainst {old.path}. Peers are not judged; they show how the device drifted.")
+    console.line()
+    console.print(f"Against {old.path}. Peers are not judged; they show how the device drifted.")
     for line in old.other_versions(versions()):
         console.print(f"Versions differ: {line}.")
     console.print(rows)

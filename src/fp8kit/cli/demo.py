@@ -107,7 +107,7 @@ def _print(report: dict[str, Any]) -> None:
         f"{before['perplexity']:.2f}",
         f"{after['perplexity']:.2f} {change('perplexity')}",
     )
-    rows.add_row("answer", before["answer"], after["answer"])
+    rows.add_row("answer", *(" ".join(each["answer"].split()) for each in (before, after)))
     console = report_console()
     console.print(f"{report['model']}: {report['layers']} layers in FP8, {report['recipe']} recipe")
     console.print(f"Prompt: {report['prompt']}")

@@ -5,23 +5,33 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
+from rich.text import Text
+
+from fp8kit.checks import printable
 
 _Step = TypeVar("_Step")
 
 
+class _PlainConsole(Console):
+    """Each string that it prints, alone or in a table, is one line of text, whatever it holds."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def report_console(width_in_a_pipe: int = 120) -> Console:
     width = None if sys.stdout.isatty() else width_in_a_pipe
-    return Console(width=width, markup=False, emoji=False, highlight=False)
+    return _PlainConsole(width=width, markup=False, emoji=False, highlight=False)
 
 
 def progress_console() -> Console:
-    return Console(stderr=True)
+    return _PlainConsole(stderr=True)
 
 
 def print_progress(line: str) -> None:
@@ -49,6 +59,15 @@ def print_json(report: object) -> None:
     print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
 
 
+def print_warning(message: object, *_: object) -> None:
+    """It takes the place of `warnings.showwarning`."""
+    _print_notice("warning", str(message))
+
+
 def fail(message: str) -> NoReturn:
-    print(f"error: {' '.join(message.split())}", file=sys.stderr)
+    _print_notice("error", message)
     raise SystemExit(1)
+
+
+def _print_notice(kind: str, message: str) -> None:
+    print(f"{kind}: {printable(' '.join(message.split()))}", file=sys.stderr)

@@ -76,7 +76,8 @@ def run(
 def _print(title: str, findings: Findings, limits: Limits, worst: int) -> None:
     console = report_console()
     quantized = _count(findings.products, "quantised product")
-    console.print(f"{title}\n{quantized}; {len(findings.fp8_nodes)} ran in FP8.", soft_wrap=True)
+    console.print(title, soft_wrap=True)
+    console.print(f"{quantized}; {len(findings.fp8_nodes)} ran in FP8.", soft_wrap=True)
     outputs = table("output", "SQNR, dB", "RMS error", "top-1 agreement", "")
     for name, each in findings.outputs.items():
         agreement = each.top1_agreement if each.equal_share is None else each.equal_share

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from fp8kit.blocks import Block
+from fp8kit.checks import printable
 from fp8kit.formats import dtype_name
 from fp8kit.integrations.layer_selection import check_model
 from fp8kit.integrations.obstacles import Obstacles
@@ -96,7 +97,7 @@ def note(module: Module, text: str) -> None:
 def first_few(names: Sequence[str]) -> str:
     """For a message: "a, b, c and 2 more"."""
     shown, rest = names[:_NAMES_SHOWN], names[_NAMES_SHOWN:]
-    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
+    return printable(", ".join(shown)) + (f" and {len(rest)} more" if rest else "")
 
 
 def _notes(module: Module) -> tuple[str, ...]:
@@ -132,7 +133,7 @@ def _section(title: str, entries: tuple[WeightReport, ...]) -> Iterator[str]:
         pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.name)
         groups.setdefault((pattern, entry.describe()), []).append(entry.name)
     rows = [
-        (f"{pattern} (x{len(names)})" if names[1:] else names[0], text)
+        (printable(f"{pattern} (x{len(names)})" if names[1:] else names[0]), text)
         for (pattern, text), names in groups.items()
     ]
     megabytes = sum(entry.bytes for entry in entries) / 1e6
