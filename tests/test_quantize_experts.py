@@ -160,3 +160,14 @@ def test_dequantising_takes_skip_patterns():
     model = dequantize_model(quantize_model(build("mixtral")), skip="self_attn")
     assert reasons(model)["model.layers.0.mlp.experts"] == "dequantised"
     assert len(conversion_report(model).converted) == 4
+
+
+@pytest.mark.parametrize("convert", [quantize_model, prepare_training])
+def test_routers_and_gates_are_left_but_not_an_mlps_gate(convert):
+    def layers(*names):
+        return nn.ModuleDict({name: nn.Linear(4, 4) for name in names})
+
+    moe = layers("experts", "gate", "router", "shared_expert_gate")
+    model = convert(nn.ModuleDict({"moe": moe, "mlp": layers("gate")}))
+    left = [name for name, each in model.named_modules() if type(each) is nn.Linear]
+    assert left == ["moe.gate", "moe.router", "moe.shared_expert_gate"]

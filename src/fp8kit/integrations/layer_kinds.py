@@ -80,12 +80,19 @@ def find_heads(model: Module) -> set[Module]:
     return {module for root in roots for module in root.modules()}
 
 
+def is_router_name(name: str, is_beside_experts: bool) -> bool:
+    """Routers and gates are tiny, and a small error there picks or weighs another expert.
+
+    Servers never quantise them. Elsewhere than beside experts, `gate` is a projection of an MLP.
+    """
+    return name in ("router", "shared_expert_gate") or (name == "gate" and is_beside_experts)
+
+
 def find_routers(model: Module) -> set[Module]:
-    """A mixture of experts' routers are tiny, and a small error there picks another expert."""
     return {
         module
         for parent in model.modules()
         for name, child in parent.named_children()
-        if name == "router" or (name == "gate" and hasattr(parent, "experts"))
+        if is_router_name(name, hasattr(parent, "experts"))
         for module in child.modules()
     }
