@@ -32,11 +32,13 @@ MODELS = {
         {**SIZES, "moe_intermediate_size": 24, "num_experts": 11, "num_experts_per_tok": 11},
     ),
     "gpt_oss": ("GptOssForCausalLM", {**SIZES, **EVERY_EXPERT}),
+    "granitemoe": ("GraniteMoeForCausalLM", {**SIZES, **EVERY_EXPERT}),
     "llama4": (
         "Llama4ForCausalLM",
         {**SIZES, "intermediate_size_mlp": 24, "num_local_experts": 2},
     ),
     "gpt2": ("GPT2LMHeadModel", {"vocab_size": 96, "n_embd": 32, "n_layer": 1, "n_head": 2}),
+    "falcon": ("FalconForCausalLM", {**SMALL, "vocab_size": 96}),
     "bert": ("BertForMaskedLM", {**SMALL, "vocab_size": 96, "intermediate_size": 24}),
     "nomic": ("NomicBertModel", {**SMALL, "vocab_size": 96, "intermediate_size": 24}),
     "t5": (

@@ -138,7 +138,7 @@ def test_the_library_reads_what_is_written(tmp_path):
 
 
 @pytest.mark.parametrize("convention", ["compressed-tensors", "fp8"])
-@pytest.mark.filterwarnings("ignore:Plain transformers may")
+@pytest.mark.filterwarnings("ignore:Plain transformers does not")
 def test_fnuz_is_written_as_ocp_with_the_same_values(tmp_path, convention):
     codes = torch.tensor([[0x38, 0x7E]], dtype=torch.uint8).view(torch.float8_e4m3fnuz)
     weight = fp8kit.QTensor(codes, torch.tensor(4.0), "tensor")
@@ -157,7 +157,7 @@ def write_layers(folder, recipes, convention="compressed-tensors", dtype=FP8):
             out.add_layer(name, QuantizedLayer(weight, recipe))
 
 
-@pytest.mark.filterwarnings("ignore:Plain transformers may")
+@pytest.mark.filterwarnings("ignore:Plain transformers does not")
 def test_layers_may_differ_where_the_convention_allows_it(tmp_path):
     recipes = {
         "a": Recipe((2, 2), (1, 2)),
@@ -175,14 +175,24 @@ def test_what_a_convention_cannot_hold_is_said(tmp_path):
         write_layers(tmp_path, {"a": Recipe()}, "fp8")
     with pytest.raises(ValueError, match="a is e5m2"):
         write_layers(tmp_path, {"a": Recipe()}, dtype=torch.float8_e5m2)
-    with pytest.warns(UserWarning, match="Plain transformers"):
-        write_layers(tmp_path, {"a": Recipe("tensor", "tensor")}, "fp8")
-    with pytest.warns(UserWarning, match="amax_limit=1200"):
-        write_layers(tmp_path, {"a": Recipe(amax_limit=1200)})
+
+
+@pytest.mark.parametrize(
+    ("convention", "recipe"),
+    [
+        ("compressed-tensors", Recipe(amax_limit=1200)),
+        ("compressed-tensors", Recipe((2, 2), (1, 2), pow2=True)),
+        ("fp8", Recipe((2, 2), "row", amax_limit=3.5)),
+        ("fp8", Recipe((2, 2), (1, 4), pow2=True)),
+    ],
+)
+def test_a_recipe_that_the_convention_has_no_words_for_comes_back(tmp_path, convention, recipe):
+    write_layers(tmp_path, {"a": recipe}, convention)
+    assert open_checkpoint(tmp_path).read_layer("a").recipe == recipe
 
 
 def rewrite(folder, midway=lambda: None):
-    with write_checkpoint(folder, {"new": True}, None, max_shard_bytes=1) as out:
+    with write_checkpoint(folder, {"new": True}, None, max_shard_bytes=1, overwrite=True) as out:
         out.add("a", torch.tensor([1.0]))
         out.add("b", torch.tensor([2.0]))
         midway()

@@ -1,5 +1,8 @@
 import copy
+import cProfile
 import json
+import pstats
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from pretrained_support import (
     Written,
     arguments,
     assert_same_weights,
+    build,
     compressed,
     fp8,
     fp8_keys,
@@ -395,3 +399,23 @@ def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
     again = from_pretrained(tmp_path / "again", trust_remote_code=True)
     assert type(again).__name__ == "OwnModel"
     assert_same_weights(again, written.twin())
+
+
+def test_ten_times_the_layers_take_ten_times_the_work(tmp_path):
+    def calls(layers):
+        fp8kit.save_pretrained(
+            fp8kit.quantize_model(build("llama", num_hidden_layers=layers)), tmp_path
+        )
+        with cProfile.Profile() as profile:
+            from_pretrained(tmp_path, device_map="cpu")
+        stats = pstats.Stats(profile).stats.items()
+        return sum(count for (file, *_), (count, *_) in stats if "fp8kit" in Path(file).parts)
+
+    assert calls(40) < 11 * calls(4)
+
+
+def test_a_config_that_cannot_be_built_is_named(tmp_path):
+    written = Written(tmp_path)
+    written.config["hidden_act"] = "SiLU"
+    with pytest.raises(ValueError, match=r"config\.json.*hidden_act is 'SiLU'"):
+        from_pretrained(written.write())

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from checkpoint_files import FP8, snapshot, stored_config, stored_tensors, write_folder
+from safetensors.torch import save_file
 
 import fp8kit
 from fp8kit.checkpoints import open_checkpoint, pieces
@@ -120,7 +121,7 @@ def test_static_and_kv_cache_scales_are_carried_over(source, out, run):
     scales = {"weight_scale": 0.5, "input_scale": 0.25, "k_scale": 0.125}
     tensors = {f"{ATTENTION[1]}.{name}": torch.tensor(value) for name, value in scales.items()}
     tensors[f"{ATTENTION[1]}.weight"] = torch.ones(64, 128).to(FP8)
-    write_folder(source, tensors, **stored_config(source))
+    write_folder(source, stored_tensors(source) | tensors, **stored_config(source))
     (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
 
     assert "1 KV-cache scales were kept" in run("quantize", source, out)[1]
@@ -157,15 +158,17 @@ def test_experts_are_quantised_and_their_router_is_not(out, tmp_path, quantize, 
     assert 0 < error(load(tmp_path / "wide"), model) < 0.1
 
 
+@pytest.mark.parametrize("to", ["compressed-tensors", "fp8"])
 @pytest.mark.parametrize("kind", ["gpt_oss", "granitemoe"])
-def test_experts_that_exist_only_as_stacks_need_the_fp8_convention(out, tmp_path, run, kind):
+def test_experts_that_exist_only_as_stacks_stay_so(out, tmp_path, run, kind, to):
     model = build(kind, num_local_experts=2, num_experts_per_tok=2)
     model.save_pretrained(tmp_path / "moe")
-    assert "Use --to fp8" in run("quantize", tmp_path / "moe", out)[2]
-    assert "stored in stacks" in run("quantize", tmp_path / "moe", out, "--to", "fp8")[2]
+    assert "stored in stacks" in run("quantize", tmp_path / "moe", out, "--to", to)[2]
     stacks = [tensor for tensor in stored_tensors(out).values() if tensor.dtype == FP8]
     assert [stack.ndim for stack in stacks].count(3) == 2
-    assert 0 < error(fp8kit.from_pretrained(out), model) < 0.2
+    recipe = "blockwise" if to == "fp8" else "rowwise"
+    twin = fp8kit.quantize_model(load(tmp_path / "moe"), recipe=recipe)
+    assert error(fp8kit.from_pretrained(out, device_map="cpu"), twin) == 0
     run("quantize", out, tmp_path / "wide", "--to", "bf16")
     assert 0 < error(load(tmp_path / "wide"), model) < 0.15
 
@@ -250,6 +253,87 @@ def test_remote_code_runs_only_on_request(source, out, run, monkeypatch, tmp_pat
     assert not (tmp_path / "code").exists()
     assert "7 weights converted" in run("quantize", source, out, "--trust-remote-code")[1]
     assert (out / "own.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"intermediate_size": 64}, "down_proj.weight must have shape (128, 64)"),
+        ({"vocab_size": 100}, "embed_tokens.weight must have shape (100, 128)"),
+        ({"num_hidden_layers": 1}, "no layer for model.layers.1."),
+        ({"num_hidden_layers": 3}, "needs model.layers.2."),
+        ({"tie_word_embeddings": False}, "needs lm_head.weight"),
+        ({"attention_bias": False}, "k_proj no bias"),
+        ({"mlp_bias": True}, "needs model.layers.0.mlp.gate_proj.bias"),
+        ({"hidden_act": "SiLU"}, "its hidden_act is 'SiLU'"),
+        ({"hidden_size": "128"}, "hidden_size"),
+    ],
+    ids=str,
+)
+def test_a_config_that_does_not_fit_is_named(out, tmp_path, run, quantize, changes, cause):
+    source, good = tmp_path / "source", tmp_path / "good"
+    sizes = {"num_hidden_layers": 2, "attention_bias": True, "tie_word_embeddings": True}
+    for folder in (source, good):
+        build("llama", **sizes).save_pretrained(folder)
+    quantize(source, out)
+    save_file({"input_ids": TOKENS}, inputs := tmp_path / "inputs.safetensors")
+    for folder in (source, out):
+        (folder / "config.json").write_text(json.dumps(stored_config(folder) | changes))
+    for arguments in [
+        ("quantize", source, tmp_path / "new"),
+        ("quantize", out, tmp_path / "new", "--to", "bf16"),
+        ("verify", source, "--recipe", "rowwise", "--inputs", inputs),
+        ("verify", good, out, "--inputs", inputs),
+    ]:
+        status, _, errors = run(*arguments)
+        assert (status, cause in errors, "config.json" in errors) == (1, True, True), errors
+    assert not (tmp_path / "new").exists()
+
+
+def test_layers_for_multi_token_prediction_are_no_contradiction(out, tmp_path, quantize):
+    build("llama", num_hidden_layers=2).save_pretrained(source := tmp_path / "source")
+    changes = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    (source / "config.json").write_text(json.dumps(stored_config(source) | changes))
+    assert "does not use it" in quantize(source, out)["left"]["model.layers.1.mlp.up_proj.weight"]
+
+
+def test_a_bare_model_may_name_a_class_with_a_head(out, tmp_path, quantize):
+    """As all-mpnet-base-v2 does."""
+    model = build("llama")
+    config = model.config.to_dict() | {"architectures": ["LlamaForCausalLM"]}
+    source = write_folder(tmp_path / "bare", model.model.state_dict(), **config)
+    assert len(quantize(source, out)["converted"]) == 7
+
+
+def test_a_merged_adapter_survives(source, out, tmp_path, quantize):
+    peft = pytest.importorskip("peft")
+    model = fp8kit.quantize_model(load(source))
+    before = model.get_submodule(MLP[0]).weight.clone()
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["gate_proj"]))
+    torch.nn.init.normal_(model.get_submodule(MLP[0]).lora_B.default.weight, std=0.003)
+    merged = fp8kit.dequantize_model(fp8kit.merge_adapters(adapted))
+    change = merged.get_submodule(MLP[0]).weight.detach() - before
+    merged.save_pretrained(tmp_path / "merged")
+
+    quantize(tmp_path / "merged", out)
+    stored = stored_tensors(out)
+    after = stored[f"{MLP[0]}.weight"].float() * stored[f"{MLP[0]}.weight_scale"]
+    assert 0.9 < ((after - before) * change).sum() / change.square().sum() < 1.1
+
+
+FORGED = "x\x1b[2J\x9b\r\u202e\nPassed."
+
+
+def test_names_from_a_file_reach_the_terminal_as_text(source, out, tmp_path, run):
+    tensors = stored_tensors(source) | {f"{FORGED}.weight": torch.ones(2, 2)}
+    write_folder(source, tensors, **stored_config(source))
+    (source / FORGED).write_text("left behind")
+    status, *printed = run("quantize", source, out)
+    write_folder(source, tensors | {f"{FORGED}.weight_scale": torch.ones(2)}, **stored_config(out))
+    refused, *more = run("quantize", source, tmp_path / "new")
+    text = "".join([*printed, *more]).partition("Wrote")[2]
+    assert (status, refused, text.count(r"x\x1b[2J\x9b")) == (0, 1, 3)
+    assert not any(each in text for each in ("\x1b", "\x9b", "\u202e", "\nPassed"))
 
 
 def test_a_bad_request_is_refused_and_changes_nothing(source, out, tmp_path, quantize, run):

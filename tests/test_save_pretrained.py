@@ -22,7 +22,7 @@ from fp8kit import Recipe, dequantize_model, from_pretrained, quantize_model, sa
 from fp8kit.checkpoints.shard import ShardWriter
 
 SMALL_BLOCKS = Recipe((16, 16), (1, 16))
-pytestmark = pytest.mark.filterwarnings("ignore:Plain transformers may compute wrong results")
+pytestmark = pytest.mark.filterwarnings("ignore:Plain transformers does not load")
 
 
 def assert_same_tensors(found, expected):
@@ -142,21 +142,31 @@ def test_gpt2_comes_back_with_its_fp8_head_and_a_warning(tmp_path):
     assert other.lm_head.weight is other.transformer.wte.weight
 
 
-def test_experts_with_no_layers_of_their_own_on_disk_stay_stacked(tmp_path):
-    model = quantize_model(build("gpt_oss"), recipe=SMALL_BLOCKS)
+@pytest.mark.parametrize(
+    ("name", "recipe", "convention"),
+    [
+        *[("gpt_oss", recipe, "compressed-tensors") for recipe in RECIPES],
+        ("gpt_oss", SMALL_BLOCKS, "fp8"),
+        ("gpt_oss", Recipe((1, 8), (1, 8)), "compressed-tensors"),
+        *[("granitemoe", recipe, "compressed-tensors") for recipe in ("rowwise", "tensorwise")],
+    ],
+    ids=str,
+)
+def test_experts_with_no_layers_of_their_own_on_disk_stay_stacked(
+    tmp_path, name, recipe, convention
+):
+    model = quantize_model(build(name), recipe=recipe)
     with pytest.warns(UserWarning, match="stored in stacks"):
-        save_pretrained(model, tmp_path, convention="fp8")
-    assert stored_tensors(tmp_path)["model.layers.0.mlp.experts.down_proj"].shape == (3, 24, 32)
+        save_pretrained(model, tmp_path, convention=convention)
+    stacks = [each for each in stored_tensors(tmp_path).values() if each.dtype == E4M3]
+    assert [stack.ndim for stack in stacks].count(3) == 2 * model.config.num_hidden_layers
     assert_same(logits(from_pretrained(tmp_path, device_map="cpu")), logits(model))
 
 
-@pytest.mark.parametrize(("width", "is_misread"), [(8, False), (24, True), (32, False)])
-def test_blocks_that_plain_transformers_misreads_give_a_warning(
-    tmp_path, recwarn, width, is_misread
-):
-    model = quantize_model(build("llama", intermediate_size=width), recipe=SMALL_BLOCKS)
-    save_pretrained(model, tmp_path, convention="fp8")
-    assert sum("part of a block" in str(each.message) for each in recwarn) == is_misread
+def test_a_limit_on_the_inputs_is_saved(tmp_path):
+    model = quantize_model(build("llama"), recipe=Recipe(amax_limit=0.5, pow2=True))
+    save_pretrained(model, tmp_path)
+    assert_same(logits(from_pretrained(tmp_path, device_map="cpu")), logits(model))
 
 
 def test_layers_may_differ_in_recipe_or_stay_float(tmp_path):
@@ -199,22 +209,6 @@ def test_the_tokenizer_and_configs_travel(tmp_path, monkeypatch):
     assert not (tmp_path / "bare" / "tokenizer.json").exists()
 
 
-def test_a_folders_tokenizer_is_kept_whole_or_replaced_whole(tmp_path):
-    written, out, changed = Written(tmp_path), tmp_path / "out", word_tokenizer()
-    word_tokenizer().save_pretrained(written.folder)
-    model = from_pretrained(written.folder)
-    changed.add_tokens(["new"])
-    changed.chat_template = "{{ messages }}"
-    changed.save_pretrained(out)
-    before = files_of(out)
-    with pytest.warns(UserWarning, match="keeps its tokenizer"):
-        save_pretrained(model, out)
-    assert before.items() <= files_of(out).items()
-    save_pretrained(model, out, tokenizer=word_tokenizer())
-    found = transformers.PreTrainedTokenizerFast.from_pretrained(out)
-    assert (len(found), found.chat_template) == (96, None)
-
-
 def test_a_folder_with_an_adapter_is_refused(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(ValueError, match="holds an adapter"):
@@ -223,7 +217,7 @@ def test_a_folder_with_an_adapter_is_refused(tmp_path):
 
 
 def test_a_failure_leaves_the_earlier_output(tmp_path, monkeypatch):
-    def fill_the_disk(*_):
+    def fill_the_disk(*_, **__):
         raise OSError("No space left on device")
 
     save_pretrained(quantize_model(build("llama")), tmp_path / "out")
@@ -246,7 +240,6 @@ def test_a_failure_leaves_the_earlier_output(tmp_path, monkeypatch):
         (lambda: quantize_model(build("llama"), dtype=E5M2), {}, ValueError, "hold E4M3"),
         (lambda: quantize_model(build("llama")), {"convention": None}, ValueError, "convention"),
         (lambda: quantize_model(build("llama")), {"tokenizer": "gpt2"}, TypeError, "tokenizer"),
-        (lambda: quantize_model(build("gpt_oss")), {}, ValueError, "stack of experts"),
     ],
 )
 def test_what_cannot_be_saved_is_refused(tmp_path, make, options, error, message):
@@ -269,6 +262,18 @@ def test_transformers_own_save_raises_unless_it_saves_only_adapters(tmp_path):
         save_pretrained(model, tmp_path / "out")
     model.save_pretrained(tmp_path / "out")
     assert [key.split(".")[-2] for key in stored_tensors(tmp_path / "out")] == ["lora_A", "lora_B"]
+
+
+def test_an_adapter_beside_the_weights_is_loaded(tmp_path):
+    peft = pytest.importorskip("peft")
+    folder = Written(tmp_path).folder
+    model = from_pretrained(folder, device_map="cpu")
+    without = logits(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.save_pretrained(folder)
+    found = logits(from_pretrained(folder, device_map="cpu"))
+    assert_same(found, logits(model))
+    assert not found.equal(without)
 
 
 def test_a_dequantised_model_is_an_ordinary_one_again(tmp_path):

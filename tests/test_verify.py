@@ -243,7 +243,7 @@ def test_bad_input_is_named(verify, pair, tmp_path):
         ((fp8, original), "must have float weights"),
         ((original, original), "has no FP8 weights"),
         ((tmp_path / "bare", fp8), "has no tokenizer"),
-        ((tmp_path / "cut", fp8), f"lacks {DOWN}.weight, or has it in another shape"),
+        ((tmp_path / "cut", fp8), f"{DOWN}.weight must have shape (32, 48)"),
         ((*pair, "--max-kl", "nan"), "--max-kl must be from 0"),
         ((*pair, "--min-top1", 101), "--min-top1 must be from 0 to 100"),
         ((*pair, "--text", blank), "it is empty"),

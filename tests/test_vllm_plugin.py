@@ -18,7 +18,15 @@ E4M3 = torch.float8_e4m3fn
 
 def test_a_16_bit_model_keeps_its_routers_heads_and_skipped_layers():
     plans = LayerPlans({"quant_method": "fp8kit", "skip": ["visual", "layers.1"]})
-    left = ["mlp.gate", "mlp.router.layer", "score", "visual.proj", "layers.1.qkv_proj"]
+    left = [
+        "mlp.gate",
+        "mlp.gate.wg",
+        "mlp.shared_expert_gate",
+        "mlp.router.layer",
+        "score",
+        "visual.proj",
+        "layers.1.qkv_proj",
+    ]
     quantised = ["mlp.gate_up_proj", "layers.11.qkv_proj"]
     assert [name for name in left + quantised if plans.for_linear(name, FUSED)] == quantised
 

@@ -91,6 +91,43 @@ def test_a_16_bit_model_is_quantised_as_quantize_model_does_it(tmp_path):
     assert_same_logits(logits, fp8kit.quantize_model(model, **settings))
 
 
+def test_a_shared_experts_gate_is_left_as_vllm_needs_it(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.Qwen3NextConfig(
+        **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32,
+        shared_expert_intermediate_size=32, layer_types=["full_attention"],
+    )  # fmt: skip
+    model = fp8kit.quantize_model(transformers.Qwen3NextForCausalLM(config).eval())
+    fp8kit.save_pretrained(model, tmp_path)
+    assert_same_logits(in_new_process(served, tmp_path)[0], model)
+
+
+def refusal(function, folder):
+    """As text, because vLLM's errors cannot be pickled."""
+    with pytest.raises(ValueError, match="fp8kit") as raised:
+        function(folder)
+    return str(raised.value)
+
+
+@pytest.mark.filterwarnings("ignore:Only fp8kit loads")
+@pytest.mark.parametrize("convention", ["compressed-tensors", "fp8"])
+def test_stacks_of_experts_are_refused_with_the_plugin_and_without(tmp_path, convention):
+    config = transformers.GptOssConfig(**SIZES, num_local_experts=2, num_experts_per_tok=2)
+    model = fp8kit.quantize_model(transformers.GptOssForCausalLM(config), recipe="blockwise")
+    fp8kit.save_pretrained(model, tmp_path, convention=convention)
+    stock = in_new_process(refusal, method_without_the_flag, tmp_path)
+    assert f"Unknown quantization method: fp8kit-{convention}" in stock
+    assert "fp8kit.from_pretrained" in in_new_process(refusal, served, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Plain transformers does not")
+def test_what_only_transformers_must_refuse_is_served(tmp_path):
+    model = fp8kit.quantize_model(tiny_moe(), recipe=fp8kit.Recipe("tensor", "row"))
+    fp8kit.save_pretrained(model, tmp_path, convention="fp8")
+    assert in_new_process(method_without_the_flag, tmp_path)[0] == "fp8"
+    assert_same_logits(in_new_process(served, tmp_path)[0], model)
+
+
 def method_without_the_flag(folder):
     load_general_plugins()
     ours = {name for name in sys.modules if name.startswith("fp8kit.integrations.vllm.")}

@@ -1,7 +1,6 @@
 """FP8 checkpoints on disk, to and from QTensors. Nothing here knows a model's architecture."""
 
 from fp8kit.checkpoints.conventions import read_scheme
-from fp8kit.checkpoints.file_names import copy_side_files
 from fp8kit.checkpoints.folder import find_folder
 from fp8kit.checkpoints.model_config import without_quantization
 from fp8kit.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
@@ -19,7 +18,6 @@ __all__ = [
     "StoredLayer",
     "checked_scale_values",
     "checked_weight",
-    "copy_side_files",
     "find_folder",
     "open_checkpoint",
     "read_json",

@@ -1,25 +1,28 @@
-"""Which of a folder's files are weights, and which travel with them."""
+"""The names that transformers and its kin give to a model's files."""
 
 from __future__ import annotations
 
-import json
 import re
-import shutil
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fp8kit.checkpoints.text import read_text
-
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 SAFETENSORS, PICKLE, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
 MODELOPT_CONFIG, ADAPTER_CONFIG = "hf_quant_config.json", "adapter_config.json"
+CHAT_TEMPLATES = "additional_chat_templates"
+MODULES = "modules.json"  # sentence-transformers' list of subfolders, such as 1_Pooling
 # The tokenizer, the configs, the licence and the model's own code.
-SIDE_FILES = (
-    *("*.json", "*.txt", "*.jinja", "*.py", "LICENSE*", "NOTICE*"),
-    *("*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.codes"),
+SETTINGS_FILES = (
+    *("*.json", "*.yaml", "*.txt", "*.jinja", "*.py", "LICENSE*", "NOTICE*"),
+    *("*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.codes", "*.tokenizer"),
 )
 _TOKENIZER_FILES = (
-    *("tokenizer*.json", "tokenizer.model", "spiece.model", "vocab.*", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.*"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+    *("spm.model", "tekken.json", "chat_template.jinja", "chat_template.json"),
+)
+_PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
 _WEIGHTS_FILE = re.compile(
     r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
@@ -31,32 +34,22 @@ def is_weights_file(name: str) -> bool:
     return name == MODELOPT_CONFIG or _WEIGHTS_FILE.fullmatch(name) is not None
 
 
-def is_tokenizer_file(name: str) -> bool:
-    return any(fnmatchcase(name, glob) for glob in _TOKENIZER_FILES)
+def tokenizer_files(folder: Path) -> set[str]:
+    """A user may call anything vocab.txt, so such a name alone is not enough."""
+    names = _present(folder, _TOKENIZER_FILES)
+    if len(byte_pairs := _present(folder, ("vocab.json", "merges.txt"))) == 2:
+        names |= byte_pairs
+    for name, unknown_token in (("vocab.txt", b"[UNK]"), ("vocab.json", b'"<unk>"')):
+        if (folder / name).is_file() and unknown_token in (folder / name).read_bytes():
+            names.add(name)
+    templates = (folder / CHAT_TEMPLATES).glob("*.jinja")
+    return names | {f"{CHAT_TEMPLATES}/{path.name}" for path in templates}
 
 
-def tokenizer_files(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if is_tokenizer_file(path.name)]
+def processor_files(folder: Path) -> set[str]:
+    """The settings for images, video and sound."""
+    return _present(folder, _PROCESSOR_FILES)
 
 
-def copy_side_files(source: Path, target: Path) -> None:
-    """Text arrives as plain UTF-8, because its readers take neither a BOM nor UTF-16."""
-    for path in source.iterdir():
-        if not (_is_side_file(path.name) and path.is_file()):
-            continue
-        if path.suffix in (".json", ".jinja", ".txt") and not _is_plain_utf8(path):
-            (target / path.name).write_bytes(read_text(path).encode())
-        else:
-            shutil.copyfile(path, target / path.name)
-
-
-def _is_side_file(name: str) -> bool:
-    if is_weights_file(name) or name.endswith(INDEX_SUFFIX) or name.startswith("."):
-        return False
-    return any(fnmatchcase(name, glob) for glob in SIDE_FILES)
-
-
-def _is_plain_utf8(path: Path) -> bool:
-    """If so, its bytes are kept: a carriage return in a vocabulary may be a token."""
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4)) == "utf-8"
+def _present(folder: Path, names: tuple[str, ...]) -> set[str]:
+    return {name for name in names if (folder / name).is_file()}

@@ -13,7 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8kit.checkpoints.file_names import INDEX_SUFFIX, PICKLE, SAFETENSORS, SIDE_FILES
+from fp8kit.checkpoints.file_names import (
+    INDEX_SUFFIX,
+    MODULES,
+    PICKLE,
+    SAFETENSORS,
+    SETTINGS_FILES,
+)
+from fp8kit.checkpoints.hub import root_of
 from fp8kit.checkpoints.shard import StoredTensor, list_safetensors
 from fp8kit.checkpoints.text import HEADER_LIMIT, read_json
 
@@ -36,9 +43,9 @@ def find_folder(
 
     from huggingface_hub import snapshot_download
 
-    def fetch(*patterns: str) -> Path:
+    def fetch(*patterns: str, depth: int = 1) -> Path:
         wanted = [Path(subfolder, pattern).as_posix() for pattern in patterns]
-        deeper = Path(subfolder, "*", "*").as_posix()
+        deeper = Path(subfolder, *"*" * (depth + 1)).as_posix()
         try:
             found = snapshot_download(name, allow_patterns=wanted, ignore_patterns=deeper, **hub)
         except OSError as error:
@@ -47,7 +54,9 @@ def find_folder(
             ) from error
         return Path(found, subfolder)
 
-    folder = fetch(*SIDE_FILES)
+    folder = fetch(*SETTINGS_FILES)
+    if (folder / MODULES).exists():  # so that its subfolders are at hand to be saved again
+        fetch("[0-9]_*/*", depth=2)
     for weights in (SAFETENSORS, PICKLE) if allow_pickle else (SAFETENSORS,):
         index = folder / (weights + INDEX_SUFFIX)
         files = set(_read_index(index).values()) if index.exists() else {weights}
@@ -113,11 +122,7 @@ def _read_index(index: Path) -> dict[str, str]:
 
 
 def _shard_path(index: Path, file: str) -> Path:
-    path, root = index.parent / file, index.parent.resolve()
-    for parent in root.parents:
-        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
-            root = parent.parent.parent  # in the Hub's cache every file is a link to a blob
-            break
+    path, root = index.parent / file, root_of(index.parent)
     if not path.is_file():
         raise ValueError(f"The shard {path} is missing.")
     if not path.resolve().is_relative_to(root):

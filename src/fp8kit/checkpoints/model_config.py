@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8kit.checkpoints.file_names import MODELOPT_CONFIG
+from fp8kit.checkpoints.refusals import WEIGHTS_KEY
 from fp8kit.checkpoints.text import read_json
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -27,5 +28,5 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
         if key == "text_config" and isinstance(value, dict)
         else value
         for key, value in config.items()
-        if key not in _CONFIG_KEYS
+        if key not in (*_CONFIG_KEYS, WEIGHTS_KEY)
     }

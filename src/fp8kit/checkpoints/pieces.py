@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,14 +14,20 @@ from fp8kit.ops.quantize import quantize
 from fp8kit.tensor import QTensor, empty_quantized
 
 PIECE_ELEMENTS = 2**20
+Rounding = Callable[[QTensor, Tensor], QTensor]  # from the nearest codes and the float32 values
 
 
 def quantize_in_pieces(
-    name: str, weight: Tensor, block: Block, pow2: bool, device: torch.device
+    name: str,
+    weight: Tensor,
+    block: Block,
+    pow2: bool,
+    device: torch.device,
+    rounding: Rounding | None = None,
 ) -> QTensor:
     """The bytes of `quantize` in OCP, on the CPU. A stack's matrices are scaled apart."""
     if weight.ndim == 3:
-        return _quantize_stack(name, weight, block, pow2, device)
+        return _quantize_stack(name, weight, block, pow2, device, rounding)
     extremes = torch.stack(weight.aminmax()) if weight.numel() else weight.new_zeros(1)
     if not extremes.isfinite().all():
         raise ValueError(f"{name} must be finite to be quantised; it holds NaN or infinity.")
@@ -34,7 +40,7 @@ def quantize_in_pieces(
         codes = quantize(piece, E4M3FN.dtype, block=block, scale=given, pow2=pow2)
         target.data.copy_(codes.data)
         target.scale.copy_(codes.scale)
-    return whole
+    return whole if rounding is None else rounding(whole, weight.float().contiguous())
 
 
 def dequantize_in_pieces(weight: QTensor, dtype: torch.dtype) -> Tensor:
@@ -47,12 +53,17 @@ def dequantize_in_pieces(weight: QTensor, dtype: torch.dtype) -> Tensor:
 
 
 def _quantize_stack(
-    name: str, weights: Tensor, block: Block, pow2: bool, device: torch.device
+    name: str,
+    weights: Tensor,
+    block: Block,
+    pow2: bool,
+    device: torch.device,
+    rounding: Rounding | None,
 ) -> QTensor:
     stack_block = weight_block_of(weights, block)
     stack = empty_quantized(weights.shape, stack_block, E4M3FN.dtype, weights.device)
     for expert, weight in enumerate(weights):
-        codes = quantize_in_pieces(name, weight, block, pow2, device)
+        codes = quantize_in_pieces(name, weight, block, pow2, device, rounding)
         stack.data[expert], stack.scale[expert] = codes.data, codes.scale
     return stack
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
+from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, is_weights_file
 from fp8kit.checkpoints.folder import find_folder, list_tensors
 from fp8kit.checkpoints.model_config import quantization_of
+from fp8kit.checkpoints.refusals import WEIGHTS_KEY
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme, layer_name
 from fp8kit.checkpoints.shard import StoredTensor
@@ -45,9 +47,12 @@ class Checkpoint:
 
     def __init__(self, folder: Path, allow_pickle: bool = False) -> None:
         self.folder = folder
-        if not (folder / "config.json").exists():
+        if not (folder / CONFIG).exists():
             raise ValueError(f"{folder} must hold a config.json; it has none.")
-        self.config = read_json(folder / "config.json")
+        self.config = read_json(folder / CONFIG)
+        named = str(self.config.get(WEIGHTS_KEY))
+        if named.endswith((".safetensors", INDEX_SUFFIX)) and not is_weights_file(named):
+            raise ValueError(f"{folder / CONFIG} puts the weights in {named}, which is not read.")
         self.quantization_config = quantization_of(folder, self.config)
         settings = self.quantization_config
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)

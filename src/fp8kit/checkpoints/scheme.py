@@ -57,6 +57,25 @@ class Contents:
     layers: dict[LayerScheme, list[str]] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     kv_scales: dict[str, int] = field(default_factory=dict)  # the number of elements in each
+    aliases: dict[str, set[str]] = field(default_factory=dict)  # a layer's names in loaders' models
+    dequantize_on_load: bool = False  # transformers is right only if it decodes as it loads
+
+    def other_names(self) -> dict[LayerScheme | None, list[str]]:
+        """The aliases of each scheme's layers, and under None of the ignored ones.
+
+        A name that could also mean a layer which is stored in another way is left out.
+        """
+        groups: dict[LayerScheme | None, list[str]] = {None: self.ignored}
+        groups.update(self.layers.items())
+        meanings: dict[str, set[LayerScheme | None]] = {}
+        for scheme, modules in groups.items():
+            for module in modules:
+                for name in (module, *self.aliases.get(module, ())):
+                    meanings.setdefault(name, set()).add(scheme)
+        return {
+            scheme: sorted({name for name in meanings if meanings[name] == {scheme}} - {*modules})
+            for scheme, modules in groups.items()
+        }
 
 
 def layer_name(weight: str, ndim: int) -> str:

@@ -83,6 +83,13 @@ def list_safetensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    from safetensors import safe_open
+
+    with safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+
+
 def _read(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     with path.open("rb") as file:
@@ -115,8 +122,8 @@ class ShardWriter:
         self._entries[name] = tensor.dtype, tuple(tensor.shape), tensor.nbytes
         self.nbytes += tensor.nbytes
 
-    def save(self, path: Path) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    def save(self, path: Path, **metadata: str) -> None:
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
         end = 0
         for name in sorted(self._entries, key=lambda name: -self._entries[name][0].itemsize):
             dtype, shape, nbytes = self._entries[name]

@@ -17,8 +17,8 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 def staged_folder(folder: Path, is_outdated: Callable[[str], bool]) -> Iterator[Path]:
     """An empty folder beside `folder`, which takes its place if the block ends without an error.
 
-    What `folder` held is kept, but for names that were written anew or are outdated. What a
-    killed process leaves behind is hidden, and the next one clears it.
+    What `folder` held is kept, at any depth, but for paths that were written anew or are outdated.
+    What a killed process leaves behind is hidden, and the next one clears it.
     """
     folder = folder.expanduser().resolve()
     if folder.exists() and not folder.is_dir():
@@ -64,10 +64,15 @@ def _clear(new: Path, old: Path, folder: Path) -> None:
 
 
 def _keep_others(folder: Path, new: Path, is_outdated: Callable[[str], bool]) -> None:
+    def is_replaced(path: Path) -> bool:
+        name = path.relative_to(folder)
+        if path.is_symlink() or not path.is_dir():
+            return is_outdated(name.as_posix()) or (new / name).exists()
+        inside = list(path.iterdir())
+        return (new / name).is_file() or (bool(inside) and all(map(is_replaced, inside)))
+
     def not_kept(parent: str, names: list[str]) -> list[str]:
-        if Path(parent) != folder:
-            return []
-        return [name for name in names if is_outdated(name) or (new / name).exists()]
+        return [name for name in names if is_replaced(Path(parent, name))]
 
     shutil.copytree(folder, new, True, not_kept, _link_or_copy, dirs_exist_ok=True)
 

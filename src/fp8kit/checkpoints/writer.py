@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,22 +14,17 @@ from typing import Any
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import WRITERS, check_writable, fp8
-from fp8kit.checkpoints.file_names import (
-    ADAPTER_CONFIG,
-    INDEX_SUFFIX,
-    SAFETENSORS,
-    copy_side_files,
-    is_weights_file,
-)
+from fp8kit.checkpoints.earlier_output import MANIFEST, EarlierOutput
+from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from fp8kit.checkpoints.model_config import without_quantization
 from fp8kit.checkpoints.reader import Checkpoint
+from fp8kit.checkpoints.refusals import Refusals
 from fp8kit.checkpoints.scales import checked_scale_values
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
 from fp8kit.checkpoints.staging import staged_folder
 from fp8kit.checkpoints.text import write_json
 from fp8kit.formats import E4M3FN, FORMATS, dtype_name, input_scale_ratio
-from fp8kit.recipes import Recipe
 
 SHARD_BYTES = 5 * 10**9
 
@@ -40,40 +35,41 @@ def write_checkpoint(
     config: Mapping[str, Any],
     convention: str | None = "compressed-tensors",
     max_shard_bytes: int = SHARD_BYTES,
-    is_outdated: Callable[[str], bool] = is_weights_file,
+    *,
+    overwrite: bool = False,
 ) -> Iterator[CheckpointWriter]:
     """`folder` changes only when the block ends without an error, and then all at once.
 
-    `convention=None` is for a checkpoint without FP8. Of the files that `folder` had, those stay
-    that are neither written anew nor outdated.
+    `convention=None` is for a checkpoint without FP8. An earlier output is replaced, and the
+    folder's other files stay. Any other model there is refused, unless `overwrite` is set.
     """
     if convention is not None:
         check_writable(convention)
-    if Path(folder, ADAPTER_CONFIG).expanduser().exists():
-        raise ValueError(
-            f"{folder} holds an adapter, which transformers would add to the new weights, even if "
-            "it is merged into them. Name another folder."
-        )
-    with (
-        staged_folder(Path(folder), is_outdated) as staging,
-        closing(CheckpointWriter(staging, convention, max_shard_bytes)) as writer,
-    ):
-        yield writer
-        writer.finish(config)
+    folder = Path(folder).expanduser()
+    with staged_folder(folder, lambda name: name in earlier.outdated) as staging:
+        earlier: EarlierOutput = EarlierOutput(folder, overwrite)
+        earlier.check_model(writes_fp8=convention is not None)
+        with closing(CheckpointWriter(staging, earlier, convention, max_shard_bytes)) as writer:
+            yield writer
+            writer.finish(config)
+    if message := writer.refusals.message():
+        warnings.warn(message, stacklevel=3)
 
 
 class CheckpointWriter:
     """Other files of the model, such as its tokenizer, go into `folder`."""
 
-    def __init__(self, folder: Path, convention: str | None, max_shard_bytes: int) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, earlier: EarlierOutput, convention: str | None, max_shard_bytes: int
+    ) -> None:
+        self.folder, self.earlier = folder, earlier
         self.nbytes = 0
-        self._convention, self._max_shard_bytes = convention, max_shard_bytes
-        self._contents = Contents()
-        self._schemes: dict[tuple[Recipe, bool], LayerScheme] = {}
-        self._shard, self._shard_number = ShardWriter(folder), 1
+        self.convention, self._max_shard_bytes = convention, max_shard_bytes
+        self.contents, self.refusals = Contents(), Refusals()
+        self._unnamed = folder / ".shards"  # until their number, and so their names, are known
+        self._unnamed.mkdir()
+        self._shard, self._shard_number = ShardWriter(self._unnamed), 1
         self._places: dict[str, int] = {}
-        self._has_warned = False
 
     def add(self, name: str, tensor: Tensor) -> None:
         """A tensor that is not quantised."""
@@ -83,40 +79,36 @@ class CheckpointWriter:
 
     def leave(self, module: str) -> None:
         """List a linear layer as not quantised. `add` does so under the name on disk."""
-        self._contents.ignored.append(module)
+        self.contents.ignored.append(module)
+
+    def add_aliases(self, module: str, names: Iterable[str]) -> None:
+        """Loaders look a layer up in the config by the name that it has in their model."""
+        self.contents.aliases.setdefault(module.removesuffix(".weight"), set()).update(names)
 
     def add_kv_scale(self, name: str, scale: Tensor) -> None:
         """Under the attention module's name, wherever the source had it."""
         name = re.sub(r"\.([qkv])_proj\.(output|\1)_scale$", r".\1_scale", name)
         name = name.replace(".prob_output_scale", ".prob_scale")
         scale = checked_scale_values(name, scale)
-        if scale.numel() == 1 and self._convention is not None:
-            scale = scale.reshape(WRITERS[self._convention].scalar_shape)
+        if scale.numel() == 1 and self.convention is not None:
+            scale = scale.reshape(WRITERS[self.convention].scalar_shape)
         parent, _, kind = name.rpartition(".")
         for each in [f"{parent}.k_scale", f"{parent}.v_scale"] if kind == "kv_scale" else [name]:
             if each.endswith((".k_scale", ".v_scale")):
-                self._contents.kv_scales[each] = scale.numel()
+                self.contents.kv_scales[each] = scale.numel()
             self._put({each: scale})
 
     def add_layer(self, module: str, layer: QuantizedLayer) -> None:
         """In OCP, whatever it was. A stack of experts is stored under `module` itself."""
-        if self._convention is None:
+        if self.convention is None:
             raise ValueError(f"{module} is FP8, so the checkpoint needs a convention.")
         source = FORMATS[layer.weight.dtype]
         if source.kind != "e4m3":
             raise ValueError(f"Checkpoints hold E4M3, but {module} is {dtype_name(source.dtype)}.")
         is_stack = layer.weight.ndim == 3
-        if is_stack and self._convention != "fp8":
-            raise ValueError(
-                f"{module} is a stack of experts, for which {self._convention} has no form. "
-                "Use the fp8 convention."
-            )
-        recipe = (
-            layer.recipe if is_stack else replace(layer.recipe, weight_block=layer.weight.block)
-        )
-        scheme = self._scheme(self._convention, module, recipe, layer.input_scale is not None)
+        scheme = _scheme_of(self.convention, module, layer)
         weight = layer.weight.unshuffle().to_format(E4M3FN.dtype)
-        scalar_shape = WRITERS[self._convention].scalar_shape
+        scalar_shape = WRITERS[self.convention].scalar_shape
         data_name = module if is_stack else f"{module}.weight"
         scale_name = scheme.weight_scales_of(data_name)[0]
         scale = checked_scale_values(scale_name, weight.scale)
@@ -129,57 +121,42 @@ class CheckpointWriter:
             ratio = input_scale_ratio(source.dtype, weight.dtype)
             scale = checked_scale_values(name, layer.input_scale * ratio)
             tensors[name] = scale.reshape(scalar_shape) if scale.numel() == 1 else scale
-        self._contents.layers.setdefault(scheme, []).append(module)
-        if len(self._contents.layers[scheme]) == 1:  # a mix that it cannot hold should fail early
-            WRITERS[self._convention].describe(self._contents)
-        if self._convention == "fp8" and not self._has_warned and (cause := fp8.misreading(weight)):
-            self._has_warned = True
-            warnings.warn(
-                f"Plain transformers may compute wrong results from this checkpoint: {cause}.",
-                stacklevel=2,
-            )
+        self.contents.layers.setdefault(scheme, []).append(module.removesuffix(".weight"))
+        if len(self.contents.layers[scheme]) == 1:  # a mix that it cannot hold should fail early
+            WRITERS[self.convention].describe(self.contents)
+        if is_stack:
+            self.refusals.stop_all("its experts are stored in stacks, whose scales others drop")
+        elif self.convention == "fp8":
+            self.refusals.stop_transformers(fp8.misreading(module, weight))
+            self.contents.dequantize_on_load |= fp8.is_joined_within_a_block(module, weight)
         self._put(tensors)
 
-    def copy_side_files(self, source: Path) -> None:
-        copy_side_files(source, self.folder)
-
     def finish(self, config: Mapping[str, Any]) -> None:
-        self._save_shard()
+        files = filter(Path.is_file, self.folder.rglob("*"))
+        side_files = [path for path in files if path.parent != self._unnamed]
+        self._save_shard(**{MANIFEST: self.earlier.manifest_for(self.folder, side_files)})
         count = self._shard_number - 1
         names = {
             number: f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)
         }
         for number, name in names.items():
             self._shard_path(number).rename(self.folder / (name if count > 1 else SAFETENSORS))
+        self._unnamed.rmdir()
         if count > 1:
             places = {name: names[number] for name, number in self._places.items()}
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
             write_json(self.folder / (SAFETENSORS + INDEX_SUFFIX), index)
         config = without_quantization(config)
-        if self._convention is not None and self._contents.layers:
-            self._contents.ignored = sorted(set(self._contents.ignored))
-            config["quantization_config"] = WRITERS[self._convention].describe(self._contents)
-        write_json(self.folder / "config.json", config)
+        if self.convention is not None and self.contents.layers:
+            self.contents.ignored = sorted(set(self.contents.ignored))
+            config["quantization_config"] = WRITERS[self.convention].describe(self.contents)
+            self.refusals.write_into(config)
+        write_json(self.folder / CONFIG, config)
         Checkpoint(self.folder)  # what would not load must not replace what does
+        self.earlier.check_side_files(self.folder)
 
     def close(self) -> None:
         self._shard.close()
-
-    def _scheme(self, convention: str, module: str, recipe: Recipe, static: bool) -> LayerScheme:
-        if (recipe, static) not in self._schemes:
-            try:
-                scheme = WRITERS[convention].stored_as(recipe, static)
-            except ValueError as error:
-                raise ValueError(f"{module} cannot be written. {error}") from None
-            stored = scheme.recipe
-            if not static and replace(stored, weight_block=recipe.weight_block) != recipe:
-                warnings.warn(
-                    f"The {convention} convention cannot express {recipe}. The weights keep their "
-                    f"values, but inputs will be scaled as in {stored}.",
-                    stacklevel=3,
-                )
-            self._schemes[recipe, static] = scheme
-        return self._schemes[recipe, static]
 
     def _put(self, tensors: dict[str, Tensor]) -> None:
         """Into one shard, for loaders that need a weight and its scale together."""
@@ -193,10 +170,22 @@ class CheckpointWriter:
             self._places[name] = self._shard_number
         self.nbytes += nbytes
 
-    def _save_shard(self) -> None:
-        self._shard.save(self._shard_path(self._shard_number))
+    def _save_shard(self, **metadata: str) -> None:
+        self._shard.save(self._shard_path(self._shard_number), **metadata)
         self._shard.close()
-        self._shard, self._shard_number = ShardWriter(self.folder), self._shard_number + 1
+        self._shard, self._shard_number = ShardWriter(self._unnamed), self._shard_number + 1
 
     def _shard_path(self, number: int) -> Path:
-        return self.folder / f"shard-{number}"
+        return self._unnamed / str(number)
+
+
+def _scheme_of(convention: str, module: str, layer: QuantizedLayer) -> LayerScheme:
+    """A stack's block is named for each of its matrices, whichever way round they lie."""
+    block = layer.weight.block
+    if layer.weight.ndim == 3 and block in ("outer", "column"):
+        block = "tensor" if block == "outer" else "row"
+    recipe = replace(layer.recipe, weight_block=block)
+    try:
+        return WRITERS[convention].stored_as(recipe, layer.input_scale is not None)
+    except ValueError as error:
+        raise ValueError(f"{module} cannot be written. {error}") from None

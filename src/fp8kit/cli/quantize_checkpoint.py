@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -37,20 +35,18 @@ def run(
     if not 0 < shard_gb < float("inf"):
         raise ValueError(f"--shard-gb must be a positive number; got {shard_gb}.")
     source = open_checkpoint(model, allow_pickle=allow_pickle, revision=revision)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        report = quantize_checkpoint(
-            source,
-            out,
-            to=to,
-            recipe=recipe,
-            skip=skip,
-            device=device,
-            max_shard_bytes=round(shard_gb * 1e9),
-            trust_remote_code=trust_remote_code,
-            overwrite=overwrite,
-            progress=lambda names: _with_byte_progress(source, names),
-        )
+    report = quantize_checkpoint(
+        source,
+        out,
+        to=to,
+        recipe=recipe,
+        skip=skip,
+        device=device,
+        max_shard_bytes=round(shard_gb * 1e9),
+        trust_remote_code=trust_remote_code,
+        overwrite=overwrite,
+        progress=lambda names: _with_byte_progress(source, names),
+    )
     if as_json:
         print_json({"source": model, "output": str(out), **asdict(report)})
     else:
@@ -81,10 +77,16 @@ def _print_report(report: CheckpointReport, out: Path) -> None:
         fate = "kept" if report.convention else "dropped, since bf16 has no use for them"
         console.print(f"{len(report.kv_scales)} KV-cache scales were {fate}.")
     if report.left:
-        by_reason: dict[str, list[str]] = {}
-        for name, reason in report.left.items():
-            by_reason.setdefault(reason, []).append(name)
         rows = table("Left as they were", "Count", "Why")
-        for reason, names in by_reason.items():
+        for reason, names in _by_reason(report.left).items():
             rows.add_row(names[0] + ", ..." * (len(names) > 1), str(len(names)), reason)
         console.print(rows)
+    for reason, names in _by_reason(report.files_left).items():
+        console.print(f"Not copied ({reason}): {', '.join(names)}", soft_wrap=True)
+
+
+def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    return names

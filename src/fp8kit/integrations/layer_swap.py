@@ -20,6 +20,7 @@ def replace_layer(model: Module, names: Iterable[str], old: Module, new: Module)
     transformers_models.carry_device_hook(old, new)
     if isinstance(new, Linear):
         new.was_conv1d = transformers_models.is_conv1d(old)
+        vars(new)["replaced_class"] = _outside_class(old)
     for name in names:
         if not name:  # the model is itself one layer
             model.__class__, model.__dict__ = type(new), new.__dict__
@@ -37,6 +38,11 @@ def check_holds_weights(name: str, module: Module, action: str) -> None:
                 f"model must hold its weights, but {name or 'model'}.{key} is offloaded. "
                 f"{action} the model before dispatching it."
             )
+
+
+def _outside_class(layer: Module) -> type:
+    """A layer that trains in FP8 has a class of ours before its own."""
+    return next(kind for kind in type(layer).__mro__ if not kind.__module__.startswith("fp8kit."))
 
 
 def _tell_adapter(wrapper: Module, is_transposed: bool) -> None:

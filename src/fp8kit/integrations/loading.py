@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 from fp8kit.checkpoints import open_checkpoint
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG
+from fp8kit.checkpoints.hub import download_more, hub_files
 from fp8kit.integrations.report import first_few
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
@@ -51,20 +53,24 @@ def from_pretrained(
     config, options = configs.model_config(checkpoint, trusted, options)
     found_class = configs.find_model_class(checkpoint, config, model_class, trusted)
     dtype = configs.stored_dtype(checkpoint, config) if dtype == "auto" else dtype
-    if found_class.config_class is type(config.get_text_config()):
-        config = config.get_text_config()  # the language model of a larger one
+    config = configs.config_for(found_class, config)
     if found_class.can_generate() and options.get("generation_config") is None:
         options["generation_config"] = configs.generation_config(checkpoint)
 
-    model, info = found_class.from_pretrained(
-        None,  # so that every file goes through our reader and its checks
-        config=config,
-        state_dict=request.state,
-        quantization_config=quantizer.Fp8kitConfig(checkpoint.scheme.convention, request),
-        dtype=dtype,
-        output_loading_info=True,
-        **options,
-    )
+    try:
+        model, info = found_class.from_pretrained(
+            None,  # so that every file goes through our reader and its checks
+            config=config,
+            state_dict=request.state,
+            quantization_config=quantizer.Fp8kitConfig(checkpoint.scheme.convention, request),
+            dtype=dtype,
+            output_loading_info=True,
+            **options,
+        )
+    except Exception:
+        if not request.state:  # the config may be to blame, and this says how
+            configs.built_empty(checkpoint, found_class, config)
+        raise
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if info["missing_keys"] and model_class is None:
         missing = first_few(sorted(info["missing_keys"]))
@@ -72,8 +78,20 @@ def from_pretrained(
             f"{name_or_path} lacks {missing}. If those are meant to start from random values, "
             f"pass model_class={found_class.__name__}."
         )
+    if (checkpoint.folder / ADAPTER_CONFIG).exists():  # as transformers does
+        _load_adapter(model, checkpoint.folder, allow_pickle)
     _report(request)
     return (model, info) if wants_info else model
+
+
+def _load_adapter(model: Any, folder: Path, allow_pickle: bool) -> None:
+    download_more(folder, [name for name in hub_files(folder) if name.startswith("adapter_model.")])
+    if not (allow_pickle or (folder / "adapter_model.safetensors").exists()):
+        raise ValueError(
+            f"{folder} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors. A pickle is read "
+            "only with allow_pickle=True."
+        )
+    model.load_adapter(str(folder))
 
 
 def _report(request: Any) -> None:
@@ -89,7 +107,5 @@ def _report(request: Any) -> None:
             f"transformers' cache is not FP8, so it does not use {unused}. These KV-cache "
             "scales are kept in model.hf_quantizer.kv_scales, and saved again."
         )
-    if (checkpoint.folder / ADAPTER_CONFIG).exists():
-        notes.append(f"The adapter in {checkpoint.folder} was not loaded; load it with PEFT.")
     for note in notes:
         warnings.warn(note, stacklevel=3)

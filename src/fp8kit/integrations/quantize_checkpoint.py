@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from fp8kit.checkpoints import (
-    Checkpoint,
-    CheckpointWriter,
-    QuantizedLayer,
-    read_json,
-    write_checkpoint,
-)
+from fp8kit.checkpoints import Checkpoint, CheckpointWriter, QuantizedLayer, write_checkpoint
 from fp8kit.checkpoints.conventions import WRITERS
-from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, is_tokenizer_file, is_weights_file
-from fp8kit.checkpoints.model_config import quantization_of
+from fp8kit.checkpoints.file_names import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    processor_files,
+    tokenizer_files,
+)
 from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
 from fp8kit.checkpoints.scheme import layer_name
+from fp8kit.checkpoints.side_files import SideFiles, fetch_side_files
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
 from fp8kit.integrations.checkpoint_roles import Role, RoleFinder
 from fp8kit.integrations.layer_selection import Skip
-from fp8kit.integrations.transformers_models import warn_of_stored_conv1d
+from fp8kit.integrations.transformers_models import MERGE_RECORD
+from fp8kit.nn.requantize import keep_change
 from fp8kit.recipes import Recipe, checked_recipe
+from fp8kit.tensor import QTensor
 
 BF16 = "bf16"
 TARGETS = (*WRITERS, BF16)
@@ -41,6 +42,7 @@ class CheckpointReport:
     converted: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)  # each weight, with the reason
     kv_scales: list[str] = field(default_factory=list)
+    files_left: dict[str, str] = field(default_factory=dict)  # each file or folder, with the reason
 
 
 def quantize_checkpoint(
@@ -57,21 +59,29 @@ def quantize_checkpoint(
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> CheckpointReport:
     """A source that is FP8 already keeps its codes and scales, so it takes no recipe."""
+    from fp8kit.integrations.pretrained.plain_loading import describe_layers
+
     _check_request(source, to, recipe, skip)
-    _check_output(source, folder, to, overwrite)
+    _check_output(source, folder)
     chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
     if chosen is not None:
         WRITERS[to].stored_as(chosen, False)
     finder = RoleFinder(source, skip, trust_remote_code)
-    roles = {} if chosen is None else _roles(source, finder, to)
+    roles = {} if chosen is None else _roles(source, finder)
     layers = {layer.weight: module for module, layer in source.layers.items()}
     quantized = sorted([*layers, *(name for name, role in roles.items() if role.kind != "left")])
     if not quantized:
         raise ValueError(f"{source.folder} has no linear layer to quantise.")
-    if to != BF16 and any(map(finder.is_transposed, quantized)):
-        warn_of_stored_conv1d()
+    if to == BF16 and finder.has_unstacked_experts:
+        raise ValueError(
+            f"{source.folder} has a layer for each expert, which transformers finds only in FP8. "
+            "Keep it in FP8, or start from the original model."
+        )
+    config = dict(source.config)
+    if chosen is not None and not skip:
+        config.pop(MERGE_RECORD, None)
 
-    convention = None if to == BF16 else to
+    convention, side_files = None if to == BF16 else to, fetch_side_files(source, folder)
     report = CheckpointReport(
         source.scheme.convention if source.scheme else None,
         convention,
@@ -79,11 +89,11 @@ def quantize_checkpoint(
         converted=[layer_name(name, len(source.tensors[name].shape)) for name in quantized],
         left={name: role.reason for name, role in roles.items() if role.kind == "left"},
         kv_scales=source.kv_scales,
+        files_left=side_files.left,
     )
-    with write_checkpoint(folder, source.config, convention, max_shard_bytes, _is_outdated) as out:
-        out.copy_side_files(source.folder)
-        for module in finder.layers_without(quantized):
-            out.leave(module)
+    owners = {module: finder.owner(name) for name, module in layers.items()}
+    with write_checkpoint(folder, config, convention, max_shard_bytes, overwrite=overwrite) as out:
+        _add_side_files(out, side_files)
         for name in source.kv_scales if convention else []:
             out.add_kv_scale(name, source.read(name))
         for name in progress(sorted([*source.plain, *layers])):
@@ -92,9 +102,13 @@ def quantize_checkpoint(
             elif name in layers:
                 _add_dequantized(out, source, layers[name], finder)
             elif chosen is not None and name in roles and roles[name].kind != "left":
-                _add_quantized(out, source, name, roles[name], chosen, torch.device(device))
+                for module, codes in _quantized(source, name, roles[name], chosen, device):
+                    out.add_layer(module, QuantizedLayer(codes, chosen))
+                    owners[module] = finder.owner(name)
             else:
                 out.add(name, source.read(name))
+        if convention:
+            describe_layers(out, finder.model, owners)
     report.output_bytes = out.nbytes
     return report
 
@@ -113,39 +127,32 @@ def _check_request(source: Checkpoint, to: str, recipe: Recipe | str | None, ski
         raise ValueError(f"{source.folder} has no FP8 layer to turn into bf16.")
 
 
-def _check_output(source: Checkpoint, folder: Path, to: str, overwrite: bool) -> None:
+def _check_output(source: Checkpoint, folder: Path) -> None:
     folder = folder.expanduser()
     needed = {source.folder, *(tensor.file for tensor in source.tensors.values())}
     if any(path.resolve().is_relative_to(folder.resolve()) for path in needed):
         raise ValueError(f"The output, {folder}, must not be the source or hold it.")
-    if overwrite:
-        return
-    if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
-        raise ValueError(f"{folder} must be new, empty or an earlier output; it holds other files.")
-    config = folder / "config.json"
-    if to != BF16 and config.exists() and quantization_of(folder, read_json(config)) is None:
+
+
+def _add_side_files(out: CheckpointWriter, side_files: SideFiles) -> None:
+    """An earlier output may have been of another model, whose tokenizer must not stay."""
+    earlier, folder = out.earlier, out.earlier.folder
+    if not (earlier.holds_model or earlier.overwrite) and any(folder.glob("*")):
         raise ValueError(
-            f"{folder} holds a model that is not quantised, which would be lost. MODEL comes "
-            "before OUT; to replace that model, remove it first."
+            f"{folder} must be new, empty or an earlier output; it holds other files. To write "
+            "beside them, pass --overwrite."
         )
+    earlier.outdated |= {*tokenizer_files(folder), *processor_files(folder), GENERATION_CONFIG}
+    side_files.copy_to(out.folder)
+    earlier.check_side_files(out.folder)
 
 
-def _is_outdated(name: str) -> bool:
-    """An earlier output may have been of another model."""
-    return is_weights_file(name) or is_tokenizer_file(name) or name == "generation_config.json"
-
-
-def _roles(source: Checkpoint, finder: RoleFinder, to: str) -> dict[str, Role]:
+def _roles(source: Checkpoint, finder: RoleFinder) -> dict[str, Role]:
     """The weights among the source's tensors."""
     roles = {}
     for name in source.plain:
         stored = source.tensors[name]
         role = finder.role(name)
-        if role.kind == "stack" and not role.parts and to != "fp8":
-            raise ValueError(
-                f"{name} is a stack of experts, for which {to} has no form in this architecture. "
-                "Use --to fp8, or --skip experts."
-            )
         if role.kind not in ("left", "other") and stored.dtype not in FLOAT_DTYPES:
             raise ValueError(f"Unsupported scheme: the weight {name} is of type {stored.dtype}.")
         if role.kind != "other":
@@ -153,30 +160,31 @@ def _roles(source: Checkpoint, finder: RoleFinder, to: str) -> dict[str, Role]:
     return roles
 
 
-def _add_quantized(
-    out: CheckpointWriter,
-    source: Checkpoint,
-    name: str,
-    role: Role,
-    recipe: Recipe,
-    device: torch.device,
-) -> None:
+def _quantized(
+    source: Checkpoint, name: str, role: Role, recipe: Recipe, device: torch.device | str
+) -> Iterator[tuple[str, QTensor]]:
+    """The layers that a stored weight becomes. A stack that stays one lies as it did."""
     weight = source.read(name)
-    matrices = {layer_name(name, weight.ndim): weight.T if role.kind == "transposed" else weight}
+    weight = weight.mT if role.is_transposed else weight
+    matrices = {layer_name(name, weight.ndim): weight}
     if role.parts:
         matrices = {
             f"{name.rpartition('.')[0]}.{expert}.{part}": matrix
             for expert, parts in enumerate(weight)
             for part, matrix in zip(role.parts, parts.chunk(len(role.parts)), strict=True)
         }
+    # Rounding to nearest would put most weights back on the codes that they had before the merge.
+    rounding = keep_change if source.config.get(MERGE_RECORD) is True else None
     for module, matrix in matrices.items():
-        codes = quantize_in_pieces(name, matrix, recipe.weight_block, recipe.pow2, device)
-        out.add_layer(module, QuantizedLayer(codes, recipe))
+        codes = quantize_in_pieces(
+            name, matrix, recipe.weight_block, recipe.pow2, torch.device(device), rounding
+        )
+        yield module, codes.mT if role.is_transposed and codes.ndim == 3 else codes
 
 
 def _add_dequantized(
     out: CheckpointWriter, source: Checkpoint, module: str, finder: RoleFinder
 ) -> None:
     name, weight = source.layers[module].weight, source.read_layer(module).weight
-    weight = weight.mT if finder.is_transposed(name) else weight
+    weight = weight.mT if finder.is_conv1d(name) else weight
     out.add(name, dequantize_in_pieces(weight, torch.bfloat16))

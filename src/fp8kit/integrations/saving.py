@@ -5,22 +5,13 @@ from __future__ import annotations
 import copy
 import json
 import os
-import warnings
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.checkpoints import CheckpointWriter, write_checkpoint
 from fp8kit.checkpoints.conventions import check_writable
-from fp8kit.checkpoints.file_names import (
-    ADAPTER_CONFIG,
-    is_tokenizer_file,
-    is_weights_file,
-    tokenizer_files,
-)
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.integrations import transformers_models
 from fp8kit.nn.frozen_module import FrozenModule
@@ -35,12 +26,16 @@ def save_pretrained(
     convention: str = "compressed-tensors",
     tokenizer: Any = None,
     max_shard_bytes: int = SHARD_BYTES,
+    overwrite: bool = False,
 ) -> None:
     """Write a model from `from_pretrained` or `quantize_model`, in OCP, whole or not at all.
 
     `convention` is "compressed-tensors" or "fp8". `tokenizer` may also be a processor. Without
-    one, `folder` keeps its tokenizer, or else gets that of the model's source, if it is at hand.
+    one, `folder` keeps its tokenizer if that is this model's, and else gets that of the model's
+    source. A model in `folder` that is not FP8 is replaced only with `overwrite`.
     """
+    from fp8kit.integrations.pretrained.plain_loading import describe_layers
+    from fp8kit.integrations.pretrained.saved_files import add_side_files
     from fp8kit.integrations.pretrained.stored_layers import stored_layers
 
     pretrained = _checked_model(model)
@@ -48,24 +43,19 @@ def save_pretrained(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have save_pretrained; got {type(tokenizer).__name__}.")
 
-    def is_outdated(name: str) -> bool:
-        """What was left of an earlier tokenizer would mix with the new one."""
-        has_new = is_tokenizer_file(name) and bool(tokenizer_files(writer.folder))
-        return has_new or is_weights_file(name)
-
-    config = _config(pretrained)
-    with write_checkpoint(folder, config, convention, max_shard_bytes, is_outdated) as writer:
-        _add_side_files(writer, pretrained, tokenizer)
-        if tokenizer is None:
-            _keep_tokenizer_of(Path(folder).expanduser(), writer)
-        for module, layer in stored_layers(pretrained):
+    with write_checkpoint(
+        folder, _config(pretrained), convention, max_shard_bytes, overwrite=overwrite
+    ) as writer:
+        add_side_files(writer, pretrained, tokenizer)
+        owners = {}
+        for module, owner, layer in stored_layers(pretrained):
             writer.add_layer(module, layer)
+            owners[module] = owner
+        describe_layers(writer, pretrained, owners)
         _add_float_tensors(writer, pretrained)
         quantizer = getattr(pretrained, "hf_quantizer", None)
         for name, scale in getattr(quantizer, "kv_scales", {}).items():
             writer.add_kv_scale(name, scale)
-    if any(getattr(module, "was_conv1d", False) for module in pretrained.modules()):
-        transformers_models.warn_of_stored_conv1d()
 
 
 def _checked_model(model: Any) -> Any:
@@ -111,7 +101,7 @@ def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
 
     not_saved = set(model._keys_to_ignore_on_save or ())
     for key, (_, name) in frozen_weights(model).items():
-        not_saved.update(keys_of(name, key.removesuffix(name)))
+        not_saved.update([key, *keys_of(name, key.removesuffix(name))])
     every: dict[str, Tensor] = {
         key: tensor
         for key, tensor in model.state_dict().items()
@@ -127,55 +117,8 @@ def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
     for name, tensor in as_stored(model, state).items():
         writer.add(name, tensor)
 
-    # vLLM knows a layer by its name on disk, and transformers by its name in the model.
+    # vLLM knows a tied layer by the name that it would have on disk.
     tied = {key: tensor for key, tensor in every.items() if key not in state}
     for key, tensor in as_stored(model, tied).items():
         if key.endswith(".weight") and tensor.ndim == 2:
             writer.leave(key.removesuffix(".weight"))
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and not isinstance(module, FrozenModule):
-            writer.leave(name)
-
-
-def _add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> None:
-    from transformers.dynamic_module_utils import custom_object_save
-
-    if tokenizer is not None:
-        tokenizer.save_pretrained(writer.folder)
-    elif (source := _source_folder(model)) is not None:
-        writer.copy_side_files(source)
-        (writer.folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # its weights stay behind
-    if model.can_generate():
-        model.generation_config.save_pretrained(writer.folder)
-    if model._auto_class is not None:
-        custom_object_save(model, writer.folder)
-
-
-def _keep_tokenizer_of(folder: Path, writer: CheckpointWriter) -> None:
-    """It may have been saved there just now, with new tokens or a new chat template."""
-    kept = {path.name: path.read_bytes() for path in tokenizer_files(folder)}
-    copies = tokenizer_files(writer.folder) if kept else []
-    if any(kept.get(path.name) != path.read_bytes() for path in copies):
-        warnings.warn(
-            f"{folder} keeps its tokenizer, whose files differ from those that came with the "
-            "model. To replace it, pass tokenizer.",
-            stacklevel=3,
-        )
-    for path in copies:
-        path.unlink()
-
-
-def _source_folder(model: Any) -> Path | None:
-    """Nothing is downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-
-    name = getattr(getattr(model, "hf_quantizer", None), "folder", model.name_or_path)
-    if not name or Path(name, "config.json").is_file():
-        return Path(name) if name else None
-    try:
-        revision = getattr(model.config, "_commit_hash", None)
-        cached = try_to_load_from_cache(str(name), "config.json", revision=revision)
-    except HFValidationError:  # a folder that is gone
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from torch.nn import Module, Parameter
@@ -21,10 +20,6 @@ _HIDDEN_MERGE_RECORD = f"_{MERGE_RECORD}"  # diffusers takes any other key for a
 def is_conv1d(module: Module) -> bool:
     """GPT-2's linear layer, which stores its weight as [K, N]."""
     return any(_name_in_transformers(kind) == "Conv1D" for kind in type(module).__mro__)
-
-
-def warn_of_stored_conv1d() -> None:
-    warnings.warn("Only fp8kit loads this checkpoint: no convention covers Conv1D.", stacklevel=3)
 
 
 def has_plain_forward(kind: type) -> bool:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import tempfile
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fp8kit.checkpoints import Checkpoint, copy_side_files, open_checkpoint
-from fp8kit.checkpoints.file_names import is_tokenizer_file
+from fp8kit.checkpoints import Checkpoint, open_checkpoint
+from fp8kit.checkpoints.file_names import tokenizer_files
 from fp8kit.integrations.loading import from_pretrained
-from fp8kit.integrations.pretrained import configs
+from fp8kit.integrations.pretrained import configs, fit
+from fp8kit.integrations.pretrained.placement import unstack_experts
+from fp8kit.integrations.pretrained.preprocessors import load_preprocessor
 
 
 class Original:
@@ -33,26 +33,18 @@ class Original:
         self.model = _float_model(checkpoint, device, trust_remote_code)
 
     def tokenizer(self, auto_class: Any) -> Any:
-        if not any(is_tokenizer_file(path.name) for path in self.folder.iterdir()):
+        if not tokenizer_files(self.folder):
             # transformers would make one with an empty vocabulary.
             raise ValueError(f"{self.name} has no tokenizer. Add one, or give --inputs.")
         return self.preprocessor(auto_class)
 
     def preprocessor(self, auto_class: Any) -> Any:
-        # From clean copies, because transformers reads only plain UTF-8.
-        with tempfile.TemporaryDirectory() as folder:
-            copy_side_files(self.folder, Path(folder))
-            try:
-                return auto_class.from_pretrained(folder, trust_remote_code=self.trusted)
-            except Exception as error:  # each tokenizer library has its own
-                cause = str(error).strip().partition("\n")[0].replace(folder, self.name)
-                raise ValueError(
-                    f"{auto_class.__name__} cannot load from {self.name}: {cause:.200}"
-                ) from error
+        return load_preprocessor(auto_class, self.folder, self.name, self.trusted)
 
     def load_quantized(self, name: str) -> Any:
         """An FP8 checkpoint of this model, on the same device and in the same compute type."""
         device = self.model.device
+        _check_config(open_checkpoint(name, allow_pickle=self.allow_pickle), self.trusted)
         quantized = from_pretrained(
             name,
             dtype=self.model.dtype,
@@ -65,27 +57,30 @@ class Original:
         return quantized.eval()
 
 
+def _check_config(checkpoint: Checkpoint, trusted: bool) -> None:
+    model = configs.empty_model(checkpoint, trusted)
+    unstack_experts(model, checkpoint)
+    fit.checked_routes(model, checkpoint)
+
+
 def _float_model(checkpoint: Checkpoint, device: torch.device, trusted: bool) -> Any:
+    _check_config(checkpoint, trusted)
     config, _ = configs.model_config(checkpoint, trusted, {})
     model_class = configs.find_model_class(checkpoint, config, None, trusted)
     # Most CPUs are far slower in 16 bits.
     dtype = torch.float32 if device.type == "cpu" else configs.stored_dtype(checkpoint, config)
-    if model_class.config_class is type(config.get_text_config()):
-        config = config.get_text_config()
     model, info = model_class.from_pretrained(
         None,
-        config=config,
+        config=configs.config_for(model_class, config),
         state_dict={name: checkpoint.read(name) for name in checkpoint.tensors},
         dtype=dtype,
         generation_config=configs.generation_config(checkpoint)
         if model_class.can_generate()
         else None,
-        ignore_mismatched_sizes=True,  # so that they are listed, and named below
         output_loading_info=True,
     )
-    unloaded = [*info["missing_keys"], *(each[0] for each in info["mismatched_keys"])]
-    if unloaded:
-        raise ValueError(f"{checkpoint.folder} lacks {min(unloaded)}, or has it in another shape.")
+    if info["missing_keys"]:
+        raise ValueError(f"{checkpoint.folder} lacks {min(info['missing_keys'])}.")
     return model.to(device).eval()
 
 

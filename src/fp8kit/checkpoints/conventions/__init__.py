@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark
 from fp8kit.checkpoints.conventions.settings import Settings
+from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import Recipe
 
@@ -37,7 +38,10 @@ def read_scheme(quantization_config: Mapping[str, Any]) -> Scheme:
     """The scheme of a `quantization_config`, or of hf_quant_config.json. Others than FP8 raise."""
     settings = Settings(quantization_config, "quantization_config")
     is_modelopt = "quantization" in settings or "quant_algo" in settings
-    method = settings.choice("quant_method", READERS, "modelopt" if is_modelopt else None)
+    own = {OWN_METHOD_PREFIX + name: name for name in WRITERS}
+    method = own.get(str(settings.get("quant_method"))) or settings.choice(
+        "quant_method", READERS, "modelopt" if is_modelopt else None
+    )
     return READERS[method](settings)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from fp8kit.blocks import Block
+from fp8kit.checkpoints.conventions import input_rules
 from fp8kit.checkpoints.conventions.settings import Settings, marked_regex
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import RECIPES, Recipe
@@ -27,6 +29,7 @@ def read(settings: Settings) -> Scheme:
     by_target: dict[str, LayerScheme | None] = {}
     for name in groups.names():
         targets, layer_scheme = _group(groups, name)
+        layer_scheme = layer_scheme and input_rules.read(settings, name, layer_scheme)
         by_target.update(dict.fromkeys(targets, layer_scheme))
     settings.choice("format", _FORMATS, "float-quantized")
     ignored = settings.matcher("ignore", as_regex=marked_regex)
@@ -100,17 +103,22 @@ def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
     spans_tokens = isinstance(input_block, tuple) and input_block[0] != 1
     if weight_block == "column" or input_block in ("column", "outer") or spans_tokens:
         raise ValueError(f"compressed-tensors has no strategy for the blocks of {recipe}.")
-    return LayerScheme(Recipe(weight_block, input_block), static_input)
+    return LayerScheme(
+        replace(recipe, weight_block=weight_block, input_block=input_block), static_input
+    )
 
 
 def describe(contents: Contents) -> dict[str, Any]:
     """The commonest scheme takes the class, and the others name their layers."""
-    groups = {}
+    groups, rules, other_names = {}, {}, contents.other_names()
     ranked = sorted(contents.layers.items(), key=lambda pair: -len(pair[1]))
     for rank, (layer, modules) in enumerate(ranked):
         block = layer.recipe.input_block
+        implied = replace(layer, recipe=Recipe(layer.recipe.weight_block, block))
+        if unsaid := input_rules.describe(layer, implied):
+            rules[f"group_{rank}"] = unsaid
         groups[f"group_{rank}"] = {
-            "targets": modules if rank else ["Linear"],
+            "targets": [*modules, *other_names[layer]] if rank else ["Linear"],
             "weights": _arguments(layer.recipe.weight_block, "channel", False),
             "input_activations": block and _arguments(block, "token", not layer.static_input),
             "output_activations": None,
@@ -123,8 +131,10 @@ def describe(contents: Contents) -> dict[str, Any]:
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": contents.ignored,
+        "ignore": [*contents.ignored, *other_names[None]],
         "kv_cache_scheme": kv_cache if contents.kv_scales else None,
+        **({"dequantize": True} if contents.dequantize_on_load else {}),
+        **({input_rules.KEY: rules} if rules else {}),
     }
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+from fp8kit.blocks import Block, ceil_div
+from fp8kit.checkpoints.conventions import input_rules
 from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import Recipe, recipe_for
 from fp8kit.tensor import QTensor
+
+_ALL_LAYERS = "all"
 
 
 def read(settings: Settings) -> Scheme:
@@ -19,40 +24,48 @@ def read(settings: Settings) -> Scheme:
     block = settings.block("weight_block_size") if "weight_block_size" in settings else "tensor"
     names = ("weight_scale", "weight_scale_inv")
     layer = LayerScheme(
-        Recipe(block, "tensor" if static else recipe_for(block).input_block, pow2),
+        _implied_recipe(block, static, pow2),
         static,
         names if block == "tensor" else names[::-1],
         ("input_scale", "activation_scale"),
     )
+    layer = input_rules.read(settings, _ALL_LAYERS, layer)
     ignored = settings.loose_matcher("ignored_layers", "modules_to_not_convert")
     return Scheme("fp8", lambda module: None if ignored(module) else layer)
 
 
-def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
+def _implied_recipe(block: Block, static_input: bool, pow2: bool) -> Recipe:
     """The config says only that inputs are dynamic. Their block follows the weight's."""
+    return Recipe(block, "tensor" if static_input else recipe_for(block).input_block, pow2)
+
+
+def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
     block = recipe.weight_block
     if recipe.input_block is None or not (block == "tensor" or isinstance(block, tuple)):
         raise ValueError(
             "The fp8 convention holds only weights scaled per tensor or in blocks, with quantised "
             f"inputs; got {recipe}. Use compressed-tensors, or the blockwise recipe."
         )
-    input_block = "tensor" if static_input else recipe_for(block).input_block
+    input_block = "tensor" if static_input else recipe.input_block
     name = "weight_scale" if block == "tensor" else "weight_scale_inv"
-    return LayerScheme(Recipe(block, input_block, recipe.pow2), static_input, (name,))
+    return LayerScheme(replace(recipe, input_block=input_block), static_input, (name,))
 
 
-def misreading(weight: QTensor) -> str | None:
-    """Why plain transformers would not get this weight's values."""
-    if weight.ndim == 3:
-        return "its experts are stored in stacks, whose scales it drops without an FP8 GPU"
+def misreading(module: str, weight: QTensor) -> str | None:
+    """Why plain transformers would not get this matrix's values."""
     if not isinstance(weight.block, tuple):
-        return "per-tensor scales get vLLM's names, and it looks for others"
-    if any(size > own and size % own for size, own in zip(weight.shape, weight.block, strict=True)):
-        return (
-            f"a weight of {tuple(weight.shape)} ends in part of a block, and without an FP8 GPU it "
-            "takes all blocks to be of one size"
-        )
+        return "per-tensor scales have vLLM's names in the fp8 convention, and it looks for others"
+    for size, extent in zip(weight.shape, weight.block, strict=True):
+        # Without an FP8 GPU it takes all blocks to be of one size, and raises if they cannot be.
+        if size > extent and size % extent and not size % ceil_div(size, extent):
+            return f"it would take the {size} of {module} for blocks of one size"
     return None
+
+
+def is_joined_within_a_block(module: str, weight: QTensor) -> bool:
+    """On a GPU, transformers joins an expert's gate and up as if each were of whole blocks."""
+    rows = weight.block[0] if isinstance(weight.block, tuple) else 1
+    return ".experts." in module and weight.shape[0] % rows != 0
 
 
 def describe(contents: Contents) -> dict[str, Any]:
@@ -63,6 +76,10 @@ def describe(contents: Contents) -> dict[str, Any]:
             f"{others[0][1][0]} differ. Use compressed-tensors."
         )
     block = layer.recipe.weight_block
+    implied = replace(layer, recipe=_implied_recipe(block, layer.static_input, layer.recipe.pow2))
+    unsaid = input_rules.describe(layer, implied)
+    # Without the anchor, transformers would also leave every layer whose name ends with an alias.
+    aliases = [f"^{name}" for name in contents.other_names()[None]]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -70,5 +87,7 @@ def describe(contents: Contents) -> dict[str, Any]:
         "weight_block_size": None if block == "tensor" else list(block),
         **({"scale_fmt": "ue8m0"} if layer.recipe.pow2 else {}),
         "ignored_layers": contents.ignored,  # vLLM's name for it
-        "modules_to_not_convert": contents.ignored,  # and transformers'
+        "modules_to_not_convert": [*contents.ignored, *aliases],  # and transformers'
+        **({"dequantize": True} if contents.dequantize_on_load else {}),
+        **({input_rules.KEY: {_ALL_LAYERS: unsaid}} if unsaid else {}),
     }

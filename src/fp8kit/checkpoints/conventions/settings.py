@@ -91,8 +91,9 @@ class Settings:
 
         def matches_loosely(name: str) -> bool:
             dots = [index for index, letter in enumerate(name) if letter == "."]
-            ends = [end for dot in dots for end in (name[:dot], name[dot + 1 :])]
-            return matches(name) or not entries.isdisjoint(ends)
+            starts = [*(name[:dot] for dot in dots), name]
+            forms = [*starts, *(f"^{each}" for each in starts), *(name[dot + 1 :] for dot in dots)]
+            return matches(name) or not entries.isdisjoint(forms)
 
         return matches_loosely
 
@@ -107,4 +108,4 @@ def glob_regex(entry: str) -> str | None:
 
 def _transformers_regex(entry: str) -> str | None:
     """It must end where a part of the name does. Plain names, often thousands, need none."""
-    return None if re.fullmatch(r"[\w.]*\w", entry) else rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"
+    return None if re.fullmatch(r"\^?[\w.]*\w", entry) else rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"

@@ -5,16 +5,19 @@ from __future__ import annotations
 import copy
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModel, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from fp8kit.checkpoints import Checkpoint, read_json, without_quantization
+from fp8kit.checkpoints.file_names import CONFIG
 from fp8kit.checks import OUTPUT_DTYPES
 
 
@@ -30,16 +33,59 @@ def model_config(
     if reference and not trusted and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"{checkpoint.folder} is a model with code of its own. "
-            "If you trust that code, pass trust_remote_code=True."
+            "If you trust that code, pass --trust-remote-code or trust_remote_code=True."
         )
     config_class = _remote_class(checkpoint, reference, "AutoConfig") if trusted else None
     if config_class is None:
         config_class, options = AutoConfig, {**options, "trust_remote_code": False}
     # transformers reads only plain UTF-8, and applies its repairs only to what it reads itself.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _blaming_config(checkpoint):
         Path(folder, "config.json").write_text(json.dumps(settings))
         config, unused = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
     return config, {name: value for name, value in unused.items() if name in options}
+
+
+def empty_model(checkpoint: Checkpoint, trusted: bool) -> Any:
+    """The model that the config describes, on the meta device."""
+    config, _ = model_config(checkpoint, trusted, {})
+    wanted = None if config.architectures else AutoModel
+    model_class = find_model_class(checkpoint, config, wanted, trusted)
+    return built_empty(checkpoint, model_class, config_for(model_class, config))
+
+
+def config_for(model_class: Any, config: Any) -> Any:
+    """A language model may be loaded out of a larger one."""
+    text_config = config.get_text_config()
+    return text_config if model_class.config_class is type(text_config) else config
+
+
+def built_empty(checkpoint: Checkpoint, model_class: Any, config: Any) -> Any:
+    with torch.device("meta"), _blaming_config(checkpoint):
+        return model_class._from_config(copy.deepcopy(config))
+
+
+@contextmanager
+def _blaming_config(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:  # a config with a wrong value fails in any way at all
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, KeyError) and error.args:
+            for key in _keys_set_to(error.args[0], checkpoint.config):
+                cause = f"its {key} is {error}, which transformers does not know"
+        raise ValueError(
+            f"The model of {checkpoint.folder / CONFIG} cannot be built: {cause}"
+        ) from error
+
+
+def _keys_set_to(value: object, settings: dict[str, Any]) -> Iterator[str]:
+    for key, each in settings.items():
+        if isinstance(each, dict):
+            yield from (f"{key}.{inner}" for inner in _keys_set_to(value, each))
+        elif each == value or (isinstance(each, list) and value in each):
+            yield key
 
 
 def stored_dtype(checkpoint: Checkpoint, config: Any) -> torch.dtype:
@@ -71,7 +117,7 @@ def find_model_class(checkpoint: Checkpoint, config: Any, wanted: Any, trusted: 
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise ValueError(
             f"transformers has no class {name!r} for a model of type {config.model_type!r}. Pass "
-            "model_class, or trust_remote_code=True if the model has code that you trust."
+            "model_class, or --trust-remote-code or trust_remote_code=True for code that you trust."
         )
     return found
 

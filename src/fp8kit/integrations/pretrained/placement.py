@@ -18,13 +18,16 @@ from fp8kit.integrations.experts import uses_experts_interface, weight_names
 from fp8kit.integrations.frozen_experts import freeze_experts, layout_of
 from fp8kit.integrations.layer_kinds import is_plain_linear
 from fp8kit.integrations.layer_swap import replace_layer
+from fp8kit.integrations.pretrained.fit import check_places
 from fp8kit.integrations.pretrained.routes import Route, find_routes, numbered_rows
 from fp8kit.integrations.pretrained.stored_weight import Source, StoredWeight
-from fp8kit.integrations.transformers_models import is_conv1d, untie
+from fp8kit.integrations.transformers_models import untie
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen_state import Keys, keys_of
 from fp8kit.recipes import RECIPES
 from fp8kit.tensor import empty_quantized
+
+_LLAMA4_STACK = "Llama4TextExperts"
 
 
 class LazyTensor:
@@ -55,11 +58,12 @@ class Placement:
         self._modules = {layer.weight: module for module, layer in checkpoint.layers.items()}
         self._shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
 
-        _unstack_experts(model, checkpoint)
+        unstack_experts(model, checkpoint)
         self._float_state = model.state_dict()
         self._routes: dict[str, Route] = {}  # by target, for those with an FP8 source
         for route in find_routes(model, [*checkpoint.plain, *self._modules], key_mapping):
             self._add(route)
+        check_places(model, checkpoint, self._routes.values())
         for name, module in list(model.named_modules()):
             if is_plain_linear(module):
                 self._freeze_linear(name, module)
@@ -79,24 +83,13 @@ class Placement:
                     f"{type(self._model).__name__} has no {route.first_target}."
                 )
             return
-        for target, shape in route.target_shapes(self._shapes).items():
+        for target in route.target_shapes(self._shapes):
             if quantized:
-                self._check_shape(quantized[0], target, shape)
                 self._routes[target] = route
             else:
                 dtype = self._checkpoint.tensors[next(iter(route.sources))].dtype
                 read = partial(self._read_float, route, target)
                 self.state[target] = LazyTensor(read, dtype.is_floating_point)
-
-    def _check_shape(self, module: str, target: str, shape: torch.Size) -> None:
-        needed = self._float_state[target].shape
-        if is_conv1d(self._model.get_submodule(target.rpartition(".")[0])):
-            needed = needed[::-1]  # in FP8 it is stored as a Linear is
-        if shape != needed:
-            raise ValueError(
-                f"{target} must have shape {tuple(needed)} in this model, but the checkpoint's "
-                f"{module} and any layers joined to it give {tuple(shape)}."
-            )
 
     def _freeze_linear(self, name: str, layer: Any) -> None:
         target = f"{name}.weight"
@@ -111,7 +104,8 @@ class Placement:
             input_scale=_meta_scale(()) if stored.has_input_scale else None,
             compute_dtype=layer.weight.dtype,
         )
-        untie(self._model, target)
+        if target in self._model.all_tied_weights_keys:
+            untie(self._model, target)
         replace_layer(self._model, [name], layer, frozen)
         self._expect(name, "weight", stored, recipe.weight_block)
 
@@ -185,12 +179,13 @@ def _meta_scale(shape: tuple[int, ...]) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="meta")
 
 
-def _unstack_experts(model: Any, checkpoint: Checkpoint) -> None:
+def unstack_experts(model: Any, checkpoint: Checkpoint) -> bool:
     """Llama 4's FP8 checkpoints have a layer for each expert, and transformers a class for that."""
     if not any(".experts.0." in module for module in checkpoint.layers):
-        return
-    for name, module in list(model.named_modules()):
-        if type(module).__name__ == "Llama4TextExperts":
-            separate = MODULES_TO_PATCH_FOR_QUANTIZATION["Llama4TextExperts"]["module_name"]
-            with torch.device("meta"):
-                model.set_submodule(name, separate(model.config.get_text_config()))
+        return False
+    stacks = [name for name, each in model.named_modules() if type(each).__name__ == _LLAMA4_STACK]
+    for name in stacks:
+        separate = MODULES_TO_PATCH_FOR_QUANTIZATION[_LLAMA4_STACK]["module_name"]
+        with torch.device("meta"):
+            model.set_submodule(name, separate(model.config.get_text_config()))
+    return bool(stacks)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -41,20 +40,24 @@ def frozen_weights(model: Any) -> dict[str, FrozenWeight]:
     }
 
 
-def stored_layers(model: Any) -> Iterator[tuple[str, QuantizedLayer]]:
-    """A weight that checkpoints store fused with others, or as a stack, keeps the model's name."""
+def stored_layers(model: Any) -> Iterator[tuple[str, str, QuantizedLayer]]:
+    """Each with its name on disk, and its module's in the model.
+
+    A weight that checkpoints store fused with others, or as a stack, keeps the model's name.
+    """
     weights = frozen_weights(model)
     probes = numbered_rows({key: weight.shape for key, weight in weights.items()})
     names = _names_by_rows(as_stored(model, probes))
     for key, weight in weights.items():
         matrices = probes[key][..., 0].reshape(-1, weight.shape[-2] // weight.parts)
         found = [names.get((first, matrices.shape[1])) for first in matrices[:, 0].tolist()]
+        owner = key.rpartition(".")[0]
         with _in_memory(weight.module):
             if None in found:
-                yield key.removesuffix(".weight"), _whole(weight)
+                yield key.removesuffix(".weight"), owner, _whole(weight)
                 continue
             for index, name in enumerate(found):
-                yield str(name).removesuffix(".weight"), _matrix(weight, index)
+                yield str(name).removesuffix(".weight"), owner, _matrix(weight, index)
 
 
 def _names_by_rows(stored: dict[str, Tensor]) -> dict[tuple[int, int], str]:
@@ -81,9 +84,7 @@ def _whole(weight: FrozenWeight) -> QuantizedLayer:
     module, name = weight
     qweight = module.qweight_of(name)
     qweight = qweight.mT if getattr(module, "is_transposed", False) else qweight
-    block = "tensor" if qweight.ndim == 3 and qweight.block == "outer" else qweight.block
-    recipe = replace(module.recipe_of(name), weight_block=block)
-    return QuantizedLayer(qweight, recipe, module.input_scale_of(name))
+    return QuantizedLayer(qweight, module.recipe_of(name), module.input_scale_of(name))
 
 
 def _in_memory(module: FrozenModule) -> AbstractContextManager[Any]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fp8kit.checkpoints import LayerScheme, read_scheme
-from fp8kit.integrations.layer_kinds import HEAD_NAMES
+from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
+from fp8kit.integrations.layer_kinds import HEAD_NAMES, is_router_name
 from fp8kit.integrations.layer_selection import matches_pattern
 from fp8kit.recipes import Recipe, checked_recipe
 
 METHOD = "fp8kit"
 _ANY_OTHER_LAYER = "?"
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class LayerPlans:
     """`settings` are a checkpoint's, or ours for a 16-bit model: a `recipe` and a `skip` list."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
+        if str(settings.get("quant_method")).startswith(OWN_METHOD_PREFIX):
+            raise ValueError(
+                "vLLM cannot load this checkpoint's stacks of experts or Conv1D layers. Load it "
+                "with fp8kit.from_pretrained, or serve the 16-bit model."
+            )
         self._settings = settings
         self._stored_names: dict[str, str] = {}
         self._quantizes_on_load = settings.get("quant_method") == METHOD
@@ -100,7 +105,8 @@ def _own_scheme(settings: dict[str, Any]) -> Callable[[str], LayerScheme | None]
     def scheme_of(name: str) -> LayerScheme | None:
         parts = name.split(".")
         is_head = parts[0] in HEAD_NAMES or parts[-1].endswith("_head")
-        is_router = parts[-1] in _ROUTER_NAMES or "router" in parts
+        # vLLM fuses an MLP's gate into `gate_up_proj`, so any other lies beside experts.
+        is_router = any(is_router_name(part, is_beside_experts=True) for part in parts)
         is_skipped = any(matches_pattern(name, pattern) for pattern in skip)
         return None if is_head or is_router or is_skipped else scheme
 

@@ -1,0 +1,114 @@
+"""What a folder holds before a checkpoint is written to it, and how much of that may go."""
+
+from __future__ import annotations
+
+import filecmp
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, CONFIG, is_weights_file
+from fp8kit.checkpoints.reader import Checkpoint
+from fp8kit.checkpoints.shard import metadata_of
+
+# In the last shard's metadata, which another program's save does not carry over as it would a key
+# of the config. It lists the side files that were written with the weights, each with its SHA-256.
+MANIFEST = "fp8kit_side_files"
+
+
+class EarlierOutput:
+    """`outdated` has the paths that go or may be replaced. A writer can add to them, or spare some.
+
+    `model` is the folder's checkpoint, if it opens. `unchanged` has the side files that fp8kit
+    wrote with it and nobody has edited since, with their digests.
+    """
+
+    def __init__(self, folder: Path, overwrite: bool) -> None:
+        self.folder, self.overwrite = folder, overwrite
+        self._standard_files = {
+            path.name
+            for path in folder.glob("*")
+            if path.is_file() and (path.name == CONFIG or is_weights_file(path.name))
+        }
+        self.holds_model = bool(self._standard_files)
+        self.model: Checkpoint | None = None
+        with suppress(ValueError, OSError):
+            self.model = Checkpoint(folder)
+        files = {each.file for each in self.model.tensors.values()} if self.model else set()
+        self._shards = {path.relative_to(folder).as_posix() for path in files}
+        self._manifest = next(_manifests(files), None)
+        self.unchanged = {
+            name: digest
+            for name, digest in (self._manifest or {}).items()
+            if _is_below(folder, name) and _digest(folder / name) == digest
+        }
+        self.outdated = self._standard_files | self._shards | self.unchanged.keys()
+
+    def check_model(self, writes_fp8: bool) -> None:
+        """FP8 may replace only FP8, and wider weights only those that fp8kit wrote."""
+        if (self.folder / ADAPTER_CONFIG).exists():
+            raise ValueError(
+                f"{self.folder} holds an adapter, which transformers would add to the new weights, "
+                "even if it is merged into them. Name another folder."
+            )
+        if self.overwrite or not self.holds_model:
+            return
+        if self.model is None:
+            self.refuse(f"a {min(self._standard_files)} that is not of an FP8 model")
+        if writes_fp8 and not self.model.layers:
+            self.refuse("a model that is not quantised")
+        if not writes_fp8 and self._manifest is None:
+            self.refuse("a model that fp8kit has no record of writing")
+        for name in sorted(self._standard_files - self._shards):
+            if not name.endswith(".json"):
+                self.refuse(f"other weights beside its model, in {name}")
+
+    def check_side_files(self, new: Path) -> None:
+        """A new file must not take the place of a user's."""
+        for path in [] if self.overwrite else new.rglob("*"):
+            name = path.relative_to(new).as_posix()
+            old = self.folder / name
+            if name in self.outdated or not (old.exists() or old.is_symlink()):
+                continue
+            if path.is_dir() and old.is_dir() and not old.is_symlink():
+                continue
+            if not (path.is_file() and old.is_file() and filecmp.cmp(path, old, shallow=False)):
+                self.refuse(f"a {name} that differs from the model's")
+
+    def manifest_for(self, new: Path, side_files: list[Path]) -> str:
+        """The new side files, and the earlier ones that stay. A user's own never become ours."""
+        digests = {name: each for name, each in self.unchanged.items() if name not in self.outdated}
+        for path in side_files:
+            name = path.relative_to(new).as_posix()
+            if name in self.outdated or self.overwrite or not (self.folder / name).exists():
+                digests[name] = _digest(path)
+        return json.dumps(digests, sort_keys=True)
+
+    def refuse(self, what: str, remedy: str = "Name another folder") -> NoReturn:
+        raise ValueError(
+            f"{self.folder} holds {what}, which would be lost. {remedy}, or replace it with "
+            "--overwrite or overwrite=True."
+        )
+
+
+def _manifests(shards: set[Path]) -> Iterator[dict[str, str]]:
+    for shard in shards:
+        with suppress(KeyError, ValueError):
+            if isinstance(manifest := json.loads(metadata_of(shard)[MANIFEST]), dict):
+                yield manifest
+
+
+def _is_below(folder: Path, name: str) -> bool:
+    path = folder / name
+    return path.is_file() and path.resolve().is_relative_to(folder.resolve())
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
