@@ -62,7 +62,12 @@ def main():
             layer.bfloat16().float()
     show("bfloat16", in_bfloat16)
     show("FP8, stochastic", fp8kit.merge_adapters(model, keep_fp8=True))
-    show("FP8, to nearest", fp8kit.quantize_model(merged))
+    to_nearest = copy.deepcopy(merged)
+    for name, layer in list(to_nearest.named_modules()):
+        if name.endswith(TARGETS):
+            to_nearest.set_submodule(name, fp8kit.nn.Linear.from_float(layer))
+    show("FP8, to nearest", to_nearest)
+    show("bfloat16, quantize_model", fp8kit.quantize_model(in_bfloat16))
 
 
 if __name__ == "__main__":

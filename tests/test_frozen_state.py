@@ -69,6 +69,16 @@ def test_a_state_dict_brings_its_recipe(name, store, options, tmp_path):
     assert_same(logits(target), logits(default))
 
 
+def test_a_model_built_on_meta_takes_other_blocks_and_static_scales():
+    source = build("mixtral")
+    batches = [{"input_ids": tokens_for(source)}] * 3
+    quantize_model(source, recipe="blockwise", calibration=batches)
+    with accelerate.init_empty_weights():
+        target = quantize_model(build("mixtral", None))
+    target.load_state_dict(source.state_dict(), assign=True)
+    assert_same(logits(target), logits(source))
+
+
 def test_a_state_dict_with_dynamic_inputs_replaces_static_scales():
     source, target = quantize_model(build("mixtral")), calibrated("mixtral")
     target.load_state_dict(source.state_dict())

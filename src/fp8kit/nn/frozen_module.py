@@ -20,7 +20,8 @@ from fp8kit.nn.accelerate_loading import route_entries_to_frozen_modules
 from fp8kit.nn.frozen_record import Record, is_record
 from fp8kit.nn.frozen_state import adapt_state, check_stored_shape, checked_scale, keys_of
 from fp8kit.nn.peft_parameters import is_search_by_peft, route_adapters_to_frozen_modules
-from fp8kit.nn.read_only import Project, ReadOnlyWeight, TracedWeight, refuse_write
+from fp8kit.nn.read_only import Project, ReadOnlyWeight, refuse_write
+from fp8kit.nn.traced_weight import TracedWeight
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
@@ -101,8 +102,8 @@ class FrozenModule(Module):
 
     def _read_only(self, name: str, project: Project | None = None) -> Tensor:
         if torch.compiler.is_compiling():  # these values are dropped again if nothing reads them
-            values = self.dequantized(name)
-            return values if torch.compiler.is_exporting() else TracedWeight(values)
+            traced: Tensor = TracedWeight(self.dequantized(name))
+            return traced
         codes = getattr(self, keys_of(name).data)
         shape = codes.mT.shape if self.is_transposed else codes.shape
         read = partial(self.dequantized, name)
@@ -209,7 +210,8 @@ class FrozenModule(Module):
             raise ValueError(
                 f"{key} was saved with {record.recipe} and "
                 f"{'a' if record.has_input_scale else 'no'} static input scale, so this layer has "
-                "other scales. Load it with model.load_state_dict, and dispatch the model then."
+                "other scales. Call model.load_state_dict(state, assign=True), and dispatch the "
+                "model afterwards."
             )
         self._set_recipe(name, record)
 
