@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from diffusers_support import denoise, denoiser
 from moe_support import build, logits, tokens_for
 from support import E4M3, E4M3FNUZ, assert_same
@@ -153,15 +154,35 @@ def test_diffusers_does_not_save_over_the_float_model_until_it_is_dequantised(tm
     assert_same(denoise(type(model).from_pretrained(tmp_path)), denoise(model))
 
 
-@pytest.mark.parametrize("low_cpu_mem_usage", [False, True])
-def test_diffusers_refuses_what_it_saved_when_only_a_part_was_converted(
-    low_cpu_mem_usage, tmp_path
-):
+def test_diffusers_does_not_save_a_model_of_which_a_part_was_converted(tmp_path):
     model = denoiser()
     quantize_model(model.transformer_blocks)
-    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="FP8 layers"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("low_cpu_mem_usage", [False, True])
+def test_diffusers_refuses_a_state_dict_under_the_float_config(low_cpu_mem_usage, tmp_path):
+    model = quantize_model(denoiser())
+    model.save_config(tmp_path)
+    safetensors.torch.save_file(
+        model.state_dict(), tmp_path / "diffusion_pytorch_model.safetensors"
+    )
     with pytest.raises((RuntimeError, ValueError), match="shape"):
         type(model).from_pretrained(tmp_path, low_cpu_mem_usage=low_cpu_mem_usage)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("has_recipes", [True, False])
+def test_a_distributed_checkpoint_loads(tmp_path, has_recipes):
+    saved, model = (quantize_model(build("mixtral")) for _ in range(2))
+    state = saved.state_dict()
+    dcp.save(state if has_recipes else without_recipes(state), checkpoint_id=tmp_path)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=not has_recipes)
+    dcp.load(state := model.state_dict(), checkpoint_id=tmp_path, planner=planner)
+    model.load_state_dict(state)
+    assert_same(logits(model), logits(saved))
 
 
 def test_a_diffusers_models_dtype_never_becomes_fp8():

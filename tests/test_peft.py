@@ -4,6 +4,7 @@ import json
 import accelerate
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from moe_support import build, experts_of, logits, tokens_for
@@ -259,6 +260,22 @@ def test_frozen_layers_in_modules_to_save_train_their_weights(name, saved, tmp_p
     torch.testing.assert_close(actual, expected)
     torch.optim.SGD(model.parameters(), 1).step()
     model.save_pretrained(tmp_path)
+    assert_same(logits(peft.PeftModel.from_pretrained(frozen, tmp_path)), logits(model))
+
+
+def test_an_adapter_whose_copy_was_stored_frozen_still_loads(tmp_path):
+    frozen, _ = frozen_and_float("lora")
+    config = peft.LoraConfig(
+        target_modules=["v_proj"], modules_to_save=["down_proj"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(copy.deepcopy(frozen), config)
+    model.save_pretrained(tmp_path)
+    state = safetensors.torch.load_file(file := tmp_path / "adapter_model.safetensors")
+    state = {key: each.clone() for key, each in state.items() if "down_proj.weight" not in key}
+    for key, each in frozen.state_dict().items():  # as fp8kit 0.1.0 wrote them
+        if "down_proj.weight_" in key:
+            state[f"base_model.model.{key}"] = each
+    safetensors.torch.save_file(state, file)
     assert_same(logits(peft.PeftModel.from_pretrained(frozen, tmp_path)), logits(model))
 
 

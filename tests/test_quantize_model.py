@@ -115,12 +115,13 @@ def test_converting_nothing_warns():
         quantize_model(nn.Sequential(nn.ReLU()))
 
 
-def test_transformers_refuses_what_it_saved_when_only_a_part_was_converted(tmp_path):
+@pytest.mark.parametrize("part", ["model", "model.layers"])
+def test_transformers_does_not_save_a_model_of_which_a_part_was_converted(tmp_path, part):
     model = MODELS["llama"]()
-    quantize_model(model.model.layers)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path)
+    quantize_model(model.get_submodule(part))
+    with pytest.raises(RuntimeError, match=r"fp8kit\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_skip_pattern_that_matches_nothing_warns():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from functools import cache, wraps
 from typing import Any
 
 from torch.nn import Module, Parameter
@@ -9,12 +11,16 @@ from torch.nn import Module, Parameter
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.nn.frozen_module import FrozenModule
 from fp8kit.nn.frozen_state import keys_of
-from fp8kit.nn.layer_state import SaveOnlyAdapters, refuse_save_pretrained
+from fp8kit.nn.layer_state import SaveOnlyAdapters, refuse_save_pretrained, saves_only_adapters
 
 QUANT_METHOD = "fp8kit"
 DTYPE_MARKER = "dtype_marker"
 MERGE_RECORD = "fp8kit_merged_adapters"
 _HIDDEN_MERGE_RECORD = f"_{MERGE_RECORD}"  # diffusers takes any other key for an argument
+_SAVING_CLASSES = {
+    "transformers.modeling_utils": "PreTrainedModel",
+    "diffusers.models.modeling_utils": "ModelMixin",
+}
 
 
 def is_conv1d(module: Module) -> bool:
@@ -56,13 +62,16 @@ def guard_converted(model: Module) -> None:
 
     A model with no FP8 layer left becomes an ordinary one again.
     """
+    for module, name in _SAVING_CLASSES.items():
+        if module in sys.modules:
+            _guard_class(getattr(sys.modules[module], name))
     each: Any
     for each in _library_models(model):
         first = next((part for part in each.modules() if isinstance(part, FrozenModule)), None)
         if first is None:
             _unguard(each)
             continue
-        # No loader would take the files, and they may replace the float model's.
+        # The object's own guard travels with it, into a process that has converted nothing.
         if not _is_pretrained(each):
             each.save_pretrained = refuse_save_pretrained
         elif not _was_loaded(each):  # if it was, its quantiser refuses
@@ -73,6 +82,21 @@ def guard_converted(model: Module) -> None:
             marker = scale.new_empty(0, dtype=first.compute_dtype)
             each.register_parameter(DTYPE_MARKER, Parameter(marker, requires_grad=False))
             each.register_load_state_dict_pre_hook(_supply_marker)
+
+
+@cache
+def _guard_class(base: Any) -> None:
+    """Only a part of a model may have been converted, and a part does not know its whole."""
+    save = base.save_pretrained
+
+    @wraps(save)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        is_frozen = any(isinstance(each, FrozenModule) for each in model.modules())
+        if is_frozen and not (_is_pretrained(model) and saves_only_adapters(model)):
+            refuse_save_pretrained()
+        return save(model, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
 
 
 def record_merge(model: Module) -> None:
