@@ -2,8 +2,16 @@
 
 import pytest
 import torch
-from layer_cases import Results, assert_same_results, layer, normal_case, quantized, step
-from support import E4M3, E4M3FNUZ, assert_close, group_slices, name_of
+from layer_cases import (
+    Results,
+    assert_same_results,
+    layer,
+    normal_case,
+    quantized,
+    step,
+    wide_results,
+)
+from support import E4M3, E4M3FNUZ, assert_close, group_slices, name_of, random_operand
 
 from fp8kit import Recipe
 from fp8kit.verify import oracle
@@ -113,6 +121,7 @@ def test_no_tokens_give_a_gradient_of_zeros(fast_device, sizes, block):
     ids=["dense", "grouped"],
 )
 def test_a_compiled_step_has_the_same_blocks(default_device, block, batches):
+    torch._dynamo.reset()
     backend = "aot_eager" if default_device == "cpu" else "inductor"
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     for sizes in batches:
@@ -120,6 +129,15 @@ def test_a_compiled_step_has_the_same_blocks(default_device, block, batches):
         check(case, recipe, call=compiled)
         case = case._replace(bias=None)
         assert_same_results(step(case, call=compiled, recipe=recipe), step(case, recipe=recipe))
+
+
+@pytest.mark.gpu
+def test_compiled_frozen_experts_fold_their_own_scales_into_a_wide_gradient():
+    torch._dynamo.reset()
+    case = normal_case([70, 0, 131], 80, 48, "cuda", unused=2)._replace(bias=None)
+    case = case._replace(weight=random_operand(case.weight.shape, device="cuda"))
+    results = step(case, call=torch.compile(layer, fullgraph=True), recipe="weight_only")
+    assert_close(results.x, wide_results(case).x)
 
 
 @pytest.mark.gpu

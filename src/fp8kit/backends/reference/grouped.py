@@ -27,7 +27,8 @@ def padded_bounds(bounds: Tensor) -> Tensor:
 
 def owners(bounds: Tensor, length: int) -> Tensor:
     """Each index's group; the number of groups for an index past them all."""
-    return torch.searchsorted(bounds[1:], torch.arange(length, device=bounds.device), right=True)
+    # Not in `bounds[1:]`: on a GPU, PyTorch 2.11's Inductor searches a slice from its base.
+    return torch.searchsorted(bounds, torch.arange(length, device=bounds.device), right=True) - 1
 
 
 def padded_rows_of(x: Tensor, bounds: Tensor, length: int) -> Tensor:
