@@ -23,9 +23,10 @@ def test_a_lazily_negated_argument_has_its_value(device, name):
     plain, lazy = zip(*map(twins, tensors), strict=True)
     assert all(each.is_neg() for each in lazy)
     with torch.no_grad() if name == "layer" else torch.enable_grad():
-        expected = call(*plain)  # which a GPU records, and would repeat
-        for place in range(len(tensors)):
-            assert_same(call(*plain[:place], lazy[place], *plain[place + 1 :]), expected)
+        call(*plain)  # which a GPU records, and would repeat
+        for place, tensor in enumerate(tensors):
+            before, after = plain[:place], plain[place + 1 :]
+            assert_same(call(*before, lazy[place], *after), call(*before, tensor, *after))
 
 
 def test_a_lazily_negated_out_gets_the_result(device):
@@ -52,6 +53,15 @@ def test_a_gradient_of_zeros_that_has_no_memory(device):
     gradients = torch.autograd.grad(result.sgn().sum(), (x, weight))
     assert seen == [True]
     assert [each.unique().tolist() for each in gradients] == [[0], [0]]
+
+
+def test_an_input_of_zeros_that_has_no_memory(device):
+    layer, x = operator_calls(device)["layer"]
+    (zeros,) = torch.autograd.grad(x.requires_grad_().sgn().sum(), x)
+    assert zeros._is_zerotensor()
+    with torch.no_grad():
+        layer(x[1:])
+        assert layer(zeros[1:]).unique().tolist() == [0]
 
 
 def test_scales_that_are_a_subclass_without_memory(device):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8kit.backends import check_triton
-from fp8kit.backends.constants import as_constant
+from fp8kit.backends.constants import describe_records
 from fp8kit.backends.replay import Place, Replay, prepare_launch
 from fp8kit.blocks import ceil_div
 
@@ -28,10 +28,8 @@ def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
     return functools.partial(_launch, kernel, grid)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
-    named = zip(kernel.arg_names, arguments, strict=False)  # constants are named in capitals
-    arguments = tuple([as_constant(value) if name.isupper() else value for name, value in named])
-    options = {name: as_constant(value) for name, value in options.items()}
+def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) -> None:
+    arguments, options = describe_records(kernel.arg_names, given, options)
     compiled = kernel[grid](*arguments, **options)
     if (recorder := _recorder.get()) is not None:
         by_name = [options[name] for name in kernel.arg_names[len(arguments) :]]

@@ -14,11 +14,13 @@ from torch.autograd import forward_ad
 
 from fp8kit.backends.recording import record
 from fp8kit.backends.replay import Replay
-from fp8kit.ops.dispatch import PLAIN_TYPES, on_device, situation_of, this_thread
+from fp8kit.formats import FORMATS
+from fp8kit.ops.dispatch import PLAIN_TYPES, is_traced, on_device, situation_of, this_thread
 from fp8kit.plans.selection import current_preference
 from fp8kit.tensor import QTensor
 
 _MOST_KINDS = 2048
+_MOST_BYTES = 2**40  # of a tensor; the address of one without memory is its offset
 _UNSEEN: Any = object()
 _replays: dict[Hashable, Replay | None] = {}
 
@@ -32,7 +34,7 @@ def run_or_repeat(
     """
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return call()
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
     parts: list[Any] = [settings, current_preference(), autocast]
     tensors: list[Any] = []
     for operand in operands:
@@ -50,12 +52,13 @@ def run_or_repeat(
         for x in tensors:
             if type(x) not in PLAIN_TYPES or not x.is_cuda or (wants_gradients and x.requires_grad):
                 break
-            # As `is_traced`, but a tensor that functionalization wraps shows by its null address.
-            if x.is_neg() or x._is_zerotensor() or not (address := x.data_ptr()):
+            address, dtype = x.data_ptr(), x.dtype
+            # `is_traced`, asked only where it could hold: no operator negates codes lazily.
+            if (address < _MOST_BYTES and is_traced(x)) or (dtype not in FORMATS and x.is_neg()):
                 break
             addresses.append(address)
-            parts += x.shape, x.stride(), x.dtype, address % 16, (device := x.get_device())
-        replay = _replays.get(kind := tuple(parts), _UNSEEN)
+            parts += x.shape, x.stride(), dtype, address % 16, (device := x.get_device())
+        replay: Replay | None = _replays.get(kind := tuple(parts), _UNSEEN)
     except (TypeError, RuntimeError):  # a setting has no hash or a tensor no memory
         replay = None
 
