@@ -241,7 +241,7 @@ def test_check_fails_on_a_wrong_product_and_lists_the_other_cases_too(run, monke
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["check", "--target", "mi300"], "gfx90a, gfx942, gfx950, gfx1100"),
+        (["check", "--target", "gfx924"], "gfx90a, gfx942, gfx950, gfx1100"),
         (["check", "--target", "cpu"], "must be one of sm80"),
         (["check", "--target", "gfx942", "--device", "cpu"], "not both"),
         (["check", "--only", "("], "--only must be a regular expression"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
-from fp8kit.blocks import Block
+from fp8kit.blocks import Block, block_extents, ceil_div
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
 from fp8kit.ops.grouped_gemm import as_grouped_rows, describe_grouped, run_grouped_plan
@@ -27,7 +27,7 @@ from fp8kit.verify.cases import PRODUCT_BOUND, Case, ragged_width, random_operan
 _EVERY, _SMALLEST, _LARGEST = slice(None), slice(1), slice(-1, None)
 _GROUPS, _UNUSED_ROWS = 3, 2
 _DEPTHS = (131, 0, 16)  # of the groups along K
-_RUNS = (slice(0, 2), slice(2, 2), slice(3, 4))  # that hold their elements once they are padded
+_STARTS = (0, 2 * RUN, 3 * RUN)  # of those groups, once they are padded
 _CPU = torch.device("cpu")
 
 
@@ -64,6 +64,7 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     yield _Kind("block scales", own, own, (1, 128), (128, 128))
     yield _Kind("along K, row scales", own, own, along_k=True)
     yield _Kind("along K, 1x128 scales", own, own, (1, 128), (1, 128), along_k=True)
+    yield _Kind("along K, every 32", own, own, (1, 32), (1, 32), along_k=True, tiles=_SMALLEST)
     if architecture.fp8_units:
         yield _Kind(dtype_name(foreign), foreign, foreign)
         yield _Kind(
@@ -82,7 +83,7 @@ def _description(kind: _Kind) -> tuple[Operand, Operand]:
     """Operands with the layout of those that the case makes."""
     if kind.along_k:
         codes = torch.empty(16, RUN, dtype=kind.a_dtype)
-        operand = Operand(codes, None, 1, None if kind.a_block == "row" else RUN)
+        operand = Operand(codes, None, 1, block_extents(kind.a_block, codes.shape)[1])
         return operand, operand
     a, b = _operands_along_m(kind, 16, kind.planned_n, _CPU)
     return as_grouped_rows(a), as_stack(b)
@@ -141,14 +142,15 @@ def _operand_along_k(
     kind: _Kind, rows: int, seed: int, groups: Groups, spans: list[slice]
 ) -> tuple[Operand, list[Tensor]]:
     """An operand in the padded layout, and each group's values."""
-    device, by_row = groups.offsets.device, kind.a_block == "row"
+    device, (_, depth) = groups.offsets.device, block_extents(kind.a_block, (rows, groups.rows))
     codes = random_operand(rows, groups.rows, kind.a_dtype, "row", device, seed).data
     length = padded_rows(groups.rows, _GROUPS)
     scale = random_operand(rows, length, kind.a_dtype, kind.a_block, device, seed, _GROUPS).scale
-    if not by_row:
+    if depth is not None:
         scale = scale[0].T.contiguous().T.expand(_GROUPS, -1, -1)
     values = []
-    for group, (span, runs) in enumerate(zip(spans, _RUNS, strict=True)):
-        own = scale[group] if by_row else scale[group, :, runs]
+    for own, span, start in zip(scale, spans, _STARTS, strict=True):
+        if depth is not None:
+            own = own.narrow(1, start // depth, ceil_div(span.stop - span.start, depth))
         values.append(oracle.values(QTensor(codes[:, span], own, kind.a_block)))
-    return Operand(pad_groups(codes, groups.offsets), scale, 1, None if by_row else RUN), values
+    return Operand(pad_groups(codes, groups.offsets), scale, 1, depth), values
