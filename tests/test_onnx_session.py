@@ -378,3 +378,17 @@ def test_a_value_is_freed_after_its_last_use():
 
     Interpreter(model, "cpu").run({"x": floats(3)}, watch)
     assert alive == ["", "a", "ab", "ac", "d"]
+
+
+def test_a_lazily_negated_feed_is_read_by_its_value(default_device):
+    model = model_of(
+        """g (float[1, 16, 8, 8] x) => (float[1, 16, 4, 4] y) {
+            pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+            y = Relu(pooled)
+        }"""
+    )
+    x = torch.randn(1, 16, 8, 8, dtype=torch.complex64, device=default_device).conj().imag
+    session = Session(model, default_device, float_dtype=torch.float16)
+    (found,), (expected,) = (session.run_tensors(None, {"x": each}) for each in (x, x + 0))
+    assert found.equal(expected)
+    torch.testing.assert_close(found, torch.max_pool2d(x, 2).relu(), rtol=1e-3, atol=0)

@@ -67,7 +67,7 @@ def _as_tensor(port: Port, value: Any) -> Tensor:
         raise TypeError(
             f"input {port.name!r} must be {full_name(port.dtype)}; got {full_name(tensor.dtype)}."
         )
-    return tensor.detach()
+    return tensor.detach().resolve_neg()  # kernels read the memory, not the lazy sign
 
 
 def _from_list(values: list[Any], dtype: torch.dtype | None) -> Any:
