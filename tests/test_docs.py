@@ -12,7 +12,7 @@ from public_api import pinned
 from fp8kit import cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -74,7 +74,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_readme_links_to_every_page():
     readme, *manual = PAGES
-    assert {f"docs/{page.name}" for page in manual} <= set(links(readme))
+    assert {page.relative_to(ROOT).as_posix() for page in manual} <= set(links(readme))
 
 
 def test_the_commands_that_are_shown_parse():
