@@ -104,7 +104,7 @@ def test_the_way_that_diffusers_fuse_lora_is_pointed_to_works(tmp_path):
     dequantize_model(model).save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     torch.testing.assert_close(denoise(loaded), expected)
-    assert loaded.config["_fp8kit_merged_adapters"] is True
+    assert loaded.config["_fp8kit_dequantized"] is True
 
 
 def test_the_way_that_a_refused_initialisation_names_works():

@@ -185,6 +185,13 @@ def test_a_distributed_checkpoint_loads(tmp_path, has_recipes):
     assert_same(logits(model), logits(saved))
 
 
+def test_a_state_dict_on_the_meta_device_can_be_assigned():
+    model = quantize_model(nn.Sequential(nn.Linear(4, 4)))
+    state = {key: each.to("meta") for key, each in model.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+    assert model[0].qweight.data.is_meta
+
+
 def test_a_diffusers_models_dtype_never_becomes_fp8():
     class Projector(diffusers.ModelMixin):
         def __init__(self):

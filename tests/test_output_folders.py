@@ -9,7 +9,6 @@ import torch
 import transformers
 from checkpoint_files import snapshot, stored_tensors, write_folder
 from pretrained_support import Written, build, word_tokenizer
-from safetensors.torch import save_file
 
 from fp8kit import from_pretrained, quantize_model, save_pretrained
 
@@ -77,6 +76,7 @@ NOT_EARLIER_OUTPUTS = {
     "another program's config": lambda folder: put(folder, "config.json", text='{"port": 80}'),
     "a config that is no JSON": lambda folder: put(folder, "config.json"),
     "weights alone": lambda folder: put(folder, "model.safetensors"),
+    "Mistral's weights": lambda folder: put(folder, "consolidated.safetensors"),
     "FP8 beside the original": fp8_beside_the_original,
 }
 
@@ -140,6 +140,14 @@ def test_a_users_file_is_not_replaced_by_the_sources(source, out, write):
     assert (out / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_the_command_does_not_undo_a_users_change_to_the_tokenizer(source, out, run, name):
+    run("quantize", source, out)
+    put(out, name)
+    status, _, errors = run("quantize", source, out)
+    assert (status, name in errors, (out / name).read_text()) == (1, True, "mine")
+
+
 def test_saving_in_place_does_not_adopt_a_users_files(source, out):
     save_pretrained(converted(source), out)
     put(out, "notes.txt")
@@ -150,7 +158,7 @@ def test_saving_in_place_does_not_adopt_a_users_files(source, out):
 
 
 def test_the_earlier_models_side_files_go_with_it(source, out, tmp_path, write):
-    stale = ("modules.json", "2_Dense/model.safetensors", "preprocessor_config.json", "own.py")
+    stale = ("modules.json", "2_Dense/config.json", "preprocessor_config.json", "own.py")
     put(earlier := saved(tmp_path / "earlier"), *stale, text="{}")
     write(earlier, out)
     assert names_in(out) >= set(stale)
@@ -164,7 +172,12 @@ def test_the_earlier_models_side_files_go_with_it(source, out, tmp_path, write):
 
 CARRIED = (
     *("1_Pooling/config.json", "2_Dense/model.safetensors", "sparse_linear.pt", "LICENSE"),
-    *("mtp.safetensors", "additional_chat_templates/tools.jinja", "code/optimizer.py"),
+    *(
+        "mtp.safetensors",
+        "additional_chat_templates/tools.jinja",
+        "code/optimizer.py",
+        "code/__init__.py",
+    ),
 )
 LEFT = {
     "onnx": "onnx/model.onnx",
@@ -172,15 +185,51 @@ LEFT = {
     "checkpoint-500": "checkpoint-500/model.safetensors",
     ".git": ".git/config.json",
     **{name: name for name in ("pytorch_model.bin", "model.fp16.safetensors", "optimizer.pt")},
-    **{name: name for name in ("consolidated.safetensors", "data/train.csv", "README.md")},
+    **{name: name for name in ("consolidated.safetensors", "train.csv", "README.md")},
+    "data": "data/private.json",
+    "trainer_state.json": "trainer_state.json",
 }
 
 
-def test_subfolders_and_extra_weights_travel(source, out, write):
-    expected = names_in(source) | set(CARRIED)
+def test_subfolders_and_extra_weights_travel(source, out, run):
+    expected = names_in(source) | {*CARRIED, "model.safetensors.index.json"}
     put(source, *CARRIED, *LEFT.values(), text="{}")
-    write(source, out)
+    shutil.copy(source / "model.safetensors", source / "backup.safetensors")
+    printed = run("quantize", source, out)[1].partition("Copied:")[2].partition("\n")[0]
     assert names_in(out) == expected
+    assert all(name in printed for name in CARRIED)
+
+
+def test_saving_takes_the_sources_settings_but_not_its_other_weights(source, out):
+    """The model in memory may have moved on from them."""
+    expected = names_in(source) | {"1_Pooling/config.json"}
+    put(source, "1_Pooling/config.json", "2_Dense/model.safetensors", "head.pt", text="{}")
+    save_pretrained(converted(source), out)
+    assert names_in(out) == expected
+
+
+def test_a_source_that_is_all_links_is_followed(source, out, tmp_path, run):
+    put(source, "modeling_own.py")
+    (links := tmp_path / "links").mkdir()
+    for path in source.iterdir():
+        (links / path.name).symlink_to(path)
+    run("quantize", links, out)
+    assert names_in(out) == names_in(source)
+
+
+def test_a_model_in_a_subfolder_takes_nothing_from_its_parent(source, out):
+    build("wide").save_pretrained(source / "sub")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, subfolder="sub")
+    save_pretrained(quantize_model(model), out)
+    assert names_in(out) == names_in(source / "sub")
+
+
+def test_other_safetensors_files_are_kept_out_of_the_model_by_an_index(source, out, write):
+    write(source, out)
+    put(out, "head.safetensors")
+    write(source, out)
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert set(index["weight_map"].values()) == {"model.safetensors"}
 
 
 def test_the_command_names_all_that_it_leaves(source, tmp_path, run):
@@ -210,13 +259,6 @@ def test_a_sentence_transformer_from_the_hub_embeds_as_it_did(out, run):
     assert (before * after).sum(1).min() > 0.99
 
 
-def test_side_files_travel_beside_a_given_tokenizer(source, out):
-    put(source, "modules.json", "preprocessor_config.json", "chat_template.jinja", text="{}")
-    save_file({"weight": torch.ones(2)}, source / "head.safetensors")
-    save_pretrained(converted(source), out, tokenizer=word_tokenizer())
-    assert names_in(source) - names_in(out) == {"chat_template.jinja"}
-
-
 # Whose tokenizer
 
 
@@ -243,6 +285,35 @@ OWN, CHANGED = (5, 96, None), (5, 97, "{{ messages }}")
 @pytest.mark.parametrize("make", [other_tokenizer, changed_tokenizer])
 def test_an_earlier_models_tokenizer_is_replaced(source, out, tmp_path, write, make):
     write(saved(tmp_path / "earlier", make()), out)
+    write(source, out)
+    assert tokenizer_in(out) == OWN
+
+
+def test_a_sibling_with_the_same_embedding_gets_its_own_tokenizer(source, out, tmp_path, write):
+    chat = shutil.copytree(source, tmp_path / "chat")
+    changed_tokenizer().save_pretrained(chat)
+    for folder, expected in [(source, OWN), (chat, CHANGED), (source, OWN)]:
+        write(folder, out)
+        assert tokenizer_in(out) == expected
+
+
+def test_a_tokenizer_that_lacks_the_sources_chat_template_is_refused(out, tmp_path):
+    word_tokenizer().save_pretrained(out)
+    with pytest.raises(ValueError, match="another model's tokenizer"):
+        save_pretrained(converted(saved(tmp_path / "chat", changed_tokenizer())), out)
+
+
+def test_a_tokenizer_that_was_given_is_not_lost_after_more_training(source, out):
+    model = converted(source)
+    save_pretrained(model, out, tokenizer=changed_tokenizer())
+    model.get_input_embeddings().weight.data += 1
+    with pytest.raises(ValueError, match="Pass this model's as tokenizer"):
+        save_pretrained(model, out)
+    assert tokenizer_in(out) == CHANGED
+
+
+def test_a_tokenizer_that_was_given_with_another_model_goes_with_it(source, out, write):
+    save_pretrained(quantize_model(build("llama")), out, tokenizer=other_tokenizer())
     write(source, out)
     assert tokenizer_in(out) == OWN
 

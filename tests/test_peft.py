@@ -200,7 +200,7 @@ def share_kept(model, before, exact):
 
 def reloaded(model, folder):
     model.save_pretrained(folder)
-    assert json.loads((folder / "config.json").read_text())["fp8kit_merged_adapters"] is True
+    assert json.loads((folder / "config.json").read_text())["fp8kit_dequantized"] is True
     return type(model).from_pretrained(folder)
 
 
@@ -216,7 +216,7 @@ def test_quantising_a_merged_model_again_keeps_the_adapter(kind, merge, is_saved
     merged = dequantize_model(merge(adapted(frozen, kind, size=6e-4)))
     exact = copy.deepcopy(merged.state_dict())
     model = quantize_model(reloaded(merged, tmp_path) if is_saved else merged)
-    assert not hasattr(model.config, "fp8kit_merged_adapters")
+    assert not hasattr(model.config, "fp8kit_dequantized")
     assert share_kept(model, plain.state_dict(), exact) == pytest.approx(1, abs=0.25)
 
 

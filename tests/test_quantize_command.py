@@ -114,7 +114,7 @@ def test_converting_changes_no_value(source, tmp_path, quantize, recipe):
         values = stored[f"{module}.weight"].float() * stored.pop(f"{module}.weight_scale")
         stored[f"{module}.weight"] = values.bfloat16()
     torch.testing.assert_close(stored_tensors(wide), stored, rtol=0, atol=0)
-    assert stored_config(wide) == stored_config(source)
+    assert stored_config(wide) == stored_config(source) | {"fp8kit_dequantized": True}
 
 
 def test_static_and_kv_cache_scales_are_carried_over(source, out, run):
@@ -305,13 +305,23 @@ def test_a_bare_model_may_name_a_class_with_a_head(out, tmp_path, quantize):
     assert len(quantize(source, out)["converted"]) == 7
 
 
-def test_a_merged_adapter_survives(source, out, tmp_path, quantize):
+@pytest.mark.parametrize("dequantised", ["after the merge", "before it", "by the command"])
+def test_a_merged_adapter_survives(source, out, tmp_path, quantize, dequantised):
     peft = pytest.importorskip("peft")
     model = fp8kit.quantize_model(load(source))
-    before = model.get_submodule(MLP[0]).weight.clone()
+    if dequantised == "before it":
+        fp8kit.dequantize_model(model)
+    elif dequantised == "by the command":
+        quantize(source, out)
+        quantize(out, tmp_path / "wide", "--to", "bf16")
+        model = load(tmp_path / "wide")
+    before = model.get_submodule(MLP[0]).weight.detach().clone()
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["gate_proj"]))
     torch.nn.init.normal_(model.get_submodule(MLP[0]).lora_B.default.weight, std=0.003)
-    merged = fp8kit.dequantize_model(fp8kit.merge_adapters(adapted))
+    if dequantised == "after the merge":
+        merged = fp8kit.dequantize_model(fp8kit.merge_adapters(adapted))
+    else:
+        merged = adapted.merge_and_unload()
     change = merged.get_submodule(MLP[0]).weight.detach() - before
     merged.save_pretrained(tmp_path / "merged")
 
@@ -319,6 +329,16 @@ def test_a_merged_adapter_survives(source, out, tmp_path, quantize):
     stored = stored_tensors(out)
     after = stored[f"{MLP[0]}.weight"].float() * stored[f"{MLP[0]}.weight_scale"]
     assert 0.9 < ((after - before) * change).sum() / change.square().sum() < 1.1
+
+
+def test_unchanged_weights_come_back_from_bf16_to_their_codes(source, out, tmp_path, quantize):
+    quantize(source, out)
+    quantize(out, tmp_path / "wide", "--to", "bf16")
+    quantize(tmp_path / "wide", tmp_path / "again")
+    first, again = stored_tensors(out), stored_tensors(tmp_path / "again")
+    for module in ATTENTION + MLP:
+        assert again[f"{module}.weight"].float().equal(first[f"{module}.weight"].float())
+    assert "fp8kit_dequantized" not in stored_config(tmp_path / "again")
 
 
 FORGED = "x\x1b[2J\x9b\r\u202e\nPassed."

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from ranks import in_new_process
+from safetensors.torch import save_file
 from vllm import LLM, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
@@ -98,6 +99,13 @@ def test_a_shared_experts_gate_is_left_as_vllm_needs_it(tmp_path):
         shared_expert_intermediate_size=32, layer_types=["full_attention"],
     )  # fmt: skip
     model = fp8kit.quantize_model(transformers.Qwen3NextForCausalLM(config).eval())
+    fp8kit.save_pretrained(model, tmp_path)
+    assert_same_logits(in_new_process(served, tmp_path)[0], model)
+
+
+def test_extra_weights_beside_the_model_are_not_taken_for_a_shard(tmp_path):
+    model = fp8kit.quantize_model(tiny_moe())
+    save_file({"lm_head.weight": torch.ones(128, 64)}, tmp_path / "old_head.safetensors")
     fp8kit.save_pretrained(model, tmp_path)
     assert_same_logits(in_new_process(served, tmp_path)[0], model)
 

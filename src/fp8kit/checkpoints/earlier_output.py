@@ -15,7 +15,7 @@ from fp8kit.checkpoints.reader import Checkpoint
 from fp8kit.checkpoints.shard import metadata_of
 
 # In the last shard's metadata, which another program's save does not carry over as it would a key
-# of the config. It lists the side files that were written with the weights, each with its SHA-256.
+# of the config. It has the SHA-256 of each side file, and names those that are mere copies.
 MANIFEST = "fp8kit_side_files"
 
 
@@ -23,7 +23,8 @@ class EarlierOutput:
     """`outdated` has the paths that go or may be replaced. A writer can add to them, or spare some.
 
     `model` is the folder's checkpoint, if it opens. `unchanged` has the side files that fp8kit
-    wrote with it and nobody has edited since, with their digests.
+    wrote with it and nobody has edited since, with their digests. `copied` names those that
+    came from a source, which has them too.
     """
 
     def __init__(self, folder: Path, overwrite: bool) -> None:
@@ -39,12 +40,15 @@ class EarlierOutput:
             self.model = Checkpoint(folder)
         files = {each.file for each in self.model.tensors.values()} if self.model else set()
         self._shards = {path.relative_to(folder).as_posix() for path in files}
-        self._manifest = next(_manifests(files), None)
+        manifest = next(_manifests(files), None)
+        self.is_ours = manifest is not None
+        digests, copied = manifest or ({}, set())
         self.unchanged = {
             name: digest
-            for name, digest in (self._manifest or {}).items()
+            for name, digest in digests.items()
             if _is_below(folder, name) and _digest(folder / name) == digest
         }
+        self.copied = self.unchanged.keys() & copied
         self.outdated = self._standard_files | self._shards | self.unchanged.keys()
 
     def check_model(self, writes_fp8: bool) -> None:
@@ -60,7 +64,7 @@ class EarlierOutput:
             self.refuse(f"a {min(self._standard_files)} that is not of an FP8 model")
         if writes_fp8 and not self.model.layers:
             self.refuse("a model that is not quantised")
-        if not writes_fp8 and self._manifest is None:
+        if not writes_fp8 and not self.is_ours:
             self.refuse("a model that fp8kit has no record of writing")
         for name in sorted(self._standard_files - self._shards):
             if not name.endswith(".json"):
@@ -78,14 +82,12 @@ class EarlierOutput:
             if not (path.is_file() and old.is_file() and filecmp.cmp(path, old, shallow=False)):
                 self.refuse(f"a {name} that differs from the model's")
 
-    def manifest_for(self, new: Path, side_files: list[Path]) -> str:
-        """The new side files, and the earlier ones that stay. A user's own never become ours."""
+    def manifest_for(self, new: Path, side_files: list[Path], copied: set[str]) -> str:
+        """The new side files, and the earlier ones that stay."""
         digests = {name: each for name, each in self.unchanged.items() if name not in self.outdated}
-        for path in side_files:
-            name = path.relative_to(new).as_posix()
-            if name in self.outdated or self.overwrite or not (self.folder / name).exists():
-                digests[name] = _digest(path)
-        return json.dumps(digests, sort_keys=True)
+        copied = copied | (self.copied - self.outdated)
+        digests |= {path.relative_to(new).as_posix(): _digest(path) for path in side_files}
+        return json.dumps({"sha256": digests, "copied": sorted(copied)}, sort_keys=True)
 
     def refuse(self, what: str, remedy: str = "Name another folder") -> NoReturn:
         raise ValueError(
@@ -94,11 +96,11 @@ class EarlierOutput:
         )
 
 
-def _manifests(shards: set[Path]) -> Iterator[dict[str, str]]:
+def _manifests(shards: set[Path]) -> Iterator[tuple[dict[str, str], set[str]]]:
     for shard in shards:
-        with suppress(KeyError, ValueError):
-            if isinstance(manifest := json.loads(metadata_of(shard)[MANIFEST]), dict):
-                yield manifest
+        with suppress(KeyError, ValueError, TypeError):
+            manifest = json.loads(metadata_of(shard)[MANIFEST])
+            yield dict(manifest["sha256"]), set(manifest["copied"])
 
 
 def _is_below(folder: Path, name: str) -> bool:

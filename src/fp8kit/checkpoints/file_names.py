@@ -24,8 +24,10 @@ _PROCESSOR_FILES = (
     *("preprocessor_config.json", "processor_config.json"),
     *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
+# With a variant, such as fp16, or without. vLLM prefers Mistral's `consolidated` to the others.
 _WEIGHTS_FILE = re.compile(
-    r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
+    r"((model|consolidated)(\.\w+)?(-\d+-of-\d+)?\.safetensors"
+    r"|pytorch_model(\.\w+)?(-\d+-of-\d+)?\.bin)(\.index(\.\w+)?\.json)?"
 )
 
 
@@ -49,6 +51,13 @@ def tokenizer_files(folder: Path) -> set[str]:
 def processor_files(folder: Path) -> set[str]:
     """The settings for images, video and sound."""
     return _present(folder, _PROCESSOR_FILES)
+
+
+def standard_side_files(folder: Path) -> set[str]:
+    """Those that transformers would load with any weights that are put beside them."""
+    return (
+        tokenizer_files(folder) | processor_files(folder) | _present(folder, (GENERATION_CONFIG,))
+    )
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> set[str]:

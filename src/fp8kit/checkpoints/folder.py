@@ -15,7 +15,6 @@ from torch import Tensor
 
 from fp8kit.checkpoints.file_names import (
     INDEX_SUFFIX,
-    MODULES,
     PICKLE,
     SAFETENSORS,
     SETTINGS_FILES,
@@ -43,9 +42,9 @@ def find_folder(
 
     from huggingface_hub import snapshot_download
 
-    def fetch(*patterns: str, depth: int = 1) -> Path:
+    def fetch(*patterns: str) -> Path:
         wanted = [Path(subfolder, pattern).as_posix() for pattern in patterns]
-        deeper = Path(subfolder, *"*" * (depth + 1)).as_posix()
+        deeper = Path(subfolder, "*", "*").as_posix()
         try:
             found = snapshot_download(name, allow_patterns=wanted, ignore_patterns=deeper, **hub)
         except OSError as error:
@@ -55,8 +54,6 @@ def find_folder(
         return Path(found, subfolder)
 
     folder = fetch(*SETTINGS_FILES)
-    if (folder / MODULES).exists():  # so that its subfolders are at hand to be saved again
-        fetch("[0-9]_*/*", depth=2)
     for weights in (SAFETENSORS, PICKLE) if allow_pickle else (SAFETENSORS,):
         index = folder / (weights + INDEX_SUFFIX)
         files = set(_read_index(index).values()) if index.exists() else {weights}

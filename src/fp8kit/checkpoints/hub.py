@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,13 @@ def hub_files(folder: Path) -> list[str]:
 
 
 def download_more(folder: Path, names: list[str]) -> None:
-    if absent := [name for name in names if not (folder / name).exists()]:
+    """What cannot be had, as without a network, stays absent for the caller to find."""
+    listed = set(hub_files(folder))
+    if absent := [name for name in names if name in listed and not (folder / name).exists()]:
         from huggingface_hub import snapshot_download
 
-        snapshot_download(**_address(folder), allow_patterns=list(map(glob.escape, absent)))
+        with suppress(OSError):
+            snapshot_download(**_address(folder), allow_patterns=list(map(glob.escape, absent)))
 
 
 def _snapshot_of(folder: Path) -> Path | None:

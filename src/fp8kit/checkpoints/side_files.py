@@ -3,93 +3,118 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from fp8kit.checkpoints.file_names import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    INDEX_SUFFIX,
-    MODELOPT_CONFIG,
-    SAFETENSORS,
-    SETTINGS_FILES,
-    is_weights_file,
-    processor_files,
-    tokenizer_files,
-)
+from fp8kit.checkpoints import file_names
+from fp8kit.checkpoints.file_names import CONFIG, SETTINGS_FILES
 from fp8kit.checkpoints.hub import download_more, hub_files, root_of
 from fp8kit.checkpoints.reader import Checkpoint
+from fp8kit.checkpoints.shard import list_safetensors
 from fp8kit.checkpoints.text import read_json, read_text
 
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npy", "*.npz")
-_VARIANTS = ("model.*.safetensors", "pytorch_model*.bin", "model.*.index*.json")  # such as fp16
+# A subfolder with one of these is a part of the model, and not data that lies beside it.
+_MARKS_OF_A_PART = ("*config.json", "*.safetensors", "*.jinja", "__init__.py")
+_WRITTEN_ANEW = (CONFIG, file_names.MODELOPT_CONFIG, file_names.SAFETENSORS + ".index.json")
 _OTHER_FORM = "the weights in another form"
 _LEFT_BY_NAME = {
     "hidden": (".*", "__pycache__"),
     "the source's model card": ("README*",),
-    "an adapter": (ADAPTER_CONFIG, "adapter_model.*"),
+    "an adapter": (file_names.ADAPTER_CONFIG, "adapter_model.*"),
     "a record of training": (
-        *("checkpoint-*", "global_step*", "runs", "wandb", "optimizer.*", "scheduler.pt"),
-        *("scaler.pt", "rng_state*.pth", "training_args.bin"),
+        *("checkpoint-*", "global_step*", "trainer_state.json", "*_results.json"),
+        *("optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*.pth", "training_args.bin"),
     ),
     _OTHER_FORM: (
-        *("original", "onnx", "openvino", "coreml", "metal", "consolidated*"),
+        *("original", "onnx", "openvino", "coreml", "metal", "model.pt", "model.pth"),
         *("*.onnx", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
     ),
 }
 
 
-@dataclass
 class SideFiles:
-    """Paths below `folder`. `left` gives the reason for each file, or folder, that stays behind."""
+    """Paths below `folder`: those `carried`, and the files and folders `left`, with the reason.
 
-    folder: Path
-    carried: list[str] = field(default_factory=list)
-    left: dict[str, str] = field(default_factory=dict)
+    Without `source`, the checkpoint that is being converted, only settings that are on disk
+    travel. With it, extra weights do too, and a model on the Hub has them downloaded.
+    """
 
-    def copy_to(self, target: Path, but: Iterable[str] = ()) -> None:
-        for name in sorted(set(self.carried).difference(but)):
+    def __init__(self, folder: Path, output: Path, source: Checkpoint | None = None) -> None:
+        self.folder, self._output, self._source = folder, output.expanduser().resolve(), source
+        self._kinds = SETTINGS_FILES + _TENSOR_FILES * (source is not None)
+        self._converted = {each.file for each in source.tensors.values()} if source else set()
+        self._listed: dict[Path, set[Path]] = {}
+        for path in (folder / name for name in hub_files(folder) if source):
+            for part in (path, *path.parents):
+                self._listed.setdefault(part.parent, set()).add(part)
+        self.left: dict[str, str] = {}
+        self._wanted: list[str] = []
+        self._sort(folder)
+        download_more(folder, self._wanted)
+        self.left |= self._unfit_files()
+        self.carried = [name for name in self._wanted if name not in self.left]
+
+    def copy_to(self, target: Path, but: Collection[str] = ()) -> set[str]:
+        names = set(self.carried).difference(but)
+        for name in names:
             copy_side_file(self.folder / name, target / name)
+        return names
 
+    def _sort(self, parent: Path) -> None:
+        for path in self._children(parent):
+            name = path.relative_to(self.folder).as_posix()
+            if path in self._converted or name in _WRITTEN_ANEW or path.resolve() == self._output:
+                continue
+            is_folder = path.is_dir() or path in self._listed
+            reason = _reason_in_name(name)
+            if is_folder:
+                reason = reason or self._why_folder_stays(path)
+            elif not _matches(path.name, self._kinds):
+                reason = reason or "not a kind of file that models load"
+            if reason:
+                self.left[name] = reason
+            elif is_folder:
+                self._sort(path)
+            else:
+                self._wanted.append(name)
 
-def find_side_files(folder: Path, output: Path, weights: Iterable[Path] = ()) -> SideFiles:
-    """Of the files on disk. `output` may lie among them, and `weights` are being converted."""
-    found, converted, output = SideFiles(folder), set(weights), output.expanduser().resolve()
-    root, prepares_inputs = root_of(folder), tokenizer_files(folder) | processor_files(folder)
-    for name in _names_below(folder):
-        path = folder / name
-        if path in converted or name in (CONFIG, MODELOPT_CONFIG, SAFETENSORS + INDEX_SUFFIX):
-            continue
-        if path.resolve().is_relative_to(output) and output.is_relative_to(root):
-            continue
-        place, reason = _why_left(folder, name)
-        if not reason and not path.is_file():
-            reason = "not a regular file"
-        if not reason and name not in prepares_inputs and not path.resolve().is_relative_to(root):
-            reason = "a link that leads out of the folder"
-        if reason:
-            found.left[place] = reason
-        else:
-            found.carried.append(name)
-    return found
+    def _children(self, parent: Path) -> list[Path]:
+        return sorted({*parent.glob("*"), *self._listed.get(parent, ())})
 
+    def _why_folder_stays(self, path: Path) -> str:
+        if path.is_symlink():
+            return "a link to a folder"
+        if not any(_matches(each.name, _MARKS_OF_A_PART) for each in self._children(path)):
+            return "no part of the model"
+        if path / CONFIG in self._listed.get(path, ()):
+            download_more(self.folder, [(path / CONFIG).relative_to(self.folder).as_posix()])
+        kind = _model_type(path)
+        return "another model of this type" if kind and kind == _model_type(self.folder) else ""
 
-def fetch_side_files(source: Checkpoint, output: Path) -> SideFiles:
-    """A model on the Hub has only its weights and settings here, until this downloads the rest."""
-    folder, names = source.folder, hub_files(source.folder)
-    for is_settings in (True, False):  # a subfolder's config may tell that its weights are a copy
-        wanted = (name for name in names if _matches(name, SETTINGS_FILES) == is_settings)
-        download_more(folder, [name for name in wanted if not _why_left(folder, name)[1]])
-    weights = {tensor.file for tensor in source.tensors.values()}
-    found = find_side_files(folder, output, weights)
-    absent = (name for name in names if not (folder / name).exists())
-    found.left.update(_why_left(folder, name) for name in absent)
-    return found
+    def _unfit_files(self) -> dict[str, str]:
+        folder, root, reasons = self.folder, root_of(self.folder), {}
+        # A link in a model from a stranger may lead to any file of the user's.
+        is_all_links = not (folder / CONFIG).resolve().is_relative_to(root)
+        may_be_links = file_names.standard_side_files(folder)
+        for name in self._wanted:
+            path = folder / name
+            if not path.is_file():
+                reasons[name] = "not a file that can be read or downloaded"
+            elif not (is_all_links or name in may_be_links or path.resolve().is_relative_to(root)):
+                reasons[name] = "a link that leads out of the folder"
+            elif self._repeats_weights(path):
+                reasons[name] = _OTHER_FORM
+        return reasons
+
+    def _repeats_weights(self, path: Path) -> bool:
+        with suppress(ValueError):  # a file that is damaged is the user's to judge
+            if self._source and path.suffix == ".safetensors":
+                return list_safetensors(path).keys() <= self._source.tensors.keys()
+        return False
 
 
 def copy_side_file(source: Path, target: Path) -> None:
@@ -101,37 +126,12 @@ def copy_side_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _names_below(folder: Path) -> Iterator[str]:
-    """A folder that stays behind, or is a link, is named and not entered."""
-    for parent, folders, files in os.walk(folder):
-        prefix = Path(parent).relative_to(folder)
-        entered = [
-            name
-            for name in sorted(folders)
-            if not (Path(parent, name).is_symlink() or _why_part_left(folder, prefix / name))
-        ]
-        yield from ((prefix / name).as_posix() for name in sorted({*files, *folders} - {*entered}))
-        folders[:] = entered
-
-
-def _why_left(folder: Path, name: str) -> tuple[str, str]:
-    """The file or the first folder above it that stays behind, with the reason, if there is one."""
-    path = PurePosixPath(name)
-    for part in (*reversed(path.parents[:-1]), path):
-        if reason := _why_part_left(folder, Path(part)):
-            return str(part), reason
-    if is_weights_file(name) or _matches(name, _VARIANTS):
-        return name, _OTHER_FORM
-    is_known = _matches(path.name, (*SETTINGS_FILES, *_TENSOR_FILES))
-    return name, "" if is_known else "not a kind of file that models load"
-
-
-def _why_part_left(folder: Path, part: Path) -> str:
-    for reason, patterns in _LEFT_BY_NAME.items():
-        if _matches(part.name, patterns) and part.suffix != ".py":
-            return reason
-    kind = _model_type(folder / part)
-    return "another model of this type" if kind and kind == _model_type(folder) else ""
+def _reason_in_name(name: str) -> str:
+    if file_names.is_weights_file(name):
+        return _OTHER_FORM
+    last = name.rpartition("/")[2]
+    reasons = (reason for reason, patterns in _LEFT_BY_NAME.items() if _matches(last, patterns))
+    return "" if fnmatchcase(last, "[!.]*.py") else next(reasons, "")
 
 
 def _model_type(folder: Path) -> object:

@@ -63,6 +63,7 @@ class CheckpointWriter:
         self, folder: Path, earlier: EarlierOutput, convention: str | None, max_shard_bytes: int
     ) -> None:
         self.folder, self.earlier = folder, earlier
+        self.copied: set[str] = set()  # the side files that come from the model's source
         self.nbytes = 0
         self.convention, self._max_shard_bytes = convention, max_shard_bytes
         self.contents, self.refusals = Contents(), Refusals()
@@ -134,18 +135,9 @@ class CheckpointWriter:
     def finish(self, config: Mapping[str, Any]) -> None:
         files = filter(Path.is_file, self.folder.rglob("*"))
         side_files = [path for path in files if path.parent != self._unnamed]
-        self._save_shard(**{MANIFEST: self.earlier.manifest_for(self.folder, side_files)})
-        count = self._shard_number - 1
-        names = {
-            number: f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)
-        }
-        for number, name in names.items():
-            self._shard_path(number).rename(self.folder / (name if count > 1 else SAFETENSORS))
-        self._unnamed.rmdir()
-        if count > 1:
-            places = {name: names[number] for name, number in self._places.items()}
-            index = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
-            write_json(self.folder / (SAFETENSORS + INDEX_SUFFIX), index)
+        manifest = self.earlier.manifest_for(self.folder, side_files, self.copied)
+        self._save_shard(**{MANIFEST: manifest})
+        self._name_shards()
         config = without_quantization(config)
         if self.convention is not None and self.contents.layers:
             self.contents.ignored = sorted(set(self.contents.ignored))
@@ -157,6 +149,23 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self._shard.close()
+
+    def _name_shards(self) -> None:
+        """Without an index, vLLM takes every safetensors file in the folder for a shard."""
+        earlier, count = self.earlier, self._shard_number - 1
+        others = {path.name for path in earlier.folder.glob("*.safetensors")} - earlier.outdated
+        needs_index = count > 1 or others or any(self.folder.glob("*.safetensors"))
+        names = {
+            number: f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SAFETENSORS
+            for number in range(1, count + 1)
+        }
+        for number, name in names.items():
+            self._shard_path(number).rename(self.folder / name)
+        self._unnamed.rmdir()
+        if needs_index:
+            places = {name: names[number] for name, number in self._places.items()}
+            index = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
+            write_json(self.folder / (SAFETENSORS + INDEX_SUFFIX), index)
 
     def _put(self, tensors: dict[str, Tensor]) -> None:
         """Into one shard, for loaders that need a weight and its scale together."""

@@ -81,6 +81,8 @@ def _print_report(report: CheckpointReport, out: Path) -> None:
         for reason, names in _by_reason(report.left).items():
             rows.add_row(names[0] + ", ..." * (len(names) > 1), str(len(names)), reason)
         console.print(rows)
+    if report.files_copied:
+        console.print(f"Copied: {', '.join(report.files_copied)}", soft_wrap=True)
     for reason, names in _by_reason(report.files_left).items():
         console.print(f"Not copied ({reason}): {', '.join(names)}", soft_wrap=True)
 

@@ -25,8 +25,8 @@ def note_unchanged(thawed: Module) -> None:
 
 
 def find_changed(model: Module, modules: Iterable[Module]) -> set[Module]:
-    """A model that was saved and loaded knows only that some of its layers have changed."""
-    has_record = transformers_models.has_merge_record(model)
+    """A model that was saved and loaded knows only that some of its layers were FP8."""
+    has_record = transformers_models.was_dequantized(model)
 
     def is_changed(module: Module) -> bool:
         if CHECKSUM in vars(module):

@@ -75,7 +75,7 @@ def quantize_model(
     skipped = [each for each in model.modules() if is_possible(each) and each not in chosen]
     changed = changed_weights.find_changed(model, [*chosen, *skipped])
     if changed.isdisjoint(skipped):
-        transformers_models.drop_merge_record(model)
+        transformers_models.forget_dequantized(model)
     for module in skipped:
         if report.why_left(module) != report.MERGED:
             report.note_left(module, "named by skip")

@@ -30,8 +30,8 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
         check_holds_weights(names[0], module, "Dequantise")
     is_trainable = not any(adapters.is_wrapper(module) for module in model.modules())
     dtype = widened_dtype(model)
-    if not adapters.adapted_layers(model).isdisjoint(chosen):  # PEFT's own merge may follow
-        transformers_models.record_merge(model)
+    if chosen:
+        transformers_models.record_dequantized(model)
     while chosen:  # popped, so that the codes are freed one layer at a time
         module, names = chosen.popitem()
         assert isinstance(module, FrozenModule)

@@ -31,7 +31,7 @@ def from_pretrained(
     The class is the one that its config names, unless `model_class` gives another, or an Auto
     class. `transformers_kwargs`, such as `device_map` and `dtype`, mean what they do there.
     """
-    from fp8kit.integrations.pretrained import configs, quantizer
+    from fp8kit.integrations.pretrained import configs, fit, quantizer
 
     options = dict(transformers_kwargs)
     for name in _UNSUPPORTED:
@@ -72,8 +72,9 @@ def from_pretrained(
             configs.built_empty(checkpoint, found_class, config)
         raise
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
-    if info["missing_keys"] and model_class is None:
-        missing = first_few(sorted(info["missing_keys"]))
+    needed = [key for key in info["missing_keys"] if not fit.matches_any(key, fit.OFTEN_MISSING)]
+    if needed and model_class is None:
+        missing = first_few(sorted(needed))
         raise ValueError(
             f"{name_or_path} lacks {missing}. If those are meant to start from random values, "
             f"pass model_class={found_class.__name__}."

@@ -73,7 +73,7 @@ def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> M
 
     widened = widened_dtype(model)
     if layers and not keep_fp8:
-        transformers_models.record_merge(model)
+        transformers_models.record_dequantized(model)
     while layers:  # popped, so that the codes are freed one layer at a time
         frozen, names = layers.popitem()
         assert isinstance(frozen, FrozenModule)

@@ -10,20 +10,15 @@ import torch
 
 from fp8kit.checkpoints import Checkpoint, CheckpointWriter, QuantizedLayer, write_checkpoint
 from fp8kit.checkpoints.conventions import WRITERS
-from fp8kit.checkpoints.file_names import (
-    ADAPTER_CONFIG,
-    GENERATION_CONFIG,
-    processor_files,
-    tokenizer_files,
-)
+from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, standard_side_files
 from fp8kit.checkpoints.pieces import dequantize_in_pieces, quantize_in_pieces
 from fp8kit.checkpoints.scheme import layer_name
-from fp8kit.checkpoints.side_files import SideFiles, fetch_side_files
+from fp8kit.checkpoints.side_files import SideFiles
 from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
 from fp8kit.integrations.checkpoint_roles import Role, RoleFinder
 from fp8kit.integrations.layer_selection import Skip
-from fp8kit.integrations.transformers_models import MERGE_RECORD
+from fp8kit.integrations.transformers_models import DEQUANTIZED_KEY
 from fp8kit.nn.requantize import keep_change
 from fp8kit.recipes import Recipe, checked_recipe
 from fp8kit.tensor import QTensor
@@ -42,6 +37,7 @@ class CheckpointReport:
     converted: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)  # each weight, with the reason
     kv_scales: list[str] = field(default_factory=list)
+    files_copied: list[str] = field(default_factory=list)
     files_left: dict[str, str] = field(default_factory=dict)  # each file or folder, with the reason
 
 
@@ -78,10 +74,12 @@ def quantize_checkpoint(
             "Keep it in FP8, or start from the original model."
         )
     config = dict(source.config)
-    if chosen is not None and not skip:
-        config.pop(MERGE_RECORD, None)
+    if to == BF16:
+        config[DEQUANTIZED_KEY] = True
+    elif not skip:
+        config.pop(DEQUANTIZED_KEY, None)
 
-    convention, side_files = None if to == BF16 else to, fetch_side_files(source, folder)
+    convention, side_files = None if to == BF16 else to, SideFiles(source.folder, folder, source)
     report = CheckpointReport(
         source.scheme.convention if source.scheme else None,
         convention,
@@ -89,6 +87,7 @@ def quantize_checkpoint(
         converted=[layer_name(name, len(source.tensors[name].shape)) for name in quantized],
         left={name: role.reason for name, role in roles.items() if role.kind == "left"},
         kv_scales=source.kv_scales,
+        files_copied=side_files.carried,
         files_left=side_files.left,
     )
     owners = {module: finder.owner(name) for name, module in layers.items()}
@@ -142,8 +141,13 @@ def _add_side_files(out: CheckpointWriter, side_files: SideFiles) -> None:
             f"{folder} must be new, empty or an earlier output; it holds other files. To write "
             "beside them, pass --overwrite."
         )
-    earlier.outdated |= {*tokenizer_files(folder), *processor_files(folder), GENERATION_CONFIG}
-    side_files.copy_to(out.folder)
+    out.copied = side_files.copy_to(out.folder)
+    found = standard_side_files(folder)
+    if earlier.is_ours and not earlier.overwrite:
+        for name in sorted(found - earlier.unchanged.keys() - out.copied):
+            earlier.refuse(f"a {name} that fp8kit did not write", "Move it to the source")
+    else:
+        earlier.outdated |= found
     earlier.check_side_files(out.folder)
 
 
@@ -173,8 +177,8 @@ def _quantized(
             for expert, parts in enumerate(weight)
             for part, matrix in zip(role.parts, parts.chunk(len(role.parts)), strict=True)
         }
-    # Rounding to nearest would put most weights back on the codes that they had before the merge.
-    rounding = keep_change if source.config.get(MERGE_RECORD) is True else None
+    # Rounding to nearest would undo a small change, such as a merged adapter.
+    rounding = keep_change if source.config.get(DEQUANTIZED_KEY) is True else None
     for module, matrix in matrices.items():
         codes = quantize_in_pieces(
             name, matrix, recipe.weight_block, recipe.pow2, torch.device(device), rounding

@@ -15,8 +15,8 @@ from fp8kit.nn.layer_state import SaveOnlyAdapters, refuse_save_pretrained, save
 
 QUANT_METHOD = "fp8kit"
 DTYPE_MARKER = "dtype_marker"
-MERGE_RECORD = "fp8kit_merged_adapters"
-_HIDDEN_MERGE_RECORD = f"_{MERGE_RECORD}"  # diffusers takes any other key for an argument
+DEQUANTIZED_KEY = "fp8kit_dequantized"
+_HIDDEN_KEY = f"_{DEQUANTIZED_KEY}"  # diffusers takes any other key for an argument
 _SAVING_CLASSES = {
     "transformers.modeling_utils": "PreTrainedModel",
     "diffusers.models.modeling_utils": "ModelMixin",
@@ -99,30 +99,30 @@ def _guard_class(base: Any) -> None:
     base.save_pretrained = save_pretrained
 
 
-def record_merge(model: Module) -> None:
-    """In the config, so that a saved model says it too."""
+def record_dequantized(model: Module) -> None:
+    """Its weights lie next to FP8 codes. The config says so, for a model that is saved too."""
     for each in _library_models(model):
         if _is_pretrained(each):
-            setattr(each.config, MERGE_RECORD, True)
+            setattr(each.config, DEQUANTIZED_KEY, True)
         else:
-            each.register_to_config(**{_HIDDEN_MERGE_RECORD: True})
+            each.register_to_config(**{_HIDDEN_KEY: True})
 
 
-def has_merge_record(model: Module) -> bool:
+def was_dequantized(model: Module) -> bool:
     """A part of a model, such as its layers, may hold the config too."""
     configs = (getattr(each, "config", None) for each in model.modules())
     return any(
         getattr(config, key, False) is True
         for config in configs
-        for key in (MERGE_RECORD, _HIDDEN_MERGE_RECORD)
+        for key in (DEQUANTIZED_KEY, _HIDDEN_KEY)
     )
 
 
-def drop_merge_record(model: Module) -> None:
+def forget_dequantized(model: Module) -> None:
     """Only from a whole model, since a part shares its config with the rest."""
     if _is_pretrained(model):
         for each in _pretrained_models(model):
-            vars(each.config).pop(MERGE_RECORD, None)
+            vars(each.config).pop(DEQUANTIZED_KEY, None)
 
 
 def untie(model: Module, key: str) -> None:

@@ -40,7 +40,8 @@ def adapt_state(
     found = [key for key in (record_key, *keys) if key in state]
     if not found:
         return None
-    record = Record.from_tensor(record_key, state.pop(record_key)) if record_key in state else own
+    stored = state.pop(record_key, None)
+    record = own if stored is None or stored.is_meta else Record.from_tensor(record_key, stored)
     missing = [key for key in (keys if record.has_input_scale else keys[:2]) if key not in state]
     if missing:
         raise ValueError(f"The state dict has {' and '.join(found)} but no {' or '.join(missing)}.")

@@ -14,6 +14,8 @@ from fp8kit.tensor import QTensor
 _ROUND_TRIP_ERROR = 2.0**-20
 # On evenly spread values, stochastic rounding has twice the squared error of rounding to nearest.
 _EVEN_ERROR_RATIO = 2.05
+# An unchanged value that went through bfloat16 is this near its code: it and its amax were rounded.
+_BFLOAT16_ERROR = 2.0**-7
 
 
 def requantize(old: QTensor, values: Tensor) -> QTensor:
@@ -48,6 +50,8 @@ def keep_change(nearest: QTensor, values: Tensor) -> QTensor:
 
     Values that are spread evenly between codes lose nothing on average by rounding to nearest.
     """
+    if torch.allclose(nearest.dequantize(torch.float32), values, _BFLOAT16_ERROR, 0):
+        return nearest
     stochastic = requantize(nearest, values)
     near, far = (
         (each.dequantize(torch.float32) - values).square().nansum()

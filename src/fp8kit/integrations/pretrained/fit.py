@@ -13,7 +13,7 @@ from fp8kit.integrations.pretrained.routes import Route, find_routes
 from fp8kit.integrations.transformers_models import is_conv1d
 
 # Published checkpoints lack these, and their classes do not say so. Inference does not need them.
-_OFTEN_MISSING = (r"(^|\.)pooler\.", r"masked_spec_embed$", r"mask_token$")
+OFTEN_MISSING = (r"(^|\.)pooler\.", r"masked_spec_embed$", r"mask_token$")
 
 
 def checked_routes(model: Any, checkpoint: Checkpoint) -> list[Route]:
@@ -34,7 +34,11 @@ def check_places(model: Any, checkpoint: Checkpoint, routes: Iterable[Route]) ->
         source, first = next(iter(route.sources)), route.first_target
         if first not in state:
             is_surplus = not kinds.isdisjoint(_kinds_in_any_class(first, model.base_model_prefix))
-            if is_surplus and not _matches(first, ignored) and not _predicts_tokens(model, first):
+            if (
+                is_surplus
+                and not matches_any(first, ignored)
+                and not _predicts_tokens(model, first)
+            ):
                 raise _contradiction(checkpoint, f"it has no layer for {source}")
             layer = first.removesuffix(".bias")
             if f"{layer}.weight" in state and is_linear(model.get_submodule(layer)):
@@ -58,12 +62,12 @@ def _check_complete(model: Any, checkpoint: Checkpoint, filled: set[str]) -> Non
     """Every loader would start a missing weight from random values."""
     ties = model.all_tied_weights_keys
     shared = {ties.get(key, key) for key in filled}
-    optional = [*(model._keys_to_ignore_on_load_missing or ()), *_OFTEN_MISSING]
+    optional = [*(model._keys_to_ignore_on_load_missing or ()), *OFTEN_MISSING]
     base = f"{model.base_model_prefix}."
     if model.base_model is not model and not any(base in name for name in checkpoint.tensors):
         optional.append(f"^(?!{re.escape(base)})")  # a bare model, under a config with a head
     for key, _ in model.named_parameters(remove_duplicate=False):
-        if ties.get(key, key) not in shared and not _matches(key, optional):
+        if ties.get(key, key) not in shared and not matches_any(key, optional):
             raise _contradiction(checkpoint, f"it needs {key}, which they lack")
 
 
@@ -83,7 +87,7 @@ def _predicts_tokens(model: Any, key: str) -> bool:
     return number is not None and extra > 0 and int(number[1]) < config.num_hidden_layers + extra
 
 
-def _matches(key: str, patterns: Iterable[str]) -> bool:
+def matches_any(key: str, patterns: Iterable[str]) -> bool:
     return any(re.search(pattern, key) for pattern in patterns)
 
 

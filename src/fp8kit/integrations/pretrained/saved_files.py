@@ -12,7 +12,7 @@ from huggingface_hub.errors import HFValidationError
 from transformers import AutoTokenizer
 from transformers.dynamic_module_utils import custom_object_save
 
-from fp8kit.checkpoints import CheckpointWriter
+from fp8kit.checkpoints import CheckpointWriter, read_json
 from fp8kit.checkpoints.earlier_output import EarlierOutput
 from fp8kit.checkpoints.file_names import (
     CONFIG,
@@ -20,15 +20,18 @@ from fp8kit.checkpoints.file_names import (
     processor_files,
     tokenizer_files,
 )
-from fp8kit.checkpoints.side_files import find_side_files
+from fp8kit.checkpoints.side_files import SideFiles
 from fp8kit.integrations.pretrained.preprocessors import load_preprocessor
+
+_SIZES = ("hidden_size", "n_embd", "d_model", "num_attention_heads")
 
 
 def add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> None:
     earlier, source = writer.earlier, _source_folder(model)
     is_in_place = source is not None and source.resolve() == earlier.folder.resolve()
     is_same_model = is_in_place or _holds_model(earlier, model)
-    if is_in_place or (is_same_model and source is None):
+    copies = source is not None and tokenizer is None and not is_in_place
+    if is_same_model and not copies:
         earlier.outdated -= earlier.unchanged.keys()
     if tokenizer is not None:
         tokenizer.save_pretrained(writer.folder)
@@ -36,16 +39,16 @@ def add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> None
     # Each set of files comes whole from one place, because two of them would mix.
     not_copied = {GENERATION_CONFIG}
     for files_of in (tokenizer_files, processor_files):
-        found, given = files_of(earlier.folder), files_of(writer.folder)
-        own = files_of(source) if source else set()
-        is_outdated = source and not is_same_model and found <= earlier.unchanged.keys()
-        keeps = bool(found) and not (given or is_outdated)
-        keeps = keeps and _belong_to_model(earlier, found, source if own else None, is_same_model)
-        earlier.outdated = earlier.outdated - found if keeps else earlier.outdated | found
-        not_copied |= own if keeps or given else set()
-    if source is not None and not is_in_place:
-        written = (path.relative_to(writer.folder).as_posix() for path in writer.folder.rglob("*"))
-        find_side_files(source, earlier.folder).copy_to(writer.folder, not_copied.union(written))
+        found, own = files_of(earlier.folder), files_of(source) if source else set()
+        if files_of(writer.folder) or (source and found <= earlier.copied and copies):
+            earlier.outdated |= found
+        elif found and _stay(earlier, found, model, source if own else None, is_same_model):
+            earlier.outdated -= found
+            not_copied |= own
+        else:
+            earlier.outdated |= found
+    if source and copies:
+        writer.copied = SideFiles(source, earlier.folder).copy_to(writer.folder, not_copied)
 
     if model.can_generate() or not is_same_model:
         earlier.outdated.add(GENERATION_CONFIG)
@@ -57,7 +60,7 @@ def add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> None
 
 
 def _holds_model(earlier: EarlierOutput, model: Any) -> bool:
-    """Two models do not share an embedding, and quantising leaves it as it is."""
+    """By its embedding, which quantising leaves as it is. Close kin may pass for it."""
     if earlier.model is None:
         return False
     floats = (each for each in model.parameters() if each.element_size() > 1 and not each.is_meta)
@@ -69,41 +72,55 @@ def _holds_model(earlier: EarlierOutput, model: Any) -> bool:
     )
 
 
-def _belong_to_model(
-    earlier: EarlierOutput, found: set[str], source: Path | None, is_same_model: bool
+def _stay(
+    earlier: EarlierOutput, found: set[str], model: Any, source: Path | None, is_same_model: bool
 ) -> bool:
-    """Whether these files of the folder should stay. It raises if only the user can tell."""
-    folder = earlier.folder
+    """Whether the folder's tokenizer or processor is this model's. If unclear, it raises."""
+    folder, is_tokenizer = earlier.folder, found == tokenizer_files(earlier.folder)
     if source and not any(filecmp.cmpfiles(folder, source, found, shallow=False)[1:]):
         return True
-    is_tokenizer = found == tokenizer_files(folder)
-    if is_same_model or not earlier.holds_model:  # saved for this one, perhaps with new tokens
-        if source is None or not is_tokenizer or _tokenizers_agree(folder, source, exactly=False):
-            return True
-    elif source and is_tokenizer and _tokenizers_agree(folder, source, exactly=True):
+    beside_another = earlier.holds_model and not is_same_model
+    fits = _tokenizer_fits(folder, model, source) if is_tokenizer else not beside_another
+    if fits and not beside_another:  # it was saved for this one, perhaps with new tokens
         return True
-    if not earlier.overwrite:
+    came_with_another = beside_another and found <= earlier.unchanged.keys()
+    if not (earlier.overwrite or (came_with_another and fits is False)):
         kind = "tokenizer" if is_tokenizer else "processor"
-        earlier.refuse(f"what seems to be another model's {kind}", "Pass this model's as tokenizer")
+        earlier.refuse(f"what may be another model's {kind}", "Pass this model's as tokenizer")
     return False
 
 
-def _tokenizers_agree(folder: Path, source: Path, exactly: bool) -> bool:
-    """Whether each of the source's tokens has the same id in the folder's."""
-    with suppress(ValueError):  # one with code of its own cannot be compared
+def _tokenizer_fits(folder: Path, model: Any, source: Path | None) -> bool | None:
+    """Whether it has all that the source's has, or else suits the model. None if it won't load."""
+    try:
         found = load_preprocessor(AutoTokenizer, folder, str(folder))
-        own = load_preprocessor(AutoTokenizer, source, str(source))
-        if not exactly:
-            return bool(own.get_vocab().items() <= found.get_vocab().items())
-        return bool(_behaviour(found) == _behaviour(own))
-    return False
-
-
-def _behaviour(tokenizer: Any) -> tuple[object, ...]:
-    return tokenizer.get_vocab(), tokenizer.special_tokens_map, tokenizer.chat_template
+        own = load_preprocessor(AutoTokenizer, source, str(source)) if source else None
+    except ValueError:  # as one with code of its own
+        return None
+    config = model.config.get_text_config()
+    if own is None:
+        return bool(found.vocab_size <= getattr(config, "vocab_size", found.vocab_size))
+    endings = getattr(config, "eos_token_id", None)
+    endings = [own.eos_token_id, *(endings if isinstance(endings, list) else [endings])]
+    return (
+        own.get_vocab().items() <= found.get_vocab().items()
+        and found.eos_token_id in endings
+        and bool(found.chat_template or not own.chat_template)
+    )
 
 
 def _source_folder(model: Any) -> Path | None:
+    """A model knows neither its subfolder nor the folder that its name was relative to."""
+    folder = _named_folder(model)
+    with suppress(ValueError):
+        stored = read_json(folder / CONFIG) if folder else {}
+        sizes = {key: stored[key] for key in _SIZES if key in stored}
+        if all(getattr(model.config, key, size) == size for key, size in sizes.items()):
+            return folder
+    return None
+
+
+def _named_folder(model: Any) -> Path | None:
     """Nothing is downloaded."""
     name = getattr(getattr(model, "hf_quantizer", None), "folder", model.name_or_path)
     if not name or Path(name, CONFIG).is_file():
