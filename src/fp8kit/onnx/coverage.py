@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from onnx import FunctionProto, ModelProto, NodeProto, defs
 
-from fp8kit.onnx.faults import as_text
+from fp8kit.checks import printable
 from fp8kit.onnx.fields import schema_of
 from fp8kit.onnx.files import STANDARD_DOMAINS, check_nesting
 from fp8kit.onnx.operators import OPERATORS
@@ -38,7 +38,7 @@ def check_coverage(model: ModelProto) -> None:
     faults = list(survey.opset_faults)
     if survey.unsupported:
         listed = ", ".join(
-            f"{as_text(op)} ({count} node{'s' * (count > 1)})"
+            f"{printable(str(op))} ({count} node{'s' * (count > 1)})"
             for op, count in sorted(survey.unsupported.items())
         )
         faults.append(f"the model has operators that fp8kit does not support: {listed}.")

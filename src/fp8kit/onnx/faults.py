@@ -15,11 +15,6 @@ from fp8kit.onnx.tensors import full_name
 _BAD_OPERANDS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
-def as_text(name: object) -> str:
-    """A name from a file, without quotes, and with its newlines and terminal escapes spelt out."""
-    return repr(str(name))[1:-1]
-
-
 def describe(node: Node) -> str:
     return f"node {node.name!r} ({node.op})"
 

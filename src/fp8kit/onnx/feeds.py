@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8kit.onnx.faults import as_text
+from fp8kit.checks import printable
 from fp8kit.onnx.graph import Port
 from fp8kit.onnx.tensors import array_dtype, full_name, to_tensor
 
@@ -85,7 +85,7 @@ def _check_shape(port: Port, tensor: Tensor, symbols: dict[str, tuple[int, str]]
     pairs = list(zip(port.shape, tensor.shape, strict=False))
     differs = any(isinstance(declared, int) and declared != size for declared, size in pairs)
     if differs or tensor.ndim != len(port.shape):
-        shape = ", ".join("?" if size is None else as_text(size) for size in port.shape)
+        shape = ", ".join("?" if size is None else printable(str(size)) for size in port.shape)
         raise ValueError(f"input {port.name!r} must have shape [{shape}]; got {[*tensor.shape]}.")
     for axis, (symbol, size) in enumerate(pairs):
         if isinstance(symbol, str):

@@ -23,7 +23,7 @@ from fp8kit.checkpoints.file_names import (
 from fp8kit.checkpoints.side_files import SideFiles
 from fp8kit.integrations.pretrained.preprocessors import load_preprocessor
 
-_SIZES = ("hidden_size", "n_embd", "d_model", "num_attention_heads")
+_SIZES = ("vocab_size", "hidden_size", "n_embd", "d_model", "num_attention_heads")
 
 
 def add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> None:

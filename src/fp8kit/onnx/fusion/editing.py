@@ -24,6 +24,7 @@ class Editor:
         self._makers: dict[str, Node] = {}
         self._readers: dict[str, list[Node]] = defaultdict(list)
         self._names = {*self.constants, *outer, *(port.name for port in graph.inputs)}
+        self._numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._wide = _wide_values(graph, data, outer)
         for node in graph.nodes:
             self.add(node)
@@ -62,7 +63,7 @@ class Editor:
         return next((port.dtype for port in self._graph.inputs if port.name == name), None)
 
     def new_name(self, stem: str) -> str:
-        names = (f"{stem}/fused{number}" for number in itertools.count())
+        names = (f"{stem}/fused{number}" for number in self._numbers[stem])
         self._names.add(name := next(name for name in names if name not in self._names))
         return name
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
+from fp8kit.checks import printable
 from fp8kit.onnx.files import ModelSource, load_model
 
 _KEY = "fp8kit.quantization"
@@ -40,7 +41,7 @@ class QuantizationReport:
 
     def __repr__(self) -> str:
         left = self.left | self.left_shortcuts
-        lines = [f"  left {name}: {reason}" for name, reason in left.items()]
+        lines = [printable(f"  left {name}: {reason}") for name, reason in left.items()]
         return "\n".join([self.summary(), *lines])
 
 
