@@ -27,24 +27,27 @@ MIGRAPHX_APT := apt-get -qq -o Dir::Etc::SourceList=$(abspath $(MIGRAPHX_DIR))/s
 	-o Dir::Etc::SourceParts=- -o Dir::State::Lists=$(abspath $(MIGRAPHX_DIR))/lists \
 	-o Dir::Cache=$(abspath $(MIGRAPHX_DIR)) -o Dir::State::Status=/dev/null
 
-.PHONY: demo test test-oldest test-newest test-vllm test-onnxruntime test-migraphx
+.PHONY: demo test test-targets test-oldest test-newest test-vllm test-onnxruntime test-migraphx
 .PHONY: lint memcheck clang
 
 demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
 test: $(VENV)/.fp8kit-dev clang
-	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal -m "not other_target"
+
+test-targets: $(VENV)/.fp8kit-dev clang
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal -m other_target
 
 # The oldest Python and PyTorch that the README names. That PyTorch brings Triton 3.6.
 test-oldest:
-	$(MAKE) test VENV=$(OLDEST_VENV) PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0
+	$(MAKE) test test-targets VENV=$(OLDEST_VENV) PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0
 
 # Each run upgrades first. PyTorch brings its Triton, which needs no bound on NumPy.
 test-newest:
 	$(MAKE) $(NEWEST_VENV)/.fp8kit-dev VENV=$(NEWEST_VENV) TORCH=torch
 	$(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade --no-warn-conflicts $(UPGRADED)
-	$(MAKE) test VENV=$(NEWEST_VENV)
+	$(MAKE) test test-targets VENV=$(NEWEST_VENV)
 
 test-vllm: $(VLLM_VENV)/.fp8kit-vllm
 	$(VLLM_VENV)/bin/python -m pytest -q tests_vllm

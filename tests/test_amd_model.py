@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import run_python
+from support import on_target, run_python
 
 import fp8kit
 
 each_target = pytest.mark.parametrize(
-    "target", ["gfx942", "gfx950", "gfx1201", "gfx1100", "gfx90a"]
+    "target", [on_target(each) for each in ("gfx942", "gfx950", "gfx1201", "gfx1100", "gfx90a")]
 )
 
 
@@ -69,6 +69,7 @@ def test_another_groups_scales_fail(tmp_path):
     assert [each["error"] > 0.1 for each in outcomes] == [True, True]
 
 
+@pytest.mark.other_target
 def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path, "gfx90a", "every e5m2 code", "devices.py", ", flushes_subnormals=True", ""
@@ -76,6 +77,7 @@ def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
     assert outcome["error"] > 0.1
 
 
+@pytest.mark.other_target
 def test_a_page_beyond_the_cache_is_caught(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
-from support import run_python
+from support import on_target, run_python
 
 from fp8kit.devices import ARCHITECTURES
 from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
@@ -37,7 +37,7 @@ def test_every_family_has_a_target_here():
     assert {ARCHITECTURES[name].family for name in TARGETS} == families
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [on_target(each) for each in TARGETS])
 def test_check_passes_every_kernel(target):
     instruction, shared_kib = TARGETS[target]
     only = "" if target.startswith("gfx") else NVIDIA_CASES
@@ -114,7 +114,7 @@ def test_each_expectation_can_fail(change, fault):
 
 @pytest.mark.parametrize(
     ("target", "recipe"),
-    [("sm90", "rowwise"), ("sm90", "blockwise"), ("sm89", "rowwise"), ("gfx942", "rowwise")],
+    [*[on_target(each, "rowwise") for each in ("sm90", "sm89", "gfx942")], ("sm90", "blockwise")],
 )
 def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
     kernels = json.loads(run_python("compile_sweep.py", target, recipe))
