@@ -55,6 +55,16 @@ def test_a_file_above_its_limit_is_refused(folder, name, limit):
         open_checkpoint(folder)
 
 
+@pytest.mark.parametrize("name", ["best.safetensors", "model.fp16.safetensors"])
+def test_a_config_that_names_other_weights_is_refused(folder, name):
+    config = stored_config(folder)
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": INDEX}))
+    assert total(folder) == 32
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": name}))
+    with pytest.raises(ValueError, match=f"puts the weights in {name}"):
+        open_checkpoint(folder)
+
+
 def test_a_header_above_the_limit_is_refused(folder):
     (folder / "part-0.safetensors").write_bytes((2**60).to_bytes(8, "little"))
     with pytest.raises(ValueError, match=r"part-0.*at most 100,000,000 bytes"):

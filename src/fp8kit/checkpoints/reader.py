@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
-from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, is_weights_file
+from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from fp8kit.checkpoints.folder import find_folder, list_tensors
 from fp8kit.checkpoints.model_config import quantization_of
 from fp8kit.checkpoints.refusals import WEIGHTS_KEY
@@ -51,7 +51,8 @@ class Checkpoint:
             raise ValueError(f"{folder} must hold a config.json; it has none.")
         self.config = read_json(folder / CONFIG)
         named = str(self.config.get(WEIGHTS_KEY))
-        if named.endswith((".safetensors", INDEX_SUFFIX)) and not is_weights_file(named):
+        is_file = named.endswith((".safetensors", INDEX_SUFFIX))
+        if is_file and named.removesuffix(INDEX_SUFFIX) != SAFETENSORS:
             raise ValueError(f"{folder / CONFIG} puts the weights in {named}, which is not read.")
         self.quantization_config = quantization_of(folder, self.config)
         settings = self.quantization_config
