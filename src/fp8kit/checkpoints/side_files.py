@@ -48,7 +48,7 @@ class SideFiles:
         self._kinds = SETTINGS_FILES + _TENSOR_FILES * (source is not None)
         self._converted = {each.file for each in source.tensors.values()} if source else set()
         self._listed: dict[Path, set[Path]] = {}
-        for path in (folder / name for name in hub_files(folder) if source):
+        for path in map(folder.joinpath, hub_files(folder) if source else []):
             for part in (path, *path.parents):
                 self._listed.setdefault(part.parent, set()).add(part)
         self.left: dict[str, str] = {}

@@ -77,8 +77,8 @@ class RoleFinder:
         return Role("left", "transformers rearranges it on loading")
 
     def is_conv1d(self, name: str) -> bool:
-        key = self._places[name].key
-        return key in self._keys and is_conv1d(self.model.get_submodule(key.rpartition(".")[0]))
+        is_used = self._places[name].key in self._keys
+        return is_used and is_conv1d(self.model.get_submodule(self.owner(name)))
 
     def owner(self, name: str) -> str:
         """The model's own name for the module that a stored tensor belongs to."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -53,6 +54,11 @@ def skip_rule(skip: Skip, model: Module) -> SkipRule:
         if not any(matches_pattern(name, pattern) for name in names):
             warnings.warn(f"skip pattern {pattern!r} matches no module.", stacklevel=3)
     return lambda name, _: any(matches_pattern(name, pattern) for pattern in patterns)
+
+
+def without_numbers(name: str) -> str:
+    """The pattern for a name and its like in every other layer, such as "layers.*.mlp"."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def matches_pattern(name: str, pattern: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from fp8kit.blocks import Block
 from fp8kit.checks import printable
 from fp8kit.formats import dtype_name
-from fp8kit.integrations.layer_selection import check_model
+from fp8kit.integrations.layer_selection import check_model, without_numbers
 from fp8kit.integrations.obstacles import Obstacles
 from fp8kit.nn.frozen_module import FrozenModule
 
@@ -130,7 +129,7 @@ def _section(title: str, entries: tuple[WeightReport, ...]) -> Iterator[str]:
     """Weights that differ only in the numbers in their names share a line."""
     groups: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
-        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.name)
+        pattern = without_numbers(entry.name)
         groups.setdefault((pattern, entry.describe()), []).append(entry.name)
     rows = [
         (printable(f"{pattern} (x{len(names)})" if names[1:] else names[0]), text)

@@ -9,6 +9,7 @@ from typing import Any
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.checkpoints.file_names import CONFIG
 from fp8kit.integrations.layer_kinds import is_linear
+from fp8kit.integrations.layer_selection import without_numbers
 from fp8kit.integrations.pretrained.routes import Route, find_routes
 from fp8kit.integrations.transformers_models import is_conv1d
 
@@ -29,7 +30,10 @@ def check_places(model: Any, checkpoint: Checkpoint, routes: Iterable[Route]) ->
     state, filled = model.state_dict(), set()
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     in_fp8 = {layer.weight for layer in checkpoint.layers.values()}
-    kinds, ignored = set(map(_kind_of, state)), model._keys_to_ignore_on_load_unexpected or ()
+    kinds, ignored = (
+        set(map(without_numbers, state)),
+        model._keys_to_ignore_on_load_unexpected or (),
+    )
     for route in routes:
         source, first = next(iter(route.sources)), route.first_target
         if first not in state:
@@ -71,12 +75,8 @@ def _check_complete(model: Any, checkpoint: Checkpoint, filled: set[str]) -> Non
             raise _contradiction(checkpoint, f"it needs {key}, which they lack")
 
 
-def _kind_of(key: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", key)
-
-
 def _kinds_in_any_class(key: str, prefix: str) -> set[str]:
-    return set(map(_kind_of, (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}")))
+    return set(map(without_numbers, (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}")))
 
 
 def _predicts_tokens(model: Any, key: str) -> bool:

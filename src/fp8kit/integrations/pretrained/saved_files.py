@@ -40,9 +40,9 @@ def add_side_files(writer: CheckpointWriter, model: Any, tokenizer: Any) -> None
     not_copied = {GENERATION_CONFIG}
     for files_of in (tokenizer_files, processor_files):
         found, own = files_of(earlier.folder), files_of(source) if source else set()
-        if files_of(writer.folder) or (source and found <= earlier.copied and copies):
-            earlier.outdated |= found
-        elif found and _stay(earlier, found, model, source if own else None, is_same_model):
+        is_replaced = files_of(writer.folder) or (copies and found <= earlier.copied)
+        own_folder = source if own else None
+        if found and not is_replaced and _stay(earlier, found, model, own_folder, is_same_model):
             earlier.outdated -= found
             not_copied |= own
         else:
