@@ -16,16 +16,16 @@ import torch
 from onnx_exports import MODELS, onnx_file
 from onnx_inputs import real_inputs
 
-from fp8kit.bench.onnx import count_flops, fp8_share
+from fp8kit.bench.suites.onnx import count_flops, fp8_share
 from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantization_report, quantize, read_batches, save_model
-from fp8kit.onnx.files import load_model
-from fp8kit.onnx.interpreter import Interpreter
+from fp8kit.onnx.files.loading import load_model
 from fp8kit.onnx.quantizer.reasons import HEAD
+from fp8kit.onnx.runtime.interpreter import Interpreter
+from fp8kit.onnx.verify.comparison import compare_models
+from fp8kit.onnx.verify.limits import Limits, failures
+from fp8kit.onnx.verify.measures import OutputComparison
 from fp8kit.verify.language_model import silence_logs
-from fp8kit.verify.onnx_comparison import compare_models
-from fp8kit.verify.onnx_limits import Limits, failures
-from fp8kit.verify.onnx_measures import OutputComparison
 
 ENCODINGS = {"OCP": torch.float8_e4m3fn, "FNUZ": torch.float8_e4m3fnuz}
 WITH_LOGITS = ("resnet50", "distilgpt2", "whisper")

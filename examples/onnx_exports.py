@@ -6,7 +6,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from fp8kit.bench.onnx_models import export
+from fp8kit.bench.suites.onnx_models import export
 
 MODELS = {
     "resnet50": "microsoft/resnet-50",

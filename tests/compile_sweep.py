@@ -6,9 +6,9 @@ import sys
 import torch
 
 import fp8kit
+from fp8kit.check.assembly import inspect_kernel
+from fp8kit.check.stand_in import pretend_to_be
 from fp8kit.devices import known_gpu
-from fp8kit.verify.assembly import inspect_kernel
-from fp8kit.verify.stand_in import pretend_to_be
 
 target, recipe, *grouped = sys.argv[1:]
 kernels = {}

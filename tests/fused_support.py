@@ -7,7 +7,7 @@ import torch
 from support import NAN, TOP, block_slices
 
 import fp8kit
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 MOST_OTHER_CODES = 1e-3

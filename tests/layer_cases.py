@@ -8,7 +8,7 @@ from support import E4M3, expected_quantization, from_codes, group_slices, offse
 
 import fp8kit
 from fp8kit import QTensor
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 TRAINING_RECIPES = ["rowwise", "tensorwise", "blockwise"]
 LEAST_DECIBELS = 27.5

@@ -3,7 +3,7 @@
 import torch
 from support import E4M3, random_operand
 
-from fp8kit.verify import logits_oracle, oracle
+from fp8kit.check.oracles import logits_oracle, oracle
 
 
 def indices(values, device="cpu"):

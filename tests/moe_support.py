@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 SIZES = {
     "vocab_size": 96,

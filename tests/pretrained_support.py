@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import E4M3, assert_same
 
 from fp8kit import devices
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 TOKENS = torch.arange(24).view(2, 12) * 7 % 96
 WHOLE = 10**6  # a block's extent that spans the axis

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fp8kit import QTensor
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz

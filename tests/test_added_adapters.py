@@ -15,7 +15,7 @@ from support import assert_same
 
 import fp8kit
 from fp8kit import conversion_report, dequantize_model, merge_adapters, quantize_model
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 
 def lora(**options):

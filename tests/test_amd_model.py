@@ -50,7 +50,7 @@ def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
         tmp_path,
         target,
         "^gemm: row scales.*tile 64x64x",
-        "backends/portable/tiled.py",
+        "backends/portable/gemms/tiled.py",
         right="sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)",
         wrong="sums *= _along_m(a_scale, CONFIG) * _along_m(b_scale, CONFIG)",
     )
@@ -62,7 +62,7 @@ def test_another_groups_scales_fail(tmp_path):
         tmp_path,
         "gfx942",
         "grouped_gemm: (along K, )?row scales.*tile 64x64x",
-        "backends/portable/grouped.py",
+        "backends/portable/gemms/grouped.py",
         right="offset(group, strides.b_scales)",
         wrong="offset(group * 0, strides.b_scales)",
     )
@@ -83,7 +83,7 @@ def test_a_page_beyond_the_cache_is_caught(tmp_path):
         tmp_path,
         "gfx1100",
         "logits: pages of 1,",
-        "backends/portable/key_reading.py",
+        "backends/portable/attention/key_reading.py",
         right="inside = (page >= 0) & (page < pages)",
         wrong="inside = (page >= 0) & (page <= pages)",
     )
@@ -95,7 +95,7 @@ def test_a_load_beyond_an_operand_fails(tmp_path):
         tmp_path,
         "gfx942",
         r"^gemm: row scales \(.*tile 16x",
-        "backends/portable/reading.py",
+        "backends/portable/parts/reading.py",
         right="mask=inside, other=0.0",
         wrong="mask=inside | True, other=0.0",
     )

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fp8kit.bench import products
+from fp8kit.bench.harness import gemm_race as products
 from fp8kit.cli.info import describe_device
 from fp8kit.cli.options import best_device
 

@@ -1,7 +1,7 @@
 import json
 
-from fp8kit.bench import host, linear
-from fp8kit.bench.results import Measurement
+from fp8kit.bench.harness.results import Measurement
+from fp8kit.bench.suites import host, linear
 
 
 def test_bench_linear_checks_each_recipe_on_the_codes_that_it_multiplies(run):

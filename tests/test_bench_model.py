@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from fp8kit.bench import model as model_bench
+from fp8kit.bench.suites import model as model_bench
 from fp8kit.nn import Linear
 
 SMALL = ("bench", "model", "--size", "small")

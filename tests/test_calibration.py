@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fp8kit import Recipe, conversion_report, quantize_model
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 
 class Forked(nn.Module):

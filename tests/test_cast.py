@@ -20,7 +20,7 @@ from support import (
 )
 
 import fp8kit
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 
 @each_format

@@ -9,9 +9,9 @@ from support import environment_without_interpreter
 
 import fp8kit
 import fp8kit.backends.reference
-from fp8kit.bench import gemm as gemm_bench
-from fp8kit.bench import logits as logits_bench
-from fp8kit.bench.products import Entrant, with_row_scales
+from fp8kit.bench.harness.gemm_race import Entrant, with_row_scales
+from fp8kit.bench.suites import gemm as gemm_bench
+from fp8kit.bench.suites import logits as logits_bench
 from fp8kit.nn import backward_pass
 
 

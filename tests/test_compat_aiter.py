@@ -20,9 +20,9 @@ from support import (
 
 import fp8kit
 from fp8kit import QTensor, devices
+from fp8kit.check.oracles import oracle
 from fp8kit.compat import aiter
 from fp8kit.compat.aiter import dtypes, shuffle_weight, tgemm
-from fp8kit.verify import oracle
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 plain_and_shuffled = pytest.mark.parametrize("shuffled", [False, True], ids=["plain", "shuffled"])

@@ -29,6 +29,7 @@ from torch.utils._pytree import tree_leaves
 
 import fp8kit
 from fp8kit import QTensor
+from fp8kit.check.oracles import oracle
 from fp8kit.compat import aiter, vllm
 from fp8kit.compat.aiter import act_mul_and_fp8_group_quant as act_mul
 from fp8kit.compat.aiter import fused_rms_fp8_group_quant as rms_groups
@@ -36,7 +37,6 @@ from fp8kit.compat.aiter import fused_rms_fp8_per_tensor_static_quant as rms_sta
 from fp8kit.compat.aiter import fused_rms_gated_fp8_group_quant as gated
 from fp8kit.compat.aiter import fused_silu_mul_fp8_per_tensor_static_quant as silu_static
 from fp8kit.compat.vllm import convert_fp8, per_token_group_quant_fp8, scaled_fp8_quant
-from fp8kit.verify import oracle
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 

@@ -7,6 +7,7 @@ from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, assert_same
 from torch import nn
 
 import fp8kit
+from fp8kit.check.oracles import oracle
 from fp8kit.compat import torchao
 from fp8kit.compat.torchao import (
     CastConfig,
@@ -16,7 +17,6 @@ from fp8kit.compat.torchao import (
     ScalingType,
     convert_to_float8_training,
 )
-from fp8kit.verify import oracle
 
 BY_ROW = ScalingGranularity.AXISWISE
 FNUZ_TWIN = {E4M3: E4M3FNUZ, E5M2: E5M2FNUZ}

@@ -19,8 +19,8 @@ from support import (
 
 import fp8kit
 from fp8kit import QTensor
-from fp8kit.verify import oracle
-from fp8kit.verify.convolution_oracle import convolution
+from fp8kit.check.oracles import oracle
+from fp8kit.check.oracles.convolution_oracle import convolution
 
 LAST = torch.channels_last
 

@@ -7,9 +7,9 @@ import torch
 from support import each_format, every_value, expected_codes, random_operand
 
 import fp8kit
-from fp8kit.bench.shapes import STANDARD_PRODUCTS
-from fp8kit.verify import oracle
-from fp8kit.verify.device_check import cases_for, run_case
+from fp8kit.bench.harness.shapes import STANDARD_PRODUCTS
+from fp8kit.check.device_check import cases_for, run_case
+from fp8kit.check.oracles import oracle
 
 GPU = torch.device("cuda", 0)
 SHARDS = 24

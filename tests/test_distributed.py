@@ -19,7 +19,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import fp8kit
-from fp8kit.verify.oracle import relative_error
+from fp8kit.check.oracles.oracle import relative_error
 
 each_recipe = pytest.mark.parametrize("recipe", data_parallel.RECIPES)
 

@@ -17,19 +17,19 @@ from support import (
 )
 
 from fp8kit.backends.epilogues import Encoding, Epilogue, Scaled, Window
-from fp8kit.formats import FORMATS
-from fp8kit.ops.attention import attend
-from fp8kit.ops.conv2d import convolve
-from fp8kit.ops.epilogue import finish, multiply_and_finish
-from fp8kit.ops.pooling import max_pool
-from fp8kit.verify import oracle
-from fp8kit.verify.convolution_oracle import convolution, largest_in_windows
-from fp8kit.verify.epilogue_cases import (
+from fp8kit.check.cases.epilogue import (
     ATTENTION_BOUND,
     expected_attention,
     random_attention,
     results_error,
 )
+from fp8kit.check.oracles import oracle
+from fp8kit.check.oracles.convolution_oracle import convolution, largest_in_windows
+from fp8kit.formats import FORMATS
+from fp8kit.ops.attention.encoded import attend
+from fp8kit.ops.conv.conv2d import convolve
+from fp8kit.ops.conv.pooling import max_pool
+from fp8kit.ops.gemm.epilogue import finish, multiply_and_finish
 
 ENCODING = Encoding(E4M3, 0.02, 240.0)
 ACTIVATIONS = ["identity", "clip", "silu", "sigmoid", "gelu", "gelu_tanh"]

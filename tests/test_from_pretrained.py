@@ -31,7 +31,7 @@ from support import E4M3, E4M3FNUZ, INF, NAN, assert_close, assert_same
 
 import fp8kit
 from fp8kit import from_pretrained
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 UP = "model.layers.0.mlp.up_proj"
 EXPERTS = "model.layers.0.mlp.experts"

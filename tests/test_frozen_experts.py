@@ -17,10 +17,10 @@ from support import (
 )
 
 from fp8kit import Recipe
-from fp8kit.integrations.frozen_experts import freeze_experts, quantized_stacks
-from fp8kit.nn.expert_stacks import StackLayout
+from fp8kit.check.oracles import oracle
+from fp8kit.integrations.transformers.frozen_experts import freeze_experts, quantized_stacks
+from fp8kit.nn.frozen.expert_stacks import StackLayout
 from fp8kit.recipes import checked_recipe
-from fp8kit.verify import oracle
 
 NAMES = ("gate_up_proj", "down_proj")
 STATIC = {"gate_up_proj": [0.011, 0.5, 0.013], "down_proj": [3e-4, 0.7, 1e-3]}

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 import fp8kit
 from fp8kit import QTensor
+from fp8kit.check.oracles import oracle
 from fp8kit.nn import Linear
-from fp8kit.verify import oracle
 
 
 def converted(**options):

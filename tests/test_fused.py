@@ -38,8 +38,8 @@ from fp8kit import gated_rms_norm_quantize as gated_norm
 from fp8kit import rms_norm_quantize as norm
 from fp8kit import silu_mul_quantize as silu_mul
 from fp8kit.backends import reference
-from fp8kit.bench import fused as bench
-from fp8kit.verify import oracle
+from fp8kit.bench.suites import fused as bench
+from fp8kit.check.oracles import oracle
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
@@ -224,13 +224,13 @@ def test_linear_reads_the_codes_and_scales_where_they_lie(fast_device, recipe, b
     x, _, weight = inputs_of((2, 9, 384), fast_device)
     layer = torch.nn.Linear(384, 48, device=fast_device, dtype=BF16)
     layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
-    quantized, operands, run_plan = norm(x, weight, block=block), [], fp8kit.ops.gemm.run_plan
+    quantized, operands, run_plan = norm(x, weight, block=block), [], fp8kit.ops.gemm.dense.run_plan
 
     def recording(plan, a, *rest):
         operands.append(a)
         run_plan(plan, a, *rest)
 
-    monkeypatch.setattr(fp8kit.ops.gemm, "run_plan", recording)
+    monkeypatch.setattr(fp8kit.ops.gemm.dense, "run_plan", recording)
     trained = torch.nn.Parameter(layer.qweight.dequantize())
     assert_product(layer(quantized), quantized, layer.qweight, layer.bias)
     assert_product(fp8kit.linear(quantized, layer.qweight), quantized, layer.qweight)

@@ -7,9 +7,9 @@ from support import assert_same, codes_of, name_of
 
 import fp8kit
 from fp8kit import QTensor
+from fp8kit.check.cases.fused import dynamic_error
+from fp8kit.check.oracles import oracle
 from fp8kit.compat import vllm
-from fp8kit.verify import oracle
-from fp8kit.verify.fused_cases import dynamic_error
 
 pytestmark = pytest.mark.gpu
 

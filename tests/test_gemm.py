@@ -22,7 +22,7 @@ from support import (
 
 import fp8kit
 from fp8kit import QTensor
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 few_and_many_rows = pytest.mark.parametrize("m", [5, 300])
 

@@ -13,7 +13,7 @@ from support import (
 )
 
 import fp8kit
-import fp8kit.ops.gemm
+import fp8kit.ops.gemm.dense
 from fp8kit.plans.hopper_tiles import CANDIDATES, WITH_COLUMN_SCALES
 
 pytestmark = [pytest.mark.hopper, pytest.mark.ragged]
@@ -34,7 +34,7 @@ def check(request, monkeypatch):
 
     def check(shape, splits=1, out_dtype=torch.bfloat16, formats=(E4M3, E4M3), **options):
         plan = fp8kit.Plan("hopper", True, "", candidate.kernel, candidate.tile, splits, scaling)
-        monkeypatch.setattr(fp8kit.ops.gemm, "plan_gemm", lambda *_: plan)
+        monkeypatch.setattr(fp8kit.ops.gemm.dense, "plan_gemm", lambda *_: plan)
         m, n, k = shape
         a, b = (
             random_operand((rows, k), block, dtype, "cuda")

@@ -9,10 +9,10 @@ import torch
 import triton
 from support import on_target, run_python
 
+from fp8kit.check.assembly import KernelFacts
+from fp8kit.check.expectations import product_faults, resource_faults
 from fp8kit.devices import ARCHITECTURES
 from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
-from fp8kit.verify.assembly import KernelFacts
-from fp8kit.verify.expectations import product_faults, resource_faults
 
 # The instruction for the card's own format at large M, and its shared memory in KiB.
 TARGETS = {
@@ -74,7 +74,7 @@ def test_explain_says_whether_triton_uses_the_fp8_units_of_sm121():
     program = """if True:
         import torch, fp8kit
         from fp8kit.devices import known_gpu
-        from fp8kit.verify.stand_in import pretend_to_be
+        from fp8kit.check.stand_in import pretend_to_be
 
         data = torch.ones(64, 128).to(torch.float8_e4m3fn)
         a, launches = fp8kit.QTensor(data, torch.ones(()), "tensor"), []

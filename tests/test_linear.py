@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 import fp8kit
 from fp8kit import QTensor, Recipe
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 BLOCKS_OF = {
     "rowwise": ("row", "row"),

@@ -27,7 +27,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fp8kit
 from fp8kit import QTensor
-from fp8kit.verify import logits_oracle
+from fp8kit.check.oracles import logits_oracle
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 both_encodings = pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ], ids=name_of)

@@ -8,7 +8,7 @@ import torch
 from onnx_exports_support import exported
 from torch import nn
 
-from fp8kit.bench import onnx as onnx_bench
+from fp8kit.bench.suites import onnx as onnx_bench
 from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantize
 

@@ -15,7 +15,7 @@ from onnx.backend.test.runner import Runner
 from packaging.version import Version
 
 from fp8kit.onnx import backend
-from fp8kit.onnx.coverage import CONTROL_FLOW
+from fp8kit.onnx.files.coverage import CONTROL_FLOW
 from fp8kit.onnx.operators import OPERATORS
 
 PAGE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"

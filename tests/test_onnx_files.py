@@ -9,10 +9,11 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_text import floats, header, model_of
 from support import run_python
 
-from fp8kit.onnx import Session, folding
-from fp8kit.onnx.files import load_model
-from fp8kit.onnx.interpreter import Interpreter
-from fp8kit.onnx.reading import node_names
+from fp8kit.onnx import Session
+from fp8kit.onnx.files.loading import load_model
+from fp8kit.onnx.files.reading import node_names
+from fp8kit.onnx.runtime import folding
+from fp8kit.onnx.runtime.interpreter import Interpreter
 from fp8kit.onnx.tensors import to_array, to_tensor
 
 WEIGHT, X = floats(4), floats(4, seed=1)

@@ -16,8 +16,8 @@ from onnx_node_support import (
 from onnx_text import OLD_ONNXRUNTIME
 
 from fp8kit.onnx import Session
+from fp8kit.onnx.files.reading import read_graph
 from fp8kit.onnx.operators import OPERATORS, Context, kernel_for
-from fp8kit.onnx.reading import read_graph
 from fp8kit.onnx.tensors import to_tensor
 
 each_family = pytest.mark.parametrize("family", FAMILIES)

@@ -23,9 +23,9 @@ from onnx_quantize_support import (
 from onnx_text import floats, model_of
 
 from fp8kit.cli import quantize_onnx
-from fp8kit.onnx import saving
-from fp8kit.onnx.batches import read_batches
-from fp8kit.onnx.saving import save_model
+from fp8kit.onnx.files.batches import read_batches
+from fp8kit.onnx.quantizer import saving
+from fp8kit.onnx.quantizer.saving import save_model
 
 
 def files_in(folder):
@@ -212,7 +212,8 @@ def test_a_failure_between_the_two_files_leaves_the_earlier_output(model, tmp_pa
 
 KILLED = """
 import os, signal, sys
-from fp8kit.onnx import files, saving
+from fp8kit.onnx.files import loading as files
+from fp8kit.onnx.quantizer import saving
 saving.sync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 saving.save_model(files.load_model(sys.argv[1]), sys.argv[1], external_data=True)
 """

@@ -5,9 +5,9 @@ from onnx_quantize_support import batches, fp8_products, mlp, quantized, worst_s
 from onnx_text import attention_model, floats, model_of
 
 from fp8kit.onnx import quantization_report
-from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.quantizer import harm, pipeline
 from fp8kit.onnx.quantizer.choice import pick
+from fp8kit.onnx.runtime.interpreter import Interpreter
 
 WIDTH = 32
 

@@ -14,9 +14,9 @@ from onnx_text import oracle
 
 from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantization_report, quantize
+from fp8kit.onnx.verify.comparison import compare_models
+from fp8kit.onnx.verify.limits import Limits, failures
 from fp8kit.verify.language_model import sample_text
-from fp8kit.verify.onnx_comparison import compare_models
-from fp8kit.verify.onnx_limits import Limits, failures
 
 pytestmark = pytest.mark.download
 

@@ -8,9 +8,9 @@ import torch
 from onnx_text import assert_like_onnxruntime, attention_model, floats, model_of, oracle
 
 from fp8kit.onnx import Session
-from fp8kit.onnx.assembly import assemble
-from fp8kit.onnx.executor import KEPT_SHAPES
-from fp8kit.onnx.reading import read_graph
+from fp8kit.onnx.files.reading import read_graph
+from fp8kit.onnx.runtime.assembly import assemble
+from fp8kit.onnx.runtime.executor import KEPT_SHAPES
 
 META = torch.device("meta")  # stands for a GPU: it is not the host, and cannot be read
 

@@ -13,7 +13,7 @@ from onnx_text import assert_like_onnxruntime, attention_model, floats, model_of
 
 import fp8kit
 from fp8kit.onnx import Session
-from fp8kit.onnx.interpreter import Interpreter
+from fp8kit.onnx.runtime.interpreter import Interpreter
 
 NARROW = [torch.float16, torch.bfloat16]
 PAIR = """g (float[n, 3] x, int64[n] k) => (float[n, 3] y, int64[n] m) {

@@ -14,7 +14,7 @@ from onnx_node_support import FAULTY_IN_OLD_ONNXRUNTIME, Case, in_onnxruntime, s
 from onnx_text import OLD_ONNXRUNTIME, floats, header, model_of
 
 from fp8kit.onnx import Session
-from fp8kit.onnx.interpreter import Interpreter
+from fp8kit.onnx.runtime.interpreter import Interpreter
 
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]
 UNSIGNED = ["uint16", "uint32", "uint64"]

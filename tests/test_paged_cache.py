@@ -14,7 +14,7 @@ from support import (
 )
 
 import fp8kit
-from fp8kit.verify import logits_oracle
+from fp8kit.check.oracles import logits_oracle
 
 
 def stored_and_expected(keys, slots, pages, page_size, dtype=E4M3, pow2=False, preshuffled=False):

@@ -13,9 +13,9 @@ from torch import nn
 
 import fp8kit
 from fp8kit import QTensor, conversion_report, dequantize_model, merge_adapters, quantize_model
+from fp8kit.check.oracles import oracle
+from fp8kit.nn.frozen.requantize import requantize
 from fp8kit.nn.peft_parameters import route_adapters_to_frozen_modules
-from fp8kit.nn.requantize import requantize
-from fp8kit.verify import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out is set to")
 

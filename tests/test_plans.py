@@ -7,7 +7,7 @@ from support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, run_python
 
 import fp8kit
 from fp8kit import QTensor, explain
-from fp8kit.bench.shapes import STANDARD_GROUPS, STANDARD_PRODUCTS
+from fp8kit.bench.harness.shapes import STANDARD_GROUPS, STANDARD_PRODUCTS
 from fp8kit.devices import ARCHITECTURES
 
 

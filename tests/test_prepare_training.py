@@ -18,8 +18,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 
 import fp8kit
 from fp8kit import prepare_training
+from fp8kit.check.oracles import oracle
 from fp8kit.nn import TrainingLinear
-from fp8kit.verify import oracle
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 MOE = SIZES | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 16}

@@ -13,7 +13,7 @@ from torch import nn
 
 import fp8kit
 from fp8kit import conversion_report, dequantize_model, prepare_training, quantize_model
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 
 def reasons(model):

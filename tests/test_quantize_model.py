@@ -9,7 +9,7 @@ from torch import nn
 
 import fp8kit
 from fp8kit import quantize_model
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2}
 MODELS = {

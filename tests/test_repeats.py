@@ -12,8 +12,8 @@ import torch
 from support import RECIPES, assert_product, random_operand
 
 import fp8kit
-from fp8kit.backends.recording import launcher, record
 from fp8kit.ops import repeats
+from fp8kit.runtime.recording import launcher, record
 
 
 @dataclass
@@ -71,7 +71,7 @@ def mix(x, y):
 
 def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
     monkeypatch.setattr(
-        "fp8kit.backends.replay._allocate",
+        "fp8kit.runtime.replay._allocate",
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype).fill_(99),
     )
     scratch = {}
@@ -81,8 +81,8 @@ def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
         scratch[buffer.data_ptr()] = buffer
         return buffer.data_ptr()
 
-    monkeypatch.setattr("fp8kit.backends.replay._reserve", reserve)
-    monkeypatch.setattr("fp8kit.backends.replay._release", scratch.pop)
+    monkeypatch.setattr("fp8kit.runtime.replay._reserve", reserve)
+    monkeypatch.setattr("fp8kit.runtime.replay._release", scratch.pop)
     x, y = torch.arange(8.0)[2:], torch.ones(3)
     result, replay = record(lambda: mix(x, y), (x, y))
     assert result.tolist() == [25, 27, 29]

@@ -21,8 +21,8 @@ from torch.utils import _pytree as pytree
 
 import fp8kit
 from fp8kit import QTensor
+from fp8kit.check.oracles import oracle
 from fp8kit.compat import aiter
-from fp8kit.verify import oracle
 
 
 def each_code_alone(dtype, device):

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import fp8kit
 from fp8kit import QTensor
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 
 @pytest.fixture(autouse=True)

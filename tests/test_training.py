@@ -37,8 +37,8 @@ from support import (
 )
 
 from fp8kit import Recipe
+from fp8kit.check.oracles import oracle
 from fp8kit.nn import forward_pass
-from fp8kit.verify import oracle
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 

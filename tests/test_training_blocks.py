@@ -14,7 +14,7 @@ from layer_cases import (
 from support import E4M3, E4M3FNUZ, assert_close, group_slices, name_of, random_operand
 
 from fp8kit import Recipe
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 

@@ -27,7 +27,7 @@ from support import (
 )
 
 import fp8kit
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 pytestmark = pytest.mark.gpu
 

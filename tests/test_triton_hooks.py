@@ -12,8 +12,8 @@ import fp8kit
 HOOKED_COMPILES = """if True:
     import json, sys, torch, triton, fp8kit
     from fp8kit.devices import known_gpu
-    from fp8kit.verify.kernel_cases import kernel_cases
-    from fp8kit.verify.stand_in import pretend_to_be
+    from fp8kit.check.cases.kernels import kernel_cases
+    from fp8kit.check.stand_in import pretend_to_be
 
     card, hooks, before, after = known_gpu(sys.argv[1]), triton.knobs.runtime, set(), set()
     pretend_to_be(card, lambda launch: None)

@@ -9,7 +9,7 @@ from support import assert_product, random_operand
 import fp8kit
 import fp8kit.bench.tune
 from fp8kit import QTensor, devices, explain
-from fp8kit.ops.gemm import run_plan
+from fp8kit.ops.gemm.dense import run_plan
 from fp8kit.plans.gemm import Situation, plan_gemm
 from fp8kit.plans.plan import OperandLayout, Product
 from fp8kit.plans.tuning import Tuning, choice_of

@@ -15,8 +15,8 @@ from fp8kit import QTensor, devices, explain
 from fp8kit.backends import vendor_trial
 from fp8kit.backends.epilogues import NO_EPILOGUE
 from fp8kit.bench import tune
-from fp8kit.ops.epilogue import multiply_and_finish
-from fp8kit.verify.cases import Case
+from fp8kit.check.cases.case import Case
+from fp8kit.ops.gemm.epilogue import multiply_and_finish
 
 TENSOR = ("tensor", "tensor")
 

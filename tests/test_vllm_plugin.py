@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import fp8kit
+from fp8kit.check.oracles import oracle
 from fp8kit.integrations.vllm.experts import routed_experts
 from fp8kit.integrations.vllm.layer_plans import LayerPlan, LayerPlans
 from fp8kit.integrations.vllm.parts import Share
 from fp8kit.integrations.vllm.weight import LayerWeight
 from fp8kit.nn.mixture import Projection
 from fp8kit.recipes import RECIPES
-from fp8kit.verify import oracle
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
 E4M3 = torch.float8_e4m3fn

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from fp8kit.verify import oracle
+from fp8kit.check.oracles import oracle
 
 E4M3 = torch.float8_e4m3fn
 WHOLE = 10**6  # a block's extent along an axis that it spans

@@ -12,28 +12,28 @@ check_version("PyTorch", torch.__version__, (2, 11))
 # ruff: noqa: E402 (an old PyTorch should meet the check above, not an error in these)
 from fp8kit import nn
 from fp8kit.devices import fp8_dtype
-from fp8kit.integrations.convert import quantize_model
-from fp8kit.integrations.dequantize import dequantize_model
-from fp8kit.integrations.loading import from_pretrained
-from fp8kit.integrations.merging import merge_adapters
-from fp8kit.integrations.report import ConversionReport, WeightReport, conversion_report
-from fp8kit.integrations.saving import save_pretrained
-from fp8kit.integrations.training import prepare_training
+from fp8kit.integrations.peft.merging import merge_adapters
+from fp8kit.integrations.transformers.loading import from_pretrained
+from fp8kit.integrations.transformers.saving import save_pretrained
+from fp8kit.models.convert import quantize_model
+from fp8kit.models.dequantize import dequantize_model
+from fp8kit.models.report import ConversionReport, WeightReport, conversion_report
+from fp8kit.models.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
-from fp8kit.ops.cast import cast
-from fp8kit.ops.conv2d import conv1d, conv2d
-from fp8kit.ops.explain import explain
-from fp8kit.ops.fused import (
+from fp8kit.ops.attention.logits import mqa_logits, paged_mqa_logits
+from fp8kit.ops.attention.paged_cache import store_paged_keys
+from fp8kit.ops.conv.conv2d import conv1d, conv2d
+from fp8kit.ops.gemm.dense import gemm
+from fp8kit.ops.gemm.explain import explain
+from fp8kit.ops.gemm.grouped import grouped_gemm
+from fp8kit.ops.quantize.cast import cast
+from fp8kit.ops.quantize.fused import (
     add_rms_norm_quantize,
     gated_rms_norm_quantize,
     rms_norm_quantize,
     silu_mul_quantize,
 )
-from fp8kit.ops.gemm import gemm
-from fp8kit.ops.grouped_gemm import grouped_gemm
-from fp8kit.ops.logits import mqa_logits, paged_mqa_logits
-from fp8kit.ops.paged_cache import store_paged_keys
-from fp8kit.ops.quantize import quantize
+from fp8kit.ops.quantize.plain import quantize
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import use_backend
 from fp8kit.recipes import Recipe

@@ -12,15 +12,15 @@ from support import expected_quantization
 
 import fp8kit
 from amd_model.host import Card
+from fp8kit.check.cases.case import PRODUCT_BOUND, Case, random_operand
+from fp8kit.check.cases.fused import FUSED_BOUND, dynamic_error
+from fp8kit.check.cases.kernels import kernel_cases
+from fp8kit.check.cases.logits import LOGITS_BOUND
+from fp8kit.check.device_check import run_case
+from fp8kit.check.oracles import logits_oracle, oracle
+from fp8kit.check.stand_in import pretend_to_be
 from fp8kit.compat.aiter import deepgemm_fp8_paged_mqa_logits
 from fp8kit.devices import known_gpu
-from fp8kit.verify import logits_oracle, oracle
-from fp8kit.verify.cases import PRODUCT_BOUND, Case, random_operand
-from fp8kit.verify.device_check import run_case
-from fp8kit.verify.fused_cases import FUSED_BOUND, dynamic_error
-from fp8kit.verify.kernel_cases import kernel_cases
-from fp8kit.verify.logits_cases import LOGITS_BOUND
-from fp8kit.verify.stand_in import pretend_to_be
 
 
 def _spread_over_4_gib(matrix):

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fp8kit.backends.vendor import Refusal
 from fp8kit.backends.vendor_trial import note_refusal, vendor_trial
-from fp8kit.bench.products import TOLERANCE, normal_inputs, product_error
-from fp8kit.bench.shapes import Shape
-from fp8kit.bench.timing import input_copies, race
+from fp8kit.bench.harness.gemm_race import TOLERANCE, normal_inputs, product_error
+from fp8kit.bench.harness.shapes import Shape
+from fp8kit.bench.harness.timing import input_copies, race
 from fp8kit.devices import architecture_of
 from fp8kit.nn.inputs import quantize_input
-from fp8kit.ops.gemm import run_plan
-from fp8kit.ops.operands import as_operand, describe
-from fp8kit.ops.quantize import quantize
+from fp8kit.ops.gemm.dense import run_plan
+from fp8kit.ops.gemm.operands import as_operand, describe
+from fp8kit.ops.quantize.plain import quantize
 from fp8kit.plans.gemm import Situation, candidate_plans, plan_gemm
 from fp8kit.plans.plan import Plan, Product
 from fp8kit.plans.selection import current_preference

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit.blocks import Block, block_extents
 from fp8kit.formats import E4M3FN
 from fp8kit.nn.inputs import weight_block_of
-from fp8kit.ops.quantize import quantize
+from fp8kit.ops.quantize.plain import quantize
 from fp8kit.tensor import QTensor, empty_quantized
 
 PIECE_ELEMENTS = 2**20

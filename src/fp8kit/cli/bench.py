@@ -10,11 +10,12 @@ from typing import Annotated, Protocol
 import torch
 import typer
 
-from fp8kit.bench import gemm, grouped, host, linear, logits, portable, quantize, shapes, training
-from fp8kit.bench.results import Pair, ShapeResult
-from fp8kit.bench.results import compare as compare_entrants
-from fp8kit.bench.shapes import Shape
-from fp8kit.bench.timing import describe_method
+from fp8kit.bench.harness import shapes
+from fp8kit.bench.harness.results import Pair, ShapeResult
+from fp8kit.bench.harness.results import compare as compare_entrants
+from fp8kit.bench.harness.shapes import Shape
+from fp8kit.bench.harness.timing import describe_method
+from fp8kit.bench.suites import gemm, grouped, host, linear, logits, portable, quantize, training
 from fp8kit.cli.bench_model import bench_model
 from fp8kit.cli.bench_onnx import bench_onnx
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
@@ -56,7 +57,7 @@ def bench_gemm(
     chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
     if plot is not None:
         require_extra("matplotlib", "plot", "--plot")
-        from fp8kit.bench.plot import check_plot_path, plot_speedups
+        from fp8kit.bench.harness.plot import check_plot_path, plot_speedups
 
         check_plot_path(plot)
     results = _race(run, gemm, chosen, "MNK")

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from fp8kit.bench import model
-from fp8kit.bench.results import Measurement, ShapeResult
-from fp8kit.bench.shapes import shape_text
-from fp8kit.bench.timing import ROUNDS, describe_method
+from fp8kit.bench.harness.results import Measurement, ShapeResult
+from fp8kit.bench.harness.shapes import shape_text
+from fp8kit.bench.harness.timing import ROUNDS, describe_method
+from fp8kit.bench.suites import model
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
 from fp8kit.cli.output import print_progress, report_console, table

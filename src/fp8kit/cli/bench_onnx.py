@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from fp8kit.bench.results import Measurement
-from fp8kit.bench.shapes import shape_text
-from fp8kit.bench.timing import ROUNDS, describe_method
+from fp8kit.bench.harness.results import Measurement
+from fp8kit.bench.harness.shapes import shape_text
+from fp8kit.bench.harness.timing import ROUNDS, describe_method
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
 from fp8kit.cli.output import print_progress, progress_console, report_console, table
 
 if TYPE_CHECKING:
-    from fp8kit.bench.onnx import Race, Rivals
+    from fp8kit.bench.suites.onnx import Race, Rivals
 
 _MODELS = ("resnet50", "bert")
 _GPU_METHOD = f"device time of Session.run_tensors, the two in turn, median of {ROUNDS} rounds"
@@ -48,7 +48,7 @@ def bench_onnx(
     """
     run = Run("onnx", as_json, compare, noise)
     require_extra("onnx", "onnx", "fp8kit bench onnx")
-    from fp8kit.bench import onnx as benchmark
+    from fp8kit.bench.suites import onnx as benchmark
 
     start, peer = time.perf_counter(), benchmark.peer_name(run.device)
     if original is None and inputs is None:
@@ -88,7 +88,7 @@ def _built(
     if size is not None:
         checked_choice("--size", size, ("full", "small"))
     require_extra("transformers", "transformers", "fp8kit bench onnx, without files,")
-    from fp8kit.bench.onnx_models import build_rivals
+    from fp8kit.bench.suites.onnx_models import build_rivals
 
     small = size == "small" if size else device.type != "cuda"
     with progress_console().status("Building the models"):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8kit.bench.regressions import (
+from fp8kit.bench.harness.regressions import (
     GRAPH_NOISE,
     WALL_NOISE,
     Change,
@@ -17,8 +17,8 @@ from fp8kit.bench.regressions import (
     is_judged,
     read_old_run,
 )
-from fp8kit.bench.results import ShapeResult, is_ours
-from fp8kit.bench.shapes import Shape, shape_text
+from fp8kit.bench.harness.results import ShapeResult, is_ours
+from fp8kit.bench.harness.shapes import Shape, shape_text
 from fp8kit.cli.info import describe_device, versions
 from fp8kit.cli.options import best_device
 from fp8kit.cli.output import fail, print_json, report_console, table

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fp8kit.bench.results import Measurement, Pair, ShapeResult, compare
-from fp8kit.bench.shapes import shape_text
+from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, compare
+from fp8kit.bench.harness.shapes import shape_text
 from fp8kit.cli.output import report_console, table
 
 

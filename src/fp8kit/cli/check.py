@@ -14,6 +14,9 @@ import typer
 
 from fp8kit.backends import check_triton
 from fp8kit.backends.vendor_trial import vendor_trial
+from fp8kit.check.cases.case import Case
+from fp8kit.check.cases.kernels import kernel_cases
+from fp8kit.check.device_check import Outcome, cases_for, run_case
 from fp8kit.cli.info import describe_device, describe_versions, versions
 from fp8kit.cli.options import DeviceOption, JsonFlag, chosen_device
 from fp8kit.cli.output import fail, print_json, report_console, table, with_progress
@@ -21,12 +24,9 @@ from fp8kit.devices import Architecture, architecture_of, known_gpu
 from fp8kit.plans.selection import current_preference
 from fp8kit.plans.tuning_file import tuning_for, tuning_path
 from fp8kit.plans.vendor import VENDOR_CALLS
-from fp8kit.verify.cases import Case
-from fp8kit.verify.device_check import Outcome, cases_for, run_case
-from fp8kit.verify.kernel_cases import kernel_cases
 
 if TYPE_CHECKING:
-    from fp8kit.verify.compile_check import Compiled
+    from fp8kit.check.compile_check import Compiled
 
 
 def check(
@@ -133,7 +133,7 @@ def _check_target(architecture: Architecture, only: str, as_json: bool) -> None:
     indices = list(_matching(kernel_cases(architecture), only))
     os.environ.pop("TRITON_INTERPRET", None)  # the workers inherit this environment
     check_triton()
-    from fp8kit.verify.compile_check import compile_cases  # imports Triton
+    from fp8kit.check.compile_check import compile_cases  # imports Triton
 
     groups = with_progress(compile_cases(architecture, indices), "Compiling", len(indices))
     kernels = [each for group in groups for each in group]

@@ -11,7 +11,7 @@ from fp8kit.cli.options import JsonFlag, best_device, require_extra
 from fp8kit.cli.output import print_json, progress_console, report_console, table
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import dtype_name
-from fp8kit.integrations.convert import quantize_model
+from fp8kit.models.convert import quantize_model
 from fp8kit.nn import Linear
 from fp8kit.recipes import RECIPES, checked_recipe
 from fp8kit.verify.input_files import read_passage

@@ -19,7 +19,7 @@ from fp8kit.cli.options import (
     refuse_other_kinds_options,
     require_extra,
 )
-from fp8kit.integrations.quantize_checkpoint import TARGETS
+from fp8kit.integrations.transformers.quantize_checkpoint import TARGETS
 from fp8kit.recipes import RECIPES
 
 _RECIPE_HELP = f"{', '.join(RECIPES)}; default: rowwise, or blockwise with --to fp8."

@@ -13,7 +13,10 @@ from rich.progress import DownloadColumn, Progress
 from fp8kit.checkpoints import Checkpoint, open_checkpoint
 from fp8kit.cli.options import require_extra
 from fp8kit.cli.output import print_json, progress_console, report_console, table
-from fp8kit.integrations.quantize_checkpoint import CheckpointReport, quantize_checkpoint
+from fp8kit.integrations.transformers.quantize_checkpoint import (
+    CheckpointReport,
+    quantize_checkpoint,
+)
 
 
 def run(

@@ -13,11 +13,11 @@ from rich.filesize import decimal
 from fp8kit.cli.options import FORMATS, checked_choice
 from fp8kit.cli.output import print_json, progress_console, report_console, table
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.onnx.batches import BATCH_SIZE, read_batches
-from fp8kit.onnx.coverage import standard_opset
-from fp8kit.onnx.files import external_files, load_model
+from fp8kit.onnx.files.batches import BATCH_SIZE, read_batches
+from fp8kit.onnx.files.coverage import standard_opset
+from fp8kit.onnx.files.loading import external_files, load_model
 from fp8kit.onnx.quantizer import QuantizationReport, quantization_report, quantize
-from fp8kit.onnx.saving import check_destination, save_model
+from fp8kit.onnx.quantizer.saving import check_destination, save_model
 
 
 def run(

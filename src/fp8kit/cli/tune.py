@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fp8kit.bench.shapes import parse_shape
-from fp8kit.bench.timing import describe_method
+from fp8kit.bench.harness.shapes import parse_shape
+from fp8kit.bench.harness.timing import describe_method
 from fp8kit.bench.tune import Contest, Layer, time_plans
 from fp8kit.cli.info import describe_device
 from fp8kit.cli.options import FORMATS, DeviceOption, JsonFlag, checked_choice, chosen_device

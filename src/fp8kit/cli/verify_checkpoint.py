@@ -19,7 +19,7 @@ from fp8kit.cli.output import (
     table,
     with_progress,
 )
-from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import checked_recipe
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.limits import MEASURES, failures, limits_for

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fp8kit.formats import FP8_DTYPES
-from fp8kit.ops.cast import cast
 from fp8kit.ops.dispatch import detached
-from fp8kit.ops.gemm import gemm
+from fp8kit.ops.gemm.dense import gemm
+from fp8kit.ops.quantize.cast import cast
 from fp8kit.tensor import QTensor
 
 

@@ -10,9 +10,9 @@ from torch.nn import Module, Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
-from fp8kit.nn.local_parts import local_part, with_local_part
-from fp8kit.nn.master_weight import MasterWeight
-from fp8kit.nn.shard_codes import encoding_for
+from fp8kit.nn.distributed.local_parts import local_part, with_local_part
+from fp8kit.nn.distributed.master_weight import MasterWeight
+from fp8kit.nn.distributed.shard_codes import encoding_for
 from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
 
 

@@ -15,15 +15,15 @@ from fp8kit.backends.arguments import Groups, Sharing
 from fp8kit.formats import FORMATS, find_format
 from fp8kit.nn.frozen_gradients import as_new_output
 from fp8kit.nn.inputs import quantize_weight, weight_block_of, without_unused_rows
-from fp8kit.ops.both_ways import BLOCK_OF, Columns, multiply_columns, quantize_both_ways
-from fp8kit.ops.column_blocks import multiply_column_blocks, quantize_column_blocks
 from fp8kit.ops.dispatch import detached
-from fp8kit.ops.gemm import multiply
-from fp8kit.ops.grouped_gemm import multiply_groups
-from fp8kit.ops.groups import group_of_each_row, sum_groups
-from fp8kit.ops.operands import as_matrix
-from fp8kit.ops.quantize import quantize_within
-from fp8kit.ops.transpose import transpose
+from fp8kit.ops.gemm.dense import multiply
+from fp8kit.ops.gemm.grouped import multiply_groups
+from fp8kit.ops.gemm.groups import group_of_each_row, sum_groups
+from fp8kit.ops.gemm.operands import as_matrix
+from fp8kit.ops.quantize.both_ways import BLOCK_OF, Columns, multiply_columns, quantize_both_ways
+from fp8kit.ops.quantize.column_blocks import multiply_column_blocks, quantize_column_blocks
+from fp8kit.ops.quantize.plain import quantize_within
+from fp8kit.ops.quantize.transpose import transpose
 from fp8kit.plans.selection import current_preference, preferring
 from fp8kit.recipes import Recipe, ScaleLimits, TrainingRules
 from fp8kit.tensor import QTensor

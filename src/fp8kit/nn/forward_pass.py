@@ -17,11 +17,17 @@ from fp8kit.formats import FORMATS
 from fp8kit.nn.backward_pass import Kept, Setting, with_fp8_gradients
 from fp8kit.nn.frozen_gradients import needs_gradient
 from fp8kit.nn.inputs import quantize_input, quantize_weight, without_unused_rows, working_dtype
-from fp8kit.ops.both_ways import BLOCK_OF, Columns, columns_bytes, quantize_both_ways, sharing_for
 from fp8kit.ops.dispatch import detached
-from fp8kit.ops.gemm import multiply
-from fp8kit.ops.grouped_gemm import multiply_groups
-from fp8kit.ops.operands import as_matrix
+from fp8kit.ops.gemm.dense import multiply
+from fp8kit.ops.gemm.grouped import multiply_groups
+from fp8kit.ops.gemm.operands import as_matrix
+from fp8kit.ops.quantize.both_ways import (
+    BLOCK_OF,
+    Columns,
+    columns_bytes,
+    quantize_both_ways,
+    sharing_for,
+)
 from fp8kit.recipes import Recipe, TrainingRules
 from fp8kit.tensor import QTensor
 

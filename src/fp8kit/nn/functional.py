@@ -11,18 +11,18 @@ from torch.autograd import forward_ad
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import format_on
+from fp8kit.nn.distributed.gathered_weight import GatheredWeight, gathered_codes
+from fp8kit.nn.distributed.master_weight import MasterWeight
 from fp8kit.nn.forward_pass import fp8_layer
 from fp8kit.nn.frozen_gradients import needs_gradient, with_wide_gradients
-from fp8kit.nn.gathered_weight import GatheredWeight, gathered_codes
 from fp8kit.nn.inputs import quantize_input, working_dtype
-from fp8kit.nn.master_weight import MasterWeight
-from fp8kit.ops.gemm import multiply
-from fp8kit.ops.product_checks import (
+from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_grouped_operands,
     check_offsets,
     check_operands,
 )
+from fp8kit.ops.gemm.dense import multiply
 from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import OWN_RULES, RECIPES, Recipe, TrainingRules, checked_recipe, recipe_for
 from fp8kit.tensor import QTensor
@@ -94,7 +94,7 @@ def project(
     """`grouped_linear`, or `linear` without `offsets`."""
     if _is_dtensor(x) or _is_dtensor(weight) or _is_dtensor(bias) or _is_dtensor(offsets):
         # Imported late: it is slow to load, and some builds of PyTorch lack it.
-        from fp8kit.nn.tensor_parallel import project_shards
+        from fp8kit.nn.distributed.tensor_parallel import project_shards
 
         local = partial(project, recipe=recipe, dtype=dtype, out_dtype=out_dtype, rules=rules)
         return project_shards(local, x, weight, offsets, bias, input_scale)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fp8kit.blocks import Block, block_extents, transposed_block
 from fp8kit.devices import fp8_dtype
-from fp8kit.ops.groups import group_of_each_row
-from fp8kit.ops.quantize import given_scale, quantize_within
-from fp8kit.ops.transpose import transpose
+from fp8kit.ops.gemm.groups import group_of_each_row
+from fp8kit.ops.quantize.plain import given_scale, quantize_within
+from fp8kit.ops.quantize.transpose import transpose
 from fp8kit.recipes import OWN_RULES, Recipe, ScaleLimits, TrainingRules
 from fp8kit.tensor import QTensor
 

@@ -8,10 +8,10 @@ except ModuleNotFoundError as error:
     raise ImportError("fp8kit.onnx needs the onnx package: pip install 'fp8kit[onnx]'") from None
 
 from fp8kit.onnx import backend
-from fp8kit.onnx.batches import read_batches
+from fp8kit.onnx.files.batches import read_batches
 from fp8kit.onnx.quantizer import QuantizationReport, quantization_report, quantize
-from fp8kit.onnx.saving import save_model
-from fp8kit.onnx.session import Session
+from fp8kit.onnx.quantizer.saving import save_model
+from fp8kit.onnx.runtime.session import Session
 
 __all__ = [
     "QuantizationReport",

@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helpe
 from onnx.backend import base
 
 from fp8kit.onnx.operators.registry import NEWEST_OPSET
-from fp8kit.onnx.session import Session
+from fp8kit.onnx.runtime.session import Session
 from fp8kit.onnx.tensors import onnx_type, to_tensor
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -5,4 +5,4 @@ each backend has only the backend to choose, which `dispatch.backend_for` does. 
 `torch.compile` planning and launching are one custom op; eager calls skip the dispatcher.
 """
 
-from fp8kit.ops import joined_gemm  # noqa: F401 (only Inductor's code calls it, by its name)
+from fp8kit.ops.gemm import joined as joined_gemm  # noqa: F401 (only Inductor's code calls it, by its name)

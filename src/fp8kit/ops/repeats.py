@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fp8kit.backends.recording import record
-from fp8kit.backends.replay import Replay
 from fp8kit.formats import FORMATS
 from fp8kit.ops.dispatch import PLAIN_TYPES, is_traced, on_device, situation_of, this_thread
 from fp8kit.plans.selection import current_preference
+from fp8kit.runtime.recording import record
+from fp8kit.runtime.replay import Replay
 from fp8kit.tensor import QTensor
 
 _MOST_KINDS = 2048

@@ -1,1 +1,1 @@
-"""Ways to check results: a float64 oracle, and measures of a language model's quality."""
+"""What a quantised model has lost."""

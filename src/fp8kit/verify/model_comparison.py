@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fp8kit.nn.frozen_module import FrozenModule
+from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.verify.model_inputs import Batch, on_model
 
 _ROWS_AT_ONCE = 128  # logits in float64 are large

@@ -9,10 +9,10 @@ import torch
 
 from fp8kit.checkpoints import Checkpoint, open_checkpoint
 from fp8kit.checkpoints.file_names import tokenizer_files
-from fp8kit.integrations.loading import from_pretrained
-from fp8kit.integrations.pretrained import configs, fit
-from fp8kit.integrations.pretrained.placement import unstack_experts
-from fp8kit.integrations.pretrained.preprocessors import load_preprocessor
+from fp8kit.integrations.transformers.loading import from_pretrained
+from fp8kit.integrations.transformers.pretrained import configs, fit
+from fp8kit.integrations.transformers.pretrained.placement import unstack_experts
+from fp8kit.integrations.transformers.pretrained.preprocessors import load_preprocessor
 
 
 class Original:

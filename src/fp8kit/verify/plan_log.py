@@ -11,7 +11,7 @@ import torch
 
 from fp8kit.nn import Linear
 from fp8kit.nn.inputs import quantize_input
-from fp8kit.ops.explain import explain
+from fp8kit.ops.gemm.explain import explain
 
 
 @contextlib.contextmanager

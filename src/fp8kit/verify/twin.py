@@ -6,8 +6,8 @@ import copy
 
 from torch.nn import Parameter
 
-from fp8kit.integrations.convert import quantize_model
-from fp8kit.integrations.layer_selection import Model
+from fp8kit.models.convert import quantize_model
+from fp8kit.models.layer_selection import Model
 from fp8kit.recipes import Recipe
 
 

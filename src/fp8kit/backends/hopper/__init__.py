@@ -1,8 +1,8 @@
 """The portable backend, plus faster products and logits for sm90."""
 
+from fp8kit.backends.hopper.dense import gemm, joined_gemm
 from fp8kit.backends.hopper.logits import mqa_logits
 from fp8kit.backends.hopper.persistent import encoding_gemm, grouped_gemm
-from fp8kit.backends.hopper.product import gemm, joined_gemm
 from fp8kit.backends.portable import (
     attend,
     cast,

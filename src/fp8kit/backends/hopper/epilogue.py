@@ -7,8 +7,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fp8kit.backends.hopper.gluon_names import barrier, tma_store
 from fp8kit.backends.hopper.pipeline import sums_layout
 from fp8kit.backends.hopper.schedule import SLAB
-from fp8kit.backends.portable.epilogue import activated, codes_of_sums
-from fp8kit.backends.portable.operands import (
+from fp8kit.backends.portable.gemms.split_sums import part_of
+from fp8kit.backends.portable.parts.epilogue import activated, codes_of_sums
+from fp8kit.backends.portable.parts.operands import (
     Matrix,
     Vector,
     load_bias,
@@ -16,7 +17,6 @@ from fp8kit.backends.portable.operands import (
     scale_pointers,
     store_tile,
 )
-from fp8kit.backends.portable.split_sums import part_of
 
 
 @gluon.jit

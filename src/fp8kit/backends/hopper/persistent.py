@@ -29,21 +29,21 @@ from fp8kit.backends.hopper.pipeline import (
     wait_for_turn,
 )
 from fp8kit.backends.hopper.schedule import SLAB, locate_work, work_count
-from fp8kit.backends.portable.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.epilogue import epilogue_arguments
-from fp8kit.backends.portable.group_table import entry_count, table_of_groups, table_of_tiles
-from fp8kit.backends.portable.grouped import group_strides
-from fp8kit.backends.portable.operands import (
+from fp8kit.backends.portable.gemms.grouped import group_strides
+from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.epilogue import epilogue_arguments
+from fp8kit.backends.portable.parts.group_table import entry_count, table_of_groups, table_of_tiles
+from fp8kit.backends.portable.parts.operands import (
     matrix_argument,
     scales_argument,
     vector_argument,
 )
-from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans import hopper_tiles
 from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.plan import Plan
+from fp8kit.runtime.recording import launcher
 
 # An SM has 512 registers for each thread of a warp group. For each number of consumers: what all
 # groups start with, then what a consumer and a feeder hold after they trade.

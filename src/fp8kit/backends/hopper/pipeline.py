@@ -20,8 +20,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fp8kit.backends.hopper.gluon_names import async_load, barrier, tma_load
 from fp8kit.backends.hopper.schedule import SLAB, STEP, locate_work, work_count
-from fp8kit.backends.portable.epilogue import Ending
-from fp8kit.backends.portable.operands import offset, scale_offset, scale_pointers
+from fp8kit.backends.portable.parts.epilogue import Ending
+from fp8kit.backends.portable.parts.operands import offset, scale_offset, scale_pointers
 
 SCALE_WARPS = gl.constexpr(2)
 _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers from 0

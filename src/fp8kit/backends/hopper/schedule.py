@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp8kit.backends.portable.group_table import RUN, tile_count
-from fp8kit.backends.portable.grouped import tile_in_depth_groups, tile_in_row_groups
-from fp8kit.backends.portable.operands import banded_tile
-from fp8kit.backends.portable.split_sums import range_of_part
+from fp8kit.backends.portable.gemms.grouped import tile_in_depth_groups, tile_in_row_groups
+from fp8kit.backends.portable.gemms.split_sums import range_of_part
+from fp8kit.backends.portable.parts.group_table import RUN, tile_count
+from fp8kit.backends.portable.parts.operands import banded_tile
 from fp8kit.plans import hopper_tiles
 
 STEP = gl.constexpr(hopper_tiles.STEP)

@@ -21,15 +21,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fp8kit.backends.hopper.gluon_names import async_load, barrier
 from fp8kit.backends.hopper.pipeline import advance
 from fp8kit.backends.hopper.schedule import SLAB
-from fp8kit.backends.portable.key_reading import RowReading, row_pointers, table_entries
-from fp8kit.backends.portable.key_windows import OUTSIDE, load_windows
-from fp8kit.backends.portable.operands import offset
-from fp8kit.backends.portable.query_reading import (
+from fp8kit.backends.portable.attention.key_reading import RowReading, row_pointers, table_entries
+from fp8kit.backends.portable.attention.key_windows import OUTSIDE, load_windows
+from fp8kit.backends.portable.attention.query_reading import (
     key_factors,
     load_weights,
     locate_heads,
     weigh_heads,
 )
+from fp8kit.backends.portable.parts.operands import offset
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
-from fp8kit.backends.portable.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.operands import (
+from fp8kit.backends.portable.gemms.split_sums import part_of, range_of_part
+from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.operands import (
     load_bias,
     matrix_argument,
     offset,
@@ -24,11 +25,10 @@ from fp8kit.backends.portable.operands import (
     store_tile,
     vector_argument,
 )
-from fp8kit.backends.portable.split_sums import part_of, range_of_part
-from fp8kit.backends.recording import launcher
 from fp8kit.blocks import ceil_div
 from fp8kit.plans import hopper_tiles
 from fp8kit.plans.plan import Plan
+from fp8kit.runtime.recording import launcher
 
 STEP = tl.constexpr(hopper_tiles.STEP)
 

@@ -2,10 +2,10 @@
 
 from fp8kit.backends.reference.attention import attend
 from fp8kit.backends.reference.convolution import convolve, max_pool
+from fp8kit.backends.reference.dense import gemm
 from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
 from fp8kit.backends.reference.logits import mqa_logits, store_keys
-from fp8kit.backends.reference.product import gemm
 from fp8kit.backends.reference.quantizer import cast, quantize
 from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fp8kit.backends.epilogues import Attention, Epilogue, Results
+from fp8kit.backends.reference.dense import without_autocast
 from fp8kit.backends.reference.epilogue import encoded, finish
-from fp8kit.backends.reference.product import without_autocast
 from fp8kit.plans.plan import Plan
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fp8kit.backends.epilogues import Epilogue, Pair, Results, Scaled, Window
+from fp8kit.backends.reference.dense import without_autocast
 from fp8kit.backends.reference.epilogue import finish
-from fp8kit.backends.reference.product import without_autocast
 from fp8kit.plans.plan import Plan
 
 

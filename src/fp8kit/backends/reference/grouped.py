@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
-from fp8kit.backends.reference.product import float32_product, unshuffled
+from fp8kit.backends.reference.dense import float32_product, unshuffled
 from fp8kit.blocks import spread
 from fp8kit.plans.grouped import RUN
 from fp8kit.plans.plan import Plan

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit import preshuffle
 from fp8kit.backends.arguments import ScaleRule
 from fp8kit.backends.keys import SCALE_BYTES, Keys, Windows
-from fp8kit.backends.reference.product import without_autocast
+from fp8kit.backends.reference.dense import without_autocast
 from fp8kit.backends.reference.quantizer import quantize
 from fp8kit.formats import FORMATS
 from fp8kit.plans.plan import Plan

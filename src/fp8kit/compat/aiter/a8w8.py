@@ -15,7 +15,7 @@ from fp8kit.compat.arguments import (
     check_scale,
 )
 from fp8kit.compat.shuffle_marks import check_not_shuffled
-from fp8kit.ops.gemm import gemm
+from fp8kit.ops.gemm.dense import gemm
 from fp8kit.preshuffle import padded_shape
 from fp8kit.tensor import QTensor
 

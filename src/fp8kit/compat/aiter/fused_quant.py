@@ -13,7 +13,7 @@ from fp8kit.compat.arguments import check_matrix
 from fp8kit.compat.quantizing import checked_format, checked_top, group_block
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import E4M3FNUZ, Format
-from fp8kit.ops.fused_checks import (
+from fp8kit.ops.quantize.fused_checks import (
     GATE_ACTIVATIONS,
     check_alike,
     check_vector,
@@ -21,8 +21,8 @@ from fp8kit.ops.fused_checks import (
     checked_eps,
     checked_halves,
 )
-from fp8kit.ops.prologue import Outputs, quantize_fused
-from fp8kit.ops.quantize import given_scale
+from fp8kit.ops.quantize.plain import given_scale
+from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
 from fp8kit.recipes import check_positive_float32
 
 _MUL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")

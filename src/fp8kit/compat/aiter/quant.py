@@ -16,10 +16,10 @@ from fp8kit.checks import (
 )
 from fp8kit.compat.quantizing import checked_format, checked_top, group_block
 from fp8kit.formats import Format
-from fp8kit.ops.fused_checks import check_rows
-from fp8kit.ops.operands import as_matrix
-from fp8kit.ops.prologue import Outputs, quantize_fused
-from fp8kit.ops.quantize import given_scale
+from fp8kit.ops.gemm.operands import as_matrix
+from fp8kit.ops.quantize.fused_checks import check_rows
+from fp8kit.ops.quantize.plain import given_scale
+from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
 
 _GROUP_AMAX_FLOOR = 1e-10
 

@@ -18,7 +18,7 @@ from fp8kit.compat.arguments import (
 from fp8kit.compat.epilogue import gemm_with_epilogue
 from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.formats import FP8_DTYPES
-from fp8kit.ops.product_checks import check_out
+from fp8kit.ops.gemm.checks import check_out
 from fp8kit.tensor import QTensor
 
 # Where two of these give one shape, as for K <= 128, they also give one meaning.

@@ -11,9 +11,9 @@ from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
 from fp8kit.compat.arguments import check_operand, check_scale
 from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.ops.dispatch import detached
-from fp8kit.ops.grouped_gemm import multiply_along_groups, multiply_groups
-from fp8kit.ops.groups import pad_groups
-from fp8kit.ops.product_checks import check_offsets
+from fp8kit.ops.gemm.checks import check_offsets
+from fp8kit.ops.gemm.grouped import multiply_along_groups, multiply_groups
+from fp8kit.ops.gemm.groups import pad_groups
 from fp8kit.tensor import QTensor
 
 _LARGEST_OFFSET = torch.iinfo(torch.int32).max

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.compat.torchao.config import Float8LinearConfig, translate
-from fp8kit.integrations.layer_selection import Model, select_modules
-from fp8kit.integrations.training import convert_chosen
+from fp8kit.models.layer_selection import Model, select_modules
+from fp8kit.models.training import convert_chosen
 from fp8kit.nn import Linear, TrainingLinear
 from fp8kit.tensor import QTensor
 

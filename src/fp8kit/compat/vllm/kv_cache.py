@@ -10,8 +10,8 @@ from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.compat.quantizing import check_output
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, FP8_DTYPES
-from fp8kit.ops.prologue import quantize_fused
-from fp8kit.ops.quantize import given_scale
+from fp8kit.ops.quantize.plain import given_scale
+from fp8kit.ops.quantize.prologue import quantize_fused
 from fp8kit.tensor import QTensor
 
 _KINDS = {"fp8": "e4m3", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"}

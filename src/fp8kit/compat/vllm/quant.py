@@ -12,9 +12,9 @@ from fp8kit.compat.arguments import check_matrix, check_scale, single_scale
 from fp8kit.compat.quantizing import check_output, checked_format, group_block
 from fp8kit.formats import FP8_DTYPES, Format
 from fp8kit.ops.dispatch import detached
-from fp8kit.ops.fused_checks import check_rows, checked_eps
-from fp8kit.ops.prologue import Outputs, quantize_fused
-from fp8kit.ops.quantize import given_scale
+from fp8kit.ops.quantize.fused_checks import check_rows, checked_eps
+from fp8kit.ops.quantize.plain import given_scale
+from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
 
 _TMA_ALIGNMENT = 4  # 16 bytes of scales
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fp8kit.nn.functional import grouped_linear
 from fp8kit.nn.mixture import Projection, mix_experts
-from fp8kit.ops.fused import silu_mul_quantize
+from fp8kit.ops.quantize.fused import silu_mul_quantize
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

@@ -8,8 +8,8 @@ from typing import Any
 
 from fp8kit.checkpoints import LayerScheme, read_scheme
 from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
-from fp8kit.integrations.layer_kinds import HEAD_NAMES, is_router_name
-from fp8kit.integrations.layer_selection import matches_pattern
+from fp8kit.models.layer_kinds import HEAD_NAMES, is_router_name
+from fp8kit.models.layer_selection import matches_pattern
 from fp8kit.recipes import Recipe, checked_recipe
 
 METHOD = "fp8kit"

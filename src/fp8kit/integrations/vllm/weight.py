@@ -19,7 +19,7 @@ from fp8kit.devices import fp8_dtype
 from fp8kit.formats import E4M3FN, E4M3FNUZ, FORMATS, dtype_name, input_scale_ratio
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.parts import SCALE_NAMES, Part, Share
-from fp8kit.ops.quantize import quantize
+from fp8kit.ops.quantize.plain import quantize
 from fp8kit.tensor import QTensor
 
 _UNPLACED = -math.inf

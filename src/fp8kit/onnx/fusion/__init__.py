@@ -16,7 +16,7 @@ from fp8kit.onnx.fusion.patterns import drop_copies, name_functions
 from fp8kit.onnx.fusion.products import fuse_products
 from fp8kit.onnx.fusion.tails import join_activations, join_tails, keep_residuals_as_codes
 from fp8kit.onnx.graph import Graph, Node
-from fp8kit.onnx.placement import Origin, Place, origins_in
+from fp8kit.onnx.runtime.placement import Origin, Place, origins_in
 
 
 def fuse(graph: Graph, device: torch.device, float_dtype: torch.dtype) -> Graph:

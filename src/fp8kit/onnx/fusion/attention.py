@@ -19,10 +19,10 @@ from fp8kit.onnx.fusion.operands import Encode
 from fp8kit.onnx.fusion.products import Product
 from fp8kit.onnx.fusion.tails import encoder_of, with_encoder
 from fp8kit.onnx.graph import Node, first_of
-from fp8kit.onnx.narrowing import narrowed_mask
 from fp8kit.onnx.operators import kernel_for
+from fp8kit.onnx.runtime.narrowing import narrowed_mask
 from fp8kit.onnx.tensors import torch_dtype
-from fp8kit.ops.attention import attend
+from fp8kit.ops.attention.encoded import attend
 from fp8kit.plans.attention import MOST_HEAD_SIZE
 
 

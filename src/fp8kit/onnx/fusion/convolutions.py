@@ -16,8 +16,8 @@ from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.fusion.operands import Operands
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.windows import window_over
-from fp8kit.ops.conv2d import channels_last, convolve, result_shape
-from fp8kit.ops.windows import check_channels, check_fit
+from fp8kit.ops.conv.conv2d import channels_last, convolve, result_shape
+from fp8kit.ops.conv.windows import check_channels, check_fit
 
 
 @dataclass(eq=False)

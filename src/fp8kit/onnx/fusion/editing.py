@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.onnx.graph import Graph, Node
-from fp8kit.onnx.placement import Origin, Place, origins_in
+from fp8kit.onnx.runtime.placement import Origin, Place, origins_in
 
 
 class Editor:

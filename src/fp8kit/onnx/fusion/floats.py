@@ -13,11 +13,11 @@ from fp8kit.onnx.fusion.convolutions import Convolution, window_of
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.graph import Kernel, Node, first_of
-from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators import kernel_for
-from fp8kit.ops.conv2d import result_shape
-from fp8kit.ops.pooling import max_pool
-from fp8kit.ops.windows import output_size
+from fp8kit.onnx.runtime.narrowing import narrowed
+from fp8kit.ops.conv.conv2d import result_shape
+from fp8kit.ops.conv.pooling import max_pool
+from fp8kit.ops.conv.windows import output_size
 
 _RELU = Epilogue(activation="clip")
 _CHANNEL_ALIGNMENT = 16

@@ -13,7 +13,7 @@ from fp8kit.backends.epilogues import Results
 from fp8kit.onnx.fusion.editing import Editor
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators import Context, kernel_for
-from fp8kit.onnx.program import named_outputs
+from fp8kit.onnx.runtime.program import named_outputs
 
 Fused = Callable[[Mapping[str, Tensor]], Results | None]
 

@@ -18,7 +18,7 @@ from fp8kit.onnx.operators import kernel_for
 from fp8kit.onnx.operators.casts import numbers
 from fp8kit.onnx.operators.quantization import scale_shape
 from fp8kit.onnx.tensors import torch_dtype
-from fp8kit.ops.epilogue import finish
+from fp8kit.ops.gemm.epilogue import finish
 
 # These only move elements, so they give the same before and after a scale that all share.
 _VIEWS = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Expand")

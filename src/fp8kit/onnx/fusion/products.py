@@ -16,8 +16,8 @@ from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.fusion.operands import Operand, Operands
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.quantization import scale_shape
-from fp8kit.ops.epilogue import finish, multiply_and_finish
-from fp8kit.ops.grouped_gemm import grouped_gemm
+from fp8kit.ops.gemm.epilogue import finish, multiply_and_finish
+from fp8kit.ops.gemm.grouped import grouped_gemm
 from fp8kit.tensor import QTensor
 
 

@@ -15,8 +15,8 @@ from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.fusion.merging import merge
 from fp8kit.onnx.fusion.operands import Decode, Encode, Operands
 from fp8kit.onnx.graph import Node
-from fp8kit.onnx.narrowing import narrowed
-from fp8kit.ops.epilogue import finish
+from fp8kit.onnx.runtime.narrowing import narrowed
+from fp8kit.ops.gemm.epilogue import finish
 
 _ACTIVATIONS = ("Relu", "Clip", "Sigmoid", "Swish", "Gelu")
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fp8kit.encoding import decode
 from fp8kit.formats import FORMATS
-from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.dtypes import SIGNED, bits, comparing, on_bits, on_order, ordered
 from fp8kit.onnx.operators.registry import operator
+from fp8kit.onnx.runtime.narrowing import narrowed
 
 for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp"):
     operator(_name)(getattr(torch, _name.lower()))

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8kit.onnx.graph import Node
-from fp8kit.onnx.narrowing import narrowed_mask
 from fp8kit.onnx.operators.arguments import wants
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import at_least_float32
 from fp8kit.onnx.operators.indexing import gather
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.operators.windows import padded
+from fp8kit.onnx.runtime.narrowing import narrowed_mask
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:

@@ -13,7 +13,7 @@ from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.tensors import torch_dtype
-from fp8kit.ops.cast import cast as cast_to_fp8
+from fp8kit.ops.quantize.cast import cast as cast_to_fp8
 
 RoundMode = Literal["up", "down", "nearest"]
 _E8M0_BIAS, _E8M0_NAN = 127, 255

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.arguments import Ints, along, axis_in, ints
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import bits
 from fp8kit.onnx.operators.registry import operator
+from fp8kit.onnx.runtime.narrowing import narrowed
 
 
 @operator("ConstantOfShape", host_inputs=(0,), creates=True)

@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.arguments import Ints, axes_in, ints
 from fp8kit.onnx.operators.dtypes import on_bits
 from fp8kit.onnx.operators.registry import operator
 from fp8kit.onnx.operators.windows import padded
+from fp8kit.onnx.runtime.narrowing import narrowed
 
 
 @operator("Pad", host_inputs=(1, 2, 3), adapter=on_bits)

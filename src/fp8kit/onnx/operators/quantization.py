@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fp8kit.formats import FORMATS
-from fp8kit.onnx.narrowing import narrowed
 from fp8kit.onnx.operators.arguments import along, axis_in
 from fp8kit.onnx.operators.casts import check_types, converted, numbers
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.dtypes import saturated
 from fp8kit.onnx.operators.registry import operator
+from fp8kit.onnx.runtime.narrowing import narrowed
 from fp8kit.onnx.tensors import torch_dtype
 
 

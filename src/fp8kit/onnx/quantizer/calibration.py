@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8kit.onnx.feeds import checked_feeds
 from fp8kit.onnx.flops import product_flops
 from fp8kit.onnx.graph import Kernel, Node, Port, first_of
 from fp8kit.onnx.quantizer.products import Operand, Product
 from fp8kit.onnx.quantizer.shortcuts import Shortcut
+from fp8kit.onnx.runtime.feeds import checked_feeds
 
 Feeds = dict[str, Tensor]
 

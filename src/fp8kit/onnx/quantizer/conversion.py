@@ -12,11 +12,11 @@ from onnx import GraphProto, ModelProto, NodeProto, checker, helper, inliner, sh
 from onnx.version_converter import ConvertError, convert_version
 from torch import Tensor
 
-from fp8kit.onnx.coverage import standard_opset
+from fp8kit.onnx.files.coverage import standard_opset
+from fp8kit.onnx.files.reading import node_names
 from fp8kit.onnx.graph import Graph
 from fp8kit.onnx.quantizer.products import PRODUCTS
 from fp8kit.onnx.quantizer.protos import Names, nested_graphs
-from fp8kit.onnx.reading import node_names
 
 OPSET, IR_VERSION = 21, 10
 

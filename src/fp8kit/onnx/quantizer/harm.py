@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fp8kit.formats import Format
 from fp8kit.onnx.graph import Graph, Kernel, Node, listed
-from fp8kit.onnx.interpreter import Interpreter
 from fp8kit.onnx.quantizer.calibration import Feeds
 from fp8kit.onnx.quantizer.products import Operand, Product
 from fp8kit.onnx.quantizer.protos import SHAPE_READERS
 from fp8kit.onnx.quantizer.scales import rounded
 from fp8kit.onnx.quantizer.shortcuts import Shortcut
+from fp8kit.onnx.runtime.interpreter import Interpreter
 
 PLAIN = 0  # the first of the two figures for an output
 

@@ -14,9 +14,8 @@ from onnx import ModelProto
 from fp8kit.checks import checked_number
 from fp8kit.devices import Target, architecture_of, fp8_dtype
 from fp8kit.formats import Format, dtype_name, format_of
-from fp8kit.onnx.batches import batched_inputs
-from fp8kit.onnx.files import ModelSource, copy_of, load_model
-from fp8kit.onnx.interpreter import Interpreter
+from fp8kit.onnx.files.batches import batched_inputs
+from fp8kit.onnx.files.loading import ModelSource, copy_of, load_model
 from fp8kit.onnx.quantizer import conversion, preparing, reasons
 from fp8kit.onnx.quantizer.calibration import Feeds, Observer, checked_batches
 from fp8kit.onnx.quantizer.choice import Choice, choose
@@ -28,6 +27,7 @@ from fp8kit.onnx.quantizer.rewriting import rewrite
 from fp8kit.onnx.quantizer.sampling import Sample
 from fp8kit.onnx.quantizer.scales import choose_scales
 from fp8kit.onnx.quantizer.shortcuts import find_shortcuts, worthwhile
+from fp8kit.onnx.runtime.interpreter import Interpreter
 
 MIN_SQNR = {"e4m3": 20.0, "e5m2": 14.0}  # a bit of mantissa is worth 6 dB
 

@@ -6,13 +6,13 @@ from graphlib import TopologicalSorter
 
 from onnx import GraphProto, ModelProto
 
-from fp8kit.onnx.files import STANDARD_DOMAINS, copy_of
+from fp8kit.onnx.files.loading import STANDARD_DOMAINS, copy_of
+from fp8kit.onnx.files.reading import node_names
 from fp8kit.onnx.fusion.patterns import is_copy
 from fp8kit.onnx.graph import Graph
 from fp8kit.onnx.quantizer.conversion import IR_VERSION
 from fp8kit.onnx.quantizer.products import PRODUCTS
 from fp8kit.onnx.quantizer.protos import nested_graphs, reads
-from fp8kit.onnx.reading import node_names
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it every initializer had to be listed as an input
 

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import ModelProto
 
 from fp8kit.checks import printable
-from fp8kit.onnx.files import ModelSource, load_model
+from fp8kit.onnx.files.loading import ModelSource, load_model
 
 _KEY = "fp8kit.quantization"
 

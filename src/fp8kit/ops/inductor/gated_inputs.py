@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fp8kit.backends.arguments import ForeignRule, Prologue
 from fp8kit.ops.inductor.fx_nodes import RESHAPES, add_call, region_of
-from fp8kit.ops.prologue import Outputs
+from fp8kit.ops.quantize.prologue import Outputs
 from fp8kit.recipes import ScaleLimits
 
 _aten, _ours = torch.ops.aten, torch.ops.fp8kit

@@ -1,0 +1,1 @@
+"""The tiled GEMM, dense and grouped."""

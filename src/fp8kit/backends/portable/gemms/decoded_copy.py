@@ -1,0 +1,48 @@
+"""A 16-bit copy of an operand's codes, for products that would decode each of them many times."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.operands import matrix_argument, offset, store_tile
+from fp8kit.backends.portable.parts.reading import load_tile, prepare_reading
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.runtime.recording import launcher
+
+_ROWS, _DEPTH = tl.constexpr(16), tl.constexpr(256)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _decode_operand(codes, out, row_count, K, padded_k, HOW: tl.constexpr, DEPENDENT: tl.constexpr):
+    steps = (padded_k - 1) // _DEPTH + 1
+    first_row, k = offset(tl.program_id(0) // steps, _ROWS), tl.program_id(0) % steps * _DEPTH
+    wait_for_inputs(DEPENDENT)
+    values = load_tile(
+        codes, first_row, row_count, k, K, HOW, _ROWS, _DEPTH, True, out.ptr.dtype.element_ty
+    )
+    rows, cols = first_row + tl.arange(0, _ROWS), k + tl.arange(0, _DEPTH)
+    store_tile(out, values, rows[:, None], cols[None, :], row_count, padded_k)
+
+
+def decoded_copy(operand: Operand, dtype: torch.dtype, interleaved: bool) -> Operand:
+    """The scales stay apart, so the copy is exact. Zeros pad K until the rows are aligned."""
+    rows, k = operand.data.shape
+    padded_k = ceil_div(k, 16) * 16
+    copy = operand.data.new_empty((rows, padded_k), dtype=dtype)
+    codes, reading = prepare_reading(operand, decoded=True, interleaved=interleaved)
+    dependent = architecture_of(copy.device).dependent_launch
+    launcher(_decode_operand, ceil_div(rows, _ROWS.value) * ceil_div(padded_k, _DEPTH.value))(
+        codes,
+        matrix_argument(copy),
+        rows,
+        k,
+        padded_k,
+        HOW=reading,
+        DEPENDENT=dependent,
+        enable_fp_fusion=False,
+        **launch_options(dependent),
+    )
+    return operand._replace(data=copy, preshuffled=False)

@@ -1,0 +1,37 @@
+"""Runs the launches that a portable plan names."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.backends.portable.gemms.decoded_copy import decoded_copy
+from fp8kit.backends.portable.gemms.split_sums import run_in_parts
+from fp8kit.backends.portable.gemms.tiled import tiled_product
+from fp8kit.plans.plan import Plan
+
+
+def gemm(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+) -> None:
+    assert plan.tile is not None
+    if a.data.shape[1] == 0:  # the kernel takes at least one step
+        out.zero_() if bias is None else out.copy_(bias)
+        return
+    if plan.operand_dtype is not None:
+        if "a" in plan.copied:
+            a = decoded_copy(a, plan.operand_dtype, plan.tile.interleaved)
+        if "b" in plan.copied:
+            b = decoded_copy(b, plan.operand_dtype, plan.tile.interleaved)
+    if whole := plan.unsplit_rows:
+        top = a._replace(data=a.data[:whole])
+        tiled_product(top, b, bias, out[:whole], replace(plan, splits=1), fast_accum)
+        a, out = _rows_from(a, whole), out[whole:]
+    run_in_parts(tiled_product, a, b, bias, out, plan, fast_accum)
+
+
+def _rows_from(operand: Operand, first: int) -> Operand:
+    scale = operand.scale
+    if scale is not None and operand.block_rows is not None:
+        scale = scale[first // operand.block_rows :]
+    return operand._replace(data=operand.data[first:], scale=scale)

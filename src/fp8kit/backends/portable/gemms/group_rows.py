@@ -1,0 +1,82 @@
+"""Two small kernels over groups: the sum of each one's rows, and a copy in the padded layout."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import Groups
+from fp8kit.backends.portable.parts.floats import to_float32
+from fp8kit.backends.portable.parts.group_table import (
+    RUN,
+    entry_count,
+    table_entry,
+    table_of_groups,
+    table_of_runs,
+    tile_count,
+    tiles_in,
+)
+from fp8kit.backends.portable.parts.operands import from_corner, matrix_argument, offset, room
+from fp8kit.blocks import ceil_div
+from fp8kit.runtime.recording import launcher
+
+_LINES = tl.constexpr(64)  # of the axis that is not grouped, for each program
+
+
+@triton.jit
+def _sum_groups(x, table_ptr, out_ptr, C):
+    tiles = (C - 1) // _LINES + 1
+    group, start, end, _ = table_entry(table_ptr, tl.program_id(0) // tiles)
+    rows, cols = tl.arange(0, RUN), offset(tl.program_id(0) % tiles, _LINES) + tl.arange(0, _LINES)
+    places = offset(rows, x.row_stride)[:, None] + (cols * x.col_stride)[None, :]
+    total = tl.zeros((RUN, _LINES), tl.float32)
+    for run in range(tiles_in(end - start, RUN)):
+        row = start + run * tl.full((), RUN, tl.int32)
+        inside = (rows < end - row)[:, None] & (cols < C)[None, :]
+        total += to_float32(tl.load(x.ptr + offset(row, x.row_stride) + places, inside, other=0.0))
+    tl.store(out_ptr + offset(group, C) + cols, tl.sum(total, 0), cols < C)
+
+
+def sum_groups(x: Tensor, groups: Groups, out: Tensor) -> None:
+    launcher(_sum_groups, len(out) * ceil_div(x.shape[1], _LINES.value))(
+        matrix_argument(x),
+        table_of_groups(groups),
+        out,
+        x.shape[1],
+        num_warps=8,
+        enable_fp_fusion=False,
+    )
+
+
+@triton.jit
+def _copy_run(codes, out, row, col, run, rows, length):
+    lines, depth = tl.arange(0, _LINES)[:, None], tl.arange(0, RUN)[None, :]
+    source, target = from_corner(codes, row, col), from_corner(out, row, offset(run, RUN))
+    places = offset(lines, source.row_stride) + offset(depth, source.col_stride)
+    values = tl.load(source.ptr + places, (lines < rows) & (depth < length), other=0)
+    tl.store(target.ptr + offset(lines, target.row_stride) + depth, values, lines < rows)
+
+
+@triton.jit(do_not_specialize=["runs"])
+def _pad_groups(codes, table_ptr, out, R, runs):
+    run, row = tl.program_id(0) % runs, offset(tl.program_id(0) // runs, _LINES)
+    if run < tile_count(table_ptr):
+        _, start, end, first_run = table_entry(table_ptr, run)
+        col, rows = start + (run - first_run) * RUN, room(row, R, _LINES)
+        if (start | end) % 16 == 0:  # written so that Triton sees it, and loads 16 bytes at once
+            _copy_run(codes, out, row, col // 16 * 16, run, rows, (end - col) // 16 * 16)
+        else:
+            _copy_run(codes, out, row, col, run, rows, end - col)
+
+
+def pad_groups(codes: Tensor, groups: Groups, out: Tensor) -> None:
+    table = table_of_runs(groups)
+    launcher(_pad_groups, entry_count(table) * ceil_div(len(codes), _LINES.value))(
+        matrix_argument(codes.view(torch.uint8)),
+        table,
+        matrix_argument(out.view(torch.uint8)),
+        len(codes),
+        entry_count(table),
+        num_warps=8,
+        enable_fp_fusion=False,
+    )

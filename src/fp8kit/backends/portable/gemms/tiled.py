@@ -1,0 +1,297 @@
+"""The tiled product: any shape, strides, blocks and formats, on any GPU."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import Operand
+from fp8kit.backends.portable.gemms.split_sums import part_of, steps_of_part
+from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.floats import to_float32
+from fp8kit.backends.portable.parts.matrix_units import LARGE_TILE, product_options, sum_limit
+from fp8kit.backends.portable.parts.operands import (
+    Matrix,
+    banded_tile,
+    from_corner,
+    load_run,
+    matrix_argument,
+    offset,
+    program_by_chiplet,
+    room,
+    scale_offset,
+    scale_pointers,
+    scales_argument,
+    store_tile,
+    vector_argument,
+)
+from fp8kit.backends.portable.parts.reading import DOT_TYPES, Reading, load_tile, prepare_reading
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import Architecture, architecture_of
+from fp8kit.plans.plan import Plan, Scaling
+from fp8kit.runtime.recording import launcher
+
+# A small tile loads its scales and bias first: it has registers to spare, and too little work to
+# hide those loads.
+_SMALL_TILE = tl.constexpr(64 * 64)
+
+
+class _Config(NamedTuple):
+    a: Reading
+    b: Reading
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+    persistent: bool
+    mask_rows: bool
+    halved: bool  # the sums are scaled and stored in two halves
+    swapped: bool  # the kernel then holds the transpose of the result
+    dot_type: Any  # None on FP8 units
+    scaling: Scaling
+    promote: bool  # each step's sum is added to the total in float32
+    sum_limit: int | None
+    chiplets: int
+    dependent: bool
+
+
+@triton.jit
+def _along_m(values, CONFIG: tl.constexpr):
+    return values[None, :] if CONFIG.swapped else values[:, None]
+
+
+@triton.jit
+def _along_n(values, CONFIG: tl.constexpr):
+    return values[:, None] if CONFIG.swapped else values[None, :]
+
+
+@triton.jit
+def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.constexpr):
+    """The scales of ROWS rows at `k`; a single one if they lie in one block."""
+    if scales is None:
+        values = tl.full((1,), 1.0, tl.float32)
+    elif k is None and scales.block_rows == 1:
+        values = load_run(scales.ptr, scales.row_stride, first, count, ROWS)
+    else:
+        rows = first + tl.arange(0, 1 if MAY_SHARE and scales.block_rows % ROWS == 0 else ROWS)
+        pointers = scale_pointers(scales, rows, count)
+        values = tl.load(pointers if k is None else pointers + scale_offset(scales, k))
+    return values
+
+
+@triton.jit
+def _dequantized(tile, scales, first, count, k, K):
+    if scales is not None:
+        rows = scale_pointers(scales, first + tl.arange(0, tile.shape[0]), count)
+        depth = scale_offset(scales, k + tl.minimum(tl.arange(0, tile.shape[1]), K - 1 - k))
+        tile *= tl.load(rows[:, None] + depth[None, :])
+    return tile
+
+
+@triton.jit
+def _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG: tl.constexpr):
+    READ_A: tl.constexpr = CONFIG.a
+    READ_B: tl.constexpr = CONFIG.b
+    DOT_TYPE: tl.constexpr = CONFIG.dot_type
+    TILE_M: tl.constexpr = CONFIG.tile_m
+    TILE_N: tl.constexpr = CONFIG.tile_n
+    TILE_K: tl.constexpr = CONFIG.tile_k
+    MASK_A: tl.constexpr = CONFIG.mask_rows or TILE_M <= 64  # M may fill little of a short tile
+    MASK_B: tl.constexpr = CONFIG.mask_rows
+    # With a way round the loop, ptxas waits after every matrix instruction in it.
+    tl.assume(last > first)
+    total = tl.zeros((TILE_N, TILE_M) if CONFIG.swapped else (TILE_M, TILE_N), tl.float32)
+    for step in tl.range(first, last, num_stages=None if CONFIG.persistent else CONFIG.stages):
+        k = step * tl.full((), TILE_K, tl.int32)
+        a_tile = load_tile(a, row, M, k, K, READ_A, TILE_M, TILE_K, MASK_A, DOT_TYPE)
+        b_tile = load_tile(b, col, N, k, K, READ_B, TILE_N, TILE_K, MASK_B, DOT_TYPE)
+        if CONFIG.scaling == "element":
+            a_tile = _dequantized(a_tile, a_scales, row, M, k, K)
+            b_tile = _dequantized(b_tile, b_scales, col, N, k, K)
+        if CONFIG.swapped:
+            left, right = b_tile, a_tile.T
+        else:
+            left, right = a_tile, b_tile.T
+
+        if CONFIG.scaling == "step":
+            a_scale = _along_m(_scales_at(a_scales, row, M, k, TILE_M, False), CONFIG)
+            b_scale = _along_n(_scales_at(b_scales, col, N, k, TILE_N, True), CONFIG)
+            total += tl.dot(left, right, input_precision="ieee") * (a_scale * b_scale)
+        elif CONFIG.promote:
+            total += tl.dot(left, right, max_num_imprecise_acc=CONFIG.sum_limit)
+        else:
+            total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _epilogue_inputs(
+    a_scales,
+    b_scales,
+    bias,
+    row,
+    col,
+    M,
+    N,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    CONFIG: tl.constexpr,
+):
+    a_scale, b_scale, bias_values = 1.0, 1.0, 0.0
+    if CONFIG.scaling == "epilogue":
+        a_scale = _scales_at(a_scales, row, M, None, ROWS, False)
+        b_scale = _scales_at(b_scales, col, N, None, COLS, True)
+    if bias is not None:
+        bias_values = to_float32(load_run(bias.ptr, bias.stride, col, N, COLS))
+    return a_scale, b_scale, bias_values
+
+
+@triton.jit
+def _finish(sums, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG: tl.constexpr):
+    """Scale sums, add the bias and store them. `inputs` are loaded here if they are None."""
+    ROWS: tl.constexpr = sums.shape[1 if CONFIG.swapped else 0]
+    COLS: tl.constexpr = sums.shape[0 if CONFIG.swapped else 1]
+    if inputs is None:
+        a_scale, b_scale, bias_values = _epilogue_inputs(
+            a_scales, b_scales, bias, row, col, M, N, ROWS, COLS, CONFIG
+        )
+    else:
+        a_scale, b_scale, bias_values = inputs
+    if CONFIG.scaling == "epilogue":
+        sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)
+    if bias is not None:
+        sums += _along_n(bias_values, CONFIG)
+    rows, cols = _along_m(tl.arange(0, ROWS), CONFIG), _along_n(tl.arange(0, COLS), CONFIG)
+    store_tile(from_corner(out, row, col), sums, rows, cols, room(row, M, ROWS), room(col, N, COLS))
+
+
+@triton.jit
+def _compute_tile(
+    a, b, a_scales, b_scales, bias, out, tile, split, splits, M, N, K, CONFIG: tl.constexpr
+):
+    TILE_M: tl.constexpr = CONFIG.tile_m
+    TILE_N: tl.constexpr = CONFIG.tile_n
+    tile_row, tile_col = banded_tile(tile, (M - 1) // TILE_M + 1, (N - 1) // TILE_N + 1)
+    row, col = offset(tile_row, TILE_M), offset(tile_col, TILE_N)
+    first, last = steps_of_part(split, splits, K, CONFIG.tile_k)
+    wait_for_inputs(CONFIG.dependent and not CONFIG.persistent)
+    multiply_tile(a, b, a_scales, b_scales, bias, out, (row, col, first, last), M, N, K, CONFIG)
+
+
+@triton.jit
+def multiply_tile(a, b, a_scales, b_scales, bias, out, place, M, N, K, CONFIG: tl.constexpr):
+    """`place` is the tile's first row and column, and its range of steps, which is not empty."""
+    TILE_M: tl.constexpr = CONFIG.tile_m
+    TILE_N: tl.constexpr = CONFIG.tile_n
+    row, col, first, last = place
+    inputs = None
+    if TILE_M * TILE_N <= _SMALL_TILE:
+        inputs = _epilogue_inputs(a_scales, b_scales, bias, row, col, M, N, TILE_M, TILE_N, CONFIG)
+    total = _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG)
+    if not CONFIG.halved:
+        _finish(total, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
+    else:
+        HALF: tl.constexpr = total.shape[1] // 2
+        left, right = total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split()
+        _finish(left, None, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
+        row, col = (row + HALF, col) if CONFIG.swapped else (row, col + HALF)
+        _finish(right, None, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
+
+
+@triton.jit(do_not_specialize=["M", "tiles", "splits"])
+def _tiled_product(
+    a, b, a_scales, b_scales, bias, out, M, N, K, tiles, splits, CONFIG: tl.constexpr
+):
+    program = program_by_chiplet(tl.num_programs(0), CONFIG.chiplets)
+    if CONFIG.persistent:
+        # One flattened loop over tiles and steps loads the next tile while this one is stored.
+        wait_for_inputs(CONFIG.dependent)
+        tl.assume(K > 0)
+        for tile in tl.range(program, tiles, tl.num_programs(0), flatten=True):
+            _compute_tile(a, b, a_scales, b_scales, bias, out, tile, 0, 1, M, N, K, CONFIG)
+    else:
+        tile, split = program % tiles, program // tiles
+        part = part_of(out, split, M)
+        _compute_tile(a, b, a_scales, b_scales, bias, part, tile, split, splits, M, N, K, CONFIG)
+
+
+def tiled_product(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
+) -> None:
+    """`out` has the parts of a split product one below the other."""
+    assert plan.tile is not None
+    (m, k), n, tile = a.data.shape, b.data.shape[0], plan.tile
+    architecture = architecture_of(out.device)
+    a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
+    tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
+    programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
+    launcher(_tiled_product, programs)(
+        a_matrix,
+        b_matrix,
+        scales_argument(a),
+        scales_argument(b),
+        vector_argument(bias),
+        matrix_argument(out),
+        m,
+        n,
+        k,
+        tiles,
+        plan.splits,
+        CONFIG=config,
+        **options,
+    )
+
+
+def prepare_operands(
+    a: Operand, b: Operand, out: Tensor, plan: Plan, fast_accum: bool
+) -> tuple[Matrix, Matrix, _Config, dict[str, Any]]:
+    """Both operands as `multiply_tile` takes them, its CONFIG, and the options of its launch."""
+    assert plan.tile is not None
+    decoded, interleaved = not plan.fp8_units, plan.tile.interleaved
+    # A copy is interleaved already.
+    a_matrix, a_reading = prepare_reading(a, decoded, interleaved and "a" not in plan.copied)
+    b_matrix, b_reading = prepare_reading(b, decoded, interleaved and "b" not in plan.copied)
+    architecture, aligned_n = architecture_of(out.device), out.shape[-1] % 16 == 0
+    settings = _settings(a_reading, b_reading, plan, architecture, out.dtype, aligned_n, fast_accum)
+    return a_matrix, b_matrix, *settings
+
+
+@functools.lru_cache(maxsize=1024)
+def _settings(
+    a: Reading,
+    b: Reading,
+    plan: Plan,
+    architecture: Architecture,
+    out_dtype: torch.dtype,
+    aligned_n: bool,
+    fast_accum: bool,
+) -> tuple[_Config, dict[str, Any]]:
+    assert plan.tile is not None
+    tile, area = plan.tile, plan.tile.m * plan.tile.n
+    # Float32 results would not fit in shared memory beside the next tile's operands.
+    persistent = tile.persistent and plan.splits == 1 and out_dtype != torch.float32
+    config = _Config(
+        a,
+        b,
+        tile.m,
+        tile.n,
+        tile.k,
+        tile.stages,
+        persistent=persistent,
+        # A persistent program has no registers for each tile's row addresses, and a loop that
+        # decodes `a` into Hopper's instruction is a tenth faster with masks.
+        mask_rows=persistent or (tile.interleaved and not tile.swapped),
+        # Or the scales and addresses would not fit in registers beside the sums.
+        halved=area > LARGE_TILE or (area == LARGE_TILE and not aligned_n),
+        swapped=tile.swapped,
+        dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
+        scaling=plan.scaling,
+        promote=plan.fp8_units and architecture.short_accumulator and not fast_accum,
+        sum_limit=sum_limit(architecture, tile.k),
+        chiplets=architecture.chiplets,
+        dependent=architecture.dependent_launch,
+    )
+    return config, product_options(tile, architecture)

@@ -1,0 +1,1 @@
+"""Device functions and arguments that kernels of several kinds share."""

@@ -1,0 +1,112 @@
+"""FP8 codes inside kernels. FORMAT is a row of `fp8kit.formats`.
+
+Triton's software casts misround and refuse formats that a card lacks, so codes travel as uint8
+and are converted with integer arithmetic, except where one exact instruction does it.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8kit.backends.portable.parts.floats import to_bits
+
+
+@triton.jit
+def encode(x, FORMAT: tl.constexpr, SATURATE: tl.constexpr, EXACT_CONVERT: tl.constexpr):
+    """float32 to codes, to nearest even."""
+    if EXACT_CONVERT and SATURATE and not FORMAT.fnuz:
+        converted = x.to(tl.float8e5 if FORMAT.has_infinity else tl.float8e4nv)
+        codes = converted.to(tl.uint8, bitcast=True)
+    else:
+        codes = _encode_with_integers(x, FORMAT, SATURATE)
+    return codes
+
+
+@triton.jit
+def _encode_with_integers(x, FORMAT: tl.constexpr, SATURATE: tl.constexpr):
+    DROPPED: tl.constexpr = 23 - FORMAT.mantissa_bits
+    magnitude = tl.minimum(tl.abs(x), 2 * FORMAT.max_value)
+    bits = to_bits(magnitude)
+    rounded = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+    normal = rounded - ((127 - FORMAT.bias) << FORMAT.mantissa_bits)
+    # Adding a number whose last bit is worth one subnormal step makes the hardware round.
+    subnormal = to_bits(magnitude + 2.0 ** (24 - FORMAT.bias - FORMAT.mantissa_bits)) & 0xFF
+    codes = tl.where(magnitude < 2.0 ** (1 - FORMAT.bias), subnormal, normal)
+
+    is_nan = x != x
+    if SATURATE:
+        codes = tl.minimum(codes, FORMAT.max_code)
+    elif FORMAT.has_infinity:
+        codes = tl.minimum(codes, FORMAT.max_code + 1)
+    else:
+        is_nan |= codes > FORMAT.max_code
+    sign = (to_bits(x) >> 24) & 0x80
+    if FORMAT.fnuz:
+        sign = tl.where(codes == 0, 0, sign)
+    return tl.where(is_nan, FORMAT.nan_code, codes | sign).to(tl.uint8)
+
+
+@triton.jit
+def decode(codes, FORMAT: tl.constexpr):
+    """Codes to float16, which holds every value of every format."""
+    wide = codes.to(tl.int32)
+    magnitude = wide & 0x7F
+    bits = ((wide & 0x80) << 8) | (magnitude << (10 - FORMAT.mantissa_bits))
+    if FORMAT.fnuz:
+        bits = tl.where(wide == FORMAT.nan_code, 0x7E00, bits)
+    elif not FORMAT.has_infinity:
+        bits = tl.where(magnitude == FORMAT.nan_code, 0x7E00, bits)
+    values = _half(bits) * 2.0 ** (15 - FORMAT.bias)
+    if FORMAT.bias > 15:
+        # The top exponent is finite here, but means infinity in float16.
+        values = tl.where(magnitude >= 0x7C, _half(bits - 0x400), values)
+    return values
+
+
+@triton.jit
+def decode_natively(codes, FORMAT: tl.constexpr, EXACT_CONVERT: tl.constexpr):
+    """As `decode`, by the card's own instruction if it has one."""
+    if EXACT_CONVERT and not FORMAT.fnuz:
+        typed = codes.to(tl.float8e5 if FORMAT.has_infinity else tl.float8e4nv, bitcast=True)
+        values = typed.to(tl.float16)
+    else:
+        values = decode(codes, FORMAT)
+    return values
+
+
+@triton.jit
+def _half(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_words(words, FORMAT: tl.constexpr):
+    """[rows, K / 4] words of four codes to [rows, K] float16, two codes in each operation."""
+    words = words.to(tl.uint32)
+    if FORMAT.bias > 15:  # E5M2FNUZ has no short way into float16
+        even = tl.join(decode(words & 0xFF, FORMAT), decode((words >> 16) & 0xFF, FORMAT))
+        odd = tl.join(decode((words >> 8) & 0xFF, FORMAT), decode(words >> 24, FORMAT))
+    elif FORMAT.has_infinity:
+        even, odd = _halves((words << 8) & 0xFF00FF00), _halves(words & 0xFF00FF00)
+    else:
+        magnitudes = words & 0x7F7F7F7F
+        if FORMAT.fnuz:
+            # Only 0x80 keeps its top bit here. Eight bits of ones then make a NaN in float16.
+            nans = words & (0x80808080 - magnitudes) & 0x80808080
+            magnitudes |= (nans >> 7) * 0xFF
+        even = _e4m3_values(((magnitudes << 7) & 0x7F807F80) | ((words << 8) & 0x80008000), FORMAT)
+        odd = _e4m3_values(((magnitudes >> 1) & 0x7F807F80) | (words & 0x80008000), FORMAT)
+    return tl.join(even, odd).reshape(words.shape[0], 4 * words.shape[1])
+
+
+@triton.jit
+def _e4m3_values(pairs, FORMAT: tl.constexpr):
+    values = _halves(pairs) * 2.0 ** (15 - FORMAT.bias)
+    if not FORMAT.fnuz:
+        # NaN has come out as 480. Times 140 that overflows float16, while 448 does not.
+        values += values * tl.full((), 140, tl.float16) * 0.0
+    return values
+
+
+@triton.jit
+def _halves(pairs):
+    return tl.join(_half(pairs), _half(pairs >> 16))

@@ -1,0 +1,153 @@
+"""From the groups' offsets to a table that tells each program which rows are its own.
+
+It is made on the device, so nothing waits, and it is the only place where offsets are read: bad
+ones are put in order here and reach no other kernel.
+
+The table is int32. Its first row of four has the number of tiles. Each further row describes the
+group that owns a tile, or in a table by group that group: its number, its first row, its end row
+and its first tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import Groups
+from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.operands import offset, vector_argument
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.plans import grouped
+from fp8kit.runtime.recording import launcher
+
+RUN = tl.constexpr(grouped.RUN)
+_ENTRIES, _GROUPS, _ZEROS = tl.constexpr(8), tl.constexpr(128), tl.constexpr(4096)  # in a step
+
+
+@triton.jit
+def tile_count(table_ptr):
+    return tl.load(table_ptr)
+
+
+@triton.jit
+def table_entry(table_ptr, index):
+    entry = table_ptr + 4 * (index + 1)
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def tiles_in(length, tile):
+    return length // tile + (length % tile != 0).to(tl.int32)  # length + tile can pass 2**31
+
+
+@triton.jit
+def runs_of_group(table_ptr, group):
+    """Where a group starts and ends in the padded layout, counted in runs."""
+    _, start, end, first = table_entry(table_ptr, group)
+    return first, first + tl.maximum(tiles_in(end - start, RUN), 1)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _ends(offsets, group, groups, least, most):
+    exists = (group >= 0) & (group < groups)
+    given = tl.load(offsets.ptr + offset(group, offsets.stride), exists, other=0)
+    return tl.minimum(tl.maximum(tl.associative_scan(given, 0, _larger), least), most)
+
+
+@triton.jit(do_not_specialize=["groups", "rows", "tile", "fewest_tiles", "by_group", "out_rows"])
+def _list_tiles(
+    offsets,
+    table_ptr,
+    groups,
+    rows,
+    tile,
+    fewest_tiles,
+    by_group,
+    out_ptr,
+    out_rows,
+    out_cols,
+    DEPENDENT: tl.constexpr,
+):
+    program = tl.program_id(0)
+    index = (program * _ENTRIES + tl.arange(0, _ENTRIES))[:, None]
+    entries = tl.broadcast_to(table_ptr + 4 * (index + 1), _ENTRIES, _GROUPS)
+    last_end, tiles = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
+    wait_for_inputs(DEPENDENT)
+    for first_group in range(0, groups, _GROUPS):
+        group = first_group + tl.arange(0, _GROUPS)
+        starts = _ends(offsets, group - 1, groups, last_end, rows)
+        ends = _ends(offsets, group, groups, last_end, rows)
+        counts = tl.where(
+            group < groups, tl.maximum(tiles_in(ends - starts, tile), fewest_tiles), 0
+        )
+        firsts = tiles + tl.cumsum(counts, 0) - counts
+        first_index = tl.where(by_group != 0, group, firsts)[None, :]
+        indices = tl.where(by_group != 0, (group < groups).to(tl.int32), counts)[None, :]
+        owns = (index >= first_index) & (index < first_index + indices)
+        tl.store(entries, group[None, :], mask=owns)
+        tl.store(entries + 1, starts[None, :], mask=owns)
+        tl.store(entries + 2, ends[None, :], mask=owns)
+        tl.store(entries + 3, firsts[None, :], mask=owns)
+        last_end, tiles = tl.max(ends, 0), tiles + tl.sum(counts, 0)
+    tl.store(table_ptr, tiles, mask=program == 0)
+
+    if out_ptr is not None:
+        end, stride = offset(out_rows, out_cols), offset(tl.num_programs(0), _ZEROS)
+        for first in range(offset(last_end, out_cols) + program * _ZEROS, end, stride):
+            places = first + tl.arange(0, _ZEROS)
+            tl.store(out_ptr + places, 0, mask=places < end)
+
+
+def table_of_tiles(groups: Groups, tile: int, out: Tensor) -> Tensor:
+    """For tiles of this many rows. The rows of `out` that are in no group become zeros."""
+    most_tiles = min(groups.rows, groups.rows // tile + len(groups.offsets))
+    return _make_table(groups, most_tiles, tile, out=out.view(torch.int16))
+
+
+def table_of_runs(groups: Groups) -> Tensor:
+    """For the runs of the padded layout."""
+    runs = grouped.padded_rows(groups.rows, len(groups.offsets)) // grouped.RUN
+    return _make_table(groups, runs, grouped.RUN, fewest_tiles=1)
+
+
+def table_of_groups(groups: Groups) -> Tensor:
+    return _make_table(groups, len(groups.offsets), grouped.RUN, fewest_tiles=1, by_group=True)
+
+
+def entry_count(table: Tensor) -> int:
+    """The most that any offsets could use."""
+    return len(table) - 1
+
+
+def _make_table(
+    groups: Groups,
+    entries: int,
+    tile: int,
+    fewest_tiles: int = 0,
+    by_group: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    table = groups.offsets.new_empty((1 + entries, 4))
+    architecture = architecture_of(table.device)
+    zeroing = 0 if out is None else min(architecture.processors, out.numel() // _ZEROS.value)
+    launcher(_list_tiles, max(ceil_div(entries, _ENTRIES.value), zeroing))(
+        vector_argument(groups.offsets),
+        table,
+        len(groups.offsets),
+        min(groups.rows, 2**31 - 1),
+        tile,
+        fewest_tiles,
+        int(by_group),
+        out,
+        *((0, 0) if out is None else out.shape),
+        DEPENDENT=architecture.dependent_launch,
+        enable_fp_fusion=False,
+        **launch_options(architecture.dependent_launch),
+    )
+    return table

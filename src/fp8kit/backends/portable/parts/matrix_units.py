@@ -1,0 +1,31 @@
+"""The settings that every tiled product needs, to get the most from a card's matrix units."""
+
+from typing import Any
+
+from fp8kit.backends.portable.parts.dependent_launch import launch_options
+from fp8kit.devices import Architecture
+from fp8kit.plans.plan import Tile
+
+LARGE_TILE = 128 * 128
+
+
+def sum_limit(architecture: Architecture, depth: int) -> int | None:
+    """A limit keeps Triton from folding a step's float32 addition back into the dot.
+
+    On sm90 its default does that too, and a limit would make it wait after every instruction.
+    """
+    return None if architecture.family == "hopper" else depth
+
+
+def product_options(
+    tile: Tile, architecture: Architecture, crowded: bool = False
+) -> dict[str, Any]:
+    """A `crowded` kernel needs as many registers for any tile as a product does for a large one."""
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+    if tile.registers:
+        options["maxnreg"] = tile.registers
+    if architecture.family.startswith("cdna"):
+        options["matrix_instr_nonkdim"] = 16  # the shape that AMD's own tuned kernels use
+        if crowded or tile.m * tile.n >= LARGE_TILE:
+            options["waves_per_eu"] = 2  # or LLVM takes so many registers that one wave runs alone
+    return options | launch_options(architecture.dependent_launch)

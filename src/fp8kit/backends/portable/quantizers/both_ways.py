@@ -1,0 +1,239 @@
+"""The quantiser of training: one read gives codes along the rows and, transposed, the columns.
+
+Scales that span more than a tile take a first launch, which finds the maxima of both.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import BothWays, Groups, Quantized
+from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
+from fp8kit.backends.portable.parts.group_table import (
+    RUN,
+    entry_count,
+    table_entry,
+    table_of_runs,
+    tile_count,
+)
+from fp8kit.backends.portable.parts.operands import (
+    Matrix,
+    from_corner,
+    matrix_argument,
+    offset,
+    room,
+    tile_pointers,
+)
+from fp8kit.backends.portable.quantizers.scale_rule import (
+    bounds_argument,
+    finite_amax,
+    power_of_two_above,
+    raise_amax,
+    scale_for,
+)
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.formats import Format
+from fp8kit.plans.quantize import plan_both_ways
+from fp8kit.runtime.recording import launcher
+
+# A square with scales along both axes is too much for one program's registers. Four neighbours
+# each quantise half of it in one direction, and their second read of it hits the cache.
+_SHARES, _HALF = tl.constexpr(4), tl.constexpr(RUN.value // 2)
+
+
+class _Config(NamedTuple):
+    measures: bool
+    sharing: str
+    format: Format
+    pow2: bool
+    may_overflow: bool
+    tile_cols: int
+    exact_convert: bool
+    dependent: bool
+
+
+class _Output(NamedTuple):
+    codes_ptr: Tensor
+    codes_stride: int
+    scales_ptr: Tensor
+    scales_stride: int  # from one run, or one group, to the next
+    amax_ptr: Tensor
+
+
+@triton.jit
+def _only_if(condition, mask):
+    return tl.where(condition, mask, False)  # Triton 3.9's interpreter makes integers of `&` here
+
+
+@triton.jit
+def _measure(x, out, group, lines, inside, AXIS: tl.constexpr, CONFIG: tl.constexpr):
+    if CONFIG.sharing == "group":
+        raise_amax(out.amax_ptr + group, tl.max(finite_amax(x, True, False)), None)
+    else:
+        amax = finite_amax(x, AXIS == 0, AXIS == 1)
+        raise_amax(out.amax_ptr + lines, tl.reshape(amax, lines.shape), inside)
+
+
+@triton.jit
+def _measured(out, group, lines, inside, CONFIG: tl.constexpr):
+    amax = 0.0
+    if out is not None and not CONFIG.measures:
+        if CONFIG.sharing == "group":
+            amax = tl.load(out.amax_ptr + group + tl.zeros((1,), tl.int32))
+        elif CONFIG.sharing == "line":
+            amax = tl.load(out.amax_ptr + lines, inside, other=0.0)
+    return amax
+
+
+@triton.jit
+def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
+    FORMAT: tl.constexpr = CONFIG.format
+    if CONFIG.sharing == "run":
+        amax = tl.reshape(finite_amax(x, AXIS == 0, AXIS == 1), (x.shape[1 - AXIS],))
+    scale = scale_for(amax, bounds)
+    if CONFIG.pow2:
+        scale = power_of_two_above(scale)
+    reciprocal = tl.expand_dims(reciprocal_for(scale), AXIS)
+    quotient = divide(x, tl.expand_dims(scale, AXIS), reciprocal, CONFIG.may_overflow)
+    return encode(quotient, FORMAT, True, CONFIG.exact_convert), scale
+
+
+@triton.jit
+def _quantize_tile(
+    source,
+    by_row,
+    by_column,
+    factors_ptr,
+    bounds,
+    place,
+    C,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    CONFIG: tl.constexpr,
+):
+    group, row, end, run, starts_group, col_tile = place
+    col = offset(col_tile, TILE_COLS)
+    rows, cols = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLS)
+    row_inside, col_inside = rows < room(row, end, TILE_ROWS), cols < room(col, C, TILE_COLS)
+    inside, own_cols = row_inside[:, None] & col_inside[None, :], offset(group, C) + col + cols
+
+    # The small loads go first, so that they return while the tile is on its way.
+    row_amax = _measured(by_row, group, row + rows, row_inside, CONFIG)
+    col_amax = _measured(by_column, group, own_cols, col_inside, CONFIG)
+    if factors_ptr is not None:
+        factors = tl.load(factors_ptr + own_cols, col_inside, other=0.0)
+    pointers = tile_pointers(from_corner(source, row, col), rows, cols)
+    x = to_float32(tl.load(pointers, inside, other=0.0))
+
+    if by_row is not None:
+        values = x if factors_ptr is None else x * factors[None, :]
+        if CONFIG.measures:
+            _measure(values, by_row, group, row + rows, row_inside, 1, CONFIG)
+        else:
+            codes, scale = _encode(values, row_amax, bounds, 1, CONFIG)
+            out = from_corner(Matrix(by_row.codes_ptr, by_row.codes_stride, 1), row, col)
+            tl.store(tile_pointers(out, rows, cols), codes, inside)
+            if CONFIG.sharing == "run":
+                places = offset(col_tile, by_row.scales_stride) + row + rows
+                tl.store(by_row.scales_ptr + places, scale, row_inside)
+            else:
+                tl.store(by_row.scales_ptr + row + rows, scale, _only_if(col_tile == 0, row_inside))
+
+    if by_column is not None:
+        if CONFIG.measures:
+            _measure(x, by_column, group, own_cols, col_inside, 0, CONFIG)
+        else:
+            codes, scale = _encode(x, col_amax, bounds, 0, CONFIG)
+            depth, length = offset(run, RUN), by_column.codes_stride
+            out = from_corner(Matrix(by_column.codes_ptr, 1, length), depth, col)
+            padded = (rows < room(depth, length, RUN))[:, None] & col_inside[None, :]
+            tl.store(tile_pointers(out, rows, cols), codes, padded)
+            if CONFIG.sharing == "run":
+                tl.store(by_column.scales_ptr + offset(run, C) + col + cols, scale, col_inside)
+            else:
+                tl.store(by_column.scales_ptr + own_cols, scale, _only_if(starts_group, col_inside))
+
+
+@triton.jit(do_not_specialize=["M"])
+def _both_ways(
+    source, by_row, by_column, factors_ptr, table_ptr, bounds, M, C, CONFIG: tl.constexpr
+):
+    TILE_COLS: tl.constexpr = CONFIG.tile_cols
+    col_tiles = (C - 1) // TILE_COLS + 1
+    program = tl.program_id(0)
+    if not CONFIG.measures:  # what was measured last is still in the cache
+        program = tl.num_programs(0) - 1 - program
+    if CONFIG.sharing == "run":
+        program, share = program // _SHARES, program % _SHARES
+    run, col_tile = program // col_tiles, program % col_tiles
+    wait_for_inputs(CONFIG.dependent)
+    if table_ptr is None:
+        group, start, end, first_run, exists = tl.zeros((), tl.int32), 0, M, 0, True
+    else:
+        group, start, end, first_run = table_entry(table_ptr, run)
+        exists = run < tile_count(table_ptr)
+
+    if exists:
+        row, is_first = start + offset(run - first_run, RUN), run == first_run
+        if CONFIG.sharing != "run":
+            place = (group, row, end, run, is_first, col_tile)
+            _quantize_tile(
+                source, by_row, by_column, factors_ptr, bounds, place, C, RUN, TILE_COLS, CONFIG
+            )
+        elif share < 2:
+            place = (group, row + share * _HALF, end, run, is_first, col_tile)
+            _quantize_tile(source, by_row, None, factors_ptr, bounds, place, C, _HALF, RUN, CONFIG)
+        else:
+            place = (group, row, end, run, is_first, 2 * col_tile + share - 2)
+            _quantize_tile(source, None, by_column, None, bounds, place, C, RUN, _HALF, CONFIG)
+
+
+def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays) -> None:
+    (m, c), architecture = x.shape, architecture_of(x.device)
+    by_row, by_column, factors, sharing, limits = wanted
+    count = 1 if groups is None else len(groups.offsets)
+    sizes = {"line": (m, count * c), "group": (count, count), "run": (0, 0)}[sharing]
+    row_amaxes = ceil_div(sizes[0], 16) * 16  # so that both parts are aligned for any M
+    amax = x.new_zeros(row_amaxes + sizes[1], dtype=torch.float32)
+    table = None if groups is None else table_of_runs(groups)
+    runs = ceil_div(m, RUN.value) if table is None else entry_count(table)
+    shares = _SHARES.value if sharing == "run" else 1
+    for measures in (False,) if sharing == "run" else (True, False):
+        tile = plan_both_ways(architecture, measures, sharing == "run")
+        config = _Config(
+            measures,
+            sharing,
+            fmt,
+            limits.pow2,
+            limits.amax_limit is not None,
+            tile.cols,
+            architecture.exact_convert,
+            architecture.dependent_launch,
+        )
+        launcher(_both_ways, runs * ceil_div(c, tile.cols) * shares)(
+            matrix_argument(x),
+            _output(by_row, amax, 1),
+            _output(by_column, amax[row_amaxes:], 0),
+            None if factors is None else factors.contiguous(),
+            table,
+            bounds_argument(limits, fmt),
+            m,
+            c,
+            CONFIG=config,
+            num_warps=tile.warps,
+            enable_fp_fusion=False,  # the division is exact only without it
+            **launch_options(architecture.dependent_launch),
+        )
+
+
+def _output(out: Quantized | None, amax: Tensor, run_axis: int) -> _Output | None:
+    if out is None:
+        return None
+    codes, scale = out.data.view(torch.uint8), out.scale
+    return _Output(codes, codes.shape[1], scale, scale.stride(run_axis), amax)

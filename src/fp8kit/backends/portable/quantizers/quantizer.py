@@ -1,0 +1,275 @@
+"""The casting kernel and the quantising kernel."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import NO_BY_PRODUCTS, NO_PROLOGUE, ByProducts, Prologue, ScaleRule
+from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.floats import (
+    divide,
+    divide_roughly,
+    nan,
+    reciprocal_for,
+    to_float32,
+)
+from fp8kit.backends.portable.parts.operands import offset
+from fp8kit.backends.portable.quantizers.batches import batch_argument, pointers
+from fp8kit.backends.portable.quantizers.prologue import (
+    apply_prologue,
+    find_inverse_rms,
+    prologue_arguments,
+    steps_of,
+)
+from fp8kit.backends.portable.quantizers.scale_rule import (
+    dynamic_scale,
+    finite_amax,
+    is_usable,
+    power_of_two_above,
+    raise_amax,
+    rule_arguments,
+)
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.formats import Format
+from fp8kit.plans.quantize import plan_norm, plan_quantize
+from fp8kit.runtime.recording import launcher
+
+_CAST_TILE = 2048
+
+
+@triton.jit
+def _cast(
+    x_ptr,
+    codes_ptr,
+    count,
+    stride,
+    FORMAT: tl.constexpr,
+    SATURATE: tl.constexpr,
+    EXACT_CONVERT: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    index = offset(tl.program_id(0), TILE) + tl.arange(0, TILE)
+    x = to_float32(tl.load(x_ptr + index * stride, mask=index < count))
+    tl.store(codes_ptr + index, encode(x, FORMAT, SATURATE, EXACT_CONVERT), mask=index < count)
+
+
+def cast(x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
+    exact_convert = architecture_of(x.device).exact_convert
+    launcher(_cast, ceil_div(x.numel(), _CAST_TILE))(
+        x,
+        out.view(torch.uint8),
+        x.numel(),
+        x.stride(0),
+        fmt,
+        saturate,
+        exact_convert,
+        _CAST_TILE,
+        enable_fp_fusion=False,
+    )
+
+
+@triton.jit
+def _locate(tile, size, extent, tiles_per_block, TILE: tl.constexpr, SHARED: tl.constexpr):
+    """Along one axis: a tile's indices, their mask, their blocks, and the blocks that exist."""
+    lanes = tl.arange(0, TILE)
+    if SHARED:
+        block = tile // tiles_per_block
+        skipped = offset(tile % tiles_per_block, TILE)
+        start = offset(block, extent) + skipped
+        room = tl.minimum(size - start, extent - skipped)
+    else:
+        start = offset(tile, TILE)
+        room = size - start
+    inside = lanes < tl.minimum(room, TILE).to(tl.int32)
+    if SHARED:
+        blocks, exists = block + tl.arange(0, 1), tl.full((1,), True, tl.int1)
+    else:
+        blocks, exists = start + lanes, inside
+    return start + lanes, inside, blocks, exists
+
+
+@triton.jit
+def _by_group(tile, GROUP: tl.constexpr):
+    """One group to a row."""
+    return tile.reshape(tile.numel // GROUP, GROUP)
+
+
+@triton.jit(do_not_specialize=["rows", "block_rows", "row_tiles", "row_tiles_per_block"])
+def _quantize(
+    source,
+    codes,
+    scales,
+    known,  # each block's given scale, or its amax, as STAGE says
+    bounds,
+    rows,
+    block_rows,
+    row_tiles,
+    row_tiles_per_block,
+    cols,
+    block_cols,
+    col_tiles,
+    col_tiles_per_block,
+    amax_limit_ptr,
+    scale_floor,
+    largest,
+    residual,
+    gate,
+    weight,
+    bias,
+    sums,
+    values,
+    inverse_rms,
+    eps,
+    PROLOGUE: tl.constexpr,
+    STAGE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    POW2: tl.constexpr,
+    MAY_OVERFLOW: tl.constexpr,
+    ROWS_SHARE: tl.constexpr,
+    COLS_SHARE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    GROUP: tl.constexpr,
+    EXACT_CONVERT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """STAGE is "whole", "given", or "measure" followed by "measured" for blocks beyond a tile."""
+    strip, col_tile = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles
+    batch, row_tile = strip // row_tiles, strip % row_tiles
+    row, row_inside, row_block, row_block_exists = _locate(
+        row_tile, rows, block_rows, row_tiles_per_block, TILE_ROWS, ROWS_SHARE
+    )
+    col, col_inside, col_block, col_block_exists = _locate(
+        col_tile, cols, block_cols, col_tiles_per_block, TILE_COLS, COLS_SHARE
+    )
+    if GROUP is not None:
+        col_block = tl.arange(0, TILE_COLS // GROUP)
+        col_block_exists = col_block * GROUP < cols
+    inside = row_inside[:, None] & col_inside[None, :]
+    block_exists = row_block_exists[:, None] & col_block_exists[None, :]
+
+    wait_for_inputs(DEPENDENT)
+    if PROLOGUE is None:
+        x = tl.load(pointers(source, batch, row, col), mask=inside, other=0.0)
+        if x.dtype != tl.float64:
+            x = to_float32(x)
+    else:
+        x = apply_prologue(
+            source, residual, gate, weight, bias, sums, values, inverse_rms, eps,
+            batch, row, col, row_inside, inside, cols, PROLOGUE,
+        )  # fmt: skip
+    if GROUP is not None:
+        x = _by_group(x, GROUP)
+
+    if STAGE == "measure":
+        amax = finite_amax(x, ROWS_SHARE, COLS_SHARE)
+        raise_amax(pointers(known, batch, row_block, col_block), amax, block_exists)
+    else:
+        if STAGE == "whole":
+            amax = finite_amax(x, ROWS_SHARE, COLS_SHARE)
+            scale = dynamic_scale(amax, bounds, amax_limit_ptr, scale_floor, POW2)
+        else:
+            scale = tl.load(pointers(known, batch, row_block, col_block), block_exists, other=1.0)
+            if STAGE == "measured":
+                scale = dynamic_scale(scale, bounds, amax_limit_ptr, scale_floor, POW2)
+            elif POW2:
+                scale = power_of_two_above(scale)
+            if GROUP is not None:
+                scale = _by_group(scale, 1)
+
+        if PROLOGUE is not None and PROLOGUE.approximate:
+            quotient = divide_roughly(x, scale)
+        else:
+            quotient = divide(x, scale, reciprocal_for(scale), MAY_OVERFLOW)
+        if STAGE == "given":
+            quotient = tl.where(is_usable(scale), quotient, nan())
+        if largest is not None:
+            quotient = tl.maximum(quotient, -largest, tl.PropagateNan.ALL)
+            quotient = tl.minimum(quotient, largest, tl.PropagateNan.ALL)
+        encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)
+        if GROUP is not None:
+            encoded, scale = encoded.reshape(inside.shape), scale.reshape(block_exists.shape)
+        tl.store(pointers(codes, batch, row, col), encoded, mask=inside)
+        if (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0):
+            tl.store(pointers(scales, batch, row_block, col_block), scale, mask=block_exists)
+
+
+class _Axis(NamedTuple):
+    size: int
+    extent: int
+    tiles: int
+    tiles_per_block: int
+
+
+def _divide_axis(size: int, extent: int | None, tile: int) -> _Axis:
+    if extent == 1:
+        return _Axis(size, 1, ceil_div(size, tile), 1)
+    extent = min(extent or size, size)
+    tiles_per_block = ceil_div(extent, tile)
+    return _Axis(size, extent, ceil_div(size, extent) * tiles_per_block, tiles_per_block)
+
+
+def quantize(
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    fmt: Format,
+    rule: ScaleRule,
+    prologue: Prologue = NO_PROLOGUE,
+    by_products: ByProducts = NO_BY_PRODUCTS,
+) -> None:
+    architecture, has_norm = architecture_of(x.device), prologue.weight is not None
+    sizes = x.shape[2], rule.block_rows, rule.block_cols
+    # An activation keeps a row waiting longer. Encoding with integers has no registers to spare.
+    few_warps = prologue.gate is not None and architecture.exact_convert and not fmt.fnuz
+    if has_norm:
+        tile = plan_norm(*sizes, few_warps)
+    else:
+        tile = plan_quantize(*sizes, starts_early=architecture.dependent_launch)
+    inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
+    rows = _divide_axis(x.shape[1], rule.block_rows, tile.rows)
+    cols = _divide_axis(x.shape[2], None if tile.group else rule.block_cols, tile.cols)
+    stages: tuple[str, ...]
+    if rule.given is not None:
+        stages, known = ("given",), batch_argument(rule.given)
+    elif tile.holds_block:
+        stages, known = ("whole",), None
+    else:
+        stages, known = ("measure", "measured"), batch_argument(scale.new_zeros(scale.shape))
+    bounds, foreign = rule_arguments(rule, fmt)
+    steps = steps_of(prologue)
+    for stage in stages:
+        launcher(_quantize, x.shape[0] * rows.tiles * cols.tiles)(
+            batch_argument(x),
+            batch_argument(data.view(torch.uint8)),
+            batch_argument(scale),
+            known,
+            bounds,
+            *rows,
+            *cols,
+            *foreign,
+            *prologue_arguments(
+                prologue, NO_BY_PRODUCTS if stage == "measure" else by_products, inverse_rms
+            ),
+            PROLOGUE=steps,
+            STAGE=stage,
+            FORMAT=fmt,
+            POW2=rule.limits.pow2,
+            MAY_OVERFLOW=rule.may_overflow,
+            ROWS_SHARE=rule.block_rows != 1,
+            COLS_SHARE=rule.block_cols != 1,
+            TILE_ROWS=tile.rows,
+            TILE_COLS=tile.cols,
+            GROUP=tile.group,
+            EXACT_CONVERT=architecture.exact_convert,
+            DEPENDENT=architecture.dependent_launch,
+            num_warps=tile.warps,
+            # The division is exact only if its products and sums round where they are written.
+            enable_fp_fusion=steps is not None and steps.approximate,
+            **launch_options(architecture.dependent_launch),
+        )

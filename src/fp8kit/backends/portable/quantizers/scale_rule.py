@@ -1,0 +1,102 @@
+"""From magnitudes to scales, inside the quantising kernels."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.arguments import ScaleRule
+from fp8kit.backends.portable.parts.floats import (
+    INTERPRETED,
+    LARGEST,
+    SMALLEST_NORMAL,
+    from_bits,
+    to_bits,
+)
+from fp8kit.formats import Format
+from fp8kit.recipes import ScaleLimits
+
+
+class Bounds(NamedTuple):
+    amax_floor: float
+    amax_limit: float
+    top: float
+
+
+def bounds_argument(limits: ScaleLimits, fmt: Format) -> Bounds:
+    top = fmt.max_value if limits.full_range else fmt.top
+    return Bounds(float(limits.amax_floor or 0), float(limits.amax_limit or math.inf), top)
+
+
+class ForeignBounds(NamedTuple):
+    """Each is an argument of its own, because a kernel cannot test a tuple's members for None."""
+
+    amax_limit_ptr: Tensor | None
+    scale_floor: float | None
+    largest: float | None  # where quotients saturate, if that is below the format's own limit
+
+
+def rule_arguments(rule: ScaleRule, fmt: Format) -> tuple[Bounds, ForeignBounds]:
+    top, amax_floor, amax_limit, scale_floor = rule.foreign
+    if top is None:
+        return bounds_argument(rule.limits, fmt), ForeignBounds(None, None, None)
+    if scale_floor is not None:
+        amax_floor = amax_floor or SMALLEST_NORMAL.value  # or zeros would get the scale 1
+    largest = top if rule.may_overflow and top < fmt.max_value else None
+    return Bounds(amax_floor or 0.0, math.inf, top), ForeignBounds(amax_limit, scale_floor, largest)
+
+
+@triton.jit
+def finite_amax(x, ROWS_SHARE: tl.constexpr, COLS_SHARE: tl.constexpr):
+    if x.dtype == tl.float64:
+        # A magnitude that float32 cannot hold must not look like zero or infinity.
+        bounded = tl.minimum(tl.maximum(tl.abs(x), SMALLEST_NORMAL), LARGEST)
+        amax = tl.where((x - x == 0) & (x != 0), bounded, 0.0).to(tl.float32)
+    elif INTERPRETED:  # whose maximum keeps a NaN
+        amax = tl.where(tl.abs(x) <= LARGEST, tl.abs(x), 0.0)
+    else:
+        # Infinity becomes NaN, which a maximum ignores. That costs less than to test and select.
+        amax = tl.abs(tl.fma(x, 0.0, x))
+    if COLS_SHARE:
+        amax = tl.max(amax, 1, keep_dims=True)
+    if ROWS_SHARE:
+        amax = tl.max(amax, 0, keep_dims=True)
+    return tl.maximum(amax, 0.0)
+
+
+@triton.jit
+def raise_amax(pointers, amax, mask):
+    """Non-negative floats order as their bits do, and an integer maximum is repeatable."""
+    tl.atomic_max(pointers.to(tl.pointer_type(tl.int32)), to_bits(amax), mask=mask, sem="relaxed")
+
+
+@triton.jit
+def scale_for(amax, bounds):
+    amax = tl.minimum(tl.maximum(amax, bounds.amax_floor), bounds.amax_limit)
+    top = tl.full(amax.shape, bounds.top, tl.float32)
+    return tl.where(amax == 0, 1.0, tl.maximum(tl.div_rn(amax, top), SMALLEST_NORMAL))
+
+
+@triton.jit
+def dynamic_scale(amax, bounds, amax_limit_ptr, scale_floor, POW2: tl.constexpr):
+    if amax_limit_ptr is not None:
+        limit = tl.load(amax_limit_ptr)
+        amax = tl.where(limit < amax, limit, amax)
+    scale = scale_for(amax, bounds)
+    if POW2:
+        scale = power_of_two_above(scale)
+    if scale_floor is not None:
+        scale = tl.maximum(scale, scale_floor)
+    return scale
+
+
+@triton.jit
+def is_usable(scale):
+    return (scale >= SMALLEST_NORMAL) & (scale <= LARGEST)
+
+
+@triton.jit
+def power_of_two_above(scale):
+    return tl.where(is_usable(scale), from_bits((to_bits(scale) + 0x7FFFFF) & (255 << 23)), scale)

@@ -1,0 +1,1 @@
+"""Timing calls, and summing up what was found."""

@@ -1,0 +1,91 @@
+"""What a compiled kernel must look like. These rules catch cliffs; they cannot rank kernels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from fp8kit.devices import Architecture
+from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.portable import TALL_TILE
+from fp8kit.plans.tiles import TILE_SETS
+
+if TYPE_CHECKING:
+    from fp8kit.check.assembly import KernelFacts
+
+MOST_INSTRUCTIONS_FOR_A_PRODUCT = 8
+
+_MFMA_16_BIT, _WMMA_16_BIT = r"v_mfma_f32_\w+_?b?f16", r"v_wmma_f32_\w+_b?f16"
+# For each family, the matrix instruction for FP8 operands, and for 16-bit ones.
+_INSTRUCTIONS = {
+    "ampere": (None, r"HMMA"),
+    "ada": (r"QMMA", r"HMMA"),
+    "hopper": (r"QGMMA", r"HGMMA"),
+    "blackwell": (r"UTCQMMA", r"UTCHMMA|HMMA"),
+    "cdna2": (None, _MFMA_16_BIT),
+    "cdna3": (r"v_mfma_f32_\w+_(fp8|bf8)_(fp8|bf8)", _MFMA_16_BIT),
+    "cdna4": (r"v_mfma_\w+_f8f6f4", _MFMA_16_BIT),
+    "rdna3": (None, _WMMA_16_BIT),
+    "rdna4": (r"v_wmma_f32_\w+_(fp8|bf8)_(fp8|bf8)", _WMMA_16_BIT),
+}
+_COUNTED_FAMILIES = ("cdna3", "cdna4", "rdna4")
+
+
+def resource_faults(facts: KernelFacts, architecture: Architecture) -> Iterator[str]:
+    if facts.spilled_bytes:
+        yield f"spills {facts.spilled_bytes} bytes"
+    if facts.shared_bytes > architecture.shared_kib * 1024:  # the compiler does not check this
+        yield f"needs more than the card's {architecture.shared_kib} KiB of shared memory"
+
+
+def instruction_faults(facts: KernelFacts, architecture: Architecture, plan: Plan) -> Iterator[str]:
+    expected = _expected_instruction(architecture, plan)
+    found = facts.matrix_instructions
+    if not found or not all(re.match(expected, name) for name in found):
+        yield f"should multiply with {expected}"
+
+
+def product_faults(
+    facts: KernelFacts, architecture: Architecture, plan: Plan, product: Product
+) -> Iterator[str]:
+    assert plan.tile is not None
+    if plan.operand_dtype == torch.float32 or plan.kernel == "direct":
+        return  # these paths promise only the right answer
+    yield from instruction_faults(facts, architecture, plan)
+    aligned = (product.a.aligned or "a" in plan.copied) and (
+        product.b.aligned or "b" in plan.copied
+    )
+    by_tma = plan.backend == "hopper" and plan.kernel != "skinny"  # which fetches whole tiles
+    if not aligned or by_tma:
+        return
+    if not _loads_16_bytes(facts, architecture, plan, product):
+        yield "loads operands fewer than 16 bytes at a time"
+    counted = plan.fp8_units and plan.scaling == "epilogue" and plan.tile.m >= TALL_TILE
+    counted &= plan.kernel != "convolution"  # whose addresses take as many again
+    most = MOST_INSTRUCTIONS_FOR_A_PRODUCT * facts.loop_products
+    if counted and architecture.family in _COUNTED_FAMILIES and facts.loop_length > most:
+        yield f"has more than {MOST_INSTRUCTIONS_FOR_A_PRODUCT} instructions for each product"
+
+
+def _expected_instruction(architecture: Architecture, plan: Plan) -> str:
+    assert plan.tile is not None
+    family = architecture.family
+    if family == "cdna4" and plan.fp8_units and plan.kernel == "attention":
+        return r"v_mfma_\w+_(f8f6f4|fp8|bf8)"  # its two products differ in depth
+    if family == "cdna4" and plan.tile.k < 128:
+        family = "cdna3"  # the double-rate instruction is 128 deep
+    fp8, sixteen_bit = _INSTRUCTIONS[family]
+    return fp8 if plan.fp8_units and fp8 else sixteen_bit
+
+
+def _loads_16_bytes(
+    facts: KernelFacts, architecture: Architecture, plan: Plan, product: Product
+) -> bool:
+    """The loop's 16-byte loads must cover both tiles; any narrower ones are for scales or bias."""
+    assert plan.tile is not None
+    tile, widths = plan.tile, facts.loop_load_widths
+    threads = tile.warps * TILE_SETS[architecture.family].lanes
+    return 16 * widths.count(16) * threads >= plan.step_bytes(product)

@@ -1,0 +1,1 @@
+"""Answers in float64, which share no code with what they check."""

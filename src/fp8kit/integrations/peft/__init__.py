@@ -1,0 +1,1 @@
+"""Adapters on frozen layers."""

@@ -1,0 +1,1 @@
+"""transformers' models: their experts, and their checkpoints."""

@@ -1,0 +1,117 @@
+"""What each stored tensor is to its model. Names cannot tell, so the model is built, empty."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from fp8kit.checkpoints import Checkpoint
+from fp8kit.integrations.transformers.experts import holds_experts, product_weights
+from fp8kit.integrations.transformers.transformers_models import is_conv1d
+from fp8kit.models.layer_kinds import is_linear
+from fp8kit.models.layer_selection import Skip, skip_rule
+from fp8kit.models.reasons import Obstacles
+
+# These steps of loading keep a stored matrix whole, and so in one piece with its scales.
+_STACKING = {"MergeModulelist", "Concatenate"}
+_EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "up_proj": [("up_proj",), ("w1",)],
+    "down_proj": [("down_proj",), ("w2",)],
+}
+
+
+class Role(NamedTuple):
+    """A "stack" has a matrix for each expert."""
+
+    kind: Literal["matrix", "stack", "left", "other"]
+    reason: str = ""  # why a weight is left
+    is_transposed: bool = False  # it is stored as [..., K, N]
+    parts: tuple[str, ...] = ()  # what an expert's matrices are called when stored one by one
+
+
+class _Place(NamedTuple):
+    key: str  # in the model's state dict
+    steps: set[str]  # what loading does to the tensor on the way
+    transposes: bool = False
+
+
+class RoleFinder:
+    """It chooses the layers that `quantize_model` would, if the config fits the weights."""
+
+    def __init__(self, checkpoint: Checkpoint, skip: Skip, trust_remote_code: bool) -> None:
+        from fp8kit.integrations.transformers.pretrained import configs, fit, placement, routes
+
+        self.model = configs.empty_model(checkpoint, trust_remote_code)
+        self.has_unstacked_experts = placement.unstack_experts(self.model, checkpoint)
+        self._keys = set(self.model.state_dict())
+        self._tensors = checkpoint.tensors
+        shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+        self._places = _places_of(fit.checked_routes(self.model, checkpoint), shapes)
+        self._places_of_parts = _places_of(routes.find_routes(self.model, self._possible_parts()))
+        self._is_skipped, self._obstacles = skip_rule(skip, self.model), Obstacles(self.model)
+
+    def role(self, name: str) -> Role:
+        (key, steps, transposes), ndim = self._places[name], len(self._tensors[name].shape)
+        is_matrix = ndim == 2 and name.endswith(".weight")
+        if key not in self._keys:
+            unused = f"{type(self.model).__name__} does not use it"
+            return Role("left", unused) if is_matrix else Role("other")
+        path, _, leaf = key.rpartition(".")
+        module = self.model.get_submodule(path)
+        is_experts = holds_experts(module)
+        if not (is_experts or is_linear(module)) or ndim < 2 or leaf.endswith("bias"):
+            return Role("other")
+        if self._is_skipped(path, module):
+            return Role("left", "skipped")
+        if reason := self._obstacles.reason(module):
+            return Role("left", reason)
+        if leaf not in product_weights(module):
+            return Role("other")
+        if is_experts and ndim == 3 and steps <= {"Transpose"}:
+            is_transposed = transposes != module.is_transposed
+            parts = () if steps or is_transposed else self._part_names(name, leaf)
+            return Role("stack", is_transposed=is_transposed, parts=parts)
+        if is_matrix and steps <= (_STACKING if is_experts else set()):
+            return Role("matrix", is_transposed=is_conv1d(module))
+        return Role("left", "transformers rearranges it on loading")
+
+    def is_conv1d(self, name: str) -> bool:
+        is_used = self._places[name].key in self._keys
+        return is_used and is_conv1d(self.model.get_submodule(self.owner(name)))
+
+    def owner(self, name: str) -> str:
+        """The model's own name for the module that a stored tensor belongs to."""
+        return self._places[name].key.rpartition(".")[0]
+
+    def _possible_parts(self) -> list[str]:
+        return [
+            part
+            for name, place in self._places.items()
+            if len(self._tensors[name].shape) == 3
+            for parts in _EXPERT_PARTS.get(place.key.rpartition(".")[2], [])
+            for part in _first_experts(name, parts)
+        ]
+
+    def _part_names(self, name: str, leaf: str) -> tuple[str, ...]:
+        """Those under which loading would put this stack together again, if there are any."""
+        key = self._places[name].key
+        for parts in _EXPERT_PARTS[leaf]:
+            places = [self._places_of_parts[part] for part in _first_experts(name, parts)]
+            if all(place.key == key and place.steps <= _STACKING for place in places):
+                return parts
+        return ()
+
+
+def _first_experts(stack: str, parts: Iterable[str]) -> list[str]:
+    return [f"{stack.rpartition('.')[0]}.0.{part}.weight" for part in parts]
+
+
+def _places_of(routes: Iterable[Any], shapes: Any = None) -> dict[str, _Place]:
+    places = {}
+    for route in routes:
+        steps = {type(step).__name__ for step in getattr(route.converter, "operations", ())}
+        transposes = steps == {"Transpose"} and shapes is not None and route.transposes(shapes)
+        place = _Place(route.first_target, steps, bool(transposes))
+        places.update(dict.fromkeys(route.sources, place))
+    return places

@@ -1,0 +1,191 @@
+"""Fitting a model on the meta device to a checkpoint: its FP8 layers, and what to load into it."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+from fp8kit.blocks import Block
+from fp8kit.checkpoints import Checkpoint
+from fp8kit.integrations.transformers.experts import uses_experts_interface, weight_names
+from fp8kit.integrations.transformers.frozen_experts import freeze_experts, layout_of
+from fp8kit.integrations.transformers.pretrained.fit import check_places
+from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes, numbered_rows
+from fp8kit.integrations.transformers.pretrained.stored_weight import Source, StoredWeight
+from fp8kit.integrations.transformers.transformers_models import untie
+from fp8kit.models.layer_kinds import is_plain_linear
+from fp8kit.models.layer_swap import replace_layer
+from fp8kit.nn import Linear
+from fp8kit.nn.frozen.state import Keys, keys_of
+from fp8kit.recipes import RECIPES
+from fp8kit.tensor import empty_quantized
+
+_LLAMA4_STACK = "Llama4TextExperts"
+
+
+class LazyTensor:
+    """What transformers' loader uses of a tensor that is still on disk."""
+
+    def __init__(self, read: Callable[[], Tensor], may_be_cast: bool) -> None:
+        self._read, self._may_be_cast = read, may_be_cast
+
+    def __getitem__(self, _: object) -> Tensor:
+        return self._read()
+
+    def is_floating_point(self) -> bool:
+        return self._may_be_cast
+
+
+class Placement:
+    """It changes `model`, and `state` then has the checkpoint's tensors under the model's keys.
+
+    `dequantized` names the FP8 weights that the model has no FP8 layer for.
+    """
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, dtype: torch.dtype, key_mapping: Any = None
+    ) -> None:
+        self.state: dict[str, LazyTensor] = {}
+        self.dequantized: list[str] = []
+        self._model, self._checkpoint, self._dtype = model, checkpoint, dtype
+        self._modules = {layer.weight: module for module, layer in checkpoint.layers.items()}
+        self._shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+
+        unstack_experts(model, checkpoint)
+        self._float_state = model.state_dict()
+        self._routes: dict[str, Route] = {}  # by target, for those with an FP8 source
+        for route in find_routes(model, [*checkpoint.plain, *self._modules], key_mapping):
+            self._add(route)
+        check_places(model, checkpoint, self._routes.values())
+        for name, module in list(model.named_modules()):
+            if is_plain_linear(module):
+                self._freeze_linear(name, module)
+            elif uses_experts_interface(module):
+                self._freeze_experts(name, module)
+        for target, route in self._routes.items():
+            self.dequantized.append(target)
+            self.state[target] = LazyTensor(partial(self._read_float, route, target), True)
+
+    def _add(self, route: Route) -> None:
+        quantized = [self._modules[name] for name in route.sources if name in self._modules]
+        if quantized and route.first_target not in self._float_state:
+            ignored = self._model._keys_to_ignore_on_load_unexpected or ()
+            if not any(re.search(pattern, route.first_target) for pattern in ignored):
+                raise ValueError(
+                    f"The FP8 layer {quantized[0]} and its scales would go unused: "
+                    f"{type(self._model).__name__} has no {route.first_target}."
+                )
+            return
+        for target in route.target_shapes(self._shapes):
+            if quantized:
+                self._routes[target] = route
+            else:
+                dtype = self._checkpoint.tensors[next(iter(route.sources))].dtype
+                read = partial(self._read_float, route, target)
+                self.state[target] = LazyTensor(read, dtype.is_floating_point)
+
+    def _freeze_linear(self, name: str, layer: Any) -> None:
+        target = f"{name}.weight"
+        stored = self._stored_weight(target)
+        if stored is None or target in self._model.all_tied_weights_keys.values():
+            return
+        recipe = stored.recipe()
+        frozen = Linear(
+            empty_quantized(stored.shape, recipe.weight_block, self._dtype, "meta"),
+            layer.bias,
+            recipe=recipe,
+            input_scale=_meta_scale(()) if stored.has_input_scale else None,
+            compute_dtype=layer.weight.dtype,
+        )
+        if target in self._model.all_tied_weights_keys:
+            untie(self._model, target)
+        replace_layer(self._model, [name], layer, frozen)
+        self._expect(name, "weight", stored, recipe.weight_block)
+
+    def _freeze_experts(self, prefix: str, experts: Any) -> None:
+        stacks, recipes, input_scales, found = {}, {}, {}, {}
+        for name in weight_names(experts):
+            stored = self._stored_weight(f"{prefix}.{name}", experts.is_transposed)
+            if stored is None:
+                return
+            recipes[name] = stored.recipe(layout_of(experts, name, RECIPES["rowwise"]).parts)
+            layout = layout_of(experts, name, recipes[name])
+            stacks[name], found[name] = layout.empty(stored.shape, self._dtype, "meta"), stored
+            if stored.has_input_scale:
+                input_scales[name] = _meta_scale(stored.shape[:1])
+        freeze_experts(experts, stacks, recipe=recipes, input_scales=input_scales)
+        for name, stored in found.items():
+            self._expect(prefix, name, stored, stacks[name].block)
+
+    def _stored_weight(self, target: str, is_transposed: bool = False) -> StoredWeight | None:
+        """None unless `target` is made of whole rows of FP8 layers that are scaled alike."""
+        route = self._routes.get(target)
+        if route is None or not route.sources.keys() <= self._modules.keys():
+            return None
+        modules = [self._modules[name] for name in route.sources]
+        if len({self._checkpoint.layers[module].scheme for module in modules}) > 1:
+            return None
+        transposes = route.transposes(self._shapes)
+        if transposes is not None:
+            source = Source(self._checkpoint, modules[0], transposes != is_transposed)
+            rows = numbered_rows({target: source.outline().shape})[target][..., 0]
+            return StoredWeight([source], rows)
+        moved = None if is_transposed else route.source_rows(target, self._shapes)
+        sources = [Source(self._checkpoint, module) for module in modules]
+        return None if moved is None else StoredWeight(sources, moved)
+
+    def _expect(self, prefix: str, name: str, stored: StoredWeight, block: Block) -> None:
+        del self._routes[f"{prefix}.{name}"]
+        keys = keys_of(name, f"{prefix}.")
+        parts = _Parts(keys, stored, block, self._dtype)
+        for key in keys if stored.has_input_scale else keys[:2]:
+            self.state[key] = LazyTensor(partial(parts.take, key), may_be_cast=False)
+
+    def _read_float(self, route: Route, target: str) -> Tensor:
+        def read(name: str) -> Tensor:
+            if name not in self._modules:
+                return self._checkpoint.read(name)
+            return self._checkpoint.read_layer(self._modules[name]).weight.dequantize()
+
+        return route.convert(read)[target].contiguous()
+
+
+class _Parts:
+    """A weight's tensors are read together, but asked for one by one, from several threads."""
+
+    def __init__(self, keys: Keys, stored: StoredWeight, block: Block, dtype: torch.dtype) -> None:
+        self._keys, self._read = keys, partial(stored.read, block, dtype)
+        self._waiting: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def take(self, key: str) -> Tensor:
+        with self._lock:
+            if key not in self._waiting:
+                weight, input_scale = self._read()
+                tensors = (weight.data, weight.scale, input_scale)
+                self._waiting = dict(zip(self._keys, tensors, strict=True))
+            tensor: Tensor = self._waiting.pop(key)
+        return tensor
+
+
+def _meta_scale(shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def unstack_experts(model: Any, checkpoint: Checkpoint) -> bool:
+    """Llama 4's FP8 checkpoints have a layer for each expert, and transformers a class for that."""
+    if not any(".experts.0." in module for module in checkpoint.layers):
+        return False
+    stacks = [name for name, each in model.named_modules() if type(each).__name__ == _LLAMA4_STACK]
+    for name in stacks:
+        separate = MODULES_TO_PATCH_FOR_QUANTIZATION[_LLAMA4_STACK]["module_name"]
+        with torch.device("meta"):
+            model.set_submodule(name, separate(model.config.get_text_config()))
+    return bool(stacks)

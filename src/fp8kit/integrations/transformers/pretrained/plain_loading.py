@@ -1,0 +1,81 @@
+"""What plain transformers needs to be told of a checkpoint, to read it rightly or to refuse it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.nn import Linear, Module
+from transformers import PreTrainedModel
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from fp8kit.checkpoints import CheckpointWriter
+from fp8kit.checkpoints.file_names import MODULES
+from fp8kit.integrations.transformers.experts import holds_experts
+from fp8kit.integrations.transformers.transformers_models import is_conv1d
+from fp8kit.models.layer_kinds import is_linear
+
+
+def describe_layers(writer: CheckpointWriter, model: Any, owners: Mapping[str, str]) -> None:
+    """`owners` has the name in `model` of the module that each written FP8 layer belongs to."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    quantized = {name: modules[name] for name in owners.values() if name in modules}
+    left = [
+        name
+        for name, module in modules.items()
+        if name not in quantized and (is_linear(module) or holds_experts(module))
+    ]
+    for name in left:
+        writer.leave(name)
+    roots = [f"{name}." for name, each in modules.items() if isinstance(each, PreTrainedModel)]
+    for stored, name in [*owners.items(), *zip(left, left, strict=True)]:
+        writer.add_aliases(stored, _names_in_other_classes(name, roots, model.base_model_prefix))
+
+    if any(is_conv1d(each) or getattr(each, "was_conv1d", False) for each in quantized.values()):
+        writer.refusals.stop_all("no convention covers Conv1D")
+    writer.refusals.stop_transformers(_misreading_of_experts(modules.values(), writer.convention))
+    if writer.convention == "fp8":
+        must_decode = not all(_has_fp8_layer(model, *each) for each in quantized.items())
+    else:
+        must_decode = _is_called_in_parts(model) or (writer.folder / MODULES).exists()
+    writer.contents.dequantize_on_load |= must_decode or _has_tied_head(model, quantized)
+
+
+def _names_in_other_classes(name: str, roots: list[str], base_prefix: str) -> set[str]:
+    """One checkpoint loads with a head or without, and as any of its parts, such as the text's."""
+    bare = {name.removeprefix(root) for root in roots if name.startswith(root)} | {name}
+    return bare | {f"{base_prefix}.{each}" for each in bare if not each.startswith(base_prefix)}
+
+
+def _misreading_of_experts(modules: Iterable[Module], convention: str | None) -> str | None:
+    """It gives Llama 4 a layer for each expert under compressed-tensors, and stacks otherwise."""
+    is_split = convention == "compressed-tensors"
+    wrong_form = "Llama4TextExperts" if is_split else "SequentialLlama4TextExperts"
+    if any(type(module).__name__ == wrong_form for module in modules):
+        return f"under {convention}, it looks for Llama 4's experts in another form"
+    return None
+
+
+def _is_called_in_parts(model: Any) -> bool:
+    """compressed-tensors decodes the weights when the whole model is first called.
+
+    `generate` calls an encoder before that, and sentence-transformers and CLIP never do call it.
+    """
+    return bool(model.config.is_encoder_decoder or not model.can_generate())
+
+
+def _has_fp8_layer(model: Any, name: str, module: Module) -> bool:
+    """On a GPU it drops the scales of any layer that it does not replace with one of its own."""
+    if not should_convert_module(name, list(model._keep_in_fp32_modules or ())):
+        return False
+    if is_linear(module):
+        return getattr(module, "replaced_class", type(module)) is Linear
+    return name.endswith(".experts")
+
+
+def _has_tied_head(model: Any, quantized: Mapping[str, Module]) -> bool:
+    """It cannot compare an FP8 head with the embedding, which it does before it ties them."""
+    head = model.get_output_embeddings()
+    configs = (model.config, model.config.get_text_config())
+    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in configs)
+    return is_tied and head in quantized.values()

@@ -1,0 +1,124 @@
+"""save_pretrained: a transformers model with FP8 layers becomes a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from fp8kit.checkpoints import CheckpointWriter, write_checkpoint
+from fp8kit.checkpoints.conventions import check_writable
+from fp8kit.checkpoints.writer import SHARD_BYTES
+from fp8kit.integrations.transformers import transformers_models
+from fp8kit.nn.distributed.local_parts import is_distributed
+from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.state import keys_of
+
+
+def save_pretrained(
+    model: Module,
+    folder: str | os.PathLike[str],
+    *,
+    convention: str = "compressed-tensors",
+    tokenizer: Any = None,
+    max_shard_bytes: int = SHARD_BYTES,
+    overwrite: bool = False,
+) -> None:
+    """Write a model from `from_pretrained` or `quantize_model`, in OCP, whole or not at all.
+
+    `convention` is "compressed-tensors" or "fp8". `tokenizer` may also be a processor. Without
+    one, `folder` keeps its tokenizer if that is this model's, and else gets that of the model's
+    source. A model in `folder` that is not FP8 is replaced only with `overwrite`.
+    """
+    from fp8kit.integrations.transformers.pretrained.plain_loading import describe_layers
+    from fp8kit.integrations.transformers.pretrained.saved_files import add_side_files
+    from fp8kit.integrations.transformers.pretrained.stored_layers import stored_layers
+
+    pretrained = _checked_model(model)
+    check_writable(convention)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must have save_pretrained; got {type(tokenizer).__name__}.")
+
+    with write_checkpoint(
+        folder, _config(pretrained), convention, max_shard_bytes, overwrite=overwrite
+    ) as writer:
+        add_side_files(writer, pretrained, tokenizer)
+        owners = {}
+        for module, owner, layer in stored_layers(pretrained):
+            writer.add_layer(module, layer)
+            owners[module] = owner
+        describe_layers(writer, pretrained, owners)
+        _add_float_tensors(writer, pretrained)
+        quantizer = getattr(pretrained, "hf_quantizer", None)
+        for name, scale in getattr(quantizer, "kv_scales", {}).items():
+            writer.add_kv_scale(name, scale)
+
+
+def _checked_model(model: Any) -> Any:
+    from transformers import PreTrainedModel
+
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    modules = dict(model.named_modules()) if isinstance(model, Module) else {}
+    for name, module in modules.items():
+        if "base_layer" in module._modules:
+            raise ValueError(
+                f"{name} has an adapter, which a checkpoint cannot hold. Save the adapter with "
+                "PEFT, or call fp8kit.merge_adapters first."
+            )
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"model must be a transformers model; got {type(model).__name__}. "
+            "Save any other through its state_dict()."
+        )
+    if not any(isinstance(module, FrozenModule) for module in modules.values()):
+        raise ValueError(
+            "model has no frozen FP8 layer. Save it with its own save_pretrained, or call "
+            "fp8kit.quantize_model first."
+        )
+    for name, parameter in model.named_parameters():
+        if is_distributed(parameter):
+            raise ValueError(f"model must be whole in this process, but {name} is sharded.")
+    return model
+
+
+def _config(model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    settings: dict[str, Any] = json.loads(config.to_json_string())
+    return settings
+
+
+def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
+    from transformers.integrations.accelerate import load_offloaded_parameter
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    from fp8kit.integrations.transformers.pretrained.routes import as_stored
+    from fp8kit.integrations.transformers.pretrained.stored_layers import frozen_weights
+
+    not_saved = set(model._keys_to_ignore_on_save or ())
+    for key, (_, name) in frozen_weights(model).items():
+        not_saved.update([key, *keys_of(name, key.removesuffix(name))])
+    every: dict[str, Tensor] = {
+        key: tensor
+        for key, tensor in model.state_dict().items()
+        if key not in not_saved and not key.endswith(transformers_models.DTYPE_MARKER)
+    }
+    state = remove_tied_weights_from_state_dict(dict(every), model)
+    for key, tensor in state.items():
+        state[key] = load_offloaded_parameter(model, key) if tensor.is_meta else tensor
+    for key, source in model.all_tied_weights_keys.items():  # offloading hides a tie
+        is_twice = {key, source} <= state.keys() and every[key].is_meta
+        if is_twice and state[key].cpu().equal(state[source].cpu()):
+            del state[key]
+    for name, tensor in as_stored(model, state).items():
+        writer.add(name, tensor)
+
+    # vLLM knows a tied layer by the name that it would have on disk.
+    tied = {key: tensor for key, tensor in every.items() if key not in state}
+    for key, tensor in as_stored(model, tied).items():
+        if key.endswith(".weight") and tensor.ndim == 2:
+            writer.leave(key.removesuffix(".weight"))

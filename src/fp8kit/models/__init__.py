@@ -1,0 +1,1 @@
+"""Converting a model's layers in place, and reporting what was converted."""

@@ -1,0 +1,122 @@
+"""Static input scales, from the largest inputs that a model's layers see on sample batches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module, functional
+
+from fp8kit.devices import format_on
+from fp8kit.encoding import finite_magnitudes, round_up_to_power_of_two, scale_for
+from fp8kit.formats import Format
+from fp8kit.integrations.transformers import experts
+from fp8kit.models.batches import run_batches
+from fp8kit.recipes import Recipe
+
+# The largest of fewer values says too little of what an expert will meet later.
+ENOUGH_TOKENS = 64
+
+
+class Calibrated(NamedTuple):
+    scales: dict[str, Tensor]  # by the weight's name; one that is absent stays dynamic
+    notes: list[str]
+
+
+@dataclass
+class _Seen:
+    amax: float = 0.0
+    tokens: int = 0
+    non_finite: bool = False
+
+    def add(self, x: Tensor) -> None:
+        if x.is_nested:  # PyTorch's encoder packs padded batches
+            x = torch.cat(x.unbind())
+        if x.numel():
+            self.amax = max(self.amax, finite_magnitudes(x).max().item())
+            self.tokens += x.numel() // x.shape[-1]
+            self.non_finite |= not x.isfinite().all()
+
+
+# By the weight's name and the expert, which is 0 for a linear layer.
+_Record = defaultdict[tuple[str, int], _Seen]
+
+
+def calibrate(
+    model: Module,
+    modules: Iterable[Module],
+    batches: Iterable[Any],
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+) -> dict[Module, Calibrated]:
+    """Watch `modules`, which are float layers and experts, and leave the model as it was."""
+    records: dict[Module, _Record] = {module: defaultdict(_Seen) for module in modules}
+    with ExitStack() as hooks:
+        for module, record in records.items():
+            hook = partial(_watch, record)
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        run_batches(model, batches)
+    return {module: _scales(module, record, recipe, dtype) for module, record in records.items()}
+
+
+def _watch(record: _Record, module: Module, args: Any, kwargs: Any) -> None:
+    if experts.uses_experts_interface(module):
+        _watch_experts(record, module, *args, **kwargs)
+    else:
+        x = args[0] if args else next(iter(kwargs.values()))  # its name differs between classes
+        record["weight", 0].add(x)
+
+
+def _watch_experts(
+    record: _Record, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> None:
+    """The second product's input never leaves the experts, so it is computed again here."""
+    up, down = experts.weight_names(module)
+    weights, biases = experts.float_stack(module, up), experts.bias_of(module, up)
+    for expert, weight in enumerate(weights):
+        rows = hidden_states[(top_k_index == expert).any(-1)].to(weight)
+        if len(rows):
+            record[up, expert].add(rows)
+            product = functional.linear(rows, weight, None if biases is None else biases[expert])
+            record[down, expert].add(experts.activate(module, product))
+
+
+def _scales(
+    module: Module, record: _Record, recipe: Recipe, dtype: torch.dtype | None
+) -> Calibrated:
+    if not record:
+        return Calibrated({}, ["calibration never reached it, so its input scale is dynamic"])
+    names, notes = experts.product_weights(module), []
+    weight = getattr(module, names[0])
+    shape = weight.shape[:-2]
+    seen = {name: [record[name, expert] for expert in range(shape.numel())] for name in names}
+    if any(each.non_finite for each in record.values()):
+        notes.append("NaN or infinity in its calibration inputs was left out of the scale")
+    if not all(any(each.amax for each in seen[name]) for name in names):
+        return Calibrated({}, [*notes, "calibration gave it no usable input, so it stays dynamic"])
+    rare = [str(index) for index, each in enumerate(seen[names[-1]]) if not _is_enough(each)]
+    if rare and shape:
+        notes.append(
+            f"{len(rare)} of {shape[0]} experts got fewer than {ENOUGH_TOKENS} calibration "
+            f"tokens, and take the layer's largest scale: {', '.join(rare)}"
+        )
+    fmt = format_on(weight.device, dtype)
+    scales = {name: _scale(seen[name], recipe, fmt).view(shape).to(weight.device) for name in names}
+    return Calibrated(scales, notes)
+
+
+def _scale(seen: list[_Seen], recipe: Recipe, fmt: Format) -> Tensor:
+    largest = max(each.amax for each in seen)
+    amax = [each.amax if _is_enough(each) else largest for each in seen]
+    scale = scale_for(torch.tensor(amax, dtype=torch.float64).clamp(0, recipe.amax_limit), fmt)
+    return round_up_to_power_of_two(scale) if recipe.pow2 else scale
+
+
+def _is_enough(seen: _Seen) -> bool:
+    return seen.tokens >= ENOUGH_TOKENS and seen.amax > 0

@@ -1,0 +1,150 @@
+"""quantize_model: a model's linear layers and experts become frozen FP8 ones."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fp8kit.checks import OUTPUT_DTYPES, check_tensor
+from fp8kit.formats import check_format_or_none
+from fp8kit.integrations.peft import adapters
+from fp8kit.integrations.peft.trained_copies import thaw_trained_copies
+from fp8kit.integrations.transformers import changed_weights, experts, transformers_models
+from fp8kit.integrations.transformers.frozen_experts import freeze_experts, quantized_stacks
+from fp8kit.models import report
+from fp8kit.models.batches import check_batches
+from fp8kit.models.calibration import Calibrated, calibrate
+from fp8kit.models.layer_selection import (
+    Model,
+    Named,
+    Skip,
+    check_model,
+    select_modules,
+    skip_rule,
+)
+from fp8kit.models.layer_swap import check_holds_weights, replace_layer
+from fp8kit.models.reasons import Obstacles
+from fp8kit.models.training_layers import close_fast_paths
+from fp8kit.nn import Linear
+from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.requantize import keep_change
+from fp8kit.recipes import Recipe, checked_recipe
+
+
+def quantize_model(
+    model: Model,
+    *,
+    recipe: Recipe | str = "rowwise",
+    dtype: torch.dtype | None = None,
+    skip: Skip = None,
+    calibration: Iterable[Any] | None = None,
+    convert_head: bool = False,
+) -> Model:
+    """Freeze each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts in FP8, in place.
+
+    The output head is left alone unless `convert_head` is set, and so are experts' routers, PEFT's
+    adapters, other layers whose weight is tied, sharded or computed, and layers with a `forward` or
+    state of their own. `skip` leaves more: it holds names or patterns such as "layers.0" and
+    "*_proj", or is a function of (name, module). With `calibration`, an iterable of batches, inputs
+    get static scales. `conversion_report(model)` says what was done, and why.
+    """
+    check_model(model)
+    recipe = checked_recipe(recipe)
+    check_format_or_none(dtype)
+    obstacles = Obstacles(model, convert_head)
+
+    def is_possible(module: Module) -> bool:
+        return obstacles.reason(module) is None
+
+    # Checks, calibration and warnings come first, so that a refusal changes nothing.
+    chosen = select_modules(model, is_possible, skip_rule(skip, model))
+    _check_weights(chosen)
+    calibrated = {}
+    if calibration is not None:
+        _check_calibration(calibration, recipe, chosen)
+        calibrated = calibrate(model, chosen, calibration, recipe, dtype)
+        _warn_of(calibrated, chosen)
+    if not chosen and not any(isinstance(module, FrozenModule) for module in model.modules()):
+        warnings.warn(
+            "quantize_model found no layer to convert; conversion_report says why.", stacklevel=2
+        )
+
+    skipped = [each for each in model.modules() if is_possible(each) and each not in chosen]
+    changed = changed_weights.find_changed(model, [*chosen, *skipped])
+    if changed.isdisjoint(skipped):
+        transformers_models.forget_dequantized(model)
+    for module in skipped:
+        if report.why_left(module) != report.MERGED:
+            report.note_left(module, "named by skip")
+    adapters.prepare_for_frozen_base(model)
+    while chosen:  # popped, so that each float weight is freed as soon as it is converted
+        module, names = chosen.popitem()
+        scales, notes = calibrated.pop(module, Calibrated({}, []))
+        weights = _float_weights(module) if module in changed else {}
+        changed.discard(module)
+        frozen = _freeze(model, names, module, recipe, dtype, scales)
+        changed_weights.round_into(frozen, weights, keep_change)
+        for text in notes:
+            report.note(frozen, text)
+    close_fast_paths(model, [each for each in model.modules() if isinstance(each, Linear)])
+    thaw_trained_copies()
+    transformers_models.guard_converted(model)
+    return model
+
+
+def _check_weights(chosen: Named) -> None:
+    for module, names in chosen.items():
+        for name in experts.product_weights(module):
+            check_tensor(f"{names[0] or 'model'}.{name}", getattr(module, name), OUTPUT_DTYPES)
+        check_holds_weights(names[0], module, "Convert")
+
+
+def _check_calibration(calibration: object, recipe: Recipe, chosen: Named) -> None:
+    check_batches(calibration)
+    if recipe.input_block is None:
+        raise ValueError(f"calibration must be None when inputs are not quantised; got {recipe}.")
+    if not chosen:
+        raise ValueError("calibration would go unused: the model has no float layer to convert.")
+    for module, names in chosen.items():
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+            raise ValueError(
+                f"model must hold its weights to be calibrated; {names[0] or 'model'} is on meta."
+            )
+
+
+def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:
+    noted = [(names[module][0], each.notes) for module, each in calibrated.items() if each.notes]
+    if noted:
+        name, notes = noted[0]
+        more = f" conversion_report lists {len(noted) - 1} more layers." if noted[1:] else ""
+        warnings.warn(f"{name or 'model'}: {'; '.join(notes)}.{more}", stacklevel=3)
+
+
+def _float_weights(module: Any) -> dict[str, Tensor]:
+    """As a frozen layer shows them, and without any mark for the FP8 all-gather."""
+    if transformers_models.is_conv1d(module):
+        return {"weight": module.weight.data.T}
+    return {name: getattr(module, name).data for name in experts.product_weights(module)}
+
+
+def _freeze(
+    model: Module,
+    names: list[str],
+    module: Any,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    input_scales: dict[str, Tensor],
+) -> FrozenModule:
+    if experts.uses_experts_interface(module):
+        stacks = quantized_stacks(module, recipe, dtype)
+        return freeze_experts(module, stacks, recipe=recipe, input_scales=input_scales)
+    layer = Linear.from_weight(_float_weights(module)["weight"], recipe=recipe, dtype=dtype)
+    layer.bias = module.bias  # the same parameter, so that its ties hold
+    layer.input_scale = input_scales.get("weight")
+    replace_layer(model, names, module, layer)
+    return layer if names[0] else cast(Linear, model)

@@ -1,0 +1,99 @@
+"""dequantize_model: frozen FP8 layers and experts become float ones again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from fp8kit.formats import FP8_DTYPES
+from fp8kit.integrations.peft import adapters
+from fp8kit.integrations.transformers import changed_weights, transformers_models
+from fp8kit.integrations.transformers.frozen_experts import FrozenExperts, thaw_experts
+from fp8kit.models import report
+from fp8kit.models.layer_selection import Model, Skip, check_model, select_modules, skip_rule
+from fp8kit.models.layer_swap import check_holds_weights, replace_layer
+from fp8kit.nn import Linear
+from fp8kit.nn.frozen.module import FrozenModule
+
+
+def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
+    """Give each frozen layer the float weight that its codes stand for, in place.
+
+    The weight gets the model's dtype, and is trainable unless the model has PEFT adapters.
+    `skip` is as in `quantize_model`.
+    """
+    check_model(model)
+    is_skipped = skip_rule(skip, model)
+    chosen = select_modules(model, lambda module: isinstance(module, FrozenModule), is_skipped)
+    for module, names in chosen.items():
+        check_holds_weights(names[0], module, "Dequantise")
+    is_trainable = not any(adapters.is_wrapper(module) for module in model.modules())
+    dtype = widened_dtype(model)
+    if chosen:
+        transformers_models.record_dequantized(model)
+    while chosen:  # popped, so that the codes are freed one layer at a time
+        module, names = chosen.popitem()
+        assert isinstance(module, FrozenModule)
+        weights = {name: module.dequantized(name, dtype) for name in module.weight_names}
+        thawed = thaw(model, names, module, weights, "dequantised")
+        for name in weights:
+            thawed.get_parameter(name).requires_grad_(is_trainable)
+        changed_weights.note_unchanged(thawed)
+    transformers_models.guard_converted(model)
+    return model
+
+
+def widened_dtype(model: Module) -> torch.dtype | None:
+    """float32, if the rest of the model was cast to it behind the frozen layers' back.
+
+    PEFT's `prepare_model_for_kbit_training` does that.
+    """
+    parts = adapters.adapter_parts(model)
+    dtypes = {
+        parameter.dtype
+        for module in model.modules()
+        if module not in parts
+        for parameter in module.parameters(recurse=False)
+    }
+    return torch.float32 if dtypes - set(FP8_DTYPES) == {torch.float32} else None
+
+
+def thaw(
+    model: Module,
+    names: list[str],
+    frozen: FrozenModule,
+    weights: Mapping[str, Tensor],
+    reason: str,
+) -> Module:
+    """Put the float `weights`, shaped as the read-only ones are, in the place of the codes."""
+    thawed: Module
+    if isinstance(frozen, FrozenExperts):
+        thawed = thaw_experts(frozen, weights)
+    else:
+        assert isinstance(frozen, Linear)
+        thawed = float_layer(weights["weight"], frozen.bias, frozen.was_conv1d)
+        replace_layer(model, names, frozen, thawed)
+        thawed = thawed if names[0] else model
+    for note in ("fp8_notes", changed_weights.CHECKSUM):
+        vars(thawed).pop(note, None)
+    report.note_left(thawed, reason)
+    return thawed
+
+
+def float_layer(weight: Tensor, bias: Parameter | None, as_conv1d: bool = False) -> Module:
+    """`weight` is [N, K]. The layer shares `bias`."""
+    out_features, in_features = weight.shape
+    layer: Module
+    with torch.device("meta"):
+        if as_conv1d:
+            from transformers.pytorch_utils import Conv1D
+
+            layer, weight = Conv1D(out_features, in_features), weight.T.contiguous()
+        else:
+            layer = torch.nn.Linear(in_features, out_features)
+    layer.register_parameter("weight", Parameter(weight, requires_grad=False))
+    layer.register_parameter("bias", bias)
+    return layer

@@ -1,0 +1,168 @@
+"""prepare_training: a model's linear layers and experts train in FP8."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Module, Parameter
+
+from fp8kit.checks import OUTPUT_DTYPES, check_tensor
+from fp8kit.formats import check_format_or_none
+from fp8kit.integrations.transformers import experts, transformers_models
+from fp8kit.models import layer_kinds
+from fp8kit.models.layer_selection import (
+    Model,
+    Named,
+    Skip,
+    check_model,
+    select_modules,
+    skip_rule,
+)
+from fp8kit.models.report import first_few
+from fp8kit.models.training_layers import close_fast_paths, train_in_fp8
+from fp8kit.nn import TrainingLinear
+from fp8kit.nn.all_gather import gather_in_fp8, keep_state_plain
+from fp8kit.nn.distributed.local_parts import local_part
+from fp8kit.nn.distributed.master_weight import MasterWeight
+from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
+
+
+class _Weight(NamedTuple):
+    name: str
+    owner: Module
+    parameter: Tensor
+    transposed: bool  # it is stored as [..., K, N]
+
+
+def prepare_training(
+    model: Model,
+    *,
+    recipe: Recipe | str = "rowwise",
+    dtype: torch.dtype | None = None,
+    skip: Skip = None,
+    convert_head: bool = False,
+    fp8_all_gather: bool = False,
+) -> Model:
+    """Make each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts train in FP8, in place.
+
+    Modules and parameters stay the same objects, and weights keep their type. `skip` and
+    `convert_head` choose layers as in `quantize_model`, but tied layers are converted too.
+    With `fp8_all_gather`, FSDP2 sends the converted weights that are not tied as FP8.
+    """
+    check_model(model)
+    recipe = checked_recipe(recipe)
+    check_format_or_none(dtype)
+    is_skipped = skip_rule(skip, model)
+    left = layer_kinds.find_routers(model)
+    if not convert_head:
+        left |= layer_kinds.find_heads(model)
+
+    def is_wanted(module: Module) -> bool:
+        return layer_kinds.is_plain_linear(module) and module not in left
+
+    chosen = select_modules(model, is_wanted, is_skipped)
+    chosen |= select_modules(model, experts.holds_experts, is_skipped)
+    convert_chosen(model, chosen, recipe, dtype, OWN_RULES, fp8_all_gather)
+    return model
+
+
+def convert_chosen(
+    model: Module,
+    chosen: Named,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    rules: TrainingRules,
+    fp8_all_gather: bool,
+    linear_class: type[TrainingLinear] = TrainingLinear,
+) -> None:
+    """Convert those of the chosen modules that would really run in FP8, and name the rest."""
+    bypassed = layer_kinds.bypassed_layers(model)
+    layers = [each for each in chosen if layer_kinds.is_plain_linear(each)]
+    layers = [each for each in layers if each not in bypassed]
+    stacks = [each for each in chosen if experts.uses_experts_interface(each)]
+    converted = {*layers, *stacks}
+
+    # Checks and warnings come first, so that a refusal changes nothing.
+    weights = list(_weights(chosen, layers, stacks))
+    for weight in weights:
+        check_tensor(weight.name, weight.parameter, OUTPUT_DTYPES)
+    if stacks and recipe.input_block is None:
+        raise ValueError(
+            f"recipe must quantise the input to train experts such as {chosen[stacks[0]][0]!r}; "
+            f"got {recipe}. Choose another, or skip them."
+        )
+    gathered = _gathered(model, weights, fp8_all_gather)
+    _warn_of([names[0] or "model" for each, names in chosen.items() if each not in converted])
+    if not converted:
+        warnings.warn("There is no layer to convert to FP8.", stacklevel=3)
+
+    for weight in gathered:
+        gather_in_fp8(weight.parameter, recipe, dtype, rules, weight.transposed)
+        keep_state_plain(weight.owner)
+    for layer in layers:
+        train_in_fp8(layer, recipe, dtype, rules, linear_class)
+    for stack in stacks:
+        experts.train_experts_in_fp8(stack, recipe, dtype)
+    close_fast_paths(model, layers)
+
+
+def _weights(names: Named, layers: Iterable[Any], stacks: Iterable[Any]) -> Iterator[_Weight]:
+    for layer in layers:
+        name = f"{names[layer][0] or 'model'}.weight"
+        yield _Weight(name, layer, layer.weight, transformers_models.is_conv1d(layer))
+    for stack in stacks:
+        for own_name in experts.weight_names(stack):
+            name = f"{names[stack][0] or 'model'}.{own_name}"
+            yield _Weight(name, stack, getattr(stack, own_name), stack.is_transposed)
+
+
+def _gathered(model: Module, weights: list[_Weight], fp8_all_gather: bool) -> list[_Weight]:
+    """The weights to mark. One that is marked already stays so, and must learn the new recipe."""
+    shared = layer_kinds.shared_parameters(model)
+    gathered = [
+        each
+        for each in weights
+        if isinstance(local_part(each.parameter), MasterWeight)
+        or (fp8_all_gather and id(each.parameter) not in shared)
+    ]
+    sharded = {
+        module
+        for root in model.modules()
+        if hasattr(root, "_get_fsdp_state")
+        for module in root.modules()
+    }
+    for each in gathered:
+        if each.owner in sharded:
+            raise ValueError(
+                "model must be converted before fully_shard for an FP8 all-gather; "
+                f"{each.name} is sharded already."
+            )
+        if type(each.parameter) is Parameter and _is_held_elsewhere(each.parameter):
+            raise ValueError(
+                f"{each.name} must not be in use when it is marked for an FP8 all-gather, but a "
+                "view, an autograd graph or a weak reference holds it. Convert the model earlier."
+            )
+    return gathered
+
+
+def _is_held_elsewhere(parameter: Any) -> bool:
+    """Marking swaps a parameter's contents, which PyTorch allows only its accumulator to share."""
+    accumulators = [get_gradient_edge(parameter)] if parameter.requires_grad else []
+    holders: int = parameter._use_count() - 1
+    return holders > len(accumulators) or weakref.getweakrefcount(parameter) > 0
+
+
+def _warn_of(left: list[str]) -> None:
+    if not left:
+        return
+    warnings.warn(
+        f"Left in high precision: {first_few(left)}. Their products are made by code that "
+        "fp8kit cannot take over. Skip them to silence this.",
+        stacklevel=4,
+    )

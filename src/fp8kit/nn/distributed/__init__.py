@@ -1,0 +1,1 @@
+"""Weights under FSDP2 and tensor parallel."""

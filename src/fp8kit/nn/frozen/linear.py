@@ -1,0 +1,167 @@
+"""A Linear whose weight is frozen in FP8."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter, functional
+
+from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
+from fp8kit.formats import dtype_name
+from fp8kit.nn.frozen.module import FrozenModule, stored_weight
+from fp8kit.nn.frozen.record import Record
+from fp8kit.nn.functional import project
+from fp8kit.ops.gemm.checks import check_bias_and_out_dtype, check_quantized
+from fp8kit.ops.quantize.plain import given_scale, quantize
+from fp8kit.ops.repeats import run_or_repeat
+from fp8kit.recipes import Recipe, checked_recipe, recipe_for
+from fp8kit.tensor import QTensor
+
+
+class Linear(FrozenModule, torch.nn.Linear):
+    """A drop-in `torch.nn.Linear` that stores FP8 codes and multiplies in FP8.
+
+    Its state is `weight_data`, `weight_scale`, its recipe, and any `input_scale` and `bias`.
+    `qweight` is the weight as a QTensor, and `weight` a read-only view in `compute_dtype`.
+    """
+
+    weight_names = ("weight",)
+    was_conv1d = False  # it stands in for GPT-2's layer, whose weight is [K, N]
+    weight_data: Parameter
+    weight_scale: Tensor
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        qweight: QTensor,
+        bias: Tensor | None = None,
+        *,
+        recipe: Recipe | str | None = None,
+        input_scale: Tensor | float | None = None,
+        compute_dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        torch.nn.Module.__init__(self)  # not Linear's, which would allocate a float weight
+        check_quantized("qweight", qweight)
+        if qweight.ndim != 2:
+            raise ValueError(f"qweight must have shape (N, K); got {tuple(qweight.shape)}.")
+        check_dtype("compute_dtype", compute_dtype, OUTPUT_DTYPES)
+        check_bias_and_out_dtype(qweight, bias, compute_dtype)
+        self.recipe = recipe_for(qweight.block) if recipe is None else checked_recipe(recipe)
+        if self.recipe.weight_block != qweight.block:
+            raise ValueError(
+                f"qweight must have the recipe's weight block, {self.recipe.weight_block!r}; "
+                f"got {qweight.block!r}."
+            )
+        if input_scale is not None:
+            if self.recipe.input_block is None:
+                raise ValueError("input_scale must be None when the input is not quantised.")
+            input_scale = given_scale("input_scale", input_scale, qweight.data, "tensor", False)
+        self.out_features, self.in_features = qweight.shape
+        self.compute_dtype = compute_dtype
+
+        # First, because transformers takes a model's dtype from its first float parameter.
+        self.register_parameter(
+            "bias", None if bias is None else Parameter(bias.detach().clone(), bias.requires_grad)
+        )
+        self._register_frozen(
+            "weight",
+            _dense_copy(qweight.unshuffle().data),
+            _dense_copy(qweight.scale),
+            None if input_scale is None else _dense_copy(input_scale),
+        )
+
+    @classmethod
+    def from_float(
+        cls,
+        linear: torch.nn.Linear,
+        *,
+        recipe: Recipe | str = "rowwise",
+        dtype: torch.dtype | None = None,
+    ) -> Linear:
+        """An FP8 copy of `linear`, which is left as it is. `dtype` is the format."""
+        if not isinstance(linear, torch.nn.Linear) or isinstance(linear, Linear):
+            raise TypeError(
+                f"linear must be a torch.nn.Linear with a float weight; got {linear!r:.80}."
+            )
+        return cls.from_weight(linear.weight, linear.bias, recipe=recipe, dtype=dtype).train(
+            linear.training
+        )
+
+    @classmethod
+    def from_weight(
+        cls,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        recipe: Recipe | str = "rowwise",
+        dtype: torch.dtype | None = None,
+    ) -> Linear:
+        """A layer from a float weight of shape [N, K]."""
+        check_tensor("weight", weight, OUTPUT_DTYPES)
+        recipe = checked_recipe(recipe)
+        qweight = quantize(weight.contiguous(), dtype, block=recipe.weight_block, pow2=recipe.pow2)
+        return cls(qweight, bias, recipe=recipe, compute_dtype=weight.dtype)
+
+    @property
+    def qweight(self) -> QTensor:
+        return stored_weight(self.weight_data, self.weight_scale, self.recipe.weight_block)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self._read_only("weight", self._project)
+
+    def forward(self, input: Tensor | QTensor) -> Tensor:
+        return self._project(input, self._registered("bias", self._parameters))
+
+    def recipe_of(self, name: str) -> Recipe:
+        return self.recipe
+
+    def with_adapters(self, wrapper: Any, adapters: list[str]) -> AbstractContextManager[object]:
+        def add_products(_: Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:
+            for adapter in adapters:
+                result = result + functional.linear(*inputs, wrapper.get_delta_weight(adapter))
+            return result
+
+        return self.register_forward_hook(add_products)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, format={dtype_name(self.weight_data.dtype)}, "
+            f"weight_block={self.recipe.weight_block!r}, input_block={self.recipe.input_block!r}"
+        )
+
+    def _set_recipe(self, name: str, record: Record) -> None:
+        self.recipe = record.recipe
+
+    def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
+        # As in `linear`, but a repeat is spared the making of `qweight`.
+        codes = self._registered("weight_data", self._parameters)
+        scale = self._registered("weight_scale", self._buffers)
+        operands = x, codes, scale, bias, self._registered("input_scale", self._buffers)
+        settings = "layer", self.recipe, self.compute_dtype
+        return run_or_repeat(lambda: self._check_and_project(x, bias), operands, settings)
+
+    def _registered(self, name: str, table: Mapping[str, Tensor | None]) -> Tensor | None:
+        """`self.name`, which Module finds only after Python has searched in vain."""
+        return table[name] if name in table else getattr(self, name)
+
+    def _check_and_project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
+        is_quantized = isinstance(x, QTensor)
+        return project(
+            x,
+            self.qweight,
+            None,
+            bias,
+            recipe=self.recipe,
+            dtype=self.weight_data.dtype,
+            input_scale=None if is_quantized else self.input_scale,
+            out_dtype=self.compute_dtype if is_quantized else None,
+        )
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

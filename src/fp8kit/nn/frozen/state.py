@@ -1,0 +1,83 @@
+"""Checks on a frozen weight's entries in a state dict, which others would misread silently."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit.blocks import scale_shape
+from fp8kit.checks import FLOAT_DTYPES, check_tensor
+from fp8kit.encoding import is_usable_scale
+from fp8kit.formats import FORMATS, FP8_DTYPES, find_format, input_scale_ratio
+from fp8kit.nn.frozen.record import Record
+from fp8kit.tensor import QTensor
+
+
+class Keys(NamedTuple):
+    """The names under which one frozen weight is registered and stored."""
+
+    data: str
+    scale: str
+    input_scale: str
+
+
+def keys_of(name: str, prefix: str = "") -> Keys:
+    input_scale = "input_scale" if name == "weight" else f"{name}_input_scale"
+    return Keys(f"{prefix}{name}_data", f"{prefix}{name}_scale", prefix + input_scale)
+
+
+def adapt_state(
+    state: dict[str, Any], prefix: str, name: str, current: QTensor, own: Record
+) -> Record | None:
+    """Convert one weight's entries to the encoding of `current`, or raise before any is loaded.
+
+    It raises with `strict=False` too, because half of a quantised weight is a wrong weight. It
+    takes the weight's record out of `state`, and gives `own` for a weight that has none.
+    """
+    keys, record_key = keys_of(name, prefix), prefix + name
+    found = [key for key in (record_key, *keys) if key in state]
+    if not found:
+        return None
+    stored = state.pop(record_key, None)
+    record = own if stored is None or stored.is_meta else Record.from_tensor(record_key, stored)
+    missing = [key for key in (keys if record.has_input_scale else keys[:2]) if key not in state]
+    if missing:
+        raise ValueError(f"The state dict has {' and '.join(found)} but no {' or '.join(missing)}.")
+    if keys.input_scale in state and record.recipe.input_block is None:
+        raise ValueError(
+            f"{keys.input_scale} would go unused: this layer does not quantise its input."
+        )
+
+    data, block = state[keys.data], record.scale_block
+    check_tensor(keys.data, data, FP8_DTYPES)
+    check_stored_shape(keys.data, data, current.shape)
+    scale = checked_scale(keys.scale, state[keys.scale], torch.Size(scale_shape(block, data.shape)))
+    # E4M3 and E5M2 give different answers, so only the encoding follows the layer.
+    dtype = find_format(FORMATS[data.dtype].kind, FORMATS[current.dtype].fnuz).dtype
+    loaded = QTensor(data, scale, block).to_format(dtype)
+    if keys.input_scale in state:
+        scale = checked_scale(keys.input_scale, state[keys.input_scale], current.shape[:-2])
+        state[keys.input_scale] = scale * input_scale_ratio(data.dtype, dtype)
+    state[keys.data], state[keys.scale] = loaded.data, loaded.scale
+    return record._replace(has_input_scale=keys.input_scale in state)
+
+
+def check_stored_shape(key: str, tensor: Tensor, shape: torch.Size) -> None:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{key} must have shape {tuple(shape)} in this layer; got {tuple(tensor.shape)}. "
+            "Was it saved from another model, or with another recipe?"
+        )
+
+
+def checked_scale(key: str, stored: Tensor, shape: torch.Size) -> Tensor:
+    check_tensor(key, stored, FLOAT_DTYPES)
+    scale = stored.float()
+    if scale.numel() == 1:
+        scale = scale.reshape(()).expand(shape).contiguous()
+    check_stored_shape(key, scale, shape)
+    if not scale.is_meta and not is_usable_scale(scale).all():
+        raise ValueError(f"{key} must hold positive, finite, normal numbers; some are not.")
+    return scale

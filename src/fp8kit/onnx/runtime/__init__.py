@@ -1,0 +1,1 @@
+"""Running a Graph on PyTorch."""

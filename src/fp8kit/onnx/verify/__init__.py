@@ -1,0 +1,1 @@
+"""What a quantised ONNX model has lost."""

@@ -1,0 +1,1 @@
+"""Attention, and the logits and cache of a sparse-attention indexer."""

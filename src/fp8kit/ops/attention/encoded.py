@@ -1,0 +1,41 @@
+"""Attention on codes with known scales, as the ONNX runner fuses it."""
+
+from __future__ import annotations
+
+import torch
+
+from fp8kit.backends import load_backend
+from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Results
+from fp8kit.devices import architecture_of
+from fp8kit.ops.dispatch import on_device, preference_for
+from fp8kit.ops.gemm.epilogue import allocate_results
+from fp8kit.plans.attention import plan_attention
+from fp8kit.plans.plan import OperandLayout, Product
+
+_HEADS_WITHIN_TOKENS = (0, 2, 1, 3)  # as the next layer reads them
+
+
+def attend(
+    attention: Attention, encoding: Encoding | None, values_dtype: torch.dtype | None
+) -> Results:
+    """On checked arguments, none of which is empty."""
+    q, epilogue = attention.q, Epilogue(encoding=encoding)
+    shape = (*q.shape[:3], attention.v.shape[3])
+    out = allocate_results(q, shape, _HEADS_WITHIN_TOKENS, values_dtype, epilogue)
+    plan = plan_attention(
+        describe_scores(attention), architecture_of(q.device), preference_for(q.device)
+    )
+    with on_device(q.device):
+        load_backend(plan.backend, q.device).attend(attention, epilogue, out, plan)
+    return out
+
+
+def describe_scores(attention: Attention) -> Product:
+    q, k, v = attention[:3]
+    aligned = all(
+        each.stride(3) == 1
+        and not any(n % 16 for n in (each.data_ptr(), each.shape[3], *each.stride()[:3]))
+        for each in (q, k, v)
+    )
+    side = OperandLayout(q.dtype, None, None, aligned)
+    return Product(q.shape[2], k.shape[2], q.shape[3], side, side)

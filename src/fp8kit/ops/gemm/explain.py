@@ -1,0 +1,67 @@
+"""explain: the plan for a product, without running it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fp8kit.checks import OUTPUT_DTYPES, check_tensor
+from fp8kit.devices import Target, architecture_of, device_of
+from fp8kit.ops.dispatch import situation_of
+from fp8kit.ops.gemm.checks import (
+    check_bias_and_out_dtype,
+    check_grouped_operands,
+    check_operands,
+    check_quantized,
+)
+from fp8kit.ops.gemm.grouped import as_grouped_rows, describe_grouped
+from fp8kit.ops.gemm.operands import as_operand, as_stack, describe, needs_unshuffling
+from fp8kit.plans.gemm import Situation, plan_gemm
+from fp8kit.plans.grouped import plan_grouped
+from fp8kit.plans.plan import Plan
+from fp8kit.plans.selection import current_preference
+from fp8kit.tensor import QTensor
+
+
+def explain(
+    a: QTensor | Tensor,
+    b: QTensor,
+    *,
+    target: Target = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Plan:
+    """How `gemm(a, b)` would run on the operands' device, or on `target`, such as "gfx942".
+
+    With `b` of [E, N, K] it is `grouped_gemm`'s plan, which does not depend on the offsets.
+    A plain tensor as `a` stands for the activations of a weight-only `linear`. For an
+    architecture's name there is no card, and so neither a checked library nor a tuning file.
+    """
+    if isinstance(a, Tensor):
+        check_tensor("a", a, OUTPUT_DTYPES)
+    else:
+        check_quantized("a", a)
+    check_quantized("b", b)
+    (check_grouped_operands if b.ndim == 3 else check_operands)(a, b)
+    check_bias_and_out_dtype(b, bias, out_dtype)
+    device = a.device if target is None else device_of(target)
+    if b.ndim == 3:
+        return _explain_grouped(a, b, target if device is None else device, out_dtype)
+    if device is None:
+        situation = Situation(architecture_of(target), current_preference())
+    else:
+        situation = situation_of(device)
+    plan = plan_gemm(describe(as_operand(a), as_operand(b), bias, out_dtype), situation)
+    if any(isinstance(side, QTensor) and needs_unshuffling(side) for side in (a, b)):
+        note = "preshuffled codes that are no dense matrix are first copied into ordinary order"
+        return replace(plan, reason=f"{plan.reason}; {note}")
+    return plan
+
+
+def _explain_grouped(
+    a: QTensor | Tensor, b: QTensor, target: Target, out_dtype: torch.dtype
+) -> Plan:
+    grouped = describe_grouped(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
+    return plan_grouped(grouped, Situation(architecture_of(target), current_preference()))
