@@ -50,18 +50,18 @@ test-newest:
 	$(MAKE) test test-targets VENV=$(NEWEST_VENV)
 
 test-vllm: $(VLLM_VENV)/.fp8kit-vllm
-	$(VLLM_VENV)/bin/python -m pytest -q tests_vllm
+	$(VLLM_VENV)/bin/python -m pytest -q --confcutdir tests/vllm tests/vllm
 
 # `make test` has covered the release that is in VENV.
 test-onnxruntime: $(VENV)/.fp8kit-dev $(ONNXRUNTIMES:%=$(ONNXRUNTIME_DIR)/%/onnxruntime)
 	set -e; for release in $(ONNXRUNTIMES); do echo "onnxruntime $$release"; \
 		PYTHONPATH=$(ONNXRUNTIME_DIR)/$$release $(BIN)/python -m pytest -q \
-			tests/test_onnx_in_onnxruntime.py; done
+			tests/onnx/test_in_onnxruntime.py; done
 
 # MIGraphX needs a newer C library than the system may have, so Python starts through its loader.
 test-migraphx: $(VENV)/.fp8kit-dev $(MIGRAPHX_DIR)/.fp8kit-migraphx
 	$(MIGRAPHX_LIB)/ld-linux-x86-64.so.2 --library-path $(MIGRAPHX_LIB):$(MIGRAPHX_LIB)/migraphx/lib \
-		$(BIN)/python -m pytest -q -o pythonpath="tests examples" tests_migraphx
+		$(BIN)/python -m pytest -q -o pythonpath=examples tests/migraphx
 
 lint: $(VENV)/.fp8kit-dev
 	$(BIN)/ruff check .
@@ -94,12 +94,12 @@ $(VENV)/.fp8kit-dev: $(VENV)/.fp8kit-demo
 
 # vLLM pins packages that the other tests need newer, so it has an environment of its own. That one
 # looks in VENV for whatever it lacks, which spares a second PyTorch.
-$(VLLM_VENV)/.fp8kit-vllm: $(VENV)/.fp8kit-dev $(wildcard tests_vllm/requirements*.txt)
+$(VLLM_VENV)/.fp8kit-vllm: $(VENV)/.fp8kit-dev $(wildcard tests/vllm/requirements*.txt)
 	$(BIN)/python -m venv --without-pip $(VLLM_VENV)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" \
 		> "$$($(VLLM_VENV)/bin/python $(PACKAGES))/shared.pth"
-	$(VLLM_INSTALL) --requirement tests_vllm/requirements.txt
-	$(VLLM_INSTALL) --no-deps --requirement tests_vllm/requirements-no-deps.txt
+	$(VLLM_INSTALL) --requirement tests/vllm/requirements.txt
+	$(VLLM_INSTALL) --no-deps --requirement tests/vllm/requirements-no-deps.txt
 	touch $@
 
 $(ONNXRUNTIME_DIR)/%/onnxruntime: | $(VENV)/.fp8kit-dev

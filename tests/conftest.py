@@ -21,11 +21,10 @@ os.environ["XDG_CONFIG_HOME"] = (_config_folder := tempfile.TemporaryDirectory()
 _inductor_cache = f"torchinductor_{os.getuid()}_{torch.backends.cpu.get_cpu_capability()}"
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/{_inductor_cache}")
 
-import quick_interpreter  # noqa: E402
-
 import fp8kit  # noqa: E402
 from fp8kit import cli  # noqa: E402
 from fp8kit.ops import repeats  # noqa: E402
+from tests.support import quick_interpreter  # noqa: E402
 
 quick_interpreter.speed_up()
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import typer.main
-from public_api import pinned
 
 from fp8kit import cli
+from tests.public_api import pinned
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,5 +1,6 @@
 import pytest
-from public_api import PINNED, UPDATE, compare, flat, pinned, surface
+
+from tests.public_api import PINNED, UPDATE, compare, flat, pinned, surface
 
 
 @pytest.fixture(scope="module")

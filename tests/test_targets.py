@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import E4M3, E4M3FNUZ, random_operand
 
 import fp8kit
 from fp8kit import devices
+from tests.support import E4M3, E4M3FNUZ, random_operand
 
 
 @pytest.mark.filterwarnings("error")

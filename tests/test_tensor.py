@@ -2,7 +2,13 @@ import io
 
 import pytest
 import torch
-from support import (
+from torch.utils import _pytree as pytree
+
+import fp8kit
+from fp8kit import QTensor
+from fp8kit.check.oracles import oracle
+from fp8kit.compat import aiter
+from tests.support import (
     E4M3,
     E4M3FNUZ,
     E5M2,
@@ -17,12 +23,6 @@ from support import (
     name_of,
     random_operand,
 )
-from torch.utils import _pytree as pytree
-
-import fp8kit
-from fp8kit import QTensor
-from fp8kit.check.oracles import oracle
-from fp8kit.compat import aiter
 
 
 def each_code_alone(dtype, device):

@@ -1,0 +1,85 @@
+"""Every tile that a Hopper plan can name, on ragged shapes."""
+
+import pytest
+import torch
+
+import fp8kit
+import fp8kit.ops.gemm.dense
+from fp8kit.plans.hopper_tiles import CANDIDATES, WITH_COLUMN_SCALES
+from tests.support import (
+    E4M3,
+    E5M2,
+    NAN,
+    assert_grouped_product,
+    assert_product,
+    offsets_of,
+    random_operand,
+)
+
+pytestmark = [pytest.mark.hopper, pytest.mark.ragged]
+KINDS = {
+    "row": ("epilogue", ("row", "row"), CANDIDATES["epilogue"]),
+    "block": ("step", ((1, 128), (128, 128)), CANDIDATES["step"]),
+    "column": ("step", ((1, 128), (1, 128)), WITH_COLUMN_SCALES),
+}
+
+
+@pytest.fixture(
+    params=[(kind, each) for kind, (*_, candidates) in KINDS.items() for each in candidates],
+    ids=lambda param: "{0}-{1.kernel}-{1.tile.m}x{1.tile.n}-{1.tile.stages}".format(*param),
+)
+def check(request, monkeypatch):
+    kind, candidate = request.param
+    scaling, blocks, _ = KINDS[kind]
+
+    def check(shape, splits=1, out_dtype=torch.bfloat16, formats=(E4M3, E4M3), **options):
+        plan = fp8kit.Plan("hopper", True, "", candidate.kernel, candidate.tile, splits, scaling)
+        monkeypatch.setattr(fp8kit.ops.gemm.dense, "plan_gemm", lambda *_: plan)
+        m, n, k = shape
+        a, b = (
+            random_operand((rows, k), block, dtype, "cuda")
+            for rows, block, dtype in zip((m, n), blocks, formats, strict=True)
+        )
+        bias = torch.randn(n, device="cuda")
+        outs = [torch.full((m, n), NAN, device="cuda", dtype=out_dtype) for _ in range(2)]
+        for out in outs:
+            fp8kit.gemm(a, b, bias=bias, out_dtype=out_dtype, out=out, **options)
+        assert_product(outs[0], a, b, bias, 2e-3 if options else 6e-4)
+        assert torch.equal(*outs)
+
+    return check
+
+
+def test_ragged_edges_with_aligned_output_rows(check):
+    for shape in [(1, 72, 400), (67, 200, 144), (333, 136, 1424), (2053, 2056, 400)]:
+        check(shape)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_ragged_edges_with_unaligned_output_rows(check, out_dtype):
+    for shape in [(1, 67, 400), (67, 201, 144), (2053, 2057, 1424)]:
+        check(shape, out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize("splits", [2, 11])
+def test_uneven_splits(check, splits):
+    for shape in [(1, 67, 1424), (333, 777, 1424)]:
+        check(shape, splits, torch.float16)
+
+
+def test_fast_accumulation_of_mixed_formats(check):
+    check((333, 136, 400), formats=(E5M2, E4M3), fast_accum=True)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("n", [1536, 1520, 1872])
+def test_the_wide_tile_on_ragged_groups(n, out_dtype):
+    sizes = [1500, 0, 1, 63, 129, 2053]
+    a, b = (
+        random_operand(shape, "row", E4M3, "cuda")
+        for shape in [(sum(sizes) + 3, 400), (len(sizes), n, 400)]
+    )
+    offsets, bias = offsets_of(sizes, "cuda"), torch.randn(len(sizes), n, device="cuda")
+    assert fp8kit.explain(a, b).tile[:2] == (128, 192)
+    result = fp8kit.grouped_gemm(a, b, offsets, bias=bias, out_dtype=out_dtype)
+    assert_grouped_product(result, a, b, offsets, bias)

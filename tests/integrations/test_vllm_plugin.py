@@ -1,0 +1,133 @@
+"""The parts of the vLLM plugin that need no vLLM, and so run on a GPU. See also tests/vllm/."""
+
+import pytest
+import torch
+
+import fp8kit
+from fp8kit.check.oracles import oracle
+from fp8kit.integrations.vllm.experts import routed_experts
+from fp8kit.integrations.vllm.layer_plans import LayerPlan, LayerPlans
+from fp8kit.integrations.vllm.parts import Share
+from fp8kit.integrations.vllm.weight import LayerWeight
+from fp8kit.nn.mixture import Projection
+from fp8kit.recipes import RECIPES
+
+FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
+E4M3 = torch.float8_e4m3fn
+
+
+def test_a_16_bit_model_keeps_its_routers_heads_and_skipped_layers():
+    plans = LayerPlans({"quant_method": "fp8kit", "skip": ["visual", "layers.1"]})
+    left = [
+        "mlp.gate",
+        "mlp.gate.wg",
+        "mlp.shared_expert_gate",
+        "mlp.router.layer",
+        "score",
+        "visual.proj",
+        "layers.1.qkv_proj",
+    ]
+    quantised = ["mlp.gate_up_proj", "layers.11.qkv_proj"]
+    assert [name for name in left + quantised if plans.for_linear(name, FUSED)] == quantised
+
+
+def test_a_configs_names_follow_vllms_renaming():
+    targets = [f"text.0.{name}" for name in ("q_proj", "k_proj", "v_proj")] + ["text.1.qkv_proj"]
+    plans = LayerPlans(
+        {"quant_method": "compressed-tensors", "config_groups": {"FP8_DYNAMIC": targets}}
+    )
+    plans.follow_renaming(lambda name: name.replace("text.", "model."))
+    found = [plans.for_linear(f"model.{layer}.qkv_proj", FUSED) for layer in range(3)]
+    assert found == [LayerPlan(RECIPES["rowwise"], False, False)] * 2 + [None]
+
+
+class FirstRankOfTwo:
+    """Stacks parts of 48 rows, and keeps the first half of K."""
+
+    def loader(self, layer, receive):
+        return receive
+
+    def place(self, layer, target, source, key):
+        target[48 * key : 48 * (key + 1)].copy_(source[:, : target.shape[1]])
+
+    def describe(self, layer, key=None):
+        return "layer"
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize("quantizes_on_load", [False, True])
+def test_fusing_and_cutting_change_no_value(default_device, recipe, quantizes_on_load):
+    recipe, layer = RECIPES[recipe], torch.nn.Module()
+    with torch.device(default_device):
+        plan, share = LayerPlan(recipe, False, quantizes_on_load), Share((96, 192), 384, [48])
+        weight = LayerWeight(layer, FirstRankOfTwo(), plan, share)
+    parts = [torch.randn(48, 384), torch.randn(48, 384) * 2.0**-20]
+    for key, part in enumerate(parts):
+        stored = fp8kit.quantize(part, E4M3, block=recipe.weight_block)
+        layer.weight.weight_loader(layer.weight, part if quantizes_on_load else stored.data, key)
+        if not quantizes_on_load:
+            layer.weight_scale.weight_loader(layer.weight_scale, stored.scale, key)
+    weight.finish()
+
+    extents = {"row": (1, 384), "tensor": (48, 384)}.get(recipe.weight_block, (128, 128))
+    expected = torch.cat([oracle.quantized_values(part, E4M3, *extents) for part in parts])
+    assert layer.weight.dtype == fp8kit.fp8_dtype(default_device)
+    assert torch.equal(weight.quantized(layer).dequantize(torch.float64).cpu(), expected[:, :192])
+
+
+def test_a_weight_that_is_smaller_than_its_block_loads():
+    layer, plan = torch.nn.Module(), LayerPlan(RECIPES["blockwise"], False, False)
+    weight = LayerWeight(layer, FirstRankOfTwo(), plan, Share((48, 64), 64, []))
+    layer.weight.weight_loader(layer.weight, torch.ones(48, 64).to(E4M3), 0)
+    layer.weight_scale.weight_loader(layer.weight_scale, torch.full((1, 1), 0.25), 0)
+    weight.finish()
+    assert torch.equal(weight.quantized(layer).dequantize(), torch.full((48, 64), 0.25))
+
+
+def two_experts(device, recipe, static):
+    scale = torch.tensor([0.01, 0.02], device=device) if static else None
+    return [
+        Projection(
+            fp8kit.quantize(
+                torch.randn(2, rows, 128, device=device) / 11, block=recipe.weight_block
+            ),
+            recipe,
+            scale,
+        )
+        for rows in (256, 128)
+    ]
+
+
+def test_other_ranks_experts_and_padding_add_nothing(default_device):
+    gate_up, down = two_experts(default_device, RECIPES["weight_only"], static=False)
+    x = torch.randn(3, 128, device=default_device)
+    ids = torch.tensor([[0, 2], [-1, -1], [1, 2]], dtype=torch.int32, device=default_device)
+    local_ids = torch.tensor([-1, 0, 1], dtype=torch.int32, device=default_device)
+    weights = torch.full((3, 2), 0.5, device=default_device)
+
+    def expert(index, row):
+        gate, up = (gate_up.weight.dequantize(torch.float64)[index] @ row.double()).chunk(2)
+        return down.weight.dequantize(torch.float64)[index] @ (gate * gate.sigmoid() * up) / 2
+
+    expected = torch.stack([expert(1, x[0]), x[1] * 0.0, expert(0, x[2]) + expert(1, x[2])])
+    actual = routed_experts(x, ids, weights, gate_up, down, "silu", local_ids)
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "static"), [("rowwise", False), ("rowwise", True), ("blockwise", False)]
+)
+def test_a_captured_mixture_follows_new_tokens_and_routes(recipe, static):
+    gate_up, down = two_experts("cuda", RECIPES[recipe], static)
+    x = torch.randn(5, 128, dtype=torch.bfloat16, device="cuda")
+    ids = torch.zeros(5, 1, dtype=torch.int32, device="cuda")
+    arguments = (x, ids, torch.ones(5, 1, device="cuda"), gate_up, down, "silu")
+    routed_experts(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = routed_experts(*arguments)
+    x.normal_()
+    ids[::2] = 1
+    graph.replay()
+    assert torch.equal(replayed, routed_experts(*arguments))

@@ -1,0 +1,208 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp8kit
+import fp8kit.bench.tune
+from fp8kit import QTensor, devices, explain
+from fp8kit.ops.gemm.dense import run_plan
+from fp8kit.plans.gemm import Situation, plan_gemm
+from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.plans.tuning import Tuning, choice_of
+from fp8kit.plans.tuning_file import read_tuning, tuning_for, tuning_path, write_tuning
+from tests.support import assert_product, random_operand
+
+# As released. It must stay as it is, and open whole in every later release.
+VERSION_1 = Path(__file__).with_name("tuning_version_1.json")
+CARD = devices.ARCHITECTURES["gfx942"]
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8KIT_TUNING", str(tmp_path / "tuning.json"))
+    tuning_for.cache_clear()
+    yield tmp_path / "tuning.json"
+    tuning_for.cache_clear()
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """Plans on the CPU, which stands for an MI300X."""
+    monkeypatch.setattr(devices, "_cpu_row", CARD)
+
+    def plan(m, n=1280, k=8192, block="row", backend="portable"):
+        a, b = (
+            QTensor(torch.empty(rows, k, dtype=torch.float8_e4m3fnuz), torch.ones(()), block)
+            for rows in (m, n)
+        )
+        with fp8kit.use_backend(backend):
+            return explain(a, b)
+
+    return plan
+
+
+def is_tuned(plan):
+    return "fp8kit tune" in plan.reason
+
+
+def test_a_version_1_file_opens_whole_and_is_written_back_the_same(tmp_path):
+    tuning, document = read_tuning(VERSION_1, CARD), json.loads(VERSION_1.read_text())
+    assert len(tuning.choices) == len(document["entries"]) == 4
+    write_tuning(tmp_path / "new" / "copy.json", CARD, tuning)
+    assert json.loads((tmp_path / "new" / "copy.json").read_text()) == document
+    assert [each.name for each in (tmp_path / "new").iterdir()] == ["copy.json"]
+
+
+def test_a_file_opens_whole_under_a_triton_that_cannot_use_one_of_its_plans(tmp_path):
+    card, side = devices.ARCHITECTURES["sm121"], OperandLayout(torch.float8_e4m3fn, 1, None, True)
+    product = Product(64, 1280, 8192, side, side)
+    choice = choice_of(plan_gemm(product, Situation(replace(card, fp8_since_triton=None))))
+    assert choice.fp8_units
+    write_tuning(tmp_path / "old.json", card, Tuning({product: choice}))
+    too_old = replace(card, fp8_since_triton=(99, 0))
+    assert read_tuning(tmp_path / "old.json", too_old).choices == {product: choice}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_plans_use_the_file(path, plan, encoding):
+    path.write_text(VERSION_1.read_text(), encoding)
+    for m in (65, 128):
+        assert (plan(m).tile[:3], plan(m).splits, is_tuned(plan(m))) == ((64, 64, 128), 1, True)
+
+
+def test_other_products_keep_their_usual_plans(path, plan):
+    path.write_text(VERSION_1.read_text())
+    others = [plan(64), plan(129), plan(128, n=1296), plan(128, k=4096), plan(128, block=(1, 128))]
+    assert not any(map(is_tuned, others))
+    assert plan(128, backend="reference").backend == "reference"
+
+
+def test_a_stored_vendor_choice_does_not_override_a_forced_backend(path, plan):
+    path.write_text(VERSION_1.read_text())
+    assert (plan(4096).backend, is_tuned(plan(4096))) == ("portable", False)
+
+
+def test_each_card_has_its_own_file_by_default(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert tuning_path(CARD) == tmp_path / "fp8kit" / "tuning-gfx942-304.json"
+
+
+def edited(change):
+    document = json.loads(VERSION_1.read_text())
+    change(document, document["entries"][-1])
+    return json.dumps(document).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"", "not valid JSON"),
+        (VERSION_1.read_bytes()[:-40], "not valid JSON"),
+        (b"\x80\x04\x95pickle", "not valid JSON"),
+        (b"[" * 100000, "not valid JSON"),
+        (b"[1, 2]", "not written by fp8kit tune"),
+        (b'{"name": "another tool"}', "not written by fp8kit tune"),
+        (edited(lambda all, _: all.update(version=2)), "has version 2"),
+        (edited(lambda all, _: all.update(architecture="sm90")), "is for sm90 with 304"),
+        (edited(lambda all, _: all.update(processors=228)), "with 228 processors"),
+        (edited(lambda all, _: all.update(entries={})), "no valid 'entries'"),
+        (edited(lambda all, last: all["entries"].append(last)), "repeats a product, in entry 5"),
+        (edited(lambda all, _: all["entries"].append(None)), "no valid 'shape', in entry 5"),
+        (edited(lambda _, last: last.update(shape=[1, -2, 3])), "needs M, N and K"),
+        (edited(lambda _, last: last["a"].update(dtype="int8")), "unknown dtype"),
+        (edited(lambda _, last: last["b"].update(dtype="float16")), "needs an FP8 format"),
+        (edited(lambda _, last: last["b"].update(block_cols=0)), "positive blocks"),
+        (edited(lambda _, last: last["plan"].update(splits=999)), "does not have.*entry 4"),
+        (edited(lambda _, last: last["plan"].update(tile=[7, 7, 7])), "does not have.*entry 4"),
+        (edited(lambda _, last: last["plan"].update(backend="hopper")), "does not have"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_reported_once_and_none_of_it_is_used(path, plan, content, problem):
+    path.write_bytes(content)
+    with pytest.warns(UserWarning, match=f"tuning.json.*{problem}.*ignores it") as caught:
+        assert not any(is_tuned(plan(m)) for m in (128, 127))
+    assert len(caught) == 1
+    assert path.read_bytes() == content
+
+
+def test_a_named_file_that_is_missing_is_reported(path, plan):
+    with pytest.warns(UserWarning, match="cannot be read: No such file"):
+        plan(128)
+
+
+def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
+    path.write_text("old")
+
+    def disk_full(self, _):
+        self.touch()
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        write_tuning(path, CARD, Tuning())
+    assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
+
+
+def test_a_plan_that_was_fastest_only_while_the_clock_was_high_does_not_win(monkeypatch):
+    monkeypatch.setattr(devices, "_cpu_row", devices.ARCHITECTURES["sm90"])
+    monkeypatch.setattr(fp8kit.bench.tune, "vendor_trial", lambda _: None)
+    operands = [
+        QTensor(torch.empty(rows, 8192, dtype=torch.float8_e4m3fn), torch.ones(()), "row")
+        for rows in (64, 1280)
+    ]
+    monkeypatch.setattr(fp8kit.bench.tune, "_operands", lambda *_: operands)
+    default, races = explain(*operands), []
+
+    def race(plans, *_):
+        races.append(plans)
+        clock = 1.2 if default not in plans and len(races) <= 2 else 1
+        return {plan: (10 if plan == default else 11) / clock for plan in plans}
+
+    monkeypatch.setattr(fp8kit.bench.tune, "_race_plans", race)
+    contest = fp8kit.bench.tune.time_plans((64, 1280, 8192), None, torch.device("cpu"))
+    assert min(contest.microseconds.values()) < 10
+    assert contest.winner == default
+
+
+@pytest.mark.gpu
+def test_tune_stores_winners_that_plans_then_use(path, run):
+    code, out, _ = run("tune", "--shape", "16x1280x2048", "--json")
+    (result,) = json.loads(out)["results"]
+    assert code == 0
+    assert len(result["microseconds"]) > 2
+    assert result["microseconds"][result["winner"]] <= result["microseconds"][result["default"]]
+    code, out, _ = run("tune", "--shape=16x1280x2048", "--recipe=weight_only", "--preshuffled")
+    assert code == 0
+    assert str(path) in out.replace("\n", "")
+
+    tuning_for.cache_clear()
+    own = fp8kit.fp8_dtype("cuda")
+    a, b = (random_operand((rows, 2048), "row", own, "cuda") for rows in (16, 1280))
+    assert (explain(a, b).summary, is_tuned(explain(a, b))) == (result["winner"], True)
+    assert is_tuned(explain(a.dequantize(torch.bfloat16), b.preshuffle()))
+    assert_product(fp8kit.gemm(a, b), a, b)
+
+
+@pytest.mark.gpu
+def test_tune_does_not_overwrite_a_file_that_it_cannot_read(path, run):
+    path.write_text("my notes")
+    code, _, err = run("tune", "--shape", "16x256x256")
+    assert (code, path.read_text()) == (1, "my notes")
+    assert "Move it away" in err
+
+
+@pytest.mark.gpu
+def test_tune_stores_a_right_plan_in_place_of_a_wrong_one(path, run, monkeypatch):
+    def wrong_if_split(plan, a, b, bias, out):
+        run_plan(plan, a, b, bias, out)
+        out.mul_(1 if plan.splits == 1 else 2)
+
+    monkeypatch.setattr(fp8kit.bench.tune, "run_plan", wrong_if_split)
+    code, _, err = run("tune", "--shape", "16x1280x8192")
+    (entry,) = json.loads(path.read_text())["entries"]
+    assert (code, entry["plan"]["splits"]) == (1, 1)
+    assert "gave a wrong result" in err

@@ -1,0 +1,49 @@
+"""Run with `TARGET RECIPE [grouped]`, it prints the kernels that a sweep of M needs."""
+
+import json
+import sys
+
+import torch
+
+import fp8kit
+from fp8kit.check.assembly import inspect_kernel
+from fp8kit.check.stand_in import pretend_to_be
+from fp8kit.devices import known_gpu
+
+target, recipe, *grouped = sys.argv[1:]
+kernels = {}
+pretend_to_be(known_gpu(target), lambda launch: kernels.update({launch.kernel.hash: launch.kernel}))
+
+
+def sweep_frozen_layer():
+    layer = torch.nn.Linear(8192, 1280, dtype=torch.bfloat16)
+    layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
+    kernels.clear()
+    x = torch.empty(16384, 8192, dtype=torch.bfloat16)
+    for m in range(1, len(x) + 1):
+        layer(x[:m])
+
+
+def sweep_grouped_training():
+    weight = torch.empty(4, 256, 256, dtype=torch.bfloat16, requires_grad=True)
+    for m in (*range(1, 34), *range(34, 4097, 31)):
+        x = torch.empty(m, 256, dtype=torch.bfloat16, requires_grad=True)
+        result = fp8kit.grouped_linear(x, weight, torch.zeros(4, dtype=torch.int32), recipe=recipe)
+        torch.autograd.grad(result, (x, weight), result)
+
+
+with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
+    sweep_grouped_training() if grouped else sweep_frozen_layer()
+
+report = [
+    {
+        "name": kernel.name,
+        "spills": inspect_kernel(kernel).spilled_bytes,
+        "tile_additions": sum(
+            "arith.addf" in line and "x" in line.partition("tensor<")[2].partition("xf32")[0]
+            for line in kernel.asm.get("ttir", "").partition("scf.yield")[0].splitlines()
+        ),
+    }
+    for kernel in kernels.values()
+]
+print(json.dumps(report))

@@ -1,0 +1,1 @@
+"""ONNX models for the tests, and what other programs make of them."""
