@@ -30,10 +30,12 @@ KINDS = {
 )
 def check(request, monkeypatch):
     kind, candidate = request.param
-    scaling, blocks, _ = KINDS[kind]
+    scale_stage, blocks, _ = KINDS[kind]
 
     def check(shape, splits=1, out_dtype=torch.bfloat16, formats=(E4M3, E4M3), **options):
-        plan = fp8kit.Plan("hopper", True, "", candidate.kernel, candidate.tile, splits, scaling)
+        plan = fp8kit.Plan(
+            "hopper", True, "", candidate.kernel, candidate.tile, splits, scale_stage
+        )
         monkeypatch.setattr(fp8kit.ops.gemm.dense, "plan_gemm", lambda *_: plan)
         m, n, k = shape
         a, b = (

@@ -11,7 +11,7 @@ import triton
 from fp8kit.check.assembly import KernelFacts
 from fp8kit.check.expectations import product_faults, resource_faults
 from fp8kit.devices import ARCHITECTURES
-from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
+from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
 from tests.support import on_target, run_python
 
 # The instruction for the card's own format at large M, and its shared memory in KiB.
@@ -43,12 +43,12 @@ def test_check_passes_every_kernel(target):
     only = "" if target.startswith("gfx") else NVIDIA_CASES
     report = run_python("-m", "fp8kit", "check", "--target", target, "--only", only, "--json")
     kernels = json.loads(report)["kernels"]
-    names = {"_cast", "_quantize", "_tiled_product", "_decode_operand", "_sum_parts"}
+    names = {"_cast", "_quantize", "_tiled_gemm", "_decode_operand", "_sum_parts"}
     names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
-    names |= {"_grouped_product", "_inverse_rms", "_logits", "_store_keys"}
+    names |= {"_grouped_gemm", "_inverse_rms", "_logits", "_store_keys"}
     names |= {"_convolve", "_max_pool", "_finish", "_attend"}
     if target == "sm90":
-        names |= {"_skinny_product", "_persistent_product", "_streamed_logits"}
+        names |= {"_skinny_gemm", "_persistent_gemm", "_streamed_logits"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names
     for kernel in kernels:
         facts = kernel["facts"]
@@ -107,7 +107,7 @@ def test_each_expectation_can_fail(change, fault):
     facts, card = replace(good, **change), ARCHITECTURES["gfx942"]
     faults = [
         *resource_faults(facts, card),
-        *product_faults(facts, card, plan, Product(4096, 4096, 4096, side, side)),
+        *product_faults(facts, card, plan, Problem(4096, 4096, 4096, side, side)),
     ]
     assert [fault in each for each in faults] == [True] * bool(fault)
 
@@ -122,7 +122,7 @@ def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
     assert 4 <= len(kernels) <= 12
     assert not any(kernel["spills"] for kernel in kernels)
     for kernel in kernels:
-        if kernel["name"] == "_tiled_product":
+        if kernel["name"] == "_tiled_gemm":
             # Triton likes to fold the float32 addition of each step back into the FP8 units.
             assert kernel["tile_additions"] == (target == "sm89")
 

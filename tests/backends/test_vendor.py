@@ -14,7 +14,7 @@ from fp8kit.backends import vendor_trial
 from fp8kit.backends.epilogues import NO_EPILOGUE
 from fp8kit.bench import tune
 from fp8kit.check.cases.case import Case
-from fp8kit.ops.gemm.epilogue import multiply_and_finish
+from fp8kit.ops.gemm.epilogue import gemm_with_epilogue
 from tests.support import (
     BLOCKWISE,
     E5M2,
@@ -275,7 +275,7 @@ def test_joined_products_and_epilogues_outlive_a_refusal(picky):
     weights = [b.data] * 2, [b.scale] * 2
     joined = torch.ops.fp8kit.joined_gemm(a.data, a.scale, 1, None, *weights, 1, None, torch.half)
     assert_product(joined[:, 48:], a, b)
-    assert_product(multiply_and_finish(a, b, None, NO_EPILOGUE, torch.bfloat16, True).values, a, b)
+    assert_product(gemm_with_epilogue(a, b, None, NO_EPILOGUE, torch.bfloat16, True).values, a, b)
 
 
 def test_forced_on_a_shape_that_the_library_refuses_it_says_why(picky):

@@ -16,7 +16,7 @@ from fp8kit.formats import FORMATS
 from fp8kit.ops.attention.encoded import attend
 from fp8kit.ops.conv.conv2d import convolve
 from fp8kit.ops.conv.pooling import max_pool
-from fp8kit.ops.gemm.epilogue import finish, multiply_and_finish
+from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from tests.support import (
     E4M3,
     INF,
@@ -83,7 +83,7 @@ def test_after_a_dense_product(fast_device, poisoned_allocations, m, n, activati
     a = random_operand((m, 208), "tensor", E4M3, fast_device)
     b, bias = random_operand((n, 208), "row", E4M3, fast_device), torch.randn(n, device=fast_device)
     epilogue = Epilogue(activation=activation, encoding=ENCODING)
-    out = multiply_and_finish(a, b, bias, epilogue, torch.float32, wants_values)
+    out = gemm_with_epilogue(a, b, bias, epilogue, torch.float32, wants_values)
     sizes = oracle.product(oracle.values(a).abs(), oracle.values(b).abs(), bias.abs())
     assert (out.values is not None) == wants_values
     assert results_error(out, oracle.product(a, b, bias), sizes, epilogue) <= PRODUCT_TOLERANCE

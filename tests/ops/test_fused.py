@@ -224,11 +224,15 @@ def test_linear_reads_the_codes_and_scales_where_they_lie(fast_device, recipe, b
     x, _, weight = inputs_of((2, 9, 384), fast_device)
     layer = torch.nn.Linear(384, 48, device=fast_device, dtype=BF16)
     layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
-    quantized, operands, run_plan = norm(x, weight, block=block), [], fp8kit.ops.gemm.dense.run_plan
+    quantized, operands, launch_gemm = (
+        norm(x, weight, block=block),
+        [],
+        fp8kit.ops.gemm.dense.launch_gemm,
+    )
 
     def recording(plan, a, *rest):
         operands.append(a)
-        run_plan(plan, a, *rest)
+        launch_gemm(plan, a, *rest)
 
     monkeypatch.setattr(fp8kit.ops.gemm.dense, "run_plan", recording)
     trained = torch.nn.Parameter(layer.qweight.dequantize())

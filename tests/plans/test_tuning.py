@@ -8,9 +8,9 @@ import torch
 import fp8kit
 import fp8kit.bench.tune
 from fp8kit import QTensor, devices, explain
-from fp8kit.ops.gemm.dense import run_plan
-from fp8kit.plans.gemm import Situation, plan_gemm
-from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.ops.gemm.dense import launch_gemm
+from fp8kit.plans.gemm import PlanContext, plan_gemm
+from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.plans.tuning import Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_for, tuning_path, write_tuning
 from tests.support import assert_product, random_operand
@@ -58,12 +58,12 @@ def test_a_version_1_file_opens_whole_and_is_written_back_the_same(tmp_path):
 
 def test_a_file_opens_whole_under_a_triton_that_cannot_use_one_of_its_plans(tmp_path):
     card, side = devices.ARCHITECTURES["sm121"], OperandLayout(torch.float8_e4m3fn, 1, None, True)
-    product = Product(64, 1280, 8192, side, side)
-    choice = choice_of(plan_gemm(product, Situation(replace(card, fp8_since_triton=None))))
+    problem = Problem(64, 1280, 8192, side, side)
+    choice = choice_of(plan_gemm(problem, PlanContext(replace(card, fp8_since_triton=None))))
     assert choice.fp8_units
-    write_tuning(tmp_path / "old.json", card, Tuning({product: choice}))
+    write_tuning(tmp_path / "old.json", card, Tuning({problem: choice}))
     too_old = replace(card, fp8_since_triton=(99, 0))
-    assert read_tuning(tmp_path / "old.json", too_old).choices == {product: choice}
+    assert read_tuning(tmp_path / "old.json", too_old).choices == {problem: choice}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -198,7 +198,7 @@ def test_tune_does_not_overwrite_a_file_that_it_cannot_read(path, run):
 @pytest.mark.gpu
 def test_tune_stores_a_right_plan_in_place_of_a_wrong_one(path, run, monkeypatch):
     def wrong_if_split(plan, a, b, bias, out):
-        run_plan(plan, a, b, bias, out)
+        launch_gemm(plan, a, b, bias, out)
         out.mul_(1 if plan.splits == 1 else 2)
 
     monkeypatch.setattr(fp8kit.bench.tune, "run_plan", wrong_if_split)

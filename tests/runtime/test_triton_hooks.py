@@ -34,10 +34,10 @@ HOOKED_COMPILES = """if True:
 
 def test_compile_hooks_see_every_kernel():
     before, after = json.loads(run_python("-c", HOOKED_COMPILES, "sm90"))
-    assert after == ["_quantize", "_tiled_product"]
+    assert after == ["_quantize", "_tiled_gemm"]
     assert set(before) >= {
-        *("_cast", "_quantize", "_both_ways", "_transpose", "_tiled_product", "_skinny_product"),
-        *("_persistent_product", "_streamed_logits", "_store_keys", "_convolve", "_max_pool"),
+        *("_cast", "_quantize", "_both_ways", "_transpose", "_tiled_gemm", "_skinny_gemm"),
+        *("_persistent_gemm", "_streamed_logits", "_store_keys", "_convolve", "_max_pool"),
         *("_finish", "_attend", "_sum_parts", "_decode_operand", "_inverse_rms", "_list_tiles"),
     }
 
@@ -52,7 +52,7 @@ def test_a_product_is_right_under_a_compile_hook(monkeypatch, hook):
     a, b = (random_operand((rows, 256), block, device="cuda") for rows in (2048, 1024))
     for _ in range(2):
         assert_product(fp8kit.gemm(a, b), a, b)
-    assert any(name.endswith("_product") for name in names)
+    assert any(name.endswith("_gemm") for name in names)
 
 
 @pytest.mark.gpu

@@ -59,7 +59,7 @@ class Backend(Protocol):
         """Write each group's product to `out`, which is contiguous.
 
         If it is [M, N], the groups are rows of `a`, and rows in no group become zeros. If it is
-        [groups, M, N], they are padded runs of K in both operands.
+        [groups, M, N], they are padded ranges of K in both operands.
         """
 
     def quantize_both_ways(

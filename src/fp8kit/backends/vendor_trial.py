@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fp8kit.backends import vendor
 from fp8kit.backends.arguments import Operand
 from fp8kit.devices import fp8_dtype
-from fp8kit.plans.plan import Product
+from fp8kit.plans.plan import Problem
 from fp8kit.plans.vendor import VENDOR_CALLS, VendorCall, VendorTrial, plan_vendor
 
 _FIRST_HIPBLASLT_WITH_ROW_SCALES = (1, 0)
@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3
 _trials: dict[torch.device, VendorTrial] = {}
 
 
-class _Problem(NamedTuple):
+class _Sample(NamedTuple):
     name: str
     codes: Tensor  # [2, side, K]: a, then b
     scales: Tensor  # [2, side, 1]
@@ -41,10 +41,10 @@ def vendor_trial(device: torch.device) -> VendorTrial | None:
     return _trials.get(device)
 
 
-def note_refusal(device: torch.device, product: Product, refusal: vendor.Refusal) -> VendorTrial:
+def note_refusal(device: torch.device, problem: Problem, refusal: vendor.Refusal) -> VendorTrial:
     """The device's trial from now on. It is a new one, since plans are cached by their trial."""
     trial = _trials[device]
-    trial = _trials[device] = replace(trial, refusals={**trial.refusals, product: str(refusal)})
+    trial = _trials[device] = replace(trial, refusals={**trial.refusals, problem: str(refusal)})
     return trial
 
 
@@ -66,18 +66,18 @@ def _run_trial(device: torch.device) -> VendorTrial:
             "{}.{}".format(*version) if any(version) else "of unknown version"
         )
         too_old = version < _FIRST_HIPBLASLT_WITH_ROW_SCALES
-    problems = _problem("unequal scales", 256, -1, device), _problem("a long sum", 8192, 0, device)
+    samples = _sample("unequal scales", 256, -1, device), _sample("a long sum", 8192, 0, device)
     faults: dict[VendorCall, str] = {}
     trial = VendorTrial(library, faults)
     for call in VENDOR_CALLS:
         if too_old and call.row_scales:
             faults[call] = "is not trusted: row scales need version 1.0 or later"
-        elif fault := next(filter(None, (_fault(trial, call, each) for each in problems)), None):
+        elif fault := next(filter(None, (_fault(trial, call, each) for each in samples)), None):
             faults[call] = fault
     return trial
 
 
-def _problem(name: str, k: int, lowest: int, device: torch.device) -> _Problem:
+def _sample(name: str, k: int, lowest: int, device: torch.device) -> _Sample:
     generator = torch.Generator().manual_seed(0)
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
@@ -86,27 +86,27 @@ def _problem(name: str, k: int, lowest: int, device: torch.device) -> _Problem:
 
     codes = uniform(lowest, 1, 2, _SIDE, k).to(fp8_dtype(device))
     scales, bias = 2 ** uniform(-3, 1, 2, _SIDE, 1), uniform(-4, 4, _SIDE)
-    return _Problem(name, codes.to(device), scales.to(device), bias.to(device))
+    return _Sample(name, codes.to(device), scales.to(device), bias.to(device))
 
 
-def _fault(trial: VendorTrial, call: VendorCall, problem: _Problem) -> str | None:
-    scales = problem.scales if call.row_scales else problem.scales[:, :1]
-    bias = None if call.bias_dtype is None else problem.bias.to(call.bias_dtype)
+def _fault(trial: VendorTrial, call: VendorCall, sample: _Sample) -> str | None:
+    scales = sample.scales if call.row_scales else sample.scales[:, :1]
+    bias = None if call.bias_dtype is None else sample.bias.to(call.bias_dtype)
     a, b = (
-        Operand(problem.codes[side], scales[side], 1 if call.row_scales else None, None)
+        Operand(sample.codes[side], scales[side], 1 if call.row_scales else None, None)
         for side in (0, 1)
     )
-    outs = problem.bias.new_full((2, _SIDE, _SIDE), torch.nan, dtype=call.out_dtype)
+    outs = sample.bias.new_full((2, _SIDE, _SIDE), torch.nan, dtype=call.out_dtype)
     try:
         for out in outs:
             vendor.gemm(a, b, bias, out, plan_vendor(trial), False)
     except vendor.Refusal as refusal:  # after any other error, the next call tries again
         return f"refuses: {refusal}"
 
-    a_values, b_values = problem.codes.cpu().double() * scales.cpu().double()
+    a_values, b_values = sample.codes.cpu().double() * scales.cpu().double()
     expected = a_values @ b_values.T + (0 if bias is None else bias.cpu().double())
     first, second = outs.cpu().double()
     relative_error = float((first - expected).norm() / expected.norm())
     if not relative_error <= _TOLERANCE + torch.finfo(call.out_dtype).eps / 2:
-        return f"failed the check with {problem.name}: relative error {relative_error:.2g}"
+        return f"failed the check with {sample.name}: relative error {relative_error:.2g}"
     return None if torch.equal(first, second) else "failed the check: two runs gave other bits"

@@ -17,11 +17,11 @@ from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
 from fp8kit.devices import architecture_of
 from fp8kit.nn.inputs import quantize_input
-from fp8kit.ops.gemm.dense import run_plan
+from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.ops.gemm.operands import as_operand, describe
 from fp8kit.ops.quantize.plain import quantize
-from fp8kit.plans.gemm import Situation, candidate_plans, plan_gemm
-from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.gemm import PlanContext, candidate_plans, plan_gemm
+from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.selection import current_preference
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 class Contest(NamedTuple):
-    product: Product
+    problem: Problem
     default: Plan
     winner: Plan | None  # None if every plan was wrong
     microseconds: dict[Plan, float]  # of the plans that were right
@@ -52,17 +52,17 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
         _operands(shape, layer, device, seed) for seed in range(input_copies((m + n) * k, device))
     ]
     a, b = copies[-1]
-    product = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
+    problem = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
     architecture = architecture_of(device)
     trial = vendor_trial(device) if architecture.fp8_units else None
-    situation = Situation(architecture, current_preference(), trial)
-    for plan in candidate_plans(product, situation):
+    context = PlanContext(architecture, current_preference(), trial)
+    for plan in candidate_plans(problem, context):
         if plan.backend == "vendor":
             try:
                 _multiply(plan, a, b)
             except Refusal as refusal:
-                situation = situation._replace(trial=note_refusal(device, product, refusal))
-    default, plans = plan_gemm(product, situation), list(candidate_plans(product, situation))
+                context = context._replace(trial=note_refusal(device, problem, refusal))
+    default, plans = plan_gemm(problem, context), list(candidate_plans(problem, context))
 
     times: dict[Plan, float] = {}
     for first in range(0, len(plans), _PLANS_IN_A_RACE):
@@ -76,7 +76,7 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
     wrong = [plan for plan, time in times.items() if time == math.inf]
     microseconds = {plan: time for plan, time in times.items() if plan not in wrong}
     winner = min(final.keys() - wrong, key=final.__getitem__, default=None)
-    return Contest(product, default, winner, microseconds, wrong)
+    return Contest(problem, default, winner, microseconds, wrong)
 
 
 def _race_plans(
@@ -105,5 +105,5 @@ def _operands(
 
 def _multiply(plan: Plan, a: QTensor | Tensor, b: QTensor) -> Tensor:
     out = b.data.new_empty((a.shape[0], b.shape[0]), dtype=torch.bfloat16)
-    run_plan(plan, as_operand(a), as_operand(b), None, out)
+    launch_gemm(plan, as_operand(a), as_operand(b), None, out)
     return out

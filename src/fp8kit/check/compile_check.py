@@ -70,8 +70,8 @@ def _compile_case(architecture: Architecture, index: int) -> dict[str, Compiled]
     for kernel, _, _ in launches:
         facts, plan = inspect_kernel(kernel), ""
         faults = list(resource_faults(facts, architecture))
-        if case.plan and case.product and facts.name.endswith(("_product", "_convolve")):
-            faults += product_faults(facts, architecture, case.plan, case.product)
+        if case.plan and case.problem and facts.name.endswith(("_gemm", "_convolve")):
+            faults += product_faults(facts, architecture, case.plan, case.problem)
             plan = summary
         elif case.plan and facts.name.endswith(("_logits", "_attend")):
             faults += instruction_faults(facts, architecture, case.plan)

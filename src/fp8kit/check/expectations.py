@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fp8kit.devices import Architecture
-from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.portable import TALL_TILE
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -49,21 +49,21 @@ def instruction_faults(facts: KernelFacts, architecture: Architecture, plan: Pla
 
 
 def product_faults(
-    facts: KernelFacts, architecture: Architecture, plan: Plan, product: Product
+    facts: KernelFacts, architecture: Architecture, plan: Plan, problem: Problem
 ) -> Iterator[str]:
     assert plan.tile is not None
     if plan.operand_dtype == torch.float32 or plan.kernel == "direct":
         return  # these paths promise only the right answer
     yield from instruction_faults(facts, architecture, plan)
-    aligned = (product.a.aligned or "a" in plan.copied) and (
-        product.b.aligned or "b" in plan.copied
+    aligned = (problem.a.aligned or "a" in plan.copied) and (
+        problem.b.aligned or "b" in plan.copied
     )
     by_tma = plan.backend == "hopper" and plan.kernel != "skinny"  # which fetches whole tiles
     if not aligned or by_tma:
         return
-    if not _loads_16_bytes(facts, architecture, plan, product):
+    if not _loads_16_bytes(facts, architecture, plan, problem):
         yield "loads operands fewer than 16 bytes at a time"
-    counted = plan.fp8_units and plan.scaling == "epilogue" and plan.tile.m >= TALL_TILE
+    counted = plan.fp8_units and plan.scale_stage == "epilogue" and plan.tile.m >= TALL_TILE
     counted &= plan.kernel != "convolution"  # whose addresses take as many again
     most = MOST_INSTRUCTIONS_FOR_A_PRODUCT * facts.loop_products
     if counted and architecture.family in _COUNTED_FAMILIES and facts.loop_length > most:
@@ -82,10 +82,10 @@ def _expected_instruction(architecture: Architecture, plan: Plan) -> str:
 
 
 def _loads_16_bytes(
-    facts: KernelFacts, architecture: Architecture, plan: Plan, product: Product
+    facts: KernelFacts, architecture: Architecture, plan: Plan, problem: Problem
 ) -> bool:
     """The loop's 16-byte loads must cover both tiles; any narrower ones are for scales or bias."""
     assert plan.tile is not None
     tile, widths = plan.tile, facts.loop_load_widths
     threads = tile.warps * TILE_SETS[architecture.family].lanes
-    return 16 * widths.count(16) * threads >= plan.step_bytes(product)
+    return 16 * widths.count(16) * threads >= plan.step_bytes(problem)

@@ -65,7 +65,7 @@ def tune(
         contest = time_plans(each, layer, card)
         if contest.winner is None:
             fail(f"every plan gave a wrong result on {each}. {_PLEASE_REPORT}")
-        choices = {**_stored(path, card).choices, contest.product: choice_of(contest.winner)}
+        choices = {**_stored(path, card).choices, contest.problem: choice_of(contest.winner)}
         write_tuning(path, architecture, Tuning(choices))
         results.append(_describe(contest))
     report = {
@@ -91,7 +91,7 @@ def _stored(path: Path, device: torch.device) -> Tuning:
 
 def _describe(contest: Contest) -> dict[str, Any]:
     return {
-        "shape": contest.product[:3],
+        "shape": contest.problem[:3],
         "default": contest.default.summary,
         "winner": contest.winner and contest.winner.summary,
         "wrong": [plan.summary for plan in contest.wrong],

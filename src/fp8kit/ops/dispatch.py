@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8kit.backends import Backend, load_backend
 from fp8kit.backends.vendor_trial import vendor_trial
 from fp8kit.devices import architecture_of
-from fp8kit.plans.gemm import Situation, may_use_vendor
+from fp8kit.plans.gemm import PlanContext, may_use_vendor
 from fp8kit.plans.selection import Preference, current_preference, select_backend
 from fp8kit.plans.tuning_file import tuning_for
 
@@ -26,12 +26,12 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def situation_of(device: torch.device) -> Situation:
+def plan_context(device: torch.device) -> PlanContext:
     """What a product's plan depends on. The first call for a device may check its library."""
     architecture, preference = architecture_of(device), preference_for(device)
     tuning = tuning_for(architecture)
     trial = vendor_trial(device) if may_use_vendor(architecture, preference, tuning) else None
-    return Situation(architecture, preference, trial, tuning)
+    return PlanContext(architecture, preference, trial, tuning)
 
 
 def preference_for(device: torch.device) -> Preference:

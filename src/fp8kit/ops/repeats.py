@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fp8kit.formats import FORMATS
-from fp8kit.ops.dispatch import PLAIN_TYPES, is_traced, on_device, situation_of, this_thread
+from fp8kit.ops.dispatch import PLAIN_TYPES, is_traced, on_device, plan_context, this_thread
 from fp8kit.plans.selection import current_preference
 from fp8kit.runtime.recording import record
 from fp8kit.runtime.replay import Replay
@@ -79,7 +79,7 @@ def _record(call: Callable[[], Tensor], tensors: Sequence[Tensor], kind: Hashabl
     # During a capture the vendor's library may be untried, so the plan is not the lasting one.
     if torch.cuda.is_current_stream_capturing() or torch._C._are_functorch_transforms_active():
         return call()
-    situation_of(tensors[0].device)  # first, since the library's trial is no part of this call
+    plan_context(tensors[0].device)  # first, since the library's trial is no part of this call
     if len(_replays) >= _MOST_KINDS:
         _replays.clear()
     result, _replays[kind] = record(call, tensors)

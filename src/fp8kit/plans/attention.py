@@ -7,8 +7,8 @@ import functools
 from fp8kit.blocks import next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import plan_reference
-from fp8kit.plans.plan import Plan, Product, Tile
-from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
+from fp8kit.plans.plan import Plan, Problem, Tile
+from fp8kit.plans.portable import decoded_dtype, units_reason, why_not_fp8_units
 from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -17,19 +17,19 @@ MOST_HEAD_SIZE = 128
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_attention(scores: Product, architecture: Architecture, preference: Preference) -> Plan:
+def plan_attention(scores: Problem, architecture: Architecture, preference: Preference) -> Plan:
     """`scores` is one head's product of queries and keys."""
     if select_backend(architecture, preference) == "reference":
         return plan_reference(preference)
     if preference.backend == "vendor":
         raise ValueError("backend 'vendor' cannot serve attention: it has dense products only.")
-    obstacle = fp8_units_obstacle(scores, architecture, preference.fp8_units)
+    why_not = why_not_fp8_units(scores, architecture, preference.fp8_units)
     depth, lanes = max(32, next_power_of_two(scores.k)), TILE_SETS[architecture.family].lanes
-    roomy = obstacle is None and architecture.family == "hopper" and scores.a.aligned
+    roomy = why_not is None and architecture.family == "hopper" and scores.a.aligned
     queries = 128 if architecture.family == "blackwell" else 64
     # RDNA3 holds each operand twice over in its registers.
     keys = 128 if roomy else 16 if architecture.family in ("rdna3", "unknown") else 32
     tile = Tile(queries, keys, depth, 2 * queries // lanes, 2 if roomy else 1)
-    dtype = None if obstacle is None else decoded_dtype(scores, architecture)
-    reason = units_reason(architecture, obstacle, dtype, "once, in copies")
+    dtype = None if why_not is None else decoded_dtype(scores, architecture)
+    reason = units_reason(architecture, why_not, dtype, "once, in copies")
     return Plan("portable", dtype is None, reason, "attention", tile, operand_dtype=dtype)

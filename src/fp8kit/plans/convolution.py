@@ -11,8 +11,8 @@ from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name
 from fp8kit.plans.gemm import plan_reference
-from fp8kit.plans.plan import Plan, Product
-from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
+from fp8kit.plans.plan import Plan, Problem
+from fp8kit.plans.portable import decoded_dtype, units_reason, why_not_fp8_units
 from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -21,7 +21,7 @@ _STEP_ALLOWANCE = 32  # elements of K
 
 
 class Convolution(NamedTuple):
-    product: Product  # of one group: the result's pixels, its channels, and taps by input channels
+    problem: Problem  # of one group: the result's pixels, its channels, and taps by input channels
     groups: int
     taps: int
 
@@ -42,12 +42,12 @@ def convolution_plans(
     convolution: Convolution, architecture: Architecture, allow_fp8_units: bool
 ) -> list[Plan]:
     """A plan for each tile that can take operands of this kind, whatever their size."""
-    product, groups, taps = convolution
+    problem, groups, taps = convolution
     tiles = TILE_SETS[architecture.family]
-    if groups > 1 and product.n * product.k <= _MOST_DIRECT_PRODUCTS * taps:
+    if groups > 1 and problem.n * problem.k <= _MOST_DIRECT_PRODUCTS * taps:
         reason = "the groups are too narrow for the matrix units"
         return [Plan("portable", False, reason, "direct", tiles.direct)]
-    if product.a.dtype == torch.float32:
+    if problem.a.dtype == torch.float32:
         reason = "scales change along the sum, so operands are dequantised, which is much slower"
         return [
             Plan(
@@ -55,20 +55,20 @@ def convolution_plans(
             )
         ]
 
-    obstacle = fp8_units_obstacle(
-        product._replace(n=product.n * groups), architecture, allow_fp8_units
+    why_not = why_not_fp8_units(
+        problem._replace(n=problem.n * groups), architecture, allow_fp8_units
     )
-    dtype = None if obstacle is None else decoded_dtype(product, architecture)
-    reason = units_reason(architecture, obstacle, dtype, "once, in copies")
+    dtype = None if why_not is None else decoded_dtype(problem, architecture)
+    reason = units_reason(architecture, why_not, dtype, "once, in copies")
     choices = tiles.convolving
     if dtype is not None:
         choices = tuple(tile._replace(k=tile.k // 2) for tile in choices)
-        if product.b.dtype not in FORMATS:
+        if problem.b.dtype not in FORMATS:
             reason = f"both operands are {dtype_name(dtype)}"
-    if not (product.a.aligned and product.b.aligned):
+    if not (problem.a.aligned and problem.b.aligned):
         choices = (tiles.gathering,)
         reason += "; channels in no multiple of 16 are read one at a time, which is slower"
-    elif product.n % 16:  # each result then needs an address of its own
+    elif problem.n % 16:  # each result then needs an address of its own
         choices = (min(choices, key=lambda tile: tile.m * tile.n),)
     return [
         Plan("portable", dtype is None, reason, "convolution", tile, operand_dtype=dtype)
@@ -79,7 +79,7 @@ def convolution_plans(
 def _cost(convolution: Convolution, architecture: Architecture, plan: Plan) -> float:
     """What the busiest processor loads, with an allowance for each step."""
     assert plan.tile is not None
-    (m, n, k), tile = convolution.product[:3], plan.tile
+    (m, n, k), tile = convolution.problem[:3], plan.tile
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n) * convolution.groups
     steps = max(2, ceil_div(k, tile.k))  # a single one overlaps no load with a product
     depth = steps * (tile.k + _STEP_ALLOWANCE)

@@ -1,4 +1,4 @@
-"""The plan for a product: a pure function of its operands and its situation."""
+"""The plan for a product: a pure function of its operands and its context."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fp8kit.devices import Architecture
-from fp8kit.plans.hopper import hopper_designs, hopper_obstacle, hopper_plans, plan_hopper
-from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.hopper import hopper_designs, hopper_plans, plan_hopper, why_not_hopper
+from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.portable import (
-    fp8_units_obstacle,
-    operand_obstacle,
     plan_portable,
     portable_designs,
     portable_plans,
+    why_not_fp8_operands,
+    why_not_fp8_units,
 )
 from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tuning import NO_TUNING, Tuning
-from fp8kit.plans.vendor import VendorTrial, plan_vendor, vendor_fault, vendor_obstacle
+from fp8kit.plans.vendor import VendorTrial, plan_vendor, vendor_fault, why_not_vendor_operands
 
 
-class Situation(NamedTuple):
+class PlanContext(NamedTuple):
     """All that a plan depends on, besides the product."""
 
     architecture: Architecture
@@ -32,25 +32,25 @@ class Situation(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8192)
-def plan_gemm(product: Product, situation: Situation) -> Plan:
-    architecture, preference, trial, tuning = situation
+def plan_gemm(problem: Problem, context: PlanContext) -> Plan:
+    architecture, preference, trial, tuning = context
     if select_backend(architecture, preference) == "reference":
         return plan_reference(preference)
-    if tuned := tuning.pick(product, candidate_plans(product, situation)):
+    if tuned := tuning.pick(problem, candidate_plans(problem, context)):
         return replace(tuned, reason=f"fp8kit tune found it fastest; {tuned.reason}")
     if not prefers_vendor(architecture, preference):
-        return _own_plan(product, situation)
+        return _own_plan(problem, context)
 
-    objection = _objection_to_vendor(product, situation)
-    if objection is None:
+    why_not = _why_not_vendor(problem, context)
+    if why_not is None:
         assert trial is not None
         return plan_vendor(trial)
     if preference.backend == "vendor":
-        raise ValueError(f"backend 'vendor' cannot serve this product: {objection}.")
-    plan = _own_plan(product, situation)
-    if objection in plan.reason:
+        raise ValueError(f"backend 'vendor' cannot serve this product: {why_not}.")
+    plan = _own_plan(problem, context)
+    if why_not in plan.reason:
         return plan
-    return replace(plan, reason=f"{plan.reason}; the vendor's library is not used ({objection})")
+    return replace(plan, reason=f"{plan.reason}; the vendor's library is not used ({why_not})")
 
 
 def plan_reference(preference: Preference) -> Plan:
@@ -71,48 +71,48 @@ def prefers_vendor(architecture: Architecture, preference: Preference) -> bool:
     return preference.backend == "vendor" or not (preference.backend or architecture.measured)
 
 
-def candidate_plans(product: Product, situation: Situation) -> Iterator[Plan]:
+def candidate_plans(problem: Problem, context: PlanContext) -> Iterator[Plan]:
     """Every plan that may run this product. Tuning chooses among these alone."""
-    architecture, preference, trial, _ = situation
+    architecture, preference, trial, _ = context
     if preference.backend != "vendor":
-        if suits_hopper(product, situation):
-            yield from hopper_plans(product, architecture)
-        yield from portable_plans(product, architecture, preference.fp8_units)
+        if suits_hopper(problem, context):
+            yield from hopper_plans(problem, architecture)
+        yield from portable_plans(problem, architecture, preference.fp8_units)
     allowed = preference.backend in (None, "vendor")
-    if allowed and trial is not None and _objection_to_vendor(product, situation) is None:
+    if allowed and trial is not None and _why_not_vendor(problem, context) is None:
         yield plan_vendor(trial)
 
 
-def shipped_plans(product: Product, situation: Situation) -> list[Plan]:
+def shipped_plans(problem: Problem, context: PlanContext) -> list[Plan]:
     """A plan for each of fp8kit's kernels and tiles that operands of this kind can get."""
-    plans = portable_designs(product, situation.architecture, situation.preference.fp8_units)
-    return hopper_designs(product) + plans if suits_hopper(product, situation) else plans
+    plans = portable_designs(problem, context.architecture, context.preference.fp8_units)
+    return hopper_designs(problem) + plans if suits_hopper(problem, context) else plans
 
 
-def _own_plan(product: Product, situation: Situation) -> Plan:
-    architecture, preference = situation[:2]
-    if suits_hopper(product, situation):
-        return plan_hopper(product, architecture)
-    plan = plan_portable(product, architecture, preference.fp8_units)
+def _own_plan(problem: Problem, context: PlanContext) -> Plan:
+    architecture, preference = context[:2]
+    if suits_hopper(problem, context):
+        return plan_hopper(problem, architecture)
+    plan = plan_portable(problem, architecture, preference.fp8_units)
     if plan.fp8_units and select_backend(architecture, preference) == "hopper":
-        reason = f"no Hopper kernel fits ({hopper_obstacle(product)}); {plan.reason}"
+        reason = f"no Hopper kernel fits ({why_not_hopper(problem)}); {plan.reason}"
         return replace(plan, reason=reason)
     return plan
 
 
-def suits_hopper(product: Product, situation: Situation) -> bool:
-    architecture, preference = situation[:2]
+def suits_hopper(problem: Problem, context: PlanContext) -> bool:
+    architecture, preference = context[:2]
     return (
         select_backend(architecture, preference) == "hopper"
-        and fp8_units_obstacle(product, architecture, preference.fp8_units) is None
-        and hopper_obstacle(product) is None
+        and why_not_fp8_units(problem, architecture, preference.fp8_units) is None
+        and why_not_hopper(problem) is None
     )
 
 
-def _objection_to_vendor(product: Product, situation: Situation) -> str | None:
-    architecture, preference, trial, _ = situation
+def _why_not_vendor(problem: Problem, context: PlanContext) -> str | None:
+    architecture, preference, trial, _ = context
     return (
-        operand_obstacle(product, architecture, preference.fp8_units)
-        or vendor_obstacle(product)
-        or vendor_fault(product, trial)
+        why_not_fp8_operands(problem, architecture, preference.fp8_units)
+        or why_not_vendor_operands(problem)
+        or vendor_fault(problem, trial)
     )

@@ -19,7 +19,7 @@ from fp8kit.plans.hopper_tiles import (
     estimate_us,
     tile_count,
 )
-from fp8kit.plans.plan import Plan, Product, Scaling
+from fp8kit.plans.plan import Plan, Problem, ScaleStage
 
 MOST_SKINNY_ROWS = 320
 _MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
@@ -35,52 +35,52 @@ class _Variant(NamedTuple):
     candidate: Candidate
 
 
-def hopper_obstacle(product: Product) -> str | None:
+def why_not_hopper(problem: Problem) -> str | None:
     """Why neither Hopper kernel takes operands that the FP8 units could, or None if one does."""
-    if product.k == 0:
+    if problem.k == 0:
         return "K is 0"
-    if not (product.a.aligned and product.b.aligned):
+    if not (problem.a.aligned and problem.b.aligned):
         return "K is not contiguous, or K or a row's address is no multiple of 16"
-    if product.a.preshuffled or product.b.preshuffled:
+    if problem.a.preshuffled or problem.b.preshuffled:
         return "the codes are preshuffled"
-    if max(product.m, product.n, product.k) >= 2**31 - 2**16:
+    if max(problem.m, problem.n, problem.k) >= 2**31 - 2**16:
         return "a dimension is too long for 32-bit tile coordinates"
-    if any(depth % STEP for depth in product.block_depths):
+    if any(depth % STEP for depth in problem.block_depths):
         return f"scales change along K at no multiple of {STEP}"
     return None
 
 
-def plan_hopper(product: Product, architecture: Architecture) -> Plan:
+def plan_hopper(problem: Problem, architecture: Architecture) -> Plan:
     processors = architecture.processors
-    allowed = _shortlist(product._replace(m=0), processors)
+    allowed = _shortlist(problem._replace(m=0), processors)
     candidate, splits = min(
-        (each for each in _options(product, processors) if _variant(*each) in allowed),
-        key=lambda option: estimate_us(product, processors, *option),
+        (each for each in _options(problem, processors) if _variant(*each) in allowed),
+        key=lambda option: estimate_us(problem, processors, *option),
     )
-    return _plan(product, candidate, splits)
+    return _plan(problem, candidate, splits)
 
 
-def hopper_plans(product: Product, architecture: Architecture) -> list[Plan]:
+def hopper_plans(problem: Problem, architecture: Architecture) -> list[Plan]:
     """Every plan worth weighing for a product of this size."""
-    options = dict.fromkeys(_options(product, architecture.processors))
-    return [_plan(product, *option) for option in options]
+    options = dict.fromkeys(_options(problem, architecture.processors))
+    return [_plan(problem, *option) for option in options]
 
 
-def hopper_designs(product: Product) -> list[Plan]:
+def hopper_designs(problem: Problem) -> list[Plan]:
     """A plan for each tile that can take operands of this kind, whatever their size."""
-    return [_plan(product, candidate, 1) for candidate in _candidates(product)]
+    return [_plan(problem, candidate, 1) for candidate in _candidates(problem)]
 
 
-def grouped_designs(product: Product, along_m: bool) -> list[Plan]:
+def grouped_designs(problem: Problem, along_m: bool) -> list[Plan]:
     """From the smallest tile to the largest."""
-    by_size = {each.tile[:2]: each for each in _candidates(product)}
+    by_size = {each.tile[:2]: each for each in _candidates(problem)}
     chosen = [FOR_FEW_GROUPS, by_size[128, 128]]
-    if product.n % 16 == 0:  # with unaligned rows of results, a larger tile would spill
+    if problem.n % 16 == 0:  # with unaligned rows of results, a larger tile would spill
         # The wide tile wastes fewer rows at a group's end, but it must not waste many columns.
-        fits = -product.n % FOR_WIDE_GROUPS.tile.n <= product.n // 25
-        wide = along_m and fits and _scaling(product) == "epilogue"
+        fits = -problem.n % FOR_WIDE_GROUPS.tile.n <= problem.n // 25
+        wide = along_m and fits and _scale_stage(problem) == "epilogue"
         chosen.append(FOR_WIDE_GROUPS if wide else by_size[192, 128])
-    return [_plan(product, candidate, 1) for candidate in chosen]
+    return [_plan(problem, candidate, 1) for candidate in chosen]
 
 
 def scales_each_column(block_rows: Extent) -> bool:
@@ -88,32 +88,34 @@ def scales_each_column(block_rows: Extent) -> bool:
     return (block_rows or STEP) % STEP != 0
 
 
-def _candidates(product: Product) -> tuple[Candidate, ...]:
-    if product.block_depths and scales_each_column(product.b.block_rows):
+def _candidates(problem: Problem) -> tuple[Candidate, ...]:
+    if problem.block_depths and scales_each_column(problem.b.block_rows):
         return WITH_COLUMN_SCALES
-    return CANDIDATES[_scaling(product)]
+    return CANDIDATES[_scale_stage(problem)]
 
 
-def _scaling(product: Product) -> Scaling:
-    return "step" if product.block_depths else "epilogue"
+def _scale_stage(problem: Problem) -> ScaleStage:
+    return "step" if problem.block_depths else "epilogue"
 
 
-def _plan(product: Product, candidate: Candidate, splits: int) -> Plan:
+def _plan(problem: Problem, candidate: Candidate, splits: int) -> Plan:
     reason = "aligned OCP operands on sm90's FP8 units"
-    return Plan("hopper", True, reason, candidate.kernel, candidate.tile, splits, _scaling(product))
+    return Plan(
+        "hopper", True, reason, candidate.kernel, candidate.tile, splits, _scale_stage(problem)
+    )
 
 
-def _options(product: Product, processors: int) -> Iterator[tuple[Candidate, int]]:
-    skinny_rows = 16 if product.m <= 16 else 32 if product.m <= 32 else 64
-    most_splits = min(_MOST_SPLITS, ceil_div(product.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
-    for candidate in _candidates(product):
+def _options(problem: Problem, processors: int) -> Iterator[tuple[Candidate, int]]:
+    skinny_rows = 16 if problem.m <= 16 else 32 if problem.m <= 32 else 64
+    most_splits = min(_MOST_SPLITS, ceil_div(problem.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
+    for candidate in _candidates(problem):
         # K is split only to fill SMs that would be idle. Each takes two skinny programs.
         program_counts = [0, 2 * processors // 3, processors]
         if candidate.kernel == "skinny":
-            if candidate.tile.m != skinny_rows or product.m > MOST_SKINNY_ROWS:
+            if candidate.tile.m != skinny_rows or problem.m > MOST_SKINNY_ROWS:
                 continue
             program_counts.append(2 * processors)
-        tiles = max(1, tile_count(product, candidate.tile))
+        tiles = max(1, tile_count(problem, candidate.tile))
         for programs in program_counts:
             splits = max(1, min(programs // tiles, most_splits))
             if candidate.paired in (None, tiles * splits > processors):
@@ -125,7 +127,7 @@ def _variant(candidate: Candidate, splits: int) -> _Variant:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shortlist(layer: Product, processors: int) -> frozenset[_Variant]:
+def _shortlist(layer: Problem, processors: int) -> frozenset[_Variant]:
     """The variants that a layer may use, so that a changing M does not keep compiling kernels."""
     rankings = [_ranking(layer._replace(m=m), processors) for m in _USUAL_ROWS]
     # Of those that would not be missed, split and then small ones go first.
@@ -142,10 +144,10 @@ def _shortlist(layer: Product, processors: int) -> frozenset[_Variant]:
     return frozenset(variants)
 
 
-def _ranking(product: Product, processors: int) -> dict[_Variant, float]:
+def _ranking(problem: Problem, processors: int) -> dict[_Variant, float]:
     """The best time of each variant that can run the product, from the fastest."""
-    options = dict.fromkeys(_options(product, processors))
-    times = sorted((estimate_us(product, processors, *each), each) for each in options)
+    options = dict.fromkeys(_options(problem, processors))
+    times = sorted((estimate_us(problem, processors, *each), each) for each in options)
     ranking: dict[_Variant, float] = {}
     for time, option in times:
         ranking.setdefault(_variant(*option), time)

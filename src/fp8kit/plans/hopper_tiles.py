@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from fp8kit.blocks import ceil_div
-from fp8kit.plans.plan import Product, Scaling, Tile
+from fp8kit.plans.plan import Problem, ScaleStage, Tile
 
 STEP = 128  # of K, between two additions to the float32 total
 SLAB = 64  # rows of one matrix instruction
@@ -34,7 +34,7 @@ def _persistent(rows: int, cols: int, stages: int, step_us: float = math.nan) ->
 # Programs that start while a quantiser runs are dealt unevenly: some SMs get two, and others none.
 # So tiles of 32 rows and more take over half an SM's shared memory, unless they must run in pairs.
 # The widths 80 and 160 fill a last wave that 64 or 128 would leave half empty.
-CANDIDATES: dict[Scaling, tuple[Candidate, ...]] = {
+CANDIDATES: dict[ScaleStage, tuple[Candidate, ...]] = {
     "epilogue": (
         _skinny(16, 8, 0.157),
         _skinny(32, 8, 0.187, paired=True),
@@ -77,13 +77,13 @@ _SUM_START_US = 1.15
 _PART_BYTES_PER_US = {"skinny": 2.42e6, "persistent": 1.12e6}
 
 
-def tile_count(product: Product, tile: Tile) -> int:
-    return ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
+def tile_count(problem: Problem, tile: Tile) -> int:
+    return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
 
 
-def estimate_us(product: Product, processors: int, candidate: Candidate, splits: int) -> float:
-    (m, n, k), (kernel, tile, step_us, _) = product[:3], candidate
-    tiles = tile_count(product, tile)
+def estimate_us(problem: Problem, processors: int, candidate: Candidate, splits: int) -> float:
+    (m, n, k), (kernel, tile, step_us, _) = problem[:3], candidate
+    tiles = tile_count(problem, tile)
     waves = ceil_div(tiles * splits, processors)
     turns = ceil_div(waves, 2) * _SKINNY_PAIR if kernel == "skinny" and waves > 1 else waves
     multiplying = turns * ceil_div(ceil_div(k, STEP), splits) * step_us

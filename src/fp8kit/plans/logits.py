@@ -15,8 +15,8 @@ from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import plan_reference
 from fp8kit.plans.hopper_tiles import SLAB, STEP
-from fp8kit.plans.plan import OperandLayout, Plan, Product, Tile
-from fp8kit.plans.portable import decoded_dtype, fp8_units_obstacle, units_reason
+from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
+from fp8kit.plans.portable import decoded_dtype, units_reason, why_not_fp8_units
 from fp8kit.plans.selection import Preference, select_backend
 
 _FEWEST_HEADS, _LEAST_DEPTH = 16, 32  # of any card's matrix instruction
@@ -86,18 +86,18 @@ def plan_logits(scoring: Scoring, architecture: Architecture, preference: Prefer
     queries, keys = (
         OperandLayout(dtype, 1, None, True) for dtype in (scoring.query_dtype, scoring.key_dtype)
     )
-    product = Product(
+    problem = Problem(
         scoring.sequences * scoring.queries, scoring.keys, scoring.depth, queries, keys
     )
-    obstacle = fp8_units_obstacle(product, architecture, preference.fp8_units)
-    dtype = None if obstacle is None else decoded_dtype(product, architecture)
+    why_not = why_not_fp8_units(problem, architecture, preference.fp8_units)
+    dtype = None if why_not is None else decoded_dtype(problem, architecture)
     # A sequence has the same few queries in every call, while a prompt may have any number.
     sharing = scoring.queries if scoring.paged else None
     fits_hopper = 0 < scoring.heads <= _MOST_HOPPER_HEADS and 0 < scoring.depth <= STEP
-    if backend == "hopper" and obstacle is None and scoring.suits_tma and fits_hopper:
+    if backend == "hopper" and why_not is None and scoring.suits_tma and fits_hopper:
         return _plan_hopper(scoring.heads, scoring.depth, sharing)
     return _plan(
-        scoring.heads, scoring.depth, sharing, scoring.byte_loads, obstacle, dtype, architecture
+        scoring.heads, scoring.depth, sharing, scoring.byte_loads, why_not, dtype, architecture
     )
 
 
@@ -117,7 +117,7 @@ def _plan(
     depth: int,
     queries: int | None,
     byte_loads: bool,
-    obstacle: str | None,
+    why_not: str | None,
     dtype: torch.dtype | None,
     architecture: Architecture,
 ) -> Plan:
@@ -135,7 +135,7 @@ def _plan(
         stages = tile.stages if architecture.is_amd else 2 * tile.stages - 1
         tile = tile._replace(m=min(tile.m, _PAGED_HEADS), n=min(tile.n, _PAGED_KEYS), stages=stages)
     tile = tile._replace(k=min(tile.k, _padded_depth(depth)))
-    reason = units_reason(architecture, obstacle, dtype, "in registers")
+    reason = units_reason(architecture, why_not, dtype, "in registers")
     return Plan("portable", dtype is None, reason, "logits", tile, operand_dtype=dtype)
 
 

@@ -11,7 +11,7 @@ from fp8kit.blocks import Extent
 
 # Where a kernel applies scales: once after the sum, to each step's partial sum, or, when blocks
 # are narrower than any step, to each element before it is multiplied.
-Scaling = Literal["epilogue", "step", "element"]
+ScaleStage = Literal["epilogue", "step", "element"]
 
 
 class OperandLayout(NamedTuple):
@@ -22,7 +22,7 @@ class OperandLayout(NamedTuple):
     preshuffled: bool = False
 
 
-class Product(NamedTuple):
+class Problem(NamedTuple):
     """`[m, k] @ [n, k].T`."""
 
     m: int
@@ -65,7 +65,7 @@ class Plan:
     kernel: str
     tile: Tile | None = None
     splits: int = 1  # parts of K that are summed separately
-    scaling: Scaling = "epilogue"
+    scale_stage: ScaleStage = "epilogue"
     operand_dtype: torch.dtype | None = None  # what operands are decoded to, if they are
     copied: str = ""  # which of "a" and "b" are decoded once, into memory
     unsplit_rows: int = 0  # leading rows whose tiles fill whole waves, and so need no split
@@ -73,14 +73,14 @@ class Plan:
     def __str__(self) -> str:
         return f"{self.summary}: {self.reason}"
 
-    def element_bytes(self, product: Product) -> tuple[int, int]:
+    def element_bytes(self, problem: Problem) -> tuple[int, int]:
         """Of `a` and of `b`, as the product's kernel reads them."""
-        return 2 if "a" in self.copied else product.a.dtype.itemsize, 2 if "b" in self.copied else 1
+        return 2 if "a" in self.copied else problem.a.dtype.itemsize, 2 if "b" in self.copied else 1
 
-    def step_bytes(self, product: Product) -> int:
+    def step_bytes(self, problem: Problem) -> int:
         """What one program loads in a step."""
         assert self.tile is not None
-        a_bytes, b_bytes = self.element_bytes(product)
+        a_bytes, b_bytes = self.element_bytes(problem)
         return (self.tile.m * a_bytes + self.tile.n * b_bytes) * self.tile.k
 
     @property

@@ -13,7 +13,7 @@ from fp8kit.blocks import ceil_div
 from fp8kit.checks import release_of
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name, find_format
-from fp8kit.plans.plan import Plan, Product, Scaling, Tile
+from fp8kit.plans.plan import Plan, Problem, ScaleStage, Tile
 from fp8kit.plans.portable_cost import estimate_us
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -26,32 +26,32 @@ _MOST_ROWS_WITHOUT_COPIES, _MOST_COPIED_BYTES = 64, 1 << 30
 _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 
-def plan_portable(product: Product, architecture: Architecture, allow_fp8_units: bool) -> Plan:
+def plan_portable(problem: Problem, architecture: Architecture, allow_fp8_units: bool) -> Plan:
     return min(
-        portable_plans(product, architecture, allow_fp8_units),
-        key=lambda plan: estimate_us(product, architecture, plan),
+        portable_plans(problem, architecture, allow_fp8_units),
+        key=lambda plan: estimate_us(problem, architecture, plan),
     )
 
 
 def portable_plans(
-    product: Product, architecture: Architecture, allow_fp8_units: bool
+    problem: Problem, architecture: Architecture, allow_fp8_units: bool
 ) -> Iterator[Plan]:
     """Every plan worth weighing for a product of this size."""
-    designs = portable_designs(product, architecture, allow_fp8_units)
-    plans = [plan for plan in designs if not plan.copied or _may_copy(product, plan.copied)]
-    plans = [plan for plan in plans if _height(plan) < 2 * product.m] or [min(plans, key=_height)]
-    if product.m >= LARGE_M and product.n >= TALL_TILE:
+    designs = portable_designs(problem, architecture, allow_fp8_units)
+    plans = [plan for plan in designs if not plan.copied or _may_copy(problem, plan.copied)]
+    plans = [plan for plan in plans if _height(plan) < 2 * problem.m] or [min(plans, key=_height)]
+    if problem.m >= LARGE_M and problem.n >= TALL_TILE:
         # Short tiles spend more instructions on loads than on products.
         plans = [plan for plan in plans if _height(plan) >= TALL_TILE] or plans
     for plan in plans:
-        yield from _with_splits(plan, product, architecture.processors)
+        yield from _with_splits(plan, problem, architecture.processors)
 
 
 def portable_designs(
-    product: Product, architecture: Architecture, allow_fp8_units: bool
+    problem: Problem, architecture: Architecture, allow_fp8_units: bool
 ) -> list[Plan]:
     """A plan for each tile that can take operands of this kind, whatever M is."""
-    tiles, depths = TILE_SETS[architecture.family], product.block_depths
+    tiles, depths = TILE_SETS[architecture.family], problem.block_depths
     if any(depth % tiles.shallow.k for depth in depths):
         reason = (
             f"scales change every {min(depths)} elements of K, off the 32-element steps of "
@@ -62,13 +62,13 @@ def portable_designs(
             tile = tile._replace(registers=255)  # with no limit named, ptxas may spill at 128
         return [Plan("portable", False, reason, "tiled", tile, 1, "element", torch.float32)]
 
-    scaling: Scaling = "step" if depths else "epilogue"
-    obstacle = fp8_units_obstacle(product, architecture, allow_fp8_units)
-    dtype = None if obstacle is None else decoded_dtype(product, architecture)
+    scale_stage: ScaleStage = "step" if depths else "epilogue"
+    why_not = why_not_fp8_units(problem, architecture, allow_fp8_units)
+    dtype = None if why_not is None else decoded_dtype(problem, architecture)
 
     def plan(tile: Tile, copied: str = "") -> Plan:
-        reason = _reason(product, architecture, obstacle, dtype, copied)
-        return Plan("portable", dtype is None, reason, "tiled", tile, 1, scaling, dtype, copied)
+        reason = _reason(problem, architecture, why_not, dtype, copied)
+        return Plan("portable", dtype is None, reason, "tiled", tile, 1, scale_stage, dtype, copied)
 
     def plans(choices: tuple[Tile, ...], copied: str = "") -> list[Plan]:
         decodes = dtype is not None and not copied
@@ -76,35 +76,35 @@ def portable_designs(
             plan(tile, copied)
             for tile in choices
             if all(depth % tile.k == 0 for depth in depths)
-            and tile.m * tile.n <= _most_sums(product, tile, decodes) * tile.warps * tiles.lanes
+            and tile.m * tile.n <= _most_sums(problem, tile, decodes) * tile.warps * tiles.lanes
         ]
 
     if dtype == torch.float32:
         return [plan(tiles.float32)]
-    aligned = product.a.aligned and product.b.aligned
+    aligned = problem.a.aligned and problem.b.aligned
     direct = plans(tiles.fp8 if dtype is None else tiles.decoding) if aligned else []
     shallow = tiles.shallow
     if architecture.family == "cdna4" and aligned and dtype is None:
         shallow = shallow._replace(stages=1)  # Triton 3.9's pipeline loads it 4 bytes at a time
     designs = direct or [plan(shallow)]
-    if dtype is not None and product.a.dtype in FORMATS:
+    if dtype is not None and problem.a.dtype in FORMATS:
         designs += plans(tiles.sixteen_bit, "ab")
         if aligned:
             designs += plans(tiles.copying_a, "a") + plans(tiles.copying_b, "b")
-    elif dtype is not None and product.a.aligned:
+    elif dtype is not None and problem.a.aligned:
         designs += plans(tiles.sixteen_bit, "b")
     return designs
 
 
-def fp8_units_obstacle(
-    product: Product, architecture: Architecture, allow_fp8_units: bool
+def why_not_fp8_units(
+    problem: Problem, architecture: Architecture, allow_fp8_units: bool
 ) -> str | None:
     """Why fp8kit's kernels cannot give these operands to the FP8 units, or None if they can."""
-    obstacle = operand_obstacle(product, architecture, allow_fp8_units)
+    why_not = why_not_fp8_operands(problem, architecture, allow_fp8_units)
     since = architecture.fp8_since_triton
-    if obstacle is None and since is not None and _triton_release() < since:
+    if why_not is None and since is not None and _triton_release() < since:
         return f"Triton before {since[0]}.{since[1]} does not use {architecture.name}'s FP8 units"
-    return obstacle
+    return why_not
 
 
 @functools.cache
@@ -114,17 +114,17 @@ def _triton_release() -> tuple[int, ...]:
     return release_of(importlib.import_module("triton").__version__)
 
 
-def operand_obstacle(
-    product: Product, architecture: Architecture, allow_fp8_units: bool
+def why_not_fp8_operands(
+    problem: Problem, architecture: Architecture, allow_fp8_units: bool
 ) -> str | None:
     """Why the FP8 units are not given these operands, by fp8kit or by the vendor's library."""
-    if product.a.dtype not in FORMATS:
-        return f"the activations stay in {dtype_name(product.a.dtype)}"
+    if problem.a.dtype not in FORMATS:
+        return f"the activations stay in {dtype_name(problem.a.dtype)}"
     if not allow_fp8_units:
         return "FP8 units are switched off"
     if not architecture.fp8_units:
         return f"{architecture.name} has no FP8 units that fp8kit knows of"
-    for side in (product.a, product.b):
+    for side in (problem.a, problem.b):
         fmt = FORMATS[side.dtype]
         if fmt.fnuz != architecture.fnuz:
             own = find_format(fmt.kind, architecture.fnuz).dtype
@@ -132,50 +132,50 @@ def operand_obstacle(
                 f"the FP8 units of {architecture.name} do not read {dtype_name(side.dtype)} "
                 f"(16-bit ones have half their peak rate; to_format({own}) converts it once)"
             )
-    if product.a.dtype != product.b.dtype and architecture.is_amd:
+    if problem.a.dtype != problem.b.dtype and architecture.is_amd:
         # On CDNA it exchanges the two types, which gives wrong numbers; on RDNA it fails.
         return "Triton 3.6 miscompiles E4M3 by E5M2 for AMD's FP8 units"
-    if architecture.short_accumulator and 0 < product.m * product.n < _FEWEST_OUTPUTS:
+    if architecture.short_accumulator and 0 < problem.m * problem.n < _FEWEST_OUTPUTS:
         return f"the FP8 units could miss the error bound on fewer than {_FEWEST_OUTPUTS} outputs"
     return None
 
 
-def _most_sums(product: Product, tile: Tile, decodes: bool) -> int:
+def _most_sums(problem: Problem, tile: Tile, decodes: bool) -> int:
     """How many totals a thread can hold without spilling registers."""
-    if product.block_depths:  # a step's own sums lie beside them
-        scale_for_each_column = (product.b.block_rows or tile.n) % tile.n != 0
+    if problem.block_depths:  # a step's own sums lie beside them
+        scale_for_each_column = (problem.b.block_rows or tile.n) % tile.n != 0
         return 32 if decodes or scale_for_each_column else 64
-    return 64 if product.n % 16 else 128  # in unaligned rows each result needs its own address
+    return 64 if problem.n % 16 else 128  # in unaligned rows each result needs its own address
 
 
-def decoded_dtype(product: Product, architecture: Architecture) -> torch.dtype:
-    formats = [FORMATS[side.dtype] for side in (product.a, product.b) if side.dtype in FORMATS]
+def decoded_dtype(problem: Problem, architecture: Architecture) -> torch.dtype:
+    formats = [FORMATS[side.dtype] for side in (problem.a, problem.b) if side.dtype in FORMATS]
     # The smallest E5M2 values are subnormal in float16, and normal in the wider types.
     unsafe = architecture.flushes_subnormals and any(fmt.kind == "e5m2" for fmt in formats)
-    if product.a.dtype in FORMATS:
+    if problem.a.dtype in FORMATS:
         return torch.bfloat16 if unsafe else torch.float16
-    return torch.float32 if unsafe and product.a.dtype == torch.float16 else product.a.dtype
+    return torch.float32 if unsafe and problem.a.dtype == torch.float16 else problem.a.dtype
 
 
 def units_reason(
-    architecture: Architecture, obstacle: str | None, dtype: torch.dtype | None, place: str
+    architecture: Architecture, why_not: str | None, dtype: torch.dtype | None, place: str
 ) -> str:
     """Which units multiply. `dtype` is what codes are decoded to, and `place` is where."""
     if dtype is None:
         return f"{architecture.name} multiplies these formats on its FP8 units"
-    return f"{obstacle}, so FP8 codes are decoded to {dtype_name(dtype)} {place}"
+    return f"{why_not}, so FP8 codes are decoded to {dtype_name(dtype)} {place}"
 
 
 def _reason(
-    product: Product,
+    problem: Problem,
     architecture: Architecture,
-    obstacle: str | None,
+    why_not: str | None,
     dtype: torch.dtype | None,
     copied: str,
 ) -> str:
     place = f"once, in a copy of {' and of '.join(copied)}" if copied else "in registers"
-    reason = units_reason(architecture, obstacle, dtype, place)
-    if not (copied or (product.a.aligned and product.b.aligned)):
+    reason = units_reason(architecture, why_not, dtype, place)
+    if not (copied or (problem.a.aligned and problem.b.aligned)):
         reason += "; unaligned operands are read an element at a time, which is slower"
     return reason
 
@@ -185,24 +185,24 @@ def _height(plan: Plan) -> int:
     return plan.tile.m
 
 
-def _may_copy(product: Product, copied: str) -> bool:
-    rows = product.m * ("a" in copied) + product.n * ("b" in copied)
-    return product.m > _MOST_ROWS_WITHOUT_COPIES and 2 * rows * product.k <= _MOST_COPIED_BYTES
+def _may_copy(problem: Problem, copied: str) -> bool:
+    rows = problem.m * ("a" in copied) + problem.n * ("b" in copied)
+    return problem.m > _MOST_ROWS_WITHOUT_COPIES and 2 * rows * problem.k <= _MOST_COPIED_BYTES
 
 
-def _with_splits(plan: Plan, product: Product, processors: int) -> Iterator[Plan]:
+def _with_splits(plan: Plan, problem: Problem, processors: int) -> Iterator[Plan]:
     """K is split only to fill processors that would be idle: in all tiles, or in the last wave."""
     assert plan.tile is not None
-    tile, most = plan.tile, min(_MOST_SPLITS, product.k // _LEAST_K_IN_A_SPLIT)
-    across = max(1, ceil_div(product.n, tile.n))
-    tiles = max(1, ceil_div(product.m, tile.m)) * across
+    tile, most = plan.tile, min(_MOST_SPLITS, problem.k // _LEAST_K_IN_A_SPLIT)
+    across = max(1, ceil_div(problem.n, tile.n))
+    tiles = max(1, ceil_div(problem.m, tile.m)) * across
     counts = {max(1, min(waves * processors // tiles, most)) for waves in (0, 1, 2, 4)}
     for splits in sorted(counts):
         yield replace(plan, splits=splits)
 
     whole_rows = tiles // processors * processors // across
     tiles_left = tiles - whole_rows * across
-    if whole_rows and tiles_left and whole_rows * tile.m % (product.a.block_rows or 1) == 0:
+    if whole_rows and tiles_left and whole_rows * tile.m % (problem.a.block_rows or 1) == 0:
         splits = min(processors // tiles_left, most)
         if splits > 1:
             yield replace(plan, splits=splits, unsplit_rows=whole_rows * tile.m)

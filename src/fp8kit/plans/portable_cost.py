@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture
-from fp8kit.plans.plan import Plan, Product, Tile
+from fp8kit.plans.plan import Plan, Problem, Tile
 
 
 class _Costs(NamedTuple):
@@ -36,29 +36,29 @@ _COSTS = _Costs()
 _MOST_RESIDENT = 4  # programs on one processor
 
 
-def estimate_us(product: Product, architecture: Architecture, plan: Plan) -> float:
-    m, n, k, processors = product.m, product.n, product.k, architecture.processors
+def estimate_us(problem: Problem, architecture: Architecture, plan: Plan) -> float:
+    m, n, k, processors = problem.m, problem.n, problem.k, architecture.processors
     copied = (m * ("a" in plan.copied) + n * ("b" in plan.copied)) * k
     total = len(plan.copied) * _COSTS.launch + _COSTS.copy * copied / processors / 1e6
     if plan.unsplit_rows:
-        total += _launch_us(product._replace(m=plan.unsplit_rows), architecture, plan, 1)
+        total += _launch_us(problem._replace(m=plan.unsplit_rows), architecture, plan, 1)
         m -= plan.unsplit_rows
     if plan.splits > 1:
         total += _COSTS.launch + _COSTS.add_parts * plan.splits * m * n / processors / 1e6
-    return total + _launch_us(product._replace(m=m), architecture, plan, plan.splits)
+    return total + _launch_us(problem._replace(m=m), architecture, plan, plan.splits)
 
 
-def _launch_us(product: Product, architecture: Architecture, plan: Plan, splits: int) -> float:
+def _launch_us(problem: Problem, architecture: Architecture, plan: Plan, splits: int) -> float:
     assert plan.tile is not None
-    m, n, k, tile = product.m, product.n, product.k, plan.tile
-    (a_bytes, b_bytes), step_bytes = plan.element_bytes(product), plan.step_bytes(product)
+    m, n, k, tile = problem.m, problem.n, problem.k, plan.tile
+    (a_bytes, b_bytes), step_bytes = plan.element_bytes(problem), plan.step_bytes(problem)
     programs = ceil_div(ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits, architecture.processors)
     rounds = ceil_div(programs, _resident(architecture, tile, step_bytes))
     steps = ceil_div(ceil_div(k, tile.k), splits)
 
     multiply = _COSTS.multiply_fp8 if plan.fp8_units else _COSTS.multiply_16_bit
-    step = (multiply * tile.m * tile.n + _converting(product, plan)) * tile.k
-    step += _COSTS.fetch * step_bytes * (1 if _has_wide_loads(product, plan) else 16)
+    step = (multiply * tile.m * tile.n + _converting(problem, plan)) * tile.k
+    step += _COSTS.fetch * step_bytes * (1 if _has_wide_loads(problem, plan) else 16)
     start = 0 if tile.persistent and splits == 1 else _COSTS.tile_start
     working = programs * (steps * step + _COSTS.store * tile.m * tile.n) / 1e6
     latency = _COSTS.step_latency / max(1, tile.stages - 1)
@@ -69,12 +69,12 @@ def _launch_us(product: Product, architecture: Architecture, plan: Plan, splits:
     return _COSTS.launch + overlapped
 
 
-def _converting(product: Product, plan: Plan) -> float:
+def _converting(problem: Problem, plan: Plan) -> float:
     """The cost of one element of K in each row that the product's kernel decodes or reorders."""
     assert plan.tile is not None
     if plan.fp8_units:
         return 0
-    tile, (a_bytes, b_bytes) = plan.tile, plan.element_bytes(product)
+    tile, (a_bytes, b_bytes) = plan.tile, plan.element_bytes(problem)
     a_rows = tile.m * ("a" not in plan.copied and (a_bytes == 1 or tile.interleaved))
     b_rows = tile.n * (b_bytes == 1)
     left, right = (b_rows, a_rows) if tile.swapped else (a_rows, b_rows)
@@ -87,5 +87,5 @@ def _resident(architecture: Architecture, tile: Tile, step_bytes: int) -> int:
     return max(1, min(by_memory, by_registers))
 
 
-def _has_wide_loads(product: Product, plan: Plan) -> bool:
-    return bool(plan.copied) or (product.a.aligned and product.b.aligned)
+def _has_wide_loads(problem: Problem, plan: Plan) -> bool:
+    return bool(plan.copied) or (problem.a.aligned and problem.b.aligned)

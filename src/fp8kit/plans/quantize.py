@@ -73,10 +73,10 @@ def plan_inverse_rms(cols: int) -> QuantizeTile:
     return _tile(_rows_for(tile_cols), tile_cols, holds_block=False)
 
 
-def plan_both_ways(architecture: Architecture, measures: bool, in_runs: bool) -> QuantizeTile:
-    """A tile is one run of rows, and holds a run of columns too where those share a scale."""
-    wide = in_runs or (measures and architecture.exact_convert)
-    return QuantizeTile(128, 128 if wide else 64, _transposing_warps(architecture), in_runs)
+def plan_both_ways(architecture: Architecture, measures: bool, in_blocks: bool) -> QuantizeTile:
+    """A tile is one block of rows, and holds a block of columns too where those share a scale."""
+    wide = in_blocks or (measures and architecture.exact_convert)
+    return QuantizeTile(128, 128 if wide else 64, _transposing_warps(architecture), in_blocks)
 
 
 def plan_transpose(architecture: Architecture) -> QuantizeTile:

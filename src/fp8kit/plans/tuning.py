@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp8kit.blocks import ceil_div
-from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.plan import Plan, Problem
 
 
 class Choice(NamedTuple):
@@ -31,17 +31,17 @@ def choice_of(plan: Plan) -> Choice:
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    choices: Mapping[Product, Choice] = field(default_factory=dict)
+    choices: Mapping[Problem, Choice] = field(default_factory=dict)
 
     def uses_vendor(self) -> bool:
         return any(choice.backend == "vendor" for choice in self.choices.values())
 
-    def pick(self, product: Product, candidates: Iterable[Plan]) -> Plan | None:
+    def pick(self, problem: Problem, candidates: Iterable[Plan]) -> Plan | None:
         """A choice also serves a smaller M with as many tiles, and any bias and output."""
         fitting = [
             (tuned.m, choice)
             for tuned, choice in self.choices.items()
-            if tuned[1:5] == product[1:5] and _serves(choice, tuned.m, product.m)
+            if tuned[1:5] == problem[1:5] and _serves(choice, tuned.m, problem.m)
         ]
         if not fitting:
             return None

@@ -13,8 +13,8 @@ from typing import Any
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name
-from fp8kit.plans.gemm import Situation, candidate_plans
-from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.plans.gemm import PlanContext, candidate_plans
+from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.plans.selection import Preference
 from fp8kit.plans.tuning import NO_TUNING, Choice, Tuning, choice_of
 from fp8kit.plans.vendor import VendorTrial
@@ -49,12 +49,12 @@ def read_tuning(path: Path, architecture: Architecture) -> Tuning:
     try:
         return _parse(json.loads(path.read_bytes()), architecture)
     except OSError as error:
-        problem = f"cannot be read: {error.strerror}"
+        fault = f"cannot be read: {error.strerror}"
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        problem = f"is not valid JSON: {error}"
+        fault = f"is not valid JSON: {error}"
     except ValueError as error:
-        problem = str(error)
-    raise ValueError(f"The tuning file '{path}' {problem}.")
+        fault = str(error)
+    raise ValueError(f"The tuning file '{path}' {fault}.")
 
 
 def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None:
@@ -64,7 +64,7 @@ def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None
         "version": VERSION,
         "architecture": architecture.name,
         "processors": architecture.processors,
-        "entries": [_entry(product, choice) for product, choice in tuning.choices.items()],
+        "entries": [_entry(problem, choice) for problem, choice in tuning.choices.items()],
     }
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,9 +76,9 @@ def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None
         draft.unlink(missing_ok=True)
 
 
-def _entry(product: Product, choice: Choice) -> dict[str, Any]:
-    a, b = (side._asdict() | {"dtype": dtype_name(side.dtype)} for side in (product.a, product.b))
-    return {"shape": product[:3], "a": a, "b": b, "plan": choice._asdict()}
+def _entry(problem: Problem, choice: Choice) -> dict[str, Any]:
+    a, b = (side._asdict() | {"dtype": dtype_name(side.dtype)} for side in (problem.a, problem.b))
+    return {"shape": problem[:3], "a": a, "b": b, "plan": choice._asdict()}
 
 
 def _parse(document: Any, architecture: Architecture) -> Tuning:
@@ -95,23 +95,23 @@ def _parse(document: Any, architecture: Architecture) -> Tuning:
     choices = {}
     for number, entry in enumerate(_field(document, "entries", list), 1):
         try:
-            product = _product(entry)
-            if product in choices:
+            problem = _product(entry)
+            if problem in choices:
                 raise ValueError("repeats a product")
-            choices[product] = _choice(_field(entry, "plan", dict), product, architecture)
+            choices[problem] = _choice(_field(entry, "plan", dict), problem, architecture)
         except ValueError as error:
             raise ValueError(f"{error}, in entry {number}") from None
     return Tuning(choices)
 
 
-def _product(entry: Any) -> Product:
+def _product(entry: Any) -> Problem:
     shape = _field(entry, "shape", list)
     if len(shape) != 3 or not all(type(size) is int and 0 < size < 2**63 for size in shape):
         raise ValueError("needs M, N and K as 'shape'")
     a, b = (_layout(_field(entry, side, dict)) for side in "ab")
     if b.dtype not in FP8_DTYPES:
         raise ValueError("needs an FP8 format for 'b'")
-    return Product(shape[0], shape[1], shape[2], a, b)
+    return Problem(shape[0], shape[1], shape[2], a, b)
 
 
 def _layout(side: dict[str, Any]) -> OperandLayout:
@@ -124,10 +124,10 @@ def _layout(side: dict[str, Any]) -> OperandLayout:
     return OperandLayout(_DTYPES[dtype], rows, cols, aligned, preshuffled)
 
 
-def _choice(stored: dict[str, Any], product: Product, architecture: Architecture) -> Choice:
+def _choice(stored: dict[str, Any], problem: Problem, architecture: Architecture) -> Choice:
     preference = Preference(fp8_units=_field(stored, "fp8_units", bool))
     card = replace(architecture, fp8_since_triton=None)  # the file may come from another Triton
-    for plan in candidate_plans(product, Situation(card, preference, _FAULTLESS_LIBRARY)):
+    for plan in candidate_plans(problem, PlanContext(card, preference, _FAULTLESS_LIBRARY)):
         choice = choice_of(plan)
         if stored == choice._asdict() | {"tile": list(choice.tile)}:
             return choice

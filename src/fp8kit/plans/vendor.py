@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fp8kit.formats import FORMATS, dtype_name
-from fp8kit.plans.plan import Plan, Product
+from fp8kit.plans.plan import Plan, Problem
 
 
 class VendorCall(NamedTuple):
@@ -43,34 +43,34 @@ class VendorTrial:
 
     library: str
     faults: Mapping[VendorCall, str]  # the kinds that passed are absent
-    refusals: Mapping[Product, str] = field(default_factory=dict)  # in the library's words
+    refusals: Mapping[Problem, str] = field(default_factory=dict)  # in the library's words
 
 
-def vendor_obstacle(product: Product) -> str | None:
+def why_not_vendor_operands(problem: Problem) -> str | None:
     """Why no library is given these operands, though the FP8 units could take them."""
-    m, n, k, a, b = product.m, product.n, product.k, product.a, product.b
+    m, n, k, a, b = problem.m, problem.n, problem.k, problem.a, problem.b
     if a.preshuffled or b.preshuffled:
         return "PyTorch cannot pass it preshuffled codes"
     if any(FORMATS[side.dtype].kind != "e4m3" for side in (a, b)):
         return "it is given E4M3 operands only"
-    if product.block_depths or not {a.block_rows, b.block_rows} <= {None, 1}:
+    if problem.block_depths or not {a.block_rows, b.block_rows} <= {None, 1}:
         return "it is given row and tensor scales only"
-    if not (product.dense and a.aligned and b.aligned and k and n % 16 == 0):
+    if not (problem.dense and a.aligned and b.aligned and k and n % 16 == 0):
         return "it needs contiguous operands, and their addresses, N and K in multiples of 16"
     if max(m * k, n * k, m * n) >= 2**31:
         return "it is given tensors of fewer than 2^31 elements only"
-    if _call(product) not in VENDOR_CALLS:
+    if _call(problem) not in VENDOR_CALLS:
         return "it takes a bias only in a 16-bit output's own type"
     return None
 
 
-def vendor_fault(product: Product, trial: VendorTrial | None) -> str | None:
-    """Why this library is not trusted with a product that has no obstacle."""
+def vendor_fault(problem: Problem, trial: VendorTrial | None) -> str | None:
+    """Why this library is not trusted with a GEMM whose operands it takes."""
     if trial is None:
         return "it is checked first, by a call on the card itself and outside graph capture"
-    if product in trial.refusals:
-        return f"{trial.library} refuses this shape: {trial.refusals[product]}"
-    call = _call(product)
+    if problem in trial.refusals:
+        return f"{trial.library} refuses this shape: {trial.refusals[problem]}"
+    call = _call(problem)
     return f"for {call}, {trial.library} {trial.faults[call]}" if call in trial.faults else None
 
 
@@ -79,6 +79,6 @@ def plan_vendor(trial: VendorTrial) -> Plan:
     return Plan("vendor", True, reason, "scaled_mm")
 
 
-def _call(product: Product) -> VendorCall:
-    row_scales = 1 in (product.a.block_rows, product.b.block_rows)
-    return VendorCall(row_scales, product.out_dtype, product.bias_dtype)
+def _call(problem: Problem) -> VendorCall:
+    row_scales = 1 in (problem.a.block_rows, problem.b.block_rows)
+    return VendorCall(row_scales, problem.out_dtype, problem.bias_dtype)

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
-from fp8kit.backends.hopper.persistent import persistent_product
-from fp8kit.backends.hopper.skinny import skinny_product
-from fp8kit.backends.portable.gemms.split_sums import run_in_parts
+from fp8kit.backends.hopper.persistent import persistent_gemm
+from fp8kit.backends.hopper.skinny import skinny_gemm
+from fp8kit.backends.portable.gemms.split_sums import launch_in_parts
 from fp8kit.plans.plan import Plan
 
-_KERNELS = {"skinny": skinny_product, "persistent": persistent_product}
+_KERNELS = {"skinny": skinny_gemm, "persistent": persistent_gemm}
 
 
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
-    run_in_parts(_KERNELS[plan.kernel], a, b, bias, out, plan, fast_accum)
+    launch_in_parts(_KERNELS[plan.kernel], a, b, bias, out, plan, fast_accum)
 
 
 def joined_gemm(a: Operand, weights: Sequence[Operand], out: Tensor, plan: Plan) -> None:
     """The skinny products of `a` with several weights, side by side in `out`, in one launch."""
-    launch = functools.partial(skinny_product, later=weights[1:])
-    run_in_parts(launch, a, weights[0], None, out, plan, False)
+    launch = functools.partial(skinny_gemm, later=weights[1:])
+    launch_in_parts(launch, a, weights[0], None, out, plan, False)

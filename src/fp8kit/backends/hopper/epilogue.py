@@ -80,13 +80,13 @@ def store_by_tma(
         buffer = staging[i].index(WHO)
         if groups is not None and rows_left < SLAB:  # TMA would write into the next group
             whole = Matrix(groups.out_ptr, N, 1)
-            _store_by_threads(whole, _read_in_runs(buffer), row, work.cols[i], rows_left, N)
+            _store_by_threads(whole, _read_in_chunks(buffer), row, work.cols[i], rows_left, N)
         else:
             tma_store(out[i], [row, work.cols[i]], buffer)
 
 
 @gluon.jit
-def _read_in_runs(buffer):
+def _read_in_chunks(buffer):
     THREADS: gl.constexpr = buffer.shape[1] // 8
     return buffer.load(gl.BlockedLayout([1, 8], [32 // THREADS, THREADS], [4, 1], [1, 0]))
 

@@ -109,7 +109,7 @@ def _consume(
 
 
 @gluon.jit(do_not_specialize=["M", "parts"])
-def _persistent_product(
+def _persistent_gemm(
     a,
     b_wide,
     b_narrow,
@@ -168,7 +168,7 @@ def _persistent_product(
     )
 
 
-def persistent_product(
+def persistent_gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
     """`out` has the parts of a split product one below the other."""
@@ -225,7 +225,7 @@ def _launch(
 ) -> None:
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[-2], plan.tile
-    consumers, scale_steps = tile.m // hopper_tiles.SLAB, plan.scaling == "step"
+    consumers, scale_steps = tile.m // hopper_tiles.SLAB, plan.scale_stage == "step"
     column_scales = scale_steps and scales_each_column(b.block_rows)
     fast_accum = fast_accum and not scale_steps
     architecture = architecture_of(out.device)
@@ -249,7 +249,7 @@ def _launch(
         consumer_registers, feeder_registers = 240, 24
     by_tma = _suits_tma_store(out)
     work = tile_rows * ceil_div(n, tile.n)
-    launcher(_persistent_product, min(work, architecture.processors))(
+    launcher(_persistent_gemm, min(work, architecture.processors))(
         _descriptor(a.data, hopper_tiles.SLAB, hopper_tiles.STEP),
         _descriptor(b_matrix, wide, hopper_tiles.STEP),
         _descriptor(b_matrix, narrow, hopper_tiles.STEP) if narrow else None,

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from fp8kit.backends.portable.gemms.grouped import tile_in_depth_groups, tile_in_row_groups
 from fp8kit.backends.portable.gemms.split_sums import range_of_part
-from fp8kit.backends.portable.parts.group_table import RUN, tile_count
+from fp8kit.backends.portable.parts.group_table import BLOCK, tile_count
 from fp8kit.backends.portable.parts.operands import banded_tile
 from fp8kit.plans import hopper_tiles
 
@@ -49,10 +49,15 @@ def locate_work(index, sizes, groups, CONFIG: gl.constexpr):
         )
         first_k, last_k = 0, gl.cdiv(K, STEP) * STEP
     elif CONFIG.grouped == "k":
-        part, tile_row, tile_col, first_run, last_run = tile_in_depth_groups(
+        part, tile_row, tile_col, first_block, last_block = tile_in_depth_groups(
             groups.table_ptr, index, tile_rows, tile_cols
         )
-        row, end_row, first_k, last_k = tile_row * TILE_M, M, first_run * RUN, last_run * RUN
+        row, end_row, first_k, last_k = (
+            tile_row * TILE_M,
+            M,
+            first_block * BLOCK,
+            last_block * BLOCK,
+        )
     else:
         part = index // (tile_rows * tile_cols)
         tile_row, tile_col = banded_tile(index - part * tile_rows * tile_cols, tile_rows, tile_cols)

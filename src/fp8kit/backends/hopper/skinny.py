@@ -34,7 +34,7 @@ STEP = tl.constexpr(hopper_tiles.STEP)
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
-def _skinny_product(
+def _skinny_gemm(
     a,
     b,
     a_scales,
@@ -101,7 +101,7 @@ def _skinny_product(
     store_tile(part_of(out, split, M), total, rows[None, :], cols[:, None], M, N)
 
 
-def skinny_product(
+def skinny_gemm(
     a: Operand,
     b: Operand,
     bias: Tensor | None,
@@ -119,7 +119,7 @@ def skinny_product(
     (m, k), tile = a.data.shape, plan.tile
     *starts, n = itertools.accumulate(len(each.data) for each in (b, *later))
     others = tuple(starts), tuple(each.data for each in later), tuple(each.scale for each in later)
-    launcher(_skinny_product, ceil_div(m, tile.m) * ceil_div(n, tile.n), plan.splits)(
+    launcher(_skinny_gemm, ceil_div(m, tile.m) * ceil_div(n, tile.n), plan.splits)(
         matrix_argument(a.data),
         matrix_argument(b.data),
         scales_argument(a),
@@ -131,7 +131,7 @@ def skinny_product(
         k,
         plan.splits,
         *(others if later else (None,) * 3),
-        SCALE_STEPS=plan.scaling == "step",
+        SCALE_STEPS=plan.scale_stage == "step",
         TILE_M=tile.m,
         TILE_N=tile.n,
         STAGES=tile.stages,

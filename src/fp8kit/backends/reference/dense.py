@@ -16,11 +16,11 @@ from fp8kit.plans.plan import Plan
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
-    total = float32_product(unshuffled(a), unshuffled(b))
+    total = float32_gemm(unshuffled(a), unshuffled(b))
     out.copy_(total if bias is None else total + bias.float())
 
 
-def float32_product(a: Operand, b: Operand) -> Tensor:
+def float32_gemm(a: Operand, b: Operand) -> Tensor:
     with without_autocast(a.data.device.type):
         if a.scale is not None and a.block_cols is None and b.block_cols is None:
             # Bare codes are exact even if the user lets float32 products run in TF32 or bf16.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
-from fp8kit.backends.reference.dense import float32_product, unshuffled
+from fp8kit.backends.reference.dense import float32_gemm, unshuffled
 from fp8kit.blocks import spread
-from fp8kit.plans.grouped import RUN
+from fp8kit.plans.grouped import BLOCK
 from fp8kit.plans.plan import Plan
 
 
@@ -21,8 +21,8 @@ def group_bounds(groups: Groups) -> Tensor:
 
 
 def padded_bounds(bounds: Tensor) -> Tensor:
-    runs = ((bounds.diff() + RUN - 1) // RUN).clamp(min=1)
-    return torch.cat([bounds[:1], runs.cumsum(0) * RUN])
+    blocks = ((bounds.diff() + BLOCK - 1) // BLOCK).clamp(min=1)
+    return torch.cat([bounds[:1], blocks.cumsum(0) * BLOCK])
 
 
 def owners(bounds: Tensor, length: int) -> Tensor:
@@ -62,7 +62,7 @@ def grouped_gemm(
 ) -> None:
     if out.ndim == 3:
         for group, span, own in _each_group(padded_bounds(group_bounds(groups)), a.data.shape[1]):
-            out[group] = float32_product(*(_columns(side, group, span, own) for side in (a, b)))
+            out[group] = float32_gemm(*(_columns(side, group, span, own) for side in (a, b)))
         return
     a, b = unshuffled(a), unshuffled(b)
     assert b.scale is not None
@@ -72,7 +72,7 @@ def grouped_gemm(
     out.zero_()
     for group, span, own in _each_group(group_bounds(groups), groups.rows):
         rows = a._replace(data=a.data[span], scale=None if a.scale is None else a.scale[span])
-        total = float32_product(rows, b._replace(data=b.data[group], scale=b.scale[group]))
+        total = float32_gemm(rows, b._replace(data=b.data[group], scale=b.scale[group]))
         if bias is not None:
             total += bias[group].float()
         out[span] = torch.where(own[:, None], total, out[span])

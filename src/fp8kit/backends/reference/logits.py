@@ -73,20 +73,20 @@ def _gather(keys: Keys, sequence: int, cols: Tensor) -> tuple[Tensor, Tensor, Te
     page = torch.zeros_like(cols) if keys.table is None else keys.table[sequence, cols // page_size]
     exists = (page >= 0) & (page < pages)
     page, slot = page.clamp(0, pages - 1), cols % page_size
-    codes = _code_runs(keys)[_runs_of(keys, page, slot)].flatten(1)
+    codes = _code_chunks(keys)[_chunks_of(keys, page, slot)].flatten(1)
     scales = keys.scales[page, slot]
     if scales.dtype != torch.float32:
         scales = scales.view(torch.float32)[:, 0]
     return codes.view(keys.codes.dtype).float(), scales, exists
 
 
-def _code_runs(keys: Keys) -> Tensor:
-    """A view of the bytes in which `_runs_of` finds a key."""
+def _code_chunks(keys: Keys) -> Tensor:
+    """A view of the bytes in which `_chunks_of` finds a key."""
     codes = keys.codes.view(torch.uint8)
     return preshuffle.tiles_of(codes).transpose(-3, -2) if keys.preshuffled else codes
 
 
-def _runs_of(keys: Keys, page: Tensor, slot: Tensor) -> tuple[Tensor, ...]:
+def _chunks_of(keys: Keys, page: Tensor, slot: Tensor) -> tuple[Tensor, ...]:
     if keys.preshuffled:
         return page, slot // preshuffle.TILE, slot % preshuffle.TILE
     return page, slot
@@ -108,7 +108,7 @@ def store_keys(x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> No
     slots = slots.masked_fill(~wanted, 0)[source]
     page, slot = slots // page_size, slots % page_size
     for stored, index, new in (
-        (_code_runs(cache), _runs_of(cache, page, slot), codes.view(torch.uint8)),
+        (_code_chunks(cache), _chunks_of(cache, page, slot), codes.view(torch.uint8)),
         (cache.scales, (page, slot), scales),
     ):
         old = stored[index]

@@ -11,7 +11,7 @@ from fp8kit.backends.reference.grouped import group_bounds, owners, padded_bound
 from fp8kit.backends.reference.quantizer import copy_codes, scale_within
 from fp8kit.blocks import block_max, spread
 from fp8kit.formats import FORMATS, Format
-from fp8kit.plans.grouped import RUN
+from fp8kit.plans.grouped import BLOCK
 
 
 def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays) -> None:
@@ -29,7 +29,7 @@ def _by_row(x: Tensor, bounds: Tensor, fmt: Format, wanted: BothWays, out: Quant
     owner, groups = owners(bounds, len(x)), len(bounds) - 1
     if wanted.factors is not None:
         x = x * wanted.factors[owner.clamp(max=groups - 1)]
-    extents = (1, RUN if wanted.sharing == "run" else None)
+    extents = (1, BLOCK if wanted.sharing == "run" else None)
     amax = block_max(encoding.finite_magnitudes(x), extents)
     if wanted.sharing == "group":
         amax = _group_max(amax, owner, groups)[owner]
@@ -40,15 +40,15 @@ def _by_row(x: Tensor, bounds: Tensor, fmt: Format, wanted: BothWays, out: Quant
 def _by_column(x: Tensor, bounds: Tensor, fmt: Format, wanted: BothWays, out: Quantized) -> None:
     length, groups = out.data.shape[1], len(bounds) - 1
     x = padded_rows_of(x, bounds, length)
-    amax = block_max(encoding.finite_magnitudes(x), (RUN, 1))
-    owner = owners(padded_bounds(bounds) // RUN, len(amax))
+    amax = block_max(encoding.finite_magnitudes(x), (BLOCK, 1))
+    owner = owners(padded_bounds(bounds) // BLOCK, len(amax))
     if wanted.sharing != "run":
         amax = _group_max(amax, owner, groups)
     if wanted.sharing == "group":
         amax = amax.amax(1, keepdim=True)
     scale = scale_within(amax, fmt, wanted.limits)
     out.scale.copy_(scale[: len(out.scale)])
-    scale = spread(scale if wanted.sharing == "run" else scale[owner], (RUN, 1), x.shape)
+    scale = spread(scale if wanted.sharing == "run" else scale[owner], (BLOCK, 1), x.shape)
     copy_codes(out.data, encoding.encode_quotient(x, scale, fmt).T)
 
 

@@ -16,7 +16,7 @@ from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FP8_DTYPES, dtype_name
 from fp8kit.ops.quantize.cast import cast
 from fp8kit.ops.quantize.plain import quantize
-from fp8kit.plans.plan import Plan, Product, Tile
+from fp8kit.plans.plan import Plan, Problem, Tile
 from fp8kit.tensor import QTensor
 
 PRODUCT_BOUND = 6e-4
@@ -40,7 +40,7 @@ class Case(NamedTuple):
     run: Callable[[torch.device], float]
     bound: float = 0.0
     plan: Plan | None = None  # with its product, if the case forces one
-    product: Product | None = None
+    problem: Problem | None = None
     explain: Callable[[torch.device], Plan] | None = None  # or the plan that it gets
 
     @property

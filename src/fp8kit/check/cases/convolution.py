@@ -55,7 +55,7 @@ def convolution_cases(architecture: Architecture) -> Iterator[Case]:
         for plan in plans if kind.every_tile else plans[-1:]:
             forced = plan if architecture.gpu else None
             run = functools.partial(_error, kind, forced)
-            yield Case("conv2d", kind.name, run, PRODUCT_BOUND, forced, convolution.product)
+            yield Case("conv2d", kind.name, run, PRODUCT_BOUND, forced, convolution.problem)
     yield Case("max_pool", "3x2, with codes", _pooling_error)
 
 

@@ -21,7 +21,7 @@ from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.ops.attention.encoded import attend, describe_scores
-from fp8kit.ops.gemm.epilogue import finish, multiply_and_finish
+from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from fp8kit.ops.gemm.operands import as_operand, describe
 from fp8kit.plans.attention import plan_attention
 from fp8kit.plans.hopper import hopper_designs
@@ -41,11 +41,11 @@ def epilogue_cases(architecture: Architecture) -> Iterator[Case]:
     yield Case("epilogue", "a residual and GELU", functools.partial(_gelu_error, own), 1e-6)
     if architecture.family == "hopper":
         a, b = _dense_operands(own, _CPU)
-        product = describe(as_operand(a), as_operand(b), None, torch.float16)
-        for plan in hopper_designs(product):
+        problem = describe(as_operand(a), as_operand(b), None, torch.float16)
+        for plan in hopper_designs(problem):
             if plan.kernel == "persistent":
                 run = functools.partial(_encoding_gemm_error, own, plan)
-                yield Case("epilogue", "GELU in a product", run, PRODUCT_BOUND, plan, product)
+                yield Case("epilogue", "GELU in a product", run, PRODUCT_BOUND, plan, problem)
     for keys, depth in ((32, 64), (272, 128)):
         scores = describe_scores(random_attention(own, keys, depth, _CPU))
         plan = plan_attention(scores, architecture, Preference())
@@ -139,6 +139,6 @@ def _dense_operands(dtype: torch.dtype, device: torch.device) -> tuple[QTensor, 
 def _encoding_gemm_error(dtype: torch.dtype, plan: Plan, device: torch.device) -> float:
     (a, b), bias = _dense_operands(dtype, device), random_values((144,), torch.float16, device)
     epilogue = Epilogue(activation="gelu", encoding=Encoding(dtype, 0.03, 448.0))
-    out = multiply_and_finish(a, b, bias, epilogue, torch.float16, False, plan)
+    out = gemm_with_epilogue(a, b, bias, epilogue, torch.float16, False, plan)
     sizes = oracle.product(oracle.values(a).abs(), oracle.values(b).abs(), bias.abs())
     return results_error(out, oracle.product(a, b, bias), sizes, epilogue)

@@ -16,18 +16,18 @@ from fp8kit.check.cases.case import PRODUCT_BOUND, Case, ragged_width, random_op
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
-from fp8kit.ops.gemm.grouped import as_grouped_rows, describe_grouped, run_grouped_plan
+from fp8kit.ops.gemm.grouped import as_grouped_rows, describe_grouped, launch_grouped_gemm
 from fp8kit.ops.gemm.groups import pad_groups
 from fp8kit.ops.gemm.operands import as_stack
-from fp8kit.plans.gemm import Situation
-from fp8kit.plans.grouped import RUN, grouped_plans, padded_rows
+from fp8kit.plans.gemm import PlanContext
+from fp8kit.plans.grouped import BLOCK, grouped_plans, padded_rows
 from fp8kit.plans.plan import Plan, Tile
 from fp8kit.tensor import QTensor
 
 _EVERY, _SMALLEST, _LARGEST = slice(None), slice(1), slice(-1, None)
 _GROUPS, _UNUSED_ROWS = 3, 2
 _DEPTHS = (131, 0, 16)  # of the groups along K
-_STARTS = (0, 2 * RUN, 3 * RUN)  # of those groups, once they are padded
+_STARTS = (0, 2 * BLOCK, 3 * BLOCK)  # of those groups, once they are padded
 _CPU = torch.device("cpu")
 
 
@@ -50,9 +50,9 @@ def grouped_cases(architecture: Architecture) -> Iterator[Case]:
     for kind in _kinds(architecture):
         a, b = _description(kind)
         grouped = describe_grouped(a, b, _GROUPS, kind.out_dtype)
-        for plan in grouped_plans(grouped, Situation(architecture))[kind.tiles]:
+        for plan in grouped_plans(grouped, PlanContext(architecture))[kind.tiles]:
             run = functools.partial(_error_along_k if kind.along_k else _error_along_m, kind, plan)
-            yield Case("grouped_gemm", kind.name, run, PRODUCT_BOUND, plan, grouped.product)
+            yield Case("grouped_gemm", kind.name, run, PRODUCT_BOUND, plan, grouped.problem)
 
 
 def _kinds(architecture: Architecture) -> Iterator[_Kind]:
@@ -82,7 +82,7 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
 def _description(kind: _Kind) -> tuple[Operand, Operand]:
     """Operands with the layout of those that the case makes."""
     if kind.along_k:
-        codes = torch.empty(16, RUN, dtype=kind.a_dtype)
+        codes = torch.empty(16, BLOCK, dtype=kind.a_dtype)
         operand = Operand(codes, None, 1, block_extents(kind.a_block, codes.shape)[1])
         return operand, operand
     a, b = _operands_along_m(kind, 16, kind.planned_n, _CPU)
@@ -117,7 +117,7 @@ def _error_along_m(kind: _Kind, plan: Plan, device: torch.device) -> float:
     a, b = _operands_along_m(kind, groups.rows, ragged_width(_tile_of(plan)), device)
     bias = random_values(tuple(b.shape[:2]), torch.bfloat16, device)
     out = torch.full((groups.rows, b.shape[1]), torch.nan, dtype=kind.out_dtype, device=device)
-    run_grouped_plan(plan, as_grouped_rows(a), as_stack(b), groups, bias, out)
+    launch_grouped_gemm(plan, as_grouped_rows(a), as_stack(b), groups, bias, out)
     rows, weights = oracle.values(a), oracle.values(b)
     errors = [
         oracle.worst_error(out[span], rows[span], weights[group], bias[group])
@@ -134,7 +134,7 @@ def _error_along_k(kind: _Kind, plan: Plan, device: torch.device) -> float:
         _operand_along_k(kind, rows, seed, groups, spans) for seed, rows in enumerate((m, n))
     )
     out = torch.full((_GROUPS, m, n), torch.nan, dtype=kind.out_dtype, device=device)
-    run_grouped_plan(plan, a, b, groups, None, out)
+    launch_grouped_gemm(plan, a, b, groups, None, out)
     return max(map(oracle.worst_error, out, a_values, b_values))
 
 

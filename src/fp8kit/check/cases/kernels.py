@@ -29,9 +29,9 @@ from fp8kit.check.cases.transposing import transposing_cases
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
-from fp8kit.ops.gemm.dense import gemm, run_plan
+from fp8kit.ops.gemm.dense import gemm, launch_gemm
 from fp8kit.ops.gemm.operands import as_operand, describe
-from fp8kit.plans.gemm import Situation, shipped_plans
+from fp8kit.plans.gemm import PlanContext, shipped_plans
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import use_backend
 from fp8kit.tensor import QTensor
@@ -70,8 +70,8 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
         yield Case("gemm", f"every {dtype_name(dtype)} code", run)
     for kind in _kinds(architecture):
         a, b = _operands(kind, 16, 16, _CPU)
-        product = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
-        plans = shipped_plans(product, Situation(architecture))
+        problem = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
+        plans = shipped_plans(problem, PlanContext(architecture))
         backends = itertools.groupby(plans, operator.attrgetter("backend"))
         for plan in [each for _, own in backends for each in list(own)[kind.tiles]]:
             with_unsplit_rows = kind.name == "block scales" and plan is plans[-1]
@@ -79,7 +79,7 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
                 name = kind.name + ", preshuffled" * variant.preshuffled
                 name += ", float32 out, no bias" * (variant.out_dtype == torch.float32)
                 run = functools.partial(_plan_error, kind, variant)
-                yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, product)
+                yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, problem)
     yield from grouped_cases(architecture)
     yield from transposing_cases(own)
     yield from logits_cases(architecture)
@@ -138,7 +138,7 @@ def _plan_error(kind: _Kind, variant: _Variant, device: torch.device) -> float:
     m, n = a.shape[0], b.shape[0]
     bias = None if out_dtype == torch.float32 else random_values((n,), torch.bfloat16, device)
     out = torch.full((m, n), torch.nan, dtype=out_dtype, device=device)
-    run_plan(plan, as_operand(a), as_operand(b.preshuffle() if preshuffled else b), bias, out)
+    launch_gemm(plan, as_operand(a), as_operand(b.preshuffle() if preshuffled else b), bias, out)
     return oracle.worst_error(out, a, b, bias)
 
 

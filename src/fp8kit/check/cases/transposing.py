@@ -16,11 +16,11 @@ from fp8kit.check.oracles import oracle
 from fp8kit.ops.gemm.groups import sum_groups
 from fp8kit.ops.quantize.both_ways import quantize_both_ways
 from fp8kit.ops.quantize.transpose import transpose
-from fp8kit.plans.grouped import RUN
+from fp8kit.plans.grouped import BLOCK
 from fp8kit.recipes import ScaleLimits
 
 _COLS = 144
-_SIZES, _FIRST_RUNS = (131, 0, 5), (0, 2, 3)
+_SIZES, _FIRST_BLOCKS = (131, 0, 5), (0, 2, 3)
 _SHARINGS: tuple[Sharing, ...] = ("line", "group", "run")
 
 
@@ -38,7 +38,7 @@ def transposing_cases(own: torch.dtype) -> Iterator[Case]:
 
 def _expected(x: Tensor, dtype: torch.dtype, sharing: Sharing) -> Tensor:
     rows, cols = x.shape
-    block = {"line": (1, cols), "group": (rows, cols), "run": (1, RUN)}[sharing]
+    block = {"line": (1, cols), "group": (rows, cols), "run": (1, BLOCK)}[sharing]
     return oracle.quantized_values(x, dtype, *block)
 
 
@@ -60,13 +60,13 @@ def _both_ways_error(
 
     errors = []
     codes = oracle.values(columns.data)
-    for group, (span, run) in enumerate(zip(spans, _FIRST_RUNS, strict=False)):
+    for group, (span, run) in enumerate(zip(spans, _FIRST_BLOCKS, strict=False)):
         size = span.stop - span.start
         if sharing == "run":
-            scales = columns.scale[run:].T.repeat_interleave(RUN, 1)[:, :size]
+            scales = columns.scale[run:].T.repeat_interleave(BLOCK, 1)[:, :size]
         else:
             scales = columns.scale[group, :, None]
-        padded = codes[:, run * RUN :][:, : (size // RUN + 1) * RUN]
+        padded = codes[:, run * BLOCK :][:, : (size // BLOCK + 1) * BLOCK]
         errors.append(float((padded[:, size:] != 0).any()))
         if size:
             scaled = x[span] if factors is None else x[span] * factors[group]

@@ -16,7 +16,7 @@ from fp8kit.onnx.fusion.heads import Head, Tail
 from fp8kit.onnx.fusion.operands import Operand, Operands
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.quantization import scale_shape
-from fp8kit.ops.gemm.epilogue import finish, multiply_and_finish
+from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from fp8kit.ops.gemm.grouped import grouped_gemm
 from fp8kit.tensor import QTensor
 
@@ -48,7 +48,7 @@ class Product(Head):
         dtype, (bias, epilogue, wants_values) = self.a.dtype, tail
         if is_plain:
             bias = None if bias is None else bias.flatten()
-            return multiply_and_finish(_dense(a), _dense(b), bias, epilogue, dtype, wants_values)
+            return gemm_with_epilogue(_dense(a), _dense(b), bias, epilogue, dtype, wants_values)
         sums = _batched_product(a, b, batch, dtype).view(shape)
         if (
             epilogue.residual is None

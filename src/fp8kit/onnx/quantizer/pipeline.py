@@ -90,7 +90,7 @@ def quantize(
     left = dict.fromkeys(() if quantize_heads else heads, reasons.HEAD)
     left |= dict.fromkeys(skipped, reasons.SKIPPED) | dict.fromkeys(nested, reasons.NESTED)
     for name, product in products.items():
-        if name not in left and (reason := reasons.obstacle(product, seen)):
+        if name not in left and (reason := reasons.why_not_fp8(product, seen)):
             left[name] = reason
 
     limits = {name: each.limit(percentile) for name, each in seen.ranges.items()}

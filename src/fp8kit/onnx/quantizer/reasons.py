@@ -52,7 +52,7 @@ def is_head(product: Product, seen: Observer, tables: Iterable[str]) -> bool:
     return scores_a_vocabulary(weight.shape[axis], weight.numel() // weight.shape[axis], shapes)
 
 
-def obstacle(product: Product, seen: Observer) -> str | None:
+def why_not_fp8(product: Product, seen: Observer) -> str | None:
     if all(operand.is_weight for operand in product.operands):
         return "a product of constants, which is computed once"
     if product.name not in seen.dtypes:

@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 class Assembly:
     program: Program
     entries: dict[Slot, Entry]
-    obstacle: str | None  # why the feeds' shapes do not decide what is launched
+    why_no_replay: str | None  # why the feeds' shapes do not decide what is launched
     contexts: tuple[Context, ...]
 
     def bind(self, feeds: Mapping[str, Tensor], program: Program) -> Values:
@@ -63,7 +63,7 @@ def assemble(
     shared = _Shared(narrowable)
     builder = _Builder(graph, Place(device, float_dtype), shared, None)
     contexts = tuple(shared.contexts.values())
-    return Assembly(builder.program, builder.entries, builder.obstacle, contexts)
+    return Assembly(builder.program, builder.entries, builder.why_no_replay, contexts)
 
 
 @dataclass
@@ -96,7 +96,7 @@ class _Builder:
         self.captured: list[Slot] = []
         self.constants: Values = {}
         self.steps: list[Step] = []
-        self.obstacle: str | None = None
+        self.why_no_replay: str | None = None
 
         for name, value in graph.constants.items():
             self.origins[name] = Origin(HOST, fixed=True, on_host=value.numel() <= SMALL)
@@ -150,7 +150,7 @@ class _Builder:
             self._input(node, position, origin.place) if name else None
             for position, name in enumerate(node.inputs)
         ]
-        obstacle = self._obstacle_in(node)
+        why_no_replay = self._why_no_replay_of(node)
         with blaming(node):
             if node.subgraphs:
                 builders = {
@@ -166,13 +166,13 @@ class _Builder:
                 kernel = control_kernel(node, bodies, origin.place)
                 inputs += captured
                 for each in builders.values():
-                    obstacle = obstacle or each.obstacle
+                    why_no_replay = why_no_replay or each.why_no_replay
             elif origin.on_host:
                 kernel = host_kernel(node)
             else:
                 kernel = node.kernel or kernel_for(node, self.shared.context(origin.place))
         if not origin.fixed:
-            self.obstacle = self.obstacle or obstacle
+            self.why_no_replay = self.why_no_replay or why_no_replay
         outputs = [self._define(name, origin) if name else None for name in node.outputs]
         self.steps.append(Step(node, kernel, tuple(inputs), tuple(outputs), origin.fixed))
 
@@ -188,7 +188,7 @@ class _Builder:
             place = self.data if shape_of_feed else self.origins[name].place
         return self.slot(name, place, node, lone_stays=position in traits.scalar_inputs)
 
-    def _obstacle_in(self, node: Node) -> str | None:
+    def _why_no_replay_of(self, node: Node) -> str | None:
         traits = traits_of(node)
         if node.subgraphs and node.op != "If":
             return f"{describe(node)} is a loop"

@@ -49,8 +49,8 @@ class Executor:
     def run_in_capture(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:
         """Launches the kernels themselves, since a graph cannot be replayed into another."""
         refusal = "the session cannot run while a graph is captured"
-        if self.assembly.obstacle:
-            raise ValueError(f"{refusal}: {self.assembly.obstacle}.")
+        if self.assembly.why_no_replay:
+            raise ValueError(f"{refusal}: {self.assembly.why_no_replay}.")
         for name, feed in feeds.items():
             if feed.device != self.device:
                 raise ValueError(f"{refusal}: input {name!r} is not on {self.device}.")
@@ -68,7 +68,7 @@ class Executor:
     def _run_nodes(self, feeds: Mapping[str, Tensor], kind: Hashable) -> list[Tensor]:
         program = self._programs.get(kind, self.assembly.program)
         values = self.assembly.bind(feeds, program)
-        if self.assembly.obstacle:
+        if self.assembly.why_no_replay:
             return program.run(values)
         if kind in self._programs:
             self._programs.move_to_end(kind)

@@ -87,8 +87,8 @@ class Session:
     @property
     def why_no_replay(self) -> str | None:
         """None if feeds of shapes that have been seen before are run as a device graph."""
-        if obstacle := self._usual.assembly.obstacle:
-            return obstacle
+        if why_no_replay := self._usual.assembly.why_no_replay:
+            return why_no_replay
         if self.device.type != "cuda":
             return "the session is on the CPU"
         return None if self._replay else "replay is turned off"

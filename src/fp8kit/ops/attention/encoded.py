@@ -10,7 +10,7 @@ from fp8kit.devices import architecture_of
 from fp8kit.ops.dispatch import on_device, preference_for
 from fp8kit.ops.gemm.epilogue import allocate_results
 from fp8kit.plans.attention import plan_attention
-from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.plans.plan import OperandLayout, Problem
 
 _HEADS_WITHIN_TOKENS = (0, 2, 1, 3)  # as the next layer reads them
 
@@ -30,7 +30,7 @@ def attend(
     return out
 
 
-def describe_scores(attention: Attention) -> Product:
+def describe_scores(attention: Attention) -> Problem:
     q, k, v = attention[:3]
     aligned = all(
         each.stride(3) == 1
@@ -38,4 +38,4 @@ def describe_scores(attention: Attention) -> Product:
         for each in (q, k, v)
     )
     side = OperandLayout(q.dtype, None, None, aligned)
-    return Product(q.shape[2], k.shape[2], q.shape[3], side, side)
+    return Problem(q.shape[2], k.shape[2], q.shape[3], side, side)

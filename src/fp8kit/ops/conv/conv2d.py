@@ -22,7 +22,7 @@ from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
 from fp8kit.ops.gemm.checks import check_quantized
 from fp8kit.ops.gemm.epilogue import allocate_results, in_layout_of
 from fp8kit.plans.convolution import Convolution, plan_convolution
-from fp8kit.plans.plan import OperandLayout, Plan, Product
+from fp8kit.plans.plan import OperandLayout, Plan, Problem
 from fp8kit.tensor import QTensor
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -129,8 +129,8 @@ def describe_convolution(x: Tensor, weight: Tensor, window: Window) -> Convoluti
         OperandLayout(side.dtype, None, None, (depth | side.data_ptr()) % 16 == 0)
         for side in (x, weight)
     )
-    product = Product(images * height * width, channels // window.groups, taps * depth, a, b)
-    return Convolution(product, window.groups, taps)
+    problem = Problem(images * height * width, channels // window.groups, taps * depth, a, b)
+    return Convolution(problem, window.groups, taps)
 
 
 def result_shape(x: Tensor, weight: Tensor, window: Window) -> tuple[int, ...]:

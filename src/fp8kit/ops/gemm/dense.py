@@ -11,7 +11,7 @@ from fp8kit.backends import load_backend
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.vendor import Refusal
 from fp8kit.backends.vendor_trial import note_refusal
-from fp8kit.ops.dispatch import detached, is_traced, on_device, situation_of
+from fp8kit.ops.dispatch import detached, is_traced, on_device, plan_context
 from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_operands,
@@ -99,15 +99,15 @@ def _can_write_directly(out: Tensor, bias: Tensor | None) -> bool:
 def plan_and_launch(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool = False
 ) -> None:
-    product, situation = describe(a, b, bias, out.dtype), situation_of(out.device)
+    problem, context = describe(a, b, bias, out.dtype), plan_context(out.device)
     try:
-        run_plan(plan_gemm(product, situation), a, b, bias, out, fast_accum)
+        launch_gemm(plan_gemm(problem, context), a, b, bias, out, fast_accum)
     except Refusal as refusal:  # the new plan raises if the library was asked for by name
-        situation = situation._replace(trial=note_refusal(out.device, product, refusal))
-        run_plan(plan_gemm(product, situation), a, b, bias, out, fast_accum)
+        context = context._replace(trial=note_refusal(out.device, problem, refusal))
+        launch_gemm(plan_gemm(problem, context), a, b, bias, out, fast_accum)
 
 
-def run_plan(
+def launch_gemm(
     plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, fast_accum: bool = False
 ) -> None:
     backend = load_backend(plan.backend, out.device)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fp8kit.backends import load_hopper
 from fp8kit.backends.epilogues import Epilogue, Results
-from fp8kit.ops.dispatch import backend_for, on_device, situation_of
-from fp8kit.ops.gemm.dense import plan_and_launch, run_plan
+from fp8kit.ops.dispatch import backend_for, on_device, plan_context
+from fp8kit.ops.gemm.dense import launch_gemm, plan_and_launch
 from fp8kit.ops.gemm.operands import as_operand, describe
 from fp8kit.plans.gemm import plan_gemm
 from fp8kit.plans.plan import Plan
@@ -54,7 +54,7 @@ def finish(x: Tensor, epilogue: Epilogue, values_dtype: torch.dtype | None) -> R
     return out
 
 
-def multiply_and_finish(
+def gemm_with_epilogue(
     a: QTensor,
     b: QTensor,
     bias: Tensor | None,
@@ -65,21 +65,21 @@ def multiply_and_finish(
 ) -> Results:
     """`gemm` on checked arguments, whose result is rounded to `float_dtype` if it is stored."""
     left, right, shape = as_operand(a), as_operand(b), (*a.shape[:-1], b.shape[0])
-    product = describe(left, right, bias, float_dtype)
-    plan = plan or plan_gemm(product, situation_of(a.device))
+    problem = describe(left, right, bias, float_dtype)
+    plan = plan or plan_gemm(problem, plan_context(a.device))
     only_codes = epilogue.encoding is not None and not wants_values and epilogue.residual is None
-    can_encode = plan.kernel == "persistent" and plan.splits == 1 and product.n % 16 == 0
-    if only_codes and can_encode and product.m * product.n:
+    can_encode = plan.kernel == "persistent" and plan.splits == 1 and problem.n % 16 == 0
+    if only_codes and can_encode and problem.m * problem.n:
         out = allocate_results(left.data, shape, range(len(shape)), None, epilogue)
         with on_device(a.device):
-            matrix = out.either.view(product.m, product.n)
+            matrix = out.either.view(problem.m, problem.n)
             load_hopper(a.device).encoding_gemm(left, right, bias, epilogue, matrix, plan)
         return out
     sums = left.data.new_empty(shape, dtype=float_dtype)
     if plan.backend == "vendor":  # which may refuse
         plan_and_launch(left, right, bias, sums)
     else:
-        run_plan(plan, left, right, bias, sums)
+        launch_gemm(plan, left, right, bias, sums)
     if epilogue.residual is None and epilogue.activation == "identity":
         codes = None if epilogue.encoding is None else finish(sums, epilogue, None).codes
         return Results(sums if wants_values else None, codes)

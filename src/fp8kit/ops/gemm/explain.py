@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import Target, architecture_of, device_of
-from fp8kit.ops.dispatch import situation_of
+from fp8kit.ops.dispatch import plan_context
 from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_grouped_operands,
@@ -18,7 +18,7 @@ from fp8kit.ops.gemm.checks import (
 )
 from fp8kit.ops.gemm.grouped import as_grouped_rows, describe_grouped
 from fp8kit.ops.gemm.operands import as_operand, as_stack, describe, needs_unshuffling
-from fp8kit.plans.gemm import Situation, plan_gemm
+from fp8kit.plans.gemm import PlanContext, plan_gemm
 from fp8kit.plans.grouped import plan_grouped
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import current_preference
@@ -50,10 +50,10 @@ def explain(
     if b.ndim == 3:
         return _explain_grouped(a, b, target if device is None else device, out_dtype)
     if device is None:
-        situation = Situation(architecture_of(target), current_preference())
+        context = PlanContext(architecture_of(target), current_preference())
     else:
-        situation = situation_of(device)
-    plan = plan_gemm(describe(as_operand(a), as_operand(b), bias, out_dtype), situation)
+        context = plan_context(device)
+    plan = plan_gemm(describe(as_operand(a), as_operand(b), bias, out_dtype), context)
     if any(isinstance(side, QTensor) and needs_unshuffling(side) for side in (a, b)):
         note = "preshuffled codes that are no dense matrix are first copied into ordinary order"
         return replace(plan, reason=f"{plan.reason}; {note}")
@@ -64,4 +64,4 @@ def _explain_grouped(
     a: QTensor | Tensor, b: QTensor, target: Target, out_dtype: torch.dtype
 ) -> Plan:
     grouped = describe_grouped(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
-    return plan_grouped(grouped, Situation(architecture_of(target), current_preference()))
+    return plan_grouped(grouped, PlanContext(architecture_of(target), current_preference()))

@@ -18,8 +18,8 @@ from fp8kit.ops.gemm.checks import (
     check_quantized,
 )
 from fp8kit.ops.gemm.operands import as_operand, as_stack, describe, traced_fields, untraced
-from fp8kit.plans.gemm import Situation
-from fp8kit.plans.grouped import GroupedProduct, plan_grouped
+from fp8kit.plans.gemm import PlanContext
+from fp8kit.plans.grouped import GroupedProblem, plan_grouped
 from fp8kit.plans.plan import Plan
 from fp8kit.tensor import QTensor
 
@@ -81,19 +81,19 @@ def as_grouped_rows(a: QTensor | Tensor) -> Operand:
     return as_operand(a.unshuffle() if isinstance(a, QTensor) else a)
 
 
-def describe_grouped(a: Operand, b: Operand, groups: int, out_dtype: torch.dtype) -> GroupedProduct:
-    product = describe(a, b, None, out_dtype)
+def describe_grouped(a: Operand, b: Operand, groups: int, out_dtype: torch.dtype) -> GroupedProblem:
+    problem = describe(a, b, None, out_dtype)
     if b.data.ndim == 2:
-        return GroupedProduct(product, groups, "k", groups * product.m < _MOST_STACKED_ROWS)
+        return GroupedProblem(problem, groups, "k", groups * problem.m < _MOST_STACKED_ROWS)
     group_stride, row_stride, _ = b.data.stride()
     stacked = (
         group_stride % max(row_stride, 1) == 0
         and groups * group_stride < _MOST_STACKED_ROWS * row_stride
     )
-    return GroupedProduct(product, groups, "m", stacked)
+    return GroupedProblem(problem, groups, "m", stacked)
 
 
-def run_grouped_plan(
+def launch_grouped_gemm(
     plan: Plan,
     a: Operand,
     b: Operand,
@@ -139,10 +139,10 @@ def _plan_and_launch(
     left = Operand(a, a_scale, a_block_rows, a_block_cols)
     right = untraced(Operand(b, b_scale, b_block_rows, b_block_cols), b_unshuffled_shape)
     out = _allocate(*left[:4], *right[:4], offsets, unpadded_k, bias, out_dtype, False, None)
-    situation = Situation(architecture_of(a.device), preference_for(a.device))
-    plan = plan_grouped(describe_grouped(left, right, len(offsets), out_dtype), situation)
+    context = PlanContext(architecture_of(a.device), preference_for(a.device))
+    plan = plan_grouped(describe_grouped(left, right, len(offsets), out_dtype), context)
     groups = Groups(offsets, len(left.data) if unpadded_k is None else unpadded_k)
-    run_grouped_plan(plan, left, right, groups, bias, out, fast_accum)
+    launch_grouped_gemm(plan, left, right, groups, bias, out, fast_accum)
     return out
 
 

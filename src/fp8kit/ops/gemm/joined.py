@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8kit.backends import load_hopper
 from fp8kit.backends.arguments import Operand
-from fp8kit.ops.dispatch import on_device, situation_of
+from fp8kit.ops.dispatch import on_device, plan_context
 from fp8kit.ops.gemm.dense import plan_and_launch
 from fp8kit.ops.gemm.operands import describe
 from fp8kit.plans.gemm import plan_gemm
@@ -35,14 +35,12 @@ def joined_gemm(
     b_block_cols: int | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    left, situation = Operand(a, a_scale, a_block_rows, a_block_cols), situation_of(a.device)
+    left, context = Operand(a, a_scale, a_block_rows, a_block_cols), plan_context(a.device)
     weights = [
         Operand(*each, b_block_rows, b_block_cols) for each in zip(codes, scales, strict=True)
     ]
     out = _allocate(a, codes, out_dtype)
-    plan = plan_gemm(
-        describe(left, weights[0], None, out_dtype)._replace(n=out.shape[1]), situation
-    )
+    plan = plan_gemm(describe(left, weights[0], None, out_dtype)._replace(n=out.shape[1]), context)
     if plan.kernel == "skinny" and out.numel() and _are_alike(weights):
         with on_device(out.device):
             load_hopper(out.device).joined_gemm(left, weights, out, plan)

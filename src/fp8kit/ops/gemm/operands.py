@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import Operand
 from fp8kit.blocks import block_extents, spread
 from fp8kit.ops.dispatch import detached
-from fp8kit.plans.plan import OperandLayout, Product
+from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.tensor import QTensor
 
 
@@ -72,11 +72,11 @@ def untraced(operand: Operand, shape: list[int] | None) -> Operand:
     return operand._replace(data=corner, preshuffled=True)
 
 
-def describe(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Product:
+def describe(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Problem:
     m, k = a.data.shape
     bias_dtype = None if bias is None else bias.dtype
     dense = a.data.stride(0) == b.data.stride(-2) == k
-    return Product(m, b.data.shape[-2], k, _layout(a), _layout(b), out_dtype, bias_dtype, dense)
+    return Problem(m, b.data.shape[-2], k, _layout(a), _layout(b), out_dtype, bias_dtype, dense)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

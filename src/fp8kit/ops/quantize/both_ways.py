@@ -18,11 +18,11 @@ from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
 from fp8kit.ops.gemm.dense import multiply
 from fp8kit.ops.gemm.grouped import multiply_along_groups
 from fp8kit.ops.quantize.plain import allocate_quantized, quantize_within
-from fp8kit.plans.grouped import RUN, padded_rows
+from fp8kit.plans.grouped import BLOCK, padded_rows
 from fp8kit.recipes import ScaleLimits
 from fp8kit.tensor import QTensor
 
-BLOCK_OF: dict[Sharing, Block] = {"line": "row", "group": "tensor", "run": (1, RUN)}
+BLOCK_OF: dict[Sharing, Block] = {"line": "row", "group": "tensor", "run": (1, BLOCK)}
 
 
 class Columns(NamedTuple):
@@ -36,7 +36,7 @@ def sharing_for(block: Block | None) -> Sharing | None:
     """How the columns of a matrix share scales if its rows have `block`. None is in another way."""
     if block is None or block in ("row", "outer"):
         return "line"
-    return "group" if block == "tensor" else "run" if block == (1, RUN) else None
+    return "group" if block == "tensor" else "run" if block == (1, BLOCK) else None
 
 
 def quantize_both_ways(
@@ -94,12 +94,12 @@ def _as_quantized(columns: Columns, sharing: Sharing) -> QTensor:
 
 def _as_operand(columns: Columns, groups: int, sharing: Sharing) -> Operand:
     if sharing == "run":
-        return Operand(columns.data, columns.scale.T.expand(groups, -1, -1), 1, RUN)
+        return Operand(columns.data, columns.scale.T.expand(groups, -1, -1), 1, BLOCK)
     return Operand(columns.data, columns.scale[:, :, None], 1, None)
 
 
 def _column_scale_count(length: int, groups: int | None, sharing: str) -> int:
-    return ceil_div(length, RUN) if sharing == "run" else 1 if groups is None else groups
+    return ceil_div(length, BLOCK) if sharing == "run" else 1 if groups is None else groups
 
 
 def _allocate(
@@ -116,7 +116,7 @@ def _allocate(
     groups, width = None if offsets is None else offsets.shape[0], x.shape[1] if columns else 0
     length = padded_rows(x.shape[0], groups)
     like = x[None] if rows else x[None, :0]
-    data, scale = allocate_quantized(like, dtype, 1, RUN if sharing == "run" else None)
+    data, scale = allocate_quantized(like, dtype, 1, BLOCK if sharing == "run" else None)
     if sharing == "group" and offsets is None:  # the first is the tensor's, also if it has no rows
         scale = scale.new_empty((1, torch.sym_max(scale.shape[1], 1), 1))
     return (

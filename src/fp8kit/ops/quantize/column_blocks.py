@@ -15,7 +15,7 @@ from fp8kit.ops.dispatch import detached, is_traced
 from fp8kit.ops.gemm.dense import multiply
 from fp8kit.ops.gemm.grouped import multiply_along_groups
 from fp8kit.ops.quantize.plain import allocate_quantized, quantize_within
-from fp8kit.plans.grouped import RUN, padded_rows
+from fp8kit.plans.grouped import BLOCK, padded_rows
 from fp8kit.recipes import ScaleLimits
 from fp8kit.tensor import QTensor
 
@@ -58,7 +58,7 @@ def _stored_block(offsets: Tensor | None, height: Extent, depth: int) -> Block:
 
 def _part_of(depth: int) -> int:
     """Groups start at whole runs, so a depth that does not divide a run is stored in parts."""
-    part = RUN
+    part = BLOCK
     while depth % part:  # Dynamo has no `math.gcd` for a dynamic integer
         part //= 2
     return part
@@ -90,7 +90,7 @@ def _column_blocks(
     else:
         bounds = group_bounds(Groups(offsets, len(x)))
         x = padded_rows_of(x, bounds, padded_rows(len(x), len(offsets)))
-        if RUN % depth:
+        if BLOCK % depth:
             amax = _amax_of_parts(x, padded_bounds(bounds), height, depth)
             scale = scale_within(amax, FORMATS[dtype], limits).T
     block = _stored_block(offsets, height, depth)

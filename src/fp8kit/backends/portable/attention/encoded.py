@@ -22,7 +22,7 @@ from fp8kit.backends.portable.parts.epilogue import (
     store_results,
 )
 from fp8kit.backends.portable.parts.floats import INTERPRETED, LARGEST, convert_exactly, to_float32
-from fp8kit.backends.portable.parts.matrix_units import product_options, sum_limit
+from fp8kit.backends.portable.parts.matrix_units import gemm_options, sum_limit
 from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import architecture_of
@@ -183,7 +183,7 @@ def attend(attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -
         *epilogue_arguments(Epilogue(encoding=probabilities), architecture),
         *epilogue_arguments(epilogue, architecture),
         CONFIG=config,
-        **product_options(tile, architecture),
+        **gemm_options(tile, architecture),
     )
 
 

@@ -89,9 +89,9 @@ def slot_offsets(codes, slots, HOW: tl.constexpr):
 
 @triton.jit
 def depth_offsets(codes, elements, HOW: tl.constexpr):
-    RUN: tl.constexpr = 16 // HOW.codes_in_element
+    LOADS: tl.constexpr = 16 // HOW.codes_in_element
     if HOW.preshuffled:
-        offsets = elements // RUN * (16 * RUN) + elements % RUN
+        offsets = elements // LOADS * (16 * LOADS) + elements % LOADS
     else:
         offsets = offset(elements, codes.col_stride)
     return offsets

@@ -35,7 +35,7 @@ from fp8kit.backends.portable.attention.query_reading import (
     weights_argument,
 )
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.parts.matrix_units import product_options, sum_limit
+from fp8kit.backends.portable.parts.matrix_units import gemm_options, sum_limit
 from fp8kit.backends.portable.parts.operands import matrix_argument, offset, vector_argument
 from fp8kit.backends.portable.parts.reading import DOT_TYPES
 from fp8kit.blocks import ceil_div
@@ -243,4 +243,4 @@ def _settings(
         adds=adds,
         dependent=architecture.dependent_launch,
     )
-    return config, product_options(tile, architecture, crowded=True)
+    return config, gemm_options(tile, architecture, crowded=True)

@@ -31,7 +31,7 @@ from fp8kit.backends.portable.parts.epilogue import (
     store_results,
 )
 from fp8kit.backends.portable.parts.floats import INTERPRETED, to_float32
-from fp8kit.backends.portable.parts.matrix_units import product_options, sum_limit
+from fp8kit.backends.portable.parts.matrix_units import gemm_options, sum_limit
 from fp8kit.backends.portable.parts.operands import (
     load_bias,
     offset,
@@ -252,7 +252,7 @@ def convolve(
         *geometry_argument(x.data, out.either, window),
         *epilogue_arguments(epilogue, architecture),
         CONFIG=config,
-        **product_options(tile, architecture),
+        **gemm_options(tile, architecture),
     )
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.gemms.decoded_copy import decoded_copy
-from fp8kit.backends.portable.gemms.split_sums import run_in_parts
-from fp8kit.backends.portable.gemms.tiled import tiled_product
+from fp8kit.backends.portable.gemms.split_sums import launch_in_parts
+from fp8kit.backends.portable.gemms.tiled import tiled_gemm
 from fp8kit.plans.plan import Plan
 
 
@@ -25,9 +25,9 @@ def gemm(
             b = decoded_copy(b, plan.operand_dtype, plan.tile.interleaved)
     if whole := plan.unsplit_rows:
         top = a._replace(data=a.data[:whole])
-        tiled_product(top, b, bias, out[:whole], replace(plan, splits=1), fast_accum)
+        tiled_gemm(top, b, bias, out[:whole], replace(plan, splits=1), fast_accum)
         a, out = _rows_from(a, whole), out[whole:]
-    run_in_parts(tiled_product, a, b, bias, out, plan, fast_accum)
+    launch_in_parts(tiled_gemm, a, b, bias, out, plan, fast_accum)
 
 
 def _rows_from(operand: Operand, first: int) -> Operand:

@@ -10,9 +10,9 @@ from fp8kit.backends.arguments import Groups, Operand
 from fp8kit.backends.portable.gemms.tiled import multiply_tile, prepare_operands
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.group_table import (
-    RUN,
+    BLOCK,
+    blocks_of_group,
     entry_count,
-    runs_of_group,
     table_entry,
     table_of_groups,
     table_of_tiles,
@@ -63,15 +63,15 @@ def tile_in_row_groups(table_ptr, work, tile_cols, TILE_M: tl.constexpr):
 
 @triton.jit
 def tile_in_depth_groups(table_ptr, work, tile_rows, tile_cols):
-    """A tile's group, its row and column, and the group's runs of K."""
+    """A tile's group, its row and column, and the group's blocks of K."""
     group = work // (tile_rows * tile_cols)
     tile_row, tile_col = banded_tile(work - group * tile_rows * tile_cols, tile_rows, tile_cols)
-    first_run, last_run = runs_of_group(table_ptr, group)
-    return group, tile_row, tile_col, first_run, last_run
+    first_block, last_block = blocks_of_group(table_ptr, group)
+    return group, tile_row, tile_col, first_block, last_block
 
 
 @triton.jit(do_not_specialize=["M"])
-def _grouped_product(
+def _grouped_gemm(
     a,
     b,
     a_scales,
@@ -94,11 +94,14 @@ def _grouped_product(
     if tl.program_id(0) < programs:
         work = program_by_chiplet(programs, CONFIG.chiplets)
         if ALONG_K:
-            group, tile_row, tile_col, first_run, last_run = tile_in_depth_groups(
+            group, tile_row, tile_col, first_block, last_block = tile_in_depth_groups(
                 table_ptr, work, (M - 1) // TILE_M + 1, tile_cols
             )
             row, end = offset(tile_row, TILE_M), M
-            first, last = first_run * (RUN // CONFIG.tile_k), last_run * (RUN // CONFIG.tile_k)
+            first, last = (
+                first_block * (BLOCK // CONFIG.tile_k),
+                last_block * (BLOCK // CONFIG.tile_k),
+            )
             skipped = offset(offset(group, M), out.row_stride)
             own_b, own_out = b, Matrix(out.ptr + skipped, out.row_stride, out.col_stride)
         else:
@@ -141,7 +144,7 @@ def grouped_gemm(
         table = table_of_tiles(groups, plan.tile.m, out)
         tile_rows = entry_count(table)
     a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
-    launcher(_grouped_product, tile_rows * ceil_div(n, plan.tile.n))(
+    launcher(_grouped_gemm, tile_rows * ceil_div(n, plan.tile.n))(
         a_matrix,
         b_matrix,
         scales_argument(a),

@@ -30,7 +30,7 @@ _TILE = 512
 _PARTS_IN_FLIGHT = 8
 
 
-def run_in_parts(
+def launch_in_parts(
     launch: Callable[[Operand, Operand, Tensor | None, Tensor, Plan, bool], None],
     a: Operand,
     b: Operand,

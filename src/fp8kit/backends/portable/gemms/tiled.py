@@ -12,12 +12,12 @@ from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.gemms.split_sums import part_of, steps_of_part
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.floats import to_float32
-from fp8kit.backends.portable.parts.matrix_units import LARGE_TILE, product_options, sum_limit
+from fp8kit.backends.portable.parts.matrix_units import LARGE_TILE, gemm_options, sum_limit
 from fp8kit.backends.portable.parts.operands import (
     Matrix,
     banded_tile,
     from_corner,
-    load_run,
+    load_slice,
     matrix_argument,
     offset,
     program_by_chiplet,
@@ -31,7 +31,7 @@ from fp8kit.backends.portable.parts.operands import (
 from fp8kit.backends.portable.parts.reading import DOT_TYPES, Reading, load_tile, prepare_reading
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.plans.plan import Plan, Scaling
+from fp8kit.plans.plan import Plan, ScaleStage
 from fp8kit.runtime.recording import launcher
 
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
@@ -51,7 +51,7 @@ class _Config(NamedTuple):
     halved: bool  # the sums are scaled and stored in two halves
     swapped: bool  # the kernel then holds the transpose of the result
     dot_type: Any  # None on FP8 units
-    scaling: Scaling
+    scale_stage: ScaleStage
     promote: bool  # each step's sum is added to the total in float32
     sum_limit: int | None
     chiplets: int
@@ -74,7 +74,7 @@ def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.conste
     if scales is None:
         values = tl.full((1,), 1.0, tl.float32)
     elif k is None and scales.block_rows == 1:
-        values = load_run(scales.ptr, scales.row_stride, first, count, ROWS)
+        values = load_slice(scales.ptr, scales.row_stride, first, count, ROWS)
     else:
         rows = first + tl.arange(0, 1 if MAY_SHARE and scales.block_rows % ROWS == 0 else ROWS)
         pointers = scale_pointers(scales, rows, count)
@@ -108,7 +108,7 @@ def _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG:
         k = step * tl.full((), TILE_K, tl.int32)
         a_tile = load_tile(a, row, M, k, K, READ_A, TILE_M, TILE_K, MASK_A, DOT_TYPE)
         b_tile = load_tile(b, col, N, k, K, READ_B, TILE_N, TILE_K, MASK_B, DOT_TYPE)
-        if CONFIG.scaling == "element":
+        if CONFIG.scale_stage == "element":
             a_tile = _dequantized(a_tile, a_scales, row, M, k, K)
             b_tile = _dequantized(b_tile, b_scales, col, N, k, K)
         if CONFIG.swapped:
@@ -116,7 +116,7 @@ def _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG:
         else:
             left, right = a_tile, b_tile.T
 
-        if CONFIG.scaling == "step":
+        if CONFIG.scale_stage == "step":
             a_scale = _along_m(_scales_at(a_scales, row, M, k, TILE_M, False), CONFIG)
             b_scale = _along_n(_scales_at(b_scales, col, N, k, TILE_N, True), CONFIG)
             total += tl.dot(left, right, input_precision="ieee") * (a_scale * b_scale)
@@ -141,11 +141,11 @@ def _epilogue_inputs(
     CONFIG: tl.constexpr,
 ):
     a_scale, b_scale, bias_values = 1.0, 1.0, 0.0
-    if CONFIG.scaling == "epilogue":
+    if CONFIG.scale_stage == "epilogue":
         a_scale = _scales_at(a_scales, row, M, None, ROWS, False)
         b_scale = _scales_at(b_scales, col, N, None, COLS, True)
     if bias is not None:
-        bias_values = to_float32(load_run(bias.ptr, bias.stride, col, N, COLS))
+        bias_values = to_float32(load_slice(bias.ptr, bias.stride, col, N, COLS))
     return a_scale, b_scale, bias_values
 
 
@@ -160,7 +160,7 @@ def _finish(sums, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG:
         )
     else:
         a_scale, b_scale, bias_values = inputs
-    if CONFIG.scaling == "epilogue":
+    if CONFIG.scale_stage == "epilogue":
         sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)
     if bias is not None:
         sums += _along_n(bias_values, CONFIG)
@@ -202,9 +202,7 @@ def multiply_tile(a, b, a_scales, b_scales, bias, out, place, M, N, K, CONFIG: t
 
 
 @triton.jit(do_not_specialize=["M", "tiles", "splits"])
-def _tiled_product(
-    a, b, a_scales, b_scales, bias, out, M, N, K, tiles, splits, CONFIG: tl.constexpr
-):
+def _tiled_gemm(a, b, a_scales, b_scales, bias, out, M, N, K, tiles, splits, CONFIG: tl.constexpr):
     program = program_by_chiplet(tl.num_programs(0), CONFIG.chiplets)
     if CONFIG.persistent:
         # One flattened loop over tiles and steps loads the next tile while this one is stored.
@@ -218,7 +216,7 @@ def _tiled_product(
         _compute_tile(a, b, a_scales, b_scales, bias, part, tile, split, splits, M, N, K, CONFIG)
 
 
-def tiled_product(
+def tiled_gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
     """`out` has the parts of a split product one below the other."""
@@ -228,7 +226,7 @@ def tiled_product(
     a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n)
     programs = min(tiles, architecture.processors) if config.persistent else tiles * plan.splits
-    launcher(_tiled_product, programs)(
+    launcher(_tiled_gemm, programs)(
         a_matrix,
         b_matrix,
         scales_argument(a),
@@ -288,10 +286,10 @@ def _settings(
         halved=area > LARGE_TILE or (area == LARGE_TILE and not aligned_n),
         swapped=tile.swapped,
         dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
-        scaling=plan.scaling,
+        scale_stage=plan.scale_stage,
         promote=plan.fp8_units and architecture.short_accumulator and not fast_accum,
         sum_limit=sum_limit(architecture, tile.k),
         chiplets=architecture.chiplets,
         dependent=architecture.dependent_launch,
     )
-    return config, product_options(tile, architecture)
+    return config, gemm_options(tile, architecture)

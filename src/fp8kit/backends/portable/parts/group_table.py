@@ -21,7 +21,7 @@ from fp8kit.devices import architecture_of
 from fp8kit.plans import grouped
 from fp8kit.runtime.recording import launcher
 
-RUN = tl.constexpr(grouped.RUN)
+BLOCK = tl.constexpr(grouped.BLOCK)
 _ENTRIES, _GROUPS, _ZEROS = tl.constexpr(8), tl.constexpr(128), tl.constexpr(4096)  # in a step
 
 
@@ -42,10 +42,10 @@ def tiles_in(length, tile):
 
 
 @triton.jit
-def runs_of_group(table_ptr, group):
-    """Where a group starts and ends in the padded layout, counted in runs."""
+def blocks_of_group(table_ptr, group):
+    """Where a group starts and ends in the padded layout, counted in blocks."""
     _, start, end, first = table_entry(table_ptr, group)
-    return first, first + tl.maximum(tiles_in(end - start, RUN), 1)
+    return first, first + tl.maximum(tiles_in(end - start, BLOCK), 1)
 
 
 @triton.jit
@@ -110,14 +110,14 @@ def table_of_tiles(groups: Groups, tile: int, out: Tensor) -> Tensor:
     return _make_table(groups, most_tiles, tile, out=out.view(torch.int16))
 
 
-def table_of_runs(groups: Groups) -> Tensor:
-    """For the runs of the padded layout."""
-    runs = grouped.padded_rows(groups.rows, len(groups.offsets)) // grouped.RUN
-    return _make_table(groups, runs, grouped.RUN, fewest_tiles=1)
+def table_of_blocks(groups: Groups) -> Tensor:
+    """For the blocks of the padded layout."""
+    blocks = grouped.padded_rows(groups.rows, len(groups.offsets)) // grouped.BLOCK
+    return _make_table(groups, blocks, grouped.BLOCK, fewest_tiles=1)
 
 
 def table_of_groups(groups: Groups) -> Tensor:
-    return _make_table(groups, len(groups.offsets), grouped.RUN, fewest_tiles=1, by_group=True)
+    return _make_table(groups, len(groups.offsets), grouped.BLOCK, fewest_tiles=1, by_group=True)
 
 
 def entry_count(table: Tensor) -> int:

@@ -17,9 +17,7 @@ def sum_limit(architecture: Architecture, depth: int) -> int | None:
     return None if architecture.family == "hopper" else depth
 
 
-def product_options(
-    tile: Tile, architecture: Architecture, crowded: bool = False
-) -> dict[str, Any]:
+def gemm_options(tile: Tile, architecture: Architecture, crowded: bool = False) -> dict[str, Any]:
     """A `crowded` kernel needs as many registers for any tile as a product does for a large one."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     if tile.registers:

@@ -96,7 +96,7 @@ def scale_offset(scales, k):
 
 
 @triton.jit
-def load_run(ptr, stride, first, count, LENGTH: tl.constexpr):
+def load_slice(ptr, stride, first, count, LENGTH: tl.constexpr):
     """Masked, so that the addresses differ by constants and need no registers."""
     index = tl.arange(0, LENGTH)
     start = ptr + offset(first, stride)

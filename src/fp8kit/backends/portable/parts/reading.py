@@ -60,12 +60,16 @@ def load_tile(
     are zeros, which cost no memory traffic.
     """
     FORMAT: tl.constexpr = HOW.format
-    RUN: tl.constexpr = 4 if HOW.by_words else 16  # loads that make 16 elements
-    WIDTH: tl.constexpr = DEPTH // 16 * RUN
+    LOADS: tl.constexpr = 4 if HOW.by_words else 16  # loads that make 16 elements
+    WIDTH: tl.constexpr = DEPTH // 16 * LOADS
     row_stride, width_left = matrix.row_stride, room(k, K, DEPTH)
     if HOW.by_words:
-        # Written as multiples of RUN, so that Triton still knows them to be aligned.
-        row_stride, width_left, k = row_stride // 16 * RUN, width_left // 16 * RUN, k // 16 * RUN
+        # Written as multiples of LOADS, so that Triton still knows them to be aligned.
+        row_stride, width_left, k = (
+            row_stride // 16 * LOADS,
+            width_left // 16 * LOADS,
+            k // 16 * LOADS,
+        )
 
     corner = offset(k, 16 if HOW.preshuffled else matrix.col_stride)
     if HOW.as_stored:
@@ -74,7 +78,7 @@ def load_tile(
         strips = tl.minimum(first_row // 16 + strips, (row_count - 1) // 16)
         offsets = (offset(strips, row_stride) * 16)[:, None] + places[None, :]
         values = tl.load(matrix.ptr + offsets + corner, (places < 16 * width_left)[None, :], 0.0)
-        values = values.reshape(ROWS // 16, DEPTH // 16, 16, RUN).permute(0, 2, 1, 3)
+        values = values.reshape(ROWS // 16, DEPTH // 16, 16, LOADS).permute(0, 2, 1, 3)
         values = values.reshape(ROWS, WIDTH)
     else:
         rows, depth = tl.arange(0, ROWS), tl.arange(0, WIDTH)
@@ -87,8 +91,8 @@ def load_tile(
             spare_rows = tl.minimum(rows % 64, row_count - 1)
             rows = tl.where(first_row + rows < row_count, first_row + rows, spare_rows)
         if HOW.preshuffled:
-            row_offsets = offset(rows >> 4, row_stride) * 16 + (rows & 15) * RUN
-            depth_offsets = depth // RUN * (16 * RUN) + depth % RUN
+            row_offsets = offset(rows >> 4, row_stride) * 16 + (rows & 15) * LOADS
+            depth_offsets = depth // LOADS * (16 * LOADS) + depth % LOADS
         else:
             row_offsets, depth_offsets = offset(rows, row_stride), offset(depth, matrix.col_stride)
         offsets = row_offsets[:, None] + depth_offsets[None, :]

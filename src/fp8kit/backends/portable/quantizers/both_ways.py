@@ -15,10 +15,10 @@ from fp8kit.backends.portable.parts.codec import encode
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
 from fp8kit.backends.portable.parts.group_table import (
-    RUN,
+    BLOCK,
     entry_count,
     table_entry,
-    table_of_runs,
+    table_of_blocks,
     tile_count,
 )
 from fp8kit.backends.portable.parts.operands import (
@@ -44,7 +44,7 @@ from fp8kit.runtime.recording import launcher
 
 # A square with scales along both axes is too much for one program's registers. Four neighbours
 # each quantise half of it in one direction, and their second read of it hits the cache.
-_SHARES, _HALF = tl.constexpr(4), tl.constexpr(RUN.value // 2)
+_SHARES, _HALF = tl.constexpr(4), tl.constexpr(BLOCK.value // 2)
 
 
 class _Config(NamedTuple):
@@ -72,22 +72,22 @@ def _only_if(condition, mask):
 
 
 @triton.jit
-def _measure(x, out, group, lines, inside, AXIS: tl.constexpr, CONFIG: tl.constexpr):
+def _measure(x, out, group, indices, inside, AXIS: tl.constexpr, CONFIG: tl.constexpr):
     if CONFIG.sharing == "group":
         raise_amax(out.amax_ptr + group, tl.max(finite_amax(x, True, False)), None)
     else:
         amax = finite_amax(x, AXIS == 0, AXIS == 1)
-        raise_amax(out.amax_ptr + lines, tl.reshape(amax, lines.shape), inside)
+        raise_amax(out.amax_ptr + indices, tl.reshape(amax, indices.shape), inside)
 
 
 @triton.jit
-def _measured(out, group, lines, inside, CONFIG: tl.constexpr):
+def _measured(out, group, indices, inside, CONFIG: tl.constexpr):
     amax = 0.0
     if out is not None and not CONFIG.measures:
         if CONFIG.sharing == "group":
             amax = tl.load(out.amax_ptr + group + tl.zeros((1,), tl.int32))
         elif CONFIG.sharing == "line":
-            amax = tl.load(out.amax_ptr + lines, inside, other=0.0)
+            amax = tl.load(out.amax_ptr + indices, inside, other=0.0)
     return amax
 
 
@@ -117,7 +117,7 @@ def _quantize_tile(
     TILE_COLS: tl.constexpr,
     CONFIG: tl.constexpr,
 ):
-    group, row, end, run, starts_group, col_tile = place
+    group, row, end, block, starts_group, col_tile = place
     col = offset(col_tile, TILE_COLS)
     rows, cols = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLS)
     row_inside, col_inside = rows < room(row, end, TILE_ROWS), cols < room(col, C, TILE_COLS)
@@ -150,12 +150,12 @@ def _quantize_tile(
             _measure(x, by_column, group, own_cols, col_inside, 0, CONFIG)
         else:
             codes, scale = _encode(x, col_amax, bounds, 0, CONFIG)
-            depth, length = offset(run, RUN), by_column.codes_stride
+            depth, length = offset(block, BLOCK), by_column.codes_stride
             out = from_corner(Matrix(by_column.codes_ptr, 1, length), depth, col)
-            padded = (rows < room(depth, length, RUN))[:, None] & col_inside[None, :]
+            padded = (rows < room(depth, length, BLOCK))[:, None] & col_inside[None, :]
             tl.store(tile_pointers(out, rows, cols), codes, padded)
             if CONFIG.sharing == "run":
-                tl.store(by_column.scales_ptr + offset(run, C) + col + cols, scale, col_inside)
+                tl.store(by_column.scales_ptr + offset(block, C) + col + cols, scale, col_inside)
             else:
                 tl.store(by_column.scales_ptr + own_cols, scale, _only_if(starts_group, col_inside))
 
@@ -171,27 +171,29 @@ def _both_ways(
         program = tl.num_programs(0) - 1 - program
     if CONFIG.sharing == "run":
         program, share = program // _SHARES, program % _SHARES
-    run, col_tile = program // col_tiles, program % col_tiles
+    block, col_tile = program // col_tiles, program % col_tiles
     wait_for_inputs(CONFIG.dependent)
     if table_ptr is None:
-        group, start, end, first_run, exists = tl.zeros((), tl.int32), 0, M, 0, True
+        group, start, end, first_block, exists = tl.zeros((), tl.int32), 0, M, 0, True
     else:
-        group, start, end, first_run = table_entry(table_ptr, run)
-        exists = run < tile_count(table_ptr)
+        group, start, end, first_block = table_entry(table_ptr, block)
+        exists = block < tile_count(table_ptr)
 
     if exists:
-        row, is_first = start + offset(run - first_run, RUN), run == first_run
+        row, is_first = start + offset(block - first_block, BLOCK), block == first_block
         if CONFIG.sharing != "run":
-            place = (group, row, end, run, is_first, col_tile)
+            place = (group, row, end, block, is_first, col_tile)
             _quantize_tile(
-                source, by_row, by_column, factors_ptr, bounds, place, C, RUN, TILE_COLS, CONFIG
+                source, by_row, by_column, factors_ptr, bounds, place, C, BLOCK, TILE_COLS, CONFIG
             )
         elif share < 2:
-            place = (group, row + share * _HALF, end, run, is_first, col_tile)
-            _quantize_tile(source, by_row, None, factors_ptr, bounds, place, C, _HALF, RUN, CONFIG)
+            place = (group, row + share * _HALF, end, block, is_first, col_tile)
+            _quantize_tile(
+                source, by_row, None, factors_ptr, bounds, place, C, _HALF, BLOCK, CONFIG
+            )
         else:
-            place = (group, row, end, run, is_first, 2 * col_tile + share - 2)
-            _quantize_tile(source, None, by_column, None, bounds, place, C, RUN, _HALF, CONFIG)
+            place = (group, row, end, block, is_first, 2 * col_tile + share - 2)
+            _quantize_tile(source, None, by_column, None, bounds, place, C, BLOCK, _HALF, CONFIG)
 
 
 def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays) -> None:
@@ -201,8 +203,8 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
     sizes = {"line": (m, count * c), "group": (count, count), "run": (0, 0)}[sharing]
     row_amaxes = ceil_div(sizes[0], 16) * 16  # so that both parts are aligned for any M
     amax = x.new_zeros(row_amaxes + sizes[1], dtype=torch.float32)
-    table = None if groups is None else table_of_runs(groups)
-    runs = ceil_div(m, RUN.value) if table is None else entry_count(table)
+    table = None if groups is None else table_of_blocks(groups)
+    blocks = ceil_div(m, BLOCK.value) if table is None else entry_count(table)
     shares = _SHARES.value if sharing == "run" else 1
     for measures in (False,) if sharing == "run" else (True, False):
         tile = plan_both_ways(architecture, measures, sharing == "run")
@@ -216,7 +218,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
             architecture.exact_convert,
             architecture.dependent_launch,
         )
-        launcher(_both_ways, runs * ceil_div(c, tile.cols) * shares)(
+        launcher(_both_ways, blocks * ceil_div(c, tile.cols) * shares)(
             matrix_argument(x),
             _output(by_row, amax, 1),
             _output(by_column, amax[row_amaxes:], 0),
@@ -232,8 +234,8 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
         )
 
 
-def _output(out: Quantized | None, amax: Tensor, run_axis: int) -> _Output | None:
+def _output(out: Quantized | None, amax: Tensor, block_axis: int) -> _Output | None:
     if out is None:
         return None
     codes, scale = out.data.view(torch.uint8), out.scale
-    return _Output(codes, codes.shape[1], scale, scale.stride(run_axis), amax)
+    return _Output(codes, codes.shape[1], scale, scale.stride(block_axis), amax)

@@ -10,7 +10,7 @@ from fp8kit.backends.portable.parts.codec import encode
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
 from fp8kit.backends.portable.parts.operands import (
-    load_run,
+    load_slice,
     matrix_argument,
     offset,
     room,
@@ -59,7 +59,7 @@ def _transpose(
     else:
         skipped = offset(batch, scales_stride)
         if scales.block_rows == 1 and SCALE_COLS == 1:
-            scale = load_run(
+            scale = load_slice(
                 scales.ptr + skipped + scale_offset(scales, col),
                 scales.row_stride,
                 row,
