@@ -23,10 +23,12 @@ os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/{_ind
 
 import fp8kit  # noqa: E402
 from fp8kit import cli  # noqa: E402
-from fp8kit.ops import repeats  # noqa: E402
-from tests.support import quick_interpreter  # noqa: E402
+from fp8kit.runtime import operators  # noqa: E402
+from tests.support import interpreted_card, quick_interpreter  # noqa: E402
 
 quick_interpreter.speed_up()
+if not HAS_GPU:
+    interpreted_card.install()
 
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")
@@ -54,9 +56,11 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _nothing_to_repeat():
-    """Tests change what a process otherwise keeps, such as its tuning."""
-    repeats._replays.clear()
+def _replay_from_the_first_call(monkeypatch):
+    """So that the oracles see replays. Tests change what a process keeps, such as its tuning."""
+    monkeypatch.setattr(operators, "_DIRECT_MISSES", 0)
+    operators._replays.clear()
+    operators._families.clear()
 
 
 @pytest.fixture(params=[ON_REFERENCE, ON_REFERENCE_GPU, ON_PORTABLE, ON_DECODED, ON_HOPPER])

@@ -18,11 +18,16 @@ _NAMED_BLOCKS = ("tensor", "row", "column", "outer")
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
-    return (numerator + denominator - 1) // denominator
+    return (numerator + (denominator - 1)) // denominator
+
+
+def at_least_one(size: int) -> int:
+    """A tracer's size may depend on data, and then cannot be compared."""
+    return torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else max(size, 1)
 
 
 def next_power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+    return 1 << max(int(least) - 1, 0).bit_length()
 
 
 def checked_block(block: Block, name: str = "block") -> Block:

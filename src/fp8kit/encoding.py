@@ -7,11 +7,13 @@ values in range, where all its versions agree.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE, Format
+from fp8kit.blocks import Extent, spread
+from fp8kit.formats import FORMATS, LARGEST_SCALE, SMALLEST_SCALE, Format
 
 _MANTISSA_MASK = 0x7FFFFF
 
@@ -41,17 +43,31 @@ _traced_decode = torch.library.custom_op("fp8kit::decode", _decode, mutates_args
 _traced_decode.register_fake(_decode)
 
 
+def scaled_values(
+    data: Tensor, scale: Tensor, extents: Sequence[Extent], dtype: torch.dtype
+) -> Tensor:
+    """A finite code that `dtype` cannot hold becomes its largest value."""
+    codes = decode(data).to(torch.promote_types(dtype, torch.float32))
+    # The clamp below would pass an infinite scale off as a finite value.
+    values = codes * spread(scale.masked_fill(scale.isinf(), math.nan), extents, data.shape)
+    largest = torch.finfo(dtype).max
+    clamped = values.clamp(-largest, largest)
+    if FORMATS[data.dtype].has_infinity:
+        clamped = torch.where(codes.isinf(), values, clamped)
+    return clamped.to(dtype)
+
+
 def finite_magnitudes(x: Tensor) -> Tensor:
     """|x|, with zero in the place of NaN and infinity."""
     return x.abs().nan_to_num_(nan=0.0, posinf=0.0)
 
 
-def scale_for(amax: Tensor, fmt: Format, full_range: bool = False) -> Tensor:
-    """The float32 scale that puts `amax` at the top of the format, or at its largest value."""
-    amax32, top = amax.float().clamp(max=LARGEST_SCALE), fmt.max_value if full_range else fmt.top
+def scale_for(amax: Tensor, fmt: Format, top: float | None = None, zero: float = 1.0) -> Tensor:
+    """The float32 scale that puts `amax` at `top`, or at the format's own. Zeros get `zero`."""
+    amax32 = amax.float().clamp(max=LARGEST_SCALE)
     # Dividing by a Python number would multiply by its reciprocal on a GPU.
-    scale = (amax32 / torch.full_like(amax32, top)).clamp(min=SMALLEST_SCALE)
-    return scale.masked_fill(amax == 0, 1.0)
+    scale = (amax32 / torch.full_like(amax32, top or fmt.top)).clamp(min=SMALLEST_SCALE)
+    return scale.masked_fill(amax == 0, zero)
 
 
 def is_usable_scale(scale: Tensor) -> Tensor:

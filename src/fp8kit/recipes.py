@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
+
+import torch
 
 from fp8kit.blocks import Block, checked_block
 from fp8kit.checks import checked_number
-from fp8kit.formats import LARGEST_SCALE, SMALLEST_SCALE
+from fp8kit.formats import FORMATS, LARGEST_SCALE, SMALLEST_SCALE, find_format
+from fp8kit.scales import Scaling
 
 
 def check_positive_float32(name: str, value: object) -> None:
@@ -36,28 +39,30 @@ class Recipe:
             check_positive_float32("amax_limit", self.amax_limit)
 
 
-class ScaleLimits(NamedTuple):
-    """How a block's largest magnitude becomes its scale."""
-
-    pow2: bool = False
-    amax_limit: float | None = None
-    amax_floor: float | None = None
-    full_range: bool = False  # it is put at the format's largest value, which in FNUZ is above top
-
-
 @dataclass(frozen=True)
 class TrainingRules:
-    """Where an adapter's numerics depart from fp8kit's own."""
+    """From a recipe to each operand's scaling, by fp8kit's own numerics or by an adapter's."""
 
     gradient_kind: str = "e4m3"
-    full_range: bool = False
+    full_range: bool = False  # amax goes to the format's largest value, which in FNUZ is above top
     amax_floor: float | None = None
     # The weight is quantised anew for the input's gradient, which otherwise gets the same codes.
     backward_weight_block: Block | None = None
     wide_weight_gradient: bool = False  # it is not computed in FP8
 
-    def limits(self, pow2: bool, amax_limit: float | None = None) -> ScaleLimits:
-        return ScaleLimits(pow2, amax_limit, self.amax_floor, self.full_range)
+    def weight(self, recipe: Recipe, dtype: torch.dtype) -> Scaling:
+        return self._scaling(dtype, recipe.weight_block, recipe.pow2, None)
+
+    def input(self, recipe: Recipe, dtype: torch.dtype) -> Scaling:
+        return self._scaling(dtype, recipe.input_block or "row", recipe.pow2, recipe.amax_limit)
+
+    def gradient(self, recipe: Recipe, dtype: torch.dtype) -> Scaling:
+        dtype = find_format(self.gradient_kind, FORMATS[dtype].fnuz).dtype
+        return self._scaling(dtype, recipe.input_block or "row", recipe.pow2, None)
+
+    def _scaling(self, dtype: torch.dtype, block: Block, pow2: bool, limit: Any) -> Scaling:
+        top = FORMATS[dtype].max_value if self.full_range else None
+        return Scaling(dtype, block, bool(pow2), limit, self.amax_floor, top)
 
 
 OWN_RULES = TrainingRules()

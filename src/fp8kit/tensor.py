@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,6 +28,7 @@ from fp8kit.encoding import (
     is_usable_scale,
     round_up_to_power_of_two,
     scale_for,
+    scaled_values,
 )
 from fp8kit.formats import FORMATS, FP8_DTYPES, SMALLEST_SCALE, Format, dtype_name, format_of
 
@@ -63,6 +63,19 @@ class QTensor:
         self._unpadded_shape = shape if preshuffled else None
         self.scale = checked_scale(scale, self.block, self.shape, data.device)
 
+    def parts(self) -> tuple[Tensor, Tensor, Any]:
+        """Its two tensors, and all else about it."""
+        return self.data, self.scale, (self.block, self._unpadded_shape)
+
+    @staticmethod
+    def from_parts(data: Tensor, scale: Tensor, layout: Any) -> QTensor:
+        """With no checks."""
+        tensor = object.__new__(QTensor)
+        tensor.data, tensor.scale = data, scale
+        tensor.block, tensor._unpadded_shape = layout
+        tensor.preshuffled = tensor._unpadded_shape is not None
+        return tensor
+
     @property
     def shape(self) -> torch.Size:
         return self.data.shape if self._unpadded_shape is None else torch.Size(self._unpadded_shape)
@@ -91,15 +104,8 @@ class QTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """`data * scale`. A finite code that `dtype` cannot hold becomes its largest value."""
         check_dtype("dtype", dtype, FLOAT_DTYPES)
-        codes = decode(self.unshuffle().data).to(torch.promote_types(dtype, torch.float32))
-        # The clamp below would pass an infinite scale off as a finite value.
-        scale = self.scale.masked_fill(self.scale.isinf(), math.nan)
-        values = codes * self._spread(scale)
-        largest = torch.finfo(dtype).max
-        clamped = values.clamp(-largest, largest)
-        if FORMATS[self.dtype].has_infinity:
-            clamped = torch.where(codes.isinf(), values, clamped)
-        return clamped.to(dtype)
+        extents = block_extents(self.block, self.shape)
+        return scaled_values(self.unshuffle().data, self.scale, extents, dtype)
 
     def to(self, device: torch.device | str | int) -> QTensor:
         """The same codes and scales on another device."""
@@ -188,7 +194,8 @@ def _scale_factor(amax: Tensor, scale: Tensor, source: Format, target: Format) -
 
 
 def _flatten(tensor: QTensor) -> tuple[list[Any], Any]:
-    return [tensor.data, tensor.scale], (tensor.block, tensor._unpadded_shape)
+    data, scale, layout = tensor.parts()
+    return [data, scale], layout
 
 
 def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
@@ -197,12 +204,8 @@ def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> QTensor:
-    # No checks: tree_map may put anything in the leaves' place.
-    tensor = QTensor.__new__(QTensor)
-    tensor.data, tensor.scale = leaves
-    tensor.block, tensor._unpadded_shape = context
-    tensor.preshuffled = tensor._unpadded_shape is not None
-    return tensor
+    data, scale = leaves  # tree_map may put anything in their place
+    return QTensor.from_parts(data, scale, context)
 
 
 pytree.register_pytree_node(

@@ -10,11 +10,12 @@ from torch._subclasses import FakeTensorMode
 import fp8kit
 import fp8kit.cli.check
 from fp8kit import QTensor, devices, explain
-from fp8kit.backends import vendor_trial
+from fp8kit.backends import vendor
 from fp8kit.backends.epilogues import NO_EPILOGUE
 from fp8kit.bench import tune
 from fp8kit.check.cases.case import Case
 from fp8kit.ops.gemm.epilogue import gemm_with_epilogue
+from fp8kit.ops.gemm.joined import joined_gemm
 from tests.support import (
     BLOCKWISE,
     E5M2,
@@ -53,7 +54,7 @@ def with_gaps(operand):
 
 @pytest.fixture
 def fresh_trial(monkeypatch):
-    monkeypatch.setattr(vendor_trial, "_trials", {})
+    monkeypatch.setattr(vendor, "_trials", {})
 
 
 @pytest.fixture
@@ -272,8 +273,7 @@ def test_a_shape_that_the_library_refuses_runs_on_our_kernels(picky, compiled):
 
 def test_joined_products_and_epilogues_outlive_a_refusal(picky):
     a, b = operands(ROW, picky.device, m=5)
-    weights = [b.data] * 2, [b.scale] * 2
-    joined = torch.ops.fp8kit.joined_gemm(a.data, a.scale, 1, None, *weights, 1, None, torch.half)
+    joined = joined_gemm(a, [b, b], torch.half)
     assert_product(joined[:, 48:], a, b)
     assert_product(gemm_with_epilogue(a, b, None, NO_EPILOGUE, torch.bfloat16, True).values, a, b)
 
@@ -327,7 +327,7 @@ def test_a_refusal_while_a_graph_is_captured(picky):
 
 def test_the_check_runs_for_real_under_fake_tensors(library):
     with FakeTensorMode():
-        assert vendor_trial.vendor_trial(torch.device("cpu")).faults == {}
+        assert vendor.vendor_trial(torch.device("cpu")).faults == {}
 
 
 @pytest.fixture
@@ -364,4 +364,4 @@ def test_a_layer_runs_on_the_library_compiled_and_in_a_graph(unmeasured_gpu):
 @pytest.mark.hopper
 def test_a_measured_card_never_runs_the_check(fresh_trial):
     fp8kit.gemm(*operands(ROW, "cuda"))
-    assert vendor_trial._trials == {}
+    assert vendor._trials == {}

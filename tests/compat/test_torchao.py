@@ -164,7 +164,7 @@ def test_the_all_gather_flag_marks_weights_with_torchaos_scale_rule():
         enable_fsdp_float8_all_gather=True, pad_inner_dim=True, emulate=True
     )
     layer = convert_to_float8_training(nn.Linear(8, 8), config=config)
-    assert layer.weight.encoding.limits.amax_floor == 1e-12
+    assert layer.weight.encoding.rules.amax_floor == 1e-12
     with pytest.raises(ValueError, match="same weight codes"):
         convert_to_float8_training(layer, config=Float8LinearConfig.from_recipe_name("rowwise"))
     assert layer.recipe.weight_block == "tensor"

@@ -319,18 +319,24 @@ class CallLog(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def test_the_custom_operators_describe_their_results_truly(default_device, monkeypatch):
+def test_the_custom_operators_describe_their_results_truly(default_device):
     case = normal_case(MANY, 24, 136, default_device)
     codes, scale = quantized(case.x, "tensor").data, torch.ones((), device=default_device)
-    with monkeypatch.context() as patch, CallLog() as log:
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # or they are bypassed
+    with CallLog() as log:
         step(case)
         step(normal_case(sum(FEW), 24, 136, default_device), recipe="blockwise")
         scaled_grouped_mm(codes.T, codes, scale, scale, case.offsets)
     names = {operator.name().removeprefix("fp8kit::") for operator, _ in log.calls}
-    assert names >= {"grouped_gemm", "both_ways", "transpose", "sum_groups", "pad_groups"}
+    assert names >= {
+        "m_grouped_gemm",
+        "k_grouped_gemm",
+        "both_ways",
+        "transposer",
+        "sum_groups",
+        "pad_groups",
+    }
     for operator, arguments in log.calls:
         # The schema check compares values, which PyTorch cannot do in FP8.
-        in_fp8 = any(getattr(each, "dtype", None) in FORMATS for each in arguments)
+        in_fp8 = any(each.dtype in FORMATS for each in arguments[0])
         checks = ["test_faketensor"] + ["test_schema"] * (not in_fp8)
         torch.library.opcheck(operator, arguments, test_utils=checks)

@@ -16,6 +16,7 @@ from fp8kit import silu_mul_quantize as silu_mul
 from fp8kit.backends import reference
 from fp8kit.bench.suites import fused as bench
 from fp8kit.check.oracles import oracle
+from fp8kit.runtime import operators
 from tests.support import (
     BLOCKS,
     E4M3,
@@ -234,7 +235,8 @@ def test_linear_reads_the_codes_and_scales_where_they_lie(fast_device, recipe, b
         operands.append(a)
         launch_gemm(plan, a, *rest)
 
-    monkeypatch.setattr(fp8kit.ops.gemm.dense, "run_plan", recording)
+    monkeypatch.setattr(fp8kit.ops.gemm.dense, "launch_gemm", recording)
+    monkeypatch.setattr(operators, "card_of", lambda _: None)  # a recording has no addresses
     trained = torch.nn.Parameter(layer.qweight.dequantize())
     assert_product(layer(quantized), quantized, layer.qweight, layer.bias)
     assert_product(fp8kit.linear(quantized, layer.qweight), quantized, layer.qweight)

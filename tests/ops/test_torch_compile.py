@@ -164,7 +164,7 @@ def test_layers_with_the_same_input_quantise_it_once(default_device):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             found = compiled(x.clone())
         assert all(map(torch.equal, found, project(x)))
-    assert [event.name for event in profile.events()].count("fp8kit::quantize") == 4
+    assert [event.name for event in profile.events()].count("fp8kit::quantizer") == 4
 
 
 @pytest.mark.hopper
@@ -179,7 +179,7 @@ def test_layers_with_the_same_input_multiply_in_one_call(recipe, widths):
     for rows in (3, 40, 1000):
         x = torch.randn(rows, 4096, device="cuda")
         found, ours = our_calls(compiled, x)
-        assert ours == ["fp8kit::quantize", "fp8kit::joined_gemm"]
+        assert ours == ["fp8kit::quantizer", "fp8kit::joined_gemm"]
         for result, layer in zip(found, layers, strict=True):
             assert result.is_contiguous()
             assert_product(
@@ -196,7 +196,7 @@ def test_a_gated_input_is_computed_while_it_is_quantised(default_device, recipe)
     for rows in (3, 40):
         x = torch.randn(2, rows, 256, device=default_device, dtype=torch.bfloat16)
         result, calls = our_calls(compiled, x)
-        assert calls[-2:] == ["fp8kit::quantize_fused", "fp8kit::gemm"]
+        assert calls[-2:] == ["fp8kit::quantizer", "fp8kit::dense_gemm"]
         halves = torch.cat([gate(x), up(x)], -1)
         assert_same(result, down(fp8kit.silu_mul_quantize(halves, block=down.recipe.input_block)))
 
@@ -218,4 +218,4 @@ def test_other_products_are_not_taken_for_a_gate():
 
     inputs = torch.randn(2, 5, 64, dtype=torch.bfloat16)
     calls = our_calls(torch.compile(project, fullgraph=True), *inputs)[1]
-    assert sorted(calls) == ["fp8kit::gemm"] * 4 + ["fp8kit::quantize"] * 4
+    assert sorted(calls) == ["fp8kit::dense_gemm"] * 4 + ["fp8kit::quantizer"] * 4

@@ -201,7 +201,7 @@ def test_tune_stores_a_right_plan_in_place_of_a_wrong_one(path, run, monkeypatch
         launch_gemm(plan, a, b, bias, out)
         out.mul_(1 if plan.splits == 1 else 2)
 
-    monkeypatch.setattr(fp8kit.bench.tune, "run_plan", wrong_if_split)
+    monkeypatch.setattr(fp8kit.bench.tune, "launch_gemm", wrong_if_split)
     code, _, err = run("tune", "--shape", "16x1280x8192")
     (entry,) = json.loads(path.read_text())["entries"]
     assert (code, entry["plan"]["splits"]) == (1, 1)

@@ -1,128 +1,180 @@
-"""Calls that repeat an earlier one's launches."""
+"""Calls that replay what an earlier one launched."""
 
 import ast
-import ctypes
 import gc
+import json
 import weakref
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fp8kit
-from fp8kit.ops import repeats
-from fp8kit.runtime.recording import launcher, record
-from tests.support import RECIPES, assert_product, random_operand
+from fp8kit.runtime import operators, replay
+from tests.conftest import HAS_GPU, KERNEL_DEVICE, ON_DECODED, ON_HOPPER, ON_PORTABLE
+from tests.support import assert_product, assert_same, random_operand, run_python
+from tests.support.replay_cases import replay_cases, tensors_of, without_replays
+
+CASES = list(replay_cases(1, 16, 32, "cpu"))
+# A GPU has time for each kernel, split or not. Neighbours mostly share a recording.
+ROWS, N, K = ((5, 9, 1, 48, 200, 231, 1500, 1499), 256, 2048) if HAS_GPU else ((18, 21), 32, 64)
 
 
-@dataclass
-class Descriptor:
-    base: torch.Tensor
-    count: int
+@pytest.fixture(params=[ON_PORTABLE, ON_DECODED, ON_HOPPER])
+def replays(request):
+    backend, fp8_units, _ = request.param
+    with fp8kit.use_backend(backend, fp8_units=fp8_units):
+        yield operators._replays
 
 
-@dataclass
-class Launcher:
-    launch: object
-
-    def __call__(self, *arguments):
-        self.launch(*arguments[9:])
+def normal(*shape):
+    return torch.randn(shape, device=KERNEL_DEVICE, dtype=torch.bfloat16)
 
 
-class AddKernel:
-    """Stands for a Triton kernel, and for its compiled form: `out += FACTOR * source`."""
-
-    arg_names = ("source", "out", "FACTOR")
-    function = packed_metadata = None
-
-    def __getitem__(self, grid):
-        def launch(source, out, FACTOR, num_warps):
-            self.add((source[0].data_ptr(), source[1]), out, FACTOR)
-            return self
-
-        return launch
-
-    def __init__(self):
-        self.run = Launcher(self.add)
-
-    def add(self, source, out, factor):
-        (address, overwrites), floats = source, ctypes.c_float * out.count
-        values, sums = floats.from_address(address), floats.from_address(out.base.data_ptr())
-        sums[:] = [factor * x + (0 if overwrites else y) for x, y in zip(values, sums, strict=True)]
+def assert_same_bits(found, expected):
+    for actual, wanted in zip(tensors_of(found), tensors_of(expected), strict=True):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        assert actual.stride() == wanted.stride()
+        bits = (
+            each.detach().reshape(-1).contiguous().view(torch.uint8) for each in (actual, wanted)
+        )
+        assert torch.equal(*bits)
 
 
-def add(source, out, factor, overwrites=False):
-    described = Descriptor(out, len(out))
-    launcher(AddKernel(), 1)((source, overwrites), described, FACTOR=factor, num_warps=4)
+@pytest.mark.parametrize("name", CASES)
+def test_a_replay_gives_the_bits_of_a_direct_call(replays, name):
+    """At other addresses, with other values, and at other row counts than it was recorded at."""
+    held = []
+    for rows in ROWS:
+        with without_replays():
+            call = replay_cases(rows, N, K, KERNEL_DEVICE)[name]
+            expected = call()
+        held.append(call)
+        assert_same_bits(call(), expected)
+        assert any(replays.values())
+    assert_same_bits(call(), expected)
 
 
-def mix(x, y):
-    """2 * x[1] + 15 * y, through two scratch buffers and one of zeros."""
-    first, second, sums = x.new_empty(5)[2:], x.new_empty(3), x.new_zeros(3)
-    add(y, first, 3, overwrites=True)
-    add(x.view(2, 3)[1], second, 2, overwrites=True)
-    add(first, sums, 5)
-    add(second, sums, 1)
-    result = x.new_empty(1, 3)[0]
-    add(sums, result, 1, overwrites=True)
-    return result
-
-
-def test_a_replay_works_on_other_tensors_and_keeps_none_alive(monkeypatch):
-    monkeypatch.setattr(
-        "fp8kit.runtime.replay._allocate",
-        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype).fill_(99),
+def test_the_cases_reach_every_operator():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for call in replay_cases(3, 16, 32, "cpu").values():
+            with torch.utils.flop_counter.FlopCounterMode(display=False):
+                call()
+    reached = {event.name for event in profile.events() if event.name.startswith("fp8kit::")}
+    assert len(reached) == sum(
+        path.read_text().count("\n@operator\n")
+        for path in Path(fp8kit.__file__).parent.rglob("*.py")
     )
-    scratch = {}
-
-    def reserve(size, stream):
-        buffer = torch.full((size,), 99, dtype=torch.uint8)
-        scratch[buffer.data_ptr()] = buffer
-        return buffer.data_ptr()
-
-    monkeypatch.setattr("fp8kit.runtime.replay._reserve", reserve)
-    monkeypatch.setattr("fp8kit.runtime.replay._release", scratch.pop)
-    x, y = torch.arange(8.0)[2:], torch.ones(3)
-    result, replay = record(lambda: mix(x, y), (x, y))
-    assert result.tolist() == [25, 27, 29]
-    held = [weakref.ref(each.untyped_storage()) for each in (x, y, result)]
-    del x, y, result
-    gc.collect()
-    assert [each() for each in held] == [None] * 3
-
-    x, y = torch.arange(6.0), torch.arange(7.0)[4:]
-    results = [replay.run([x.data_ptr(), y.data_ptr()], 0) for _ in range(2)]
-    assert [each.tolist() for each in results] == [[66, 83, 100]] * 2
-    assert results[0].data_ptr() != results[1].data_ptr()
-    assert not scratch
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "call",
-    [
-        pytest.param(lambda x, y: mix(x, 2 * y), id="arithmetic"),
-        pytest.param(lambda x, y: mix(x.view(2, 3).T.reshape(6), y), id="copying reshape"),
-        pytest.param(lambda x, y: mix(x, y).zero_(), id="write"),
-        pytest.param(lambda x, y: mix(x, y) if x[1].item() else y, id="read"),
-        pytest.param(lambda x, y: mix(x, y)[1:], id="part of a buffer"),
-        pytest.param(lambda x, y: y, id="input"),
-        pytest.param(lambda x, y: record(lambda: mix(x, y), (x, y))[0], id="recorded itself"),
-    ],
-)
-def test_there_is_no_replay_of_what_kernels_did_not_do(call, mode):
-    with mode():
-        x, y = torch.arange(6.0), torch.ones(3)
-        assert record(lambda: mix(x, y), (x, y))[1] is not None
-        result, replay = record(lambda: call(x, y), (x, y))
-        assert replay is None
-        assert torch.equal(result, call(x, y))
+@pytest.fixture(scope="module", params=["sm90", "gfx942"])
+def launch_log(request):
+    return json.loads(run_python("-m", "tests.support.launch_log", request.param))
 
 
-def test_there_is_no_replay_where_two_inputs_cannot_be_told_apart():
-    x = torch.arange(6.0)
-    assert record(lambda: mix(x, x[:3]), (x, x[:3]))[1] is None
+def test_replays_launch_the_variants_grids_and_numbers_of_direct_calls(launch_log):
+    assert {name: each["differ"] for name, each in launch_log["cases"].items()} == {
+        name: [] for name in CASES
+    }
+
+
+def test_a_repeated_step_makes_few_python_calls(launch_log):
+    found = {name: each["python_calls"] for name, each in launch_log["cases"].items()}
+    bounds = {"trained": 55, "frozen, both": 35, "frozen, from": 35, "scaled": 60, "": 16}
+    bounds = {"quantize, into": 40, "paged_mqa_logits, into": 45, "frozen, row": 8} | bounds
+    for name, count in found.items():
+        assert count <= next(most for start, most in bounds.items() if name.startswith(start)), name
+
+
+def test_new_row_counts_share_recordings_in_bounded_memory(launch_log):
+    anew = {name for name, each in launch_log["cases"].items() if each["recordings"]}
+    assert anew <= {"scaled_grouped_mm", "max_pool"}  # there the last count is a width
+    assert launch_log["sweep"]["recordings"] <= 16
+    assert launch_log["sweep"]["kept"] == 2048
+
+
+def test_the_first_call_of_a_family_is_direct(replays, monkeypatch):
+    monkeypatch.setattr(operators, "_DIRECT_MISSES", 1)
+    x = normal(4, 32)
+    first = fp8kit.quantize(x)
+    assert not any(replays.values())
+    assert_same_bits(fp8kit.quantize(x), first)
+    assert any(replays.values())
+
+
+def test_a_replay_keeps_no_tensor_alive(replays):
+    x, weight = normal(4, 32), random_operand((16, 32), device=KERNEL_DEVICE)
+    result = fp8kit.linear(x, weight)
+    held = [weakref.ref(each.untyped_storage()) for each in (x, weight.data, result)]
+    gc.disable()
+    try:
+        del x, weight, result
+        assert [each() for each in held] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_large_scratch_is_freed_before_later_results_are_allocated(replays, monkeypatch):
+    card, live, peaks = operators.card_of(normal(1).device), weakref.WeakSet(), []
+    allocate = card.allocate
+
+    def watched(*layout):
+        live.add((tensor := allocate(*layout)).untyped_storage())
+        peaks.append((layout[0], [each.nbytes() for each in live]))
+        return tensor
+
+    monkeypatch.setattr(card, "allocate", watched)
+    monkeypatch.setattr(replay, "_MOST_POOLED_BYTES", 0)
+    x, weight = normal(48, 32).requires_grad_(), normal(80, 32).requires_grad_()
+    fp8kit.linear(x, weight).backward(normal(48, 80))
+    (sizes,) = [sizes for shape, sizes in peaks[-2:] if shape == (80, 32)]
+    assert 80 * 32 * 2 in sizes
+    assert 80 * 32 not in sizes  # the weight's transposed codes
+    assert sizes.count(80 * 48) == 1  # the gradient by column; not by row
+
+
+def test_one_tensor_may_be_two_arguments_in_one_call_and_not_in_the_next(replays):
+    a, b = (random_operand((16, 32), device=KERNEL_DEVICE) for _ in range(2))
+    for other in (a, b, a):
+        assert_product(fp8kit.gemm(a, other), a, other)
+    assert len(replays) == 1
+
+
+def test_a_call_that_differs_in_anything_but_addresses_has_a_replay_of_its_own(replays):
+    b, bias = random_operand((256, 256), device=KERNEL_DEVICE), normal(256)
+    wide = random_operand((4, 512), device=KERNEL_DEVICE)
+    codes = wide.data.flatten()
+    layouts = [codes[:1024].view(4, 256), codes[1:1025].view(4, 256), wide.data[:, :256]]
+    for _ in range(2):
+        for a in (fp8kit.QTensor(data, wide.scale, "row") for data in layouts):
+            assert_product(fp8kit.gemm(a, b), a, b)
+        assert_product(fp8kit.gemm(a, b, bias=bias), a, b, bias)
+        assert fp8kit.gemm(a, b, out_dtype=torch.float32).dtype == torch.float32
+        with pytest.raises(ValueError, match=r"bias must have shape \(256,\).*got \(255,\)"):
+            fp8kit.gemm(a, b, bias=bias[:-1])
+    assert sum(map(bool, replays.values())) == 5
+
+
+def test_a_replay_still_follows_autocast_gradients_and_transforms(replays):
+    x, weight = normal(4, 256), random_operand((256, 256), device=KERNEL_DEVICE)
+    expected = fp8kit.linear(x, weight)
+    with torch.autocast(KERNEL_DEVICE, torch.float16):
+        assert fp8kit.linear(x, weight).dtype == torch.float16
+    with pytest.raises(TypeError, match=r"torch\.func"):
+        torch.func.jvp(lambda x: fp8kit.linear(x, weight), (x,), (x,))
+    result = fp8kit.linear(x.requires_grad_(), weight)
+    assert result.requires_grad
+    assert torch.equal(result, expected)
+    with torch.no_grad():
+        assert not fp8kit.linear(x, weight).requires_grad
+
+
+def test_a_tracer_of_real_tensors_sees_the_kernels(replays):
+    x, weight = normal(4, 32), random_operand((16, 32), device=KERNEL_DEVICE)
+    fp8kit.linear(x, weight)
+    graph = make_fx(lambda x: fp8kit.linear(x, weight))(x)
+    assert_same(graph(2 * x), fp8kit.linear(2 * x, weight))
 
 
 def test_every_kernel_is_launched_where_a_recording_sees_it():
@@ -133,62 +185,4 @@ def test_every_kernel_is_launched_where_a_recording_sees_it():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
     ]
-    assert direct == ["recording.py"]
-
-
-@pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable", "decoded"])
-def replays(request):
-    decoded = request.param == "decoded"
-    with fp8kit.use_backend("portable" if decoded else request.param, fp8_units=not decoded):
-        yield repeats._replays
-
-
-def normal(*shape):
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("m", [2, 1500])
-def test_a_repeated_layer_gives_the_bits_of_a_first_call(replays, recipe, m):
-    first, second = (
-        fp8kit.nn.Linear.from_weight(normal(2048, 2048), normal(2048), recipe=recipe)
-        for _ in range(2)
-    )
-    x = normal(1, m, 2048)
-    with torch.inference_mode():
-        expected = second(x)
-        replays.clear()
-        first(100 * normal(1, m, 2048))
-        assert [each is not None for each in replays.values()] == [True]
-        assert torch.equal(second(x), expected)
-    assert len(replays) == 1
-
-
-@pytest.mark.gpu
-def test_a_call_that_differs_in_anything_but_addresses_is_not_a_repeat(replays):
-    b, bias = random_operand((256, 256), device="cuda"), normal(256)
-    wide = random_operand((4, 512), device="cuda")
-    codes = wide.data.flatten()
-    layouts = [codes[:1024].view(4, 256), codes[1:1025].view(4, 256), wide.data[:, :256]]
-    for _ in range(2):
-        for a in (fp8kit.QTensor(data, wide.scale, "row") for data in layouts):
-            assert_product(fp8kit.gemm(a, b), a, b)
-        assert_product(fp8kit.gemm(a, b, bias=bias), a, b, bias)
-        assert fp8kit.gemm(a, b, out_dtype=torch.float32).dtype == torch.float32
-        with pytest.raises(ValueError, match="bias must have shape"):
-            fp8kit.gemm(a, b, bias=bias[1:])
-    assert len(replays) == 5
-
-
-@pytest.mark.gpu
-def test_a_repeat_still_follows_autocast_gradients_and_transforms(replays):
-    x, weight = normal(4, 256), random_operand((256, 256), device="cuda")
-    expected = fp8kit.linear(x, weight)
-    with torch.autocast("cuda", torch.float16):
-        assert fp8kit.linear(x, weight).dtype == torch.float16
-    with pytest.raises(TypeError, match=r"torch\.func"):
-        torch.func.jvp(lambda x: fp8kit.linear(x, weight), (x,), (x,))
-    result = fp8kit.linear(x.requires_grad_(), weight)
-    assert result.requires_grad
-    assert torch.equal(result, expected)
+    assert direct == []

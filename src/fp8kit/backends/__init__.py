@@ -13,14 +13,15 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import BothWays, ByProducts, Groups, Operand, Prologue, ScaleRule
+from fp8kit.backends.arguments import BothWays, Factors, Given, Groups, Operand, Prologue, Quantized
 from fp8kit.backends.epilogues import Attention, Epilogue, Pair, Results, Scaled, Window
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
 from fp8kit.plans.plan import Plan
-from fp8kit.recipes import ScaleLimits
+from fp8kit.plans.selection import Preference, current_preference, select_backend
+from fp8kit.scales import Scaling
 
 
 class Backend(Protocol):
@@ -30,16 +31,12 @@ class Backend(Protocol):
         """Encode one-dimensional `x` into `out`."""
 
     def quantize(
-        self,
-        x: Tensor,
-        data: Tensor,
-        scale: Tensor,
-        fmt: Format,
-        rule: ScaleRule,
-        prologue: Prologue = ...,
-        by_products: ByProducts = ...,
+        self, x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue: Prologue
     ) -> None:
-        """Quantise what `prologue` makes of `x`, [batch, rows, cols], into `data` and `scale`."""
+        """Quantise what `prologue` makes of `x`, [batch, rows, cols]. No block spans batches."""
+
+    def dequantize(self, source: Operand, out: Tensor) -> None:
+        """Write the values of a matrix to contiguous `out`, as `QTensor.dequantize` gives them."""
 
     def gemm(
         self, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
@@ -62,16 +59,14 @@ class Backend(Protocol):
         [groups, M, N], they are padded ranges of K in both operands.
         """
 
-    def quantize_both_ways(
-        self, x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays
-    ) -> None:
+    def quantize_both_ways(self, x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
         """Rows in no group are not read, and their results are not written."""
 
-    def transpose_codes(self, source: Operand, out: Tensor, occupied: Tensor | None) -> None:
+    def transpose_codes(self, source: Operand, out: Tensor, factors: Factors | None) -> None:
         """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].
 
-        Floats are encoded with their scales. `occupied`, [batch, rows], comes as zeros and gets a
-        one for each row that has a finite element other than zero.
+        Floats are encoded with their scales. `factors.rows`, [batch, rows], comes as zeros and gets
+        the scale of each row that has a finite element other than zero, and `factors.one` gets 1.
         """
 
     def pad_groups(self, codes: Tensor, groups: Groups, out: Tensor) -> None:
@@ -88,7 +83,7 @@ class Backend(Protocol):
         `q` is [B, n, H, D] and `weights` [B, n, H]. Without a table of pages, B is 1.
         """
 
-    def store_keys(self, x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> None:
+    def store_keys(self, x: Tensor, slots: Tensor, cache: Keys, scaling: Scaling) -> None:
         """Quantise each row of `x` into its slot, if the cache has that slot."""
 
     def convolve(
@@ -129,6 +124,23 @@ class HopperBackend(Backend, Protocol):
         plan: Plan,
     ) -> None:
         """The persistent product, unsplit, with an activation. It writes codes in aligned rows."""
+
+
+def preference_for(device: torch.device) -> Preference:
+    preference = current_preference()
+    if device.type == "meta":
+        preference = Preference("reference")
+    elif device.type not in ("cpu", "cuda") and preference.backend != "reference":
+        raise ValueError(
+            f"tensors must be on the CPU or on a CUDA or ROCm GPU; got {device}. "
+            "use_backend('reference') runs plain PyTorch on other devices."
+        )
+    return preference
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The whole plan of an operator that has one kernel on each backend."""
+    return load_backend(select_backend(architecture_of(device), preference_for(device)), device)
 
 
 def load_hopper(device: torch.device) -> HopperBackend:

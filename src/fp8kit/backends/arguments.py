@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
-from fp8kit.blocks import Extent
-from fp8kit.recipes import ScaleLimits
-
-# What shares a scale in a matrix that is quantised along its rows and along its columns: a whole
-# row or column of a group, the whole group, or 128 elements.
-Sharing = Literal["line", "group", "run"]
+from fp8kit.blocks import Extent, at_least_one
+from fp8kit.plans.plan import OperandLayout, Problem
+from fp8kit.scales import Scaling
 
 
 class Operand(NamedTuple):
@@ -32,33 +31,29 @@ class Operand(NamedTuple):
         """K is contiguous, and K and every row's address are multiples of 16."""
         (*group_stride, row_stride, col_stride), cols = self.data.stride(), self.data.shape[-1]
         # The offset too, or PyTorch refuses to view the codes as words.
-        start = self.data.data_ptr() | int(self.data.storage_offset()) * self.data.element_size()
+        start = (
+            self.data.data_ptr() | cast(int, self.data.storage_offset()) * self.data.element_size()
+        )
         on_boundaries = (start | sum(group_stride) | row_stride | cols) % 16 == 0
         return col_stride == 1 and row_stride >= cols and on_boundaries
 
 
-class ForeignRule(NamedTuple):
-    """Another library's way from amax to a scale, for its adapter. Without `top` there is none."""
+def problem_of(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Problem:
+    """What a planner is told."""
+    (m, k), bias_dtype = a.data.shape, None if bias is None else bias.dtype
+    left, right = (OperandLayout(x.data.dtype, *x[2:4], x.aligned, x.preshuffled) for x in (a, b))
+    dense = a.data.stride(0) == k and b.data.stride(-2) == k
+    return Problem(m, b.data.shape[-2], k, left, right, out_dtype, bias_dtype, dense)
 
-    top: float | None = None  # where amax is put, and where larger values saturate
-    amax_floor: float | None = None
-    amax_limit: Tensor | None = None  # one element, which only the device reads
-    scale_floor: float | None = None  # applied last, after pow2, and to blocks of zeros too
 
+class Given(NamedTuple):
+    """What a quantiser is given in tensors, which only the device reads."""
 
-class ScaleRule(NamedTuple):
-    """How a quantiser finds the scales of a [batch, rows, cols] input."""
+    scale: Tensor | None = None  # one for each block
+    amax_limit: Tensor | None = None  # one element, applied before the scaling's own bounds
 
-    block_rows: Extent
-    block_cols: Extent
-    given: Tensor | None
-    limits: ScaleLimits
-    foreign: ForeignRule = ForeignRule()
-
-    @property
-    def may_overflow(self) -> bool:
-        limited = self.limits.amax_limit is not None or self.foreign.amax_limit is not None
-        return limited or self.given is not None
+    def may_overflow(self, scaling: Scaling) -> bool:
+        return not (self.scale is None and self.amax_limit is None and scaling.amax_limit is None)
 
 
 class Prologue(NamedTuple):
@@ -78,14 +73,16 @@ class Prologue(NamedTuple):
     rounds: bool = False  # the result is rounded to the input's type before it is quantised
 
 
-class ByProducts(NamedTuple):
-    """Where a prologue writes `x + residual`, and its result."""
+class Quantized(NamedTuple):
+    """Where a quantiser writes, and where its prologue writes `x + residual` and its result."""
 
+    data: Tensor
+    scale: Tensor
     sums: Tensor | None = None
     values: Tensor | None = None
 
 
-NO_PROLOGUE, NO_BY_PRODUCTS = Prologue(), ByProducts()
+NO_PROLOGUE, NOTHING_GIVEN = Prologue(), Given()
 
 
 class Groups(NamedTuple):
@@ -95,25 +92,48 @@ class Groups(NamedTuple):
     rows: int
 
 
-class Quantized(NamedTuple):
-    """Where a quantiser writes."""
+class Factors(NamedTuple):
+    """A transposed weight's row scales, which go into the other operand, and its own scale then."""
 
-    data: Tensor
-    scale: Tensor
+    rows: Tensor
+    one: Tensor
 
 
 class BothWays(NamedTuple):
     """What to make of a [rows, cols] matrix whose rows may be in groups.
 
-    `by_row` has the matrix's shape, and scales of [rows, 1] or [rows, runs]. Before it is made,
+    `by_row` has the matrix's shape, and scales of [rows, 1] or [rows, blocks]. Before it is made,
     each group's rows are multiplied by that group's row of `factors`.
 
     `by_column` is [cols, padded rows], as `plans.grouped.padded_rows` lays them out. Its scales are
-    [groups, cols] or [runs, cols].
+    [groups, cols] or [blocks, cols].
+
+    The block is a whole row or column of a group ("row"), the group ("tensor"), or (1, 128).
     """
 
     by_row: Quantized | None
     by_column: Quantized | None
     factors: Tensor | None
-    sharing: Sharing
-    limits: ScaleLimits
+    scaling: Scaling
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its axes, from the outermost in memory to the innermost."""
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
+
+
+def empty_in_order(
+    like: Tensor, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * at_least_one(shape[axis])
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, in a form that can be recorded."""
+    if tensor.dtype == dtype:
+        return tensor
+    return empty_in_order(tensor, tensor.shape, memory_order(tensor), dtype).copy_(tensor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Keys(NamedTuple):
         if self.preshuffled or not codes.numel() or scales.dtype != torch.float32:
             return False
         in_one_page = self.table is None or codes.shape[1] % tile == 0
-        apart = codes.stride(1) >= codes.shape[2] and (len(codes) == 1 or codes.stride(0) > 0)
+        apart = codes.stride(1) >= codes.shape[2] and (codes.shape[0] == 1 or codes.stride(0) > 0)
         # Pages of aligned codes keep their scales aligned too.
         scales_fit = scales.stride(1) == 1 and scales.data_ptr() % LARGEST_GRAIN == 0
         return in_one_page and apart and scales_fit and grain_of(codes) == LARGEST_GRAIN
@@ -54,7 +54,7 @@ def keys_in_cache(
 ) -> Keys:
     """Views of a cache, [pages, P, 1, D + 4]. A page holds its P * D codes and then P scales."""
     pages, page_size, _, entry_bytes = cache.shape
-    depth, start = entry_bytes - SCALE_BYTES, int(cache.storage_offset())
+    depth, start = entry_bytes - SCALE_BYTES, cache.storage_offset()
     page_stride = cache.stride(0) if pages > 1 else 0
     codes = cache.as_strided((pages, page_size, depth), (page_stride, depth, 1), start)
     scales = cache.as_strided(
@@ -68,7 +68,7 @@ def keys_in_cache(
 def grain_of(codes: Tensor) -> int:
     """The most bytes, 16, 4 or 1, that every load along the last axis can take."""
     *strides, last_stride = codes.stride()
-    places = codes.data_ptr() | int(codes.storage_offset()) | codes.shape[-1]
+    places = codes.data_ptr() | cast(int, codes.storage_offset()) | codes.shape[-1]
     for stride in strides:
         places |= stride
     grains = (grain for grain in (LARGEST_GRAIN, 4) if places % grain == 0)

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit.backends.vendor import Refusal
-from fp8kit.backends.vendor_trial import note_refusal, vendor_trial
+from fp8kit.backends.arguments import problem_of
+from fp8kit.backends.vendor import Refusal, vendor_trial
 from fp8kit.bench.harness.gemm_race import TOLERANCE, normal_inputs, product_error
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
 from fp8kit.devices import architecture_of
 from fp8kit.nn.inputs import quantize_input
 from fp8kit.ops.gemm.dense import launch_gemm
-from fp8kit.ops.gemm.operands import as_operand, describe
+from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.ops.quantize.plain import quantize
 from fp8kit.plans.gemm import PlanContext, candidate_plans, plan_gemm
 from fp8kit.plans.plan import Plan, Problem
@@ -52,7 +52,7 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
         _operands(shape, layer, device, seed) for seed in range(input_copies((m + n) * k, device))
     ]
     a, b = copies[-1]
-    problem = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
+    problem = problem_of(as_operand(a), as_operand(b), None, torch.bfloat16)
     architecture = architecture_of(device)
     trial = vendor_trial(device) if architecture.fp8_units else None
     context = PlanContext(architecture, current_preference(), trial)
@@ -60,8 +60,8 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
         if plan.backend == "vendor":
             try:
                 _multiply(plan, a, b)
-            except Refusal as refusal:
-                context = context._replace(trial=note_refusal(device, problem, refusal))
+            except Refusal:
+                context = context._replace(trial=vendor_trial(device))
     default, plans = plan_gemm(problem, context), list(candidate_plans(problem, context))
 
     times: dict[Plan, float] = {}

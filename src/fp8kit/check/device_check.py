@@ -14,6 +14,7 @@ from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.cases.logits import logits_cases
 from fp8kit.check.cases.training import training_cases
 from fp8kit.devices import architecture_of, fp8_dtype
+from fp8kit.runtime.cards import on_device
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def cases_for(device: torch.device) -> list[Case]:
 def run_case(case: Case, device: torch.device) -> Outcome:
     error, fault, plan = None, "", case.plan
     try:
-        error = case.run(device)
+        with on_device(device):  # cases launch their plans themselves
+            error = case.run(device)
         if case.explain is not None:
             plan = case.explain(device)
         if not error <= case.bound:

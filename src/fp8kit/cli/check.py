@@ -13,7 +13,7 @@ import torch
 import typer
 
 from fp8kit.backends import check_triton
-from fp8kit.backends.vendor_trial import vendor_trial
+from fp8kit.backends.vendor import vendor_trial
 from fp8kit.check.cases.case import Case
 from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.device_check import Outcome, cases_for, run_case

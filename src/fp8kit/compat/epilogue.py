@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fp8kit.formats import FP8_DTYPES
-from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm.dense import gemm
 from fp8kit.ops.quantize.cast import cast
 from fp8kit.tensor import QTensor
@@ -33,5 +32,5 @@ def finish(sums: Tensor, out_dtype: torch.dtype, out_scale: Tensor | None, gelu:
     if gelu:
         sums = torch.nn.functional.gelu(sums, approximate="tanh")  # the form that hipBLASLt uses
     if out_scale is not None:
-        sums = sums * detached(out_scale)
+        sums = sums * out_scale.detach()
     return cast(sums, out_dtype) if out_dtype in FP8_DTYPES else sums.to(out_dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fp8kit.backends.arguments import NOTHING_GIVEN, Given, Quantized
 from fp8kit.checks import (
     check_distinct_elements,
     check_dtype,
@@ -15,6 +16,8 @@ from fp8kit.checks import (
 )
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, FP8_DTYPES, Format
+from fp8kit.ops.quantize.plain import quantizer, quantizer_into
+from fp8kit.scales import Scaling
 
 
 def checked_format(name: str, dtype: torch.dtype | None, device: torch.device) -> Format:
@@ -48,3 +51,13 @@ def check_output(
     check_tensor_on(name, out, dtypes, x_name, x.device)
     check_shape(name, out, x.shape, f"as {x_name} has")
     check_distinct_elements(name, out)
+
+
+def quantize_to(
+    codes: Tensor | None, x: Tensor, scaling: Scaling, given: Given = NOTHING_GIVEN
+) -> Quantized:
+    """Into the caller's `codes`, which may be bytes, if there are any."""
+    if codes is None:
+        return quantizer(x, scaling, given)
+    quantizer_into((codes, scale := scaling.new_scales(x)), x, scaling, given)
+    return Quantized(codes if codes.dtype == scaling.dtype else codes.view(scaling.dtype), scale)

@@ -1,93 +1,68 @@
-"""A layer's gradients as FP8 products. They pass straight through every rounding."""
+"""A layer's gradients. They pass straight through every rounding."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils import _pytree as pytree
 
-from fp8kit.backends.arguments import Groups, Sharing
-from fp8kit.formats import FORMATS, find_format
-from fp8kit.nn.frozen_gradients import as_new_output
+from fp8kit.backends.arguments import Groups
+from fp8kit.blocks import Block
 from fp8kit.nn.inputs import quantize_weight, weight_block_of, without_unused_rows
-from fp8kit.ops.dispatch import detached
-from fp8kit.ops.gemm.dense import multiply
-from fp8kit.ops.gemm.grouped import multiply_groups
+from fp8kit.ops.gemm.dense import dense_gemm
+from fp8kit.ops.gemm.grouped import m_grouped_gemm
 from fp8kit.ops.gemm.groups import group_of_each_row, sum_groups
 from fp8kit.ops.gemm.operands import as_matrix
-from fp8kit.ops.quantize.both_ways import BLOCK_OF, Columns, multiply_columns, quantize_both_ways
+from fp8kit.ops.quantize.both_ways import (
+    Columns,
+    both_ways_block,
+    multiply_columns,
+    quantize_both_ways,
+)
 from fp8kit.ops.quantize.column_blocks import multiply_column_blocks, quantize_column_blocks
-from fp8kit.ops.quantize.plain import quantize_within
-from fp8kit.ops.quantize.transpose import transpose
+from fp8kit.ops.quantize.plain import quantize_as
+from fp8kit.ops.quantize.transpose import dequantized, transpose, transposer
 from fp8kit.plans.selection import current_preference, preferring
-from fp8kit.recipes import Recipe, ScaleLimits, TrainingRules
+from fp8kit.recipes import Recipe, TrainingRules
+from fp8kit.runtime import replayed
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 
+class Kept(NamedTuple):
+    offsets: Tensor | None
+    # For the weight's gradient: floats, a QTensor's two parts, or `Columns`.
+    x: Tensor | None = None
+    x_scale: Tensor | None = None
+    # For the input's gradient: codes or floats. Scales that are not kept are found again.
+    weight: Tensor | None = None
+    weight_scale: Tensor | None = None
+
+
 class Setting(NamedTuple):
+    """All that the backward pass needs but tensors."""
+
     recipe: Recipe
     rules: TrainingRules
     dtype: torch.dtype
-    sharing: Sharing | None  # None for blocks that `quantize_both_ways` does not make
+    in_fp8: bool  # or else the weight is frozen, and the gradient is not quantised
+    x_layout: Any = None  # if it is a QTensor
+    weight_layout: Any = None
 
     @property
-    def limits(self) -> ScaleLimits:
-        return self.rules.limits(self.recipe.pow2)
-
-    @property
-    def input_limits(self) -> ScaleLimits:
-        return self.rules.limits(self.recipe.pow2, self.recipe.amax_limit)
-
-    @property
-    def gradient_dtype(self) -> torch.dtype:
-        return find_format(self.rules.gradient_kind, FORMATS[self.dtype].fnuz).dtype
+    def columns_block(self) -> Block | None:
+        return both_ways_block(self.recipe.input_block or "row")
 
     @property
     def wide_weight_gradient(self) -> bool:
         return self.rules.wide_weight_gradient or self.recipe.input_block is None
 
 
-class Kept(NamedTuple):
-    no_weights: Tensor  # [0, *weight.shape]: Dynamo cannot hand on dynamic sizes in another way
-    offsets: Tensor | None
-    # For the weight's gradient, one of these two.
-    x: Tensor | QTensor | None = None
-    columns: Columns | None = None
-    # For the input's gradient. Scales that are not kept are found again.
-    weight: Tensor | QTensor | None = None
-    weight_scale: Tensor | None = None
-
-
-class _Wanted(NamedTuple):
-    """The type of each gradient, or None."""
-
-    x: torch.dtype | None
-    weight: torch.dtype | None
-    bias: torch.dtype | None
-
-
-def with_fp8_gradients(
-    result: Tensor,
-    x: Tensor | QTensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    kept: Kept,
-    setting: Setting,
-) -> Tensor:
-    leaves, layout = pytree.tree_flatten(kept)
-    tensors = [None if leaf is None else leaf.detach() for leaf in leaves]
-    source = x if isinstance(x, Tensor) else None
-    result = _AttachGradients.apply(source, weight, bias, result, setting, layout, *tensors)
-    return result
-
-
-class _AttachGradients(torch.autograd.Function):
-    """The product is made outside, because Dynamo in PyTorch 2.11 fails on its dynamic shapes."""
+class AttachGradients(torch.autograd.Function):
+    """The result is made outside, because Dynamo in PyTorch 2.11 fails on its dynamic shapes."""
 
     @staticmethod
     def forward(
@@ -97,72 +72,101 @@ class _AttachGradients(torch.autograd.Function):
         bias: Tensor | None,
         result: Tensor,
         setting: Setting,
-        layout: Any,
-        *tensors: Tensor | None,
+        *kept: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        ctx.setting, ctx.layout = setting, layout
-        ctx.dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
+        ctx.save_for_backward(*kept)
+        ctx.setting = setting
+        ctx.dtypes = [None if each is None else each.dtype for each in (x, weight)]
+        is_compiling = torch.compiler.is_compiling()
         # A GPU's backward pass runs on another thread, which `use_backend` does not reach.
-        ctx.preference = None if torch.compiler.is_compiling() else current_preference()
-        return as_new_output(result)
+        ctx.preference = None if is_compiling else current_preference()
+        # A new tensor, so that it may be changed in place. Inductor drops the copy.
+        return result.clone() if is_compiling else result.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        kept = pytree.tree_unflatten(list(tensors), ctx.layout)
-        wanted = _Wanted(*[ctx.dtypes[i] if ctx.needs_input_grad[i] else None for i in range(3)])
-        rows = as_matrix(detached(grad))
         with contextlib.nullcontext() if ctx.preference is None else preferring(ctx.preference):
-            grad_x, grad_weight = _products(rows, grad, kept, ctx.setting, wanted)
-            grad_bias = None if wanted.bias is None else _bias_gradient(rows, kept.offsets)
-        if grad_x is not None:
-            grad_x = grad_x.view(*grad.shape[:-1], grad_x.shape[-1])
-        return grad_x, grad_weight, grad_bias, *[None] * (3 + len(tensors))
+            gradients = (_fp8_gradients if ctx.setting.in_fp8 else _wide_gradients)(ctx, grad)
+        return *gradients, *[None] * (2 + len(Kept._fields))
+
+
+def _wide_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, (_, _, _, codes, scale) = None, ctx.saved_tensors
+    if ctx.needs_input_grad[0]:
+        weight = QTensor.from_parts(codes, scale, ctx.setting.weight_layout)
+        grad_x = grad @ dequantized(weight, grad.dtype)
+    return grad_x, None, _bias_gradient(grad, None) if ctx.needs_input_grad[2] else None
+
+
+@once_differentiable
+def _fp8_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    kept, needs = Kept(*ctx.saved_tensors), ctx.needs_input_grad
+    x_dtype, weight_dtype = [ctx.dtypes[i] if needs[i] else None for i in range(2)]
+    products = _products(grad, kept, ctx.setting, x_dtype, weight_dtype)
+    return *products, _bias_gradient(grad, kept.offsets) if needs[2] else None
 
 
 def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
-    return grad.sum(0, dtype=torch.float32) if offsets is None else sum_groups(grad, offsets)
+    rows = as_matrix(grad)
+    return rows.sum(0, dtype=torch.float32) if offsets is None else sum_groups(rows, offsets)
 
 
+@replayed
 def _products(
-    grad: Tensor, unfolded: Tensor, kept: Kept, setting: Setting, wanted: _Wanted
+    unfolded: Tensor,
+    kept: Kept,
+    setting: Setting,
+    x_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """`grad` is `unfolded` as a matrix."""
+    """The gradients of the input and of the weight, each in its type, or None without one."""
     grad_x = grad_weight = weight = factors = rows = columns = None
-    block, sharing = setting.recipe.input_block, setting.sharing
-    weight_shape = kept.no_weights.shape[1:]
-    if math.prod(weight_shape) == 0:
-        if wanted.x is not None:
-            grad_x = grad.new_zeros((grad.shape[0], weight_shape[-1]), dtype=wanted.x)
-        if wanted.weight is not None:
-            grad_weight = grad.new_zeros(weight_shape, dtype=wanted.weight)
-        return grad_x, grad_weight
+    grad, offsets, block = as_matrix(unfolded), kept.offsets, setting.columns_block
+    scaling = setting.rules.gradient(setting.recipe, setting.dtype)
+    if x_dtype is None and weight_dtype is None:
+        return None, None
+    shape = (*(() if offsets is None else offsets.shape), grad.shape[1], _width(kept, setting))
+    if not all([size > 0 for size in shape]):  # noqa: C419 (for Dynamo)
+        if x_dtype is not None:
+            grad_x = grad.new_zeros((*unfolded.shape[:-1], shape[-1]), dtype=x_dtype)
+        return grad_x, None if weight_dtype is None else grad.new_zeros(shape, dtype=weight_dtype)
 
-    if wanted.x is not None:
+    if x_dtype is not None:
         weight, factors = _transposed_weight(kept, setting)
-    if sharing is not None:
+    if block is not None:
         rows, columns = quantize_both_ways(
             grad,
-            kept.offsets,
-            setting.gradient_dtype,
-            sharing,
-            setting.limits,
-            rows=wanted.x is not None and block == BLOCK_OF[sharing],
-            columns=wanted.weight is not None and not setting.wide_weight_gradient,
+            offsets,
+            scaling._replace(block=block),
+            rows=x_dtype is not None and setting.recipe.input_block == block,
+            columns=weight_dtype is not None and not setting.wide_weight_gradient,
             factors=factors,
         )
-    if wanted.x is not None and weight is not None:
-        a = _left_operand(detached(unfolded), factors, kept, setting) if rows is None else rows
-        if kept.offsets is None:
-            grad_x = multiply(a, weight, None, wanted.x)
+    if x_dtype is not None and weight is not None:
+        quantized = None if setting.recipe.input_block is None else scaling
+        blocked = grad if unfolded.ndim == 1 else unfolded  # blocks lie over matrices
+        a = _left_operand(blocked, factors, offsets, quantized) if rows is None else rows
+        if offsets is None:
+            grad_x = dense_gemm(a, weight, None, x_dtype).view(*unfolded.shape[:-1], shape[-1])
         else:
-            grad_x = multiply_groups(a, weight, kept.offsets, None, wanted.x)
+            grad_x = m_grouped_gemm(a, weight, offsets, None, x_dtype)
         del a, rows, weight  # before the weight's gradient is allocated
-    if wanted.weight is not None:
-        grad_weight = _weight_gradient(grad, columns, kept, setting, wanted.weight)
+    if weight_dtype is not None:
+        grad_weight = _weight_gradient(grad, columns, kept, setting, weight_dtype)
     return grad_x, grad_weight
+
+
+def _width(kept: Kept, setting: Setting) -> int:
+    """K, from what is kept, since Dynamo cannot hand on dynamic sizes in another way."""
+    data, scale, layout = kept.weight, kept.weight_scale, setting.weight_layout
+    if data is None:
+        data, scale, layout = kept.x, kept.x_scale, setting.x_layout
+        if data is not None and scale is not None and layout is None:
+            return data.shape[0]
+    assert data is not None
+    return (data if scale is None or not layout else QTensor.from_parts(data, scale, layout)).shape[
+        -1
+    ]
 
 
 def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | None]:
@@ -170,62 +174,58 @@ def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | 
 
     A row's scale changes along the sum here. Quantising the codes again would cost 2 dB.
     """
-    weight, block = kept.weight, setting.rules.backward_weight_block
-    assert weight is not None
-    if isinstance(weight, Tensor) and (block is not None or kept.weight_scale is None):
-        block = block or setting.recipe.weight_block
-        weight = quantize_weight(weight, block, setting.dtype, setting.limits)
-    if isinstance(weight, QTensor):
-        data = weight.unshuffle().data
-        transposed, occupied = transpose(data, weight.scale, weight.block, weight.dtype)
-    else:
-        assert kept.weight_scale is not None
-        block = weight_block_of(weight, setting.recipe.weight_block)
-        transposed, occupied = transpose(weight, kept.weight_scale, block, setting.dtype)
-    if transposed.block != "column":
-        return transposed, None
-    # A row of zeros has scale 1, which would drown the others in the gradient's own scale.
-    factors = (transposed.scale[..., 0, :] * occupied).view(-1, occupied.shape[-1])
-    return QTensor(transposed.data, factors.new_ones(()), "tensor"), factors
+    (recipe, rules, dtype, *_), source, scale = setting, kept.weight, kept.weight_scale
+    assert source is not None
+    block = weight_block_of(source, rules.backward_weight_block or recipe.weight_block)
+    if setting.weight_layout is not None and scale is not None:
+        codes = QTensor.from_parts(source, scale, setting.weight_layout).unshuffle()
+        source, block, dtype = codes.data, codes.block, codes.dtype
+    elif scale is None or rules.backward_weight_block is not None:
+        codes = quantize_weight(source, rules.weight(recipe, dtype)._replace(block=block))
+        source, scale = codes.data, codes.scale
+    if block != "row" and (block != "outer" or source.ndim == 3):
+        return transpose(source, scale, block, dtype), None
+    data, factors, one = transposer(source, scale, block, dtype, True)
+    assert one is not None
+    return QTensor(data, one, "tensor"), factors
 
 
 def _left_operand(
-    grad: Tensor, factors: Tensor | None, kept: Kept, setting: Setting
+    grad: Tensor, factors: Tensor | None, offsets: Tensor | None, scaling: Scaling | None
 ) -> Tensor | QTensor:
     """The gradient times `factors`, quantised as the input was."""
-    block, offsets, given_dtype = setting.recipe.input_block, kept.offsets, grad.dtype
+    given_dtype = grad.dtype
     if factors is not None:
         if offsets is not None:
             owners = group_of_each_row(offsets, grad.shape[0])
             factors = factors[owners.clamp(max=offsets.shape[0] - 1)]
         grad = grad * factors  # in float32, since float16 lacks the range
-    if block is None:
+    if scaling is None:
         return grad.bfloat16() if given_dtype == torch.bfloat16 else grad
-    grad = without_unused_rows(grad, offsets, block)
-    return quantize_within(grad, setting.gradient_dtype, block, setting.limits)
+    return quantize_as(without_unused_rows(grad, offsets, scaling.block), scaling)
 
 
 def _weight_gradient(
     grad: Tensor, grad_columns: Columns | None, kept: Kept, setting: Setting, dtype: torch.dtype
 ) -> Tensor:
-    columns, x, block, offsets = kept.columns, kept.x, setting.recipe.input_block, kept.offsets
+    (offsets, x, x_scale, *_), block = kept, setting.columns_block
     groups = None if offsets is None else Groups(offsets, grad.shape[0])
-    if x is not None:
-        x = as_matrix(detached(x.dequantize() if isinstance(x, QTensor) else x))
-        if block is None or setting.wide_weight_gradient:
+    assert x is not None
+    columns = None if x_scale is None or setting.x_layout else Columns(x, x_scale)
+    if columns is None:
+        if x_scale is not None:
+            x = QTensor.from_parts(x, x_scale, setting.x_layout).dequantize()
+        recipe, rules = setting[:2]
+        x, scaling = as_matrix(x), rules.input(recipe, setting.dtype)
+        if setting.wide_weight_gradient:
             # Float16 lacks the range for a sum over tokens.
-            wide = (
-                grad.dtype if grad.dtype == torch.bfloat16 else torch.promote_types(x.dtype, dtype)
-            )
+            is_bfloat16 = grad.dtype == torch.bfloat16
+            wide = grad.dtype if is_bfloat16 else torch.promote_types(x.dtype, dtype)
             return grad.T.to(wide) @ x.to(wide)
-        if setting.sharing is None:
-            a = quantize_column_blocks(grad, offsets, setting.gradient_dtype, block, setting.limits)
-            b = quantize_column_blocks(x, offsets, setting.dtype, block, setting.input_limits)
+        if block is None:
+            a = quantize_column_blocks(grad, offsets, rules.gradient(recipe, setting.dtype))
+            b = quantize_column_blocks(x, offsets, scaling)
             return multiply_column_blocks(a, b, groups, dtype)
-        _, columns = quantize_both_ways(
-            x, offsets, setting.dtype, setting.sharing, setting.input_limits, rows=False
-        )
-    assert columns is not None
-    assert grad_columns is not None
-    assert setting.sharing is not None
-    return multiply_columns(grad_columns, columns, groups, setting.sharing, dtype)
+        _, columns = quantize_both_ways(x, offsets, scaling._replace(block=block), rows=False)
+    assert columns and grad_columns and block  # noqa: PT018
+    return multiply_columns(grad_columns, columns, groups, block, dtype)

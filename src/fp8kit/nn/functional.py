@@ -11,20 +11,19 @@ from torch.autograd import forward_ad
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import format_on
+from fp8kit.nn.backward_pass import AttachGradients, Setting
 from fp8kit.nn.distributed.gathered_weight import GatheredWeight, gathered_codes
 from fp8kit.nn.distributed.master_weight import MasterWeight
-from fp8kit.nn.forward_pass import fp8_layer
-from fp8kit.nn.frozen_gradients import needs_gradient, with_wide_gradients
-from fp8kit.nn.inputs import quantize_input, working_dtype
+from fp8kit.nn.forward_pass import Forward, forward_pass
+from fp8kit.nn.inputs import needs_gradient, working_dtype
 from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_grouped_operands,
     check_offsets,
     check_operands,
 )
-from fp8kit.ops.gemm.dense import multiply
-from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import OWN_RULES, RECIPES, Recipe, TrainingRules, checked_recipe, recipe_for
+from fp8kit.runtime import replayed
 from fp8kit.tensor import QTensor
 
 
@@ -46,13 +45,10 @@ def linear(
     The result has the type of `x`, or autocast's, or bfloat16 for a QTensor.
     DTensors are multiplied shard by shard, each with its own scales.
     """
-    call = partial(
-        project, x, weight, None, bias, recipe=recipe, dtype=dtype, input_scale=input_scale,
+    return project(
+        x, weight, None, bias, recipe=recipe, dtype=dtype, input_scale=input_scale,
         out_dtype=out_dtype,
     )  # fmt: skip
-    if not isinstance(weight, QTensor):
-        return call()
-    return run_or_repeat(call, (x, weight, bias, input_scale), ("linear", recipe, dtype, out_dtype))
 
 
 def grouped_linear(
@@ -98,35 +94,56 @@ def project(
 
         local = partial(project, recipe=recipe, dtype=dtype, out_dtype=out_dtype, rules=rules)
         return project_shards(local, x, weight, offsets, bias, input_scale)
+    if isinstance(weight, MasterWeight):
+        weight = weight.expand_as(weight)  # a plain view, for which kernels skip the dispatcher
+    operand, in_fp8 = weight, offsets is not None or not isinstance(weight, QTensor)
+    if isinstance(weight, GatheredWeight):
+        dtype, recipe = format_on(weight.device, dtype).dtype, checked_recipe(recipe or "rowwise")
+        operand = gathered_codes(weight, recipe, dtype, rules)
+    settings = recipe, dtype, out_dtype, rules, in_fp8, needs_gradient(weight)
+    forward = _replayed_forward(x, operand, offsets, bias, input_scale, *settings)
+    return with_gradients(forward, x, weight, bias)
+
+
+def checked_forward(
+    x: Tensor | QTensor,
+    weight: Tensor | QTensor,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | float | None,
+    recipe: Recipe | str | None,
+    dtype: torch.dtype | None,
+    out_dtype: torch.dtype | None,
+    rules: TrainingRules = OWN_RULES,
+    in_fp8: bool = False,
+    is_trained: bool = False,
+) -> Forward:
     if out_dtype is None:
         out_dtype = working_dtype(x) if isinstance(x, Tensor) else torch.bfloat16
     _check_arguments(x, weight, offsets, bias, out_dtype)
-    dtype = format_on(x.device, dtype).dtype
-    qweight = weight if isinstance(weight, QTensor) else None
     if recipe is None:
-        recipe = RECIPES["rowwise"] if qweight is None else recipe_for(qweight.block)
-    recipe = checked_recipe(recipe)
-    if isinstance(weight, GatheredWeight):
-        qweight = gathered_codes(weight, recipe, dtype, rules)
-    elif isinstance(weight, MasterWeight):
-        weight = weight.expand_as(weight)  # a plain view, for which kernels skip the dispatcher
-    wide = recipe.input_block is None or rules.wide_weight_gradient
-    if wide and offsets is not None and needs_gradient(weight):
+        recipe = recipe_for(weight.block) if isinstance(weight, QTensor) else RECIPES["rowwise"]
+    setting = Setting(checked_recipe(recipe), rules, format_on(x.device, dtype).dtype, in_fp8)
+    if setting.wide_weight_gradient and offsets is not None and is_trained:
         raise ValueError(
             "recipe must quantise the input to train a grouped weight, as 'rowwise', 'tensorwise' "
-            f"and 'blockwise' do; got {recipe}."
+            f"and 'blockwise' do; got {setting.recipe}."
         )
-
     rows = x[None] if isinstance(x, Tensor) and x.ndim == 1 else x  # blocks lie over matrices
-    if isinstance(weight, QTensor) and offsets is None:
-        result = multiply(quantize_input(rows, recipe, dtype, input_scale), weight, bias, out_dtype)
-        result = with_wide_gradients(result, rows, weight, bias)
-    else:
-        trained = weight if isinstance(weight, Tensor) else None
-        result = fp8_layer(
-            rows, trained, qweight, offsets, bias, recipe, rules, dtype, input_scale, out_dtype
-        )
-    return result if rows.ndim == x.ndim else result[0]
+    arguments = offsets, bias, setting, input_scale, out_dtype, is_trained
+    result, kept = forward_pass(rows, weight, *arguments)
+    return result if rows is x else result[0], kept
+
+
+_replayed_forward = replayed(checked_forward)
+
+
+def with_gradients(forward: Forward, x: object, weight: object, bias: Tensor | None) -> Tensor:
+    result, kept = forward
+    if kept is not None:
+        x, weight = [each if isinstance(each, Tensor) else None for each in (x, weight)]
+        result = AttachGradients.apply(x, weight, bias, result, kept[0], *kept[1])
+    return result
 
 
 def _check_arguments(
@@ -136,6 +153,8 @@ def _check_arguments(
     bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> None:
+    if _is_dtensor(x) or _is_dtensor(bias):  # a frozen layer's; others multiply their shards
+        raise TypeError("weight must be a DTensor when another operand is; got QTensor.")
     for name, value in (("x", x), ("weight", weight)):
         if not isinstance(value, QTensor):
             check_tensor(name, value, OUTPUT_DTYPES)

@@ -8,10 +8,15 @@ from torch import Tensor
 from fp8kit.blocks import Block, block_extents, transposed_block
 from fp8kit.devices import fp8_dtype
 from fp8kit.ops.gemm.groups import group_of_each_row
-from fp8kit.ops.quantize.plain import given_scale, quantize_within
+from fp8kit.ops.quantize.plain import given_scale, quantize_as
 from fp8kit.ops.quantize.transpose import transpose
-from fp8kit.recipes import OWN_RULES, Recipe, ScaleLimits, TrainingRules
+from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
+
+
+def needs_gradient(value: object) -> bool:
+    return torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -38,9 +43,9 @@ def quantize_input(
         return x
     dtype = dtype or fp8_dtype(x.device)
     if input_scale is None:
-        return quantize_within(x, dtype, block, rules.limits(recipe.pow2, recipe.amax_limit))
+        return quantize_as(x, rules.input(recipe, dtype))
     scale = given_scale("input_scale", input_scale, x, block, recipe.pow2)
-    return quantize_within(x, dtype, block, ScaleLimits(recipe.pow2), scale)
+    return quantize_as(x, Scaling(dtype, block, bool(recipe.pow2)), scale)
 
 
 def without_unused_rows(x: Tensor, offsets: Tensor | None, block: Block) -> Tensor:
@@ -56,13 +61,11 @@ def weight_block_of(weight: Tensor, block: Block) -> Block:
     return "outer" if block == "tensor" and weight.ndim == 3 else block
 
 
-def quantize_weight(
-    weight: Tensor, block: Block, dtype: torch.dtype, limits: ScaleLimits
-) -> QTensor:
-    block = weight_block_of(weight, block)
+def quantize_weight(weight: Tensor, scaling: Scaling) -> QTensor:
+    block = weight_block_of(weight, scaling.block)
     if weight.stride(-1) == 1 or weight.numel() == 0:
-        return quantize_within(weight, dtype, block, limits)
+        return quantize_as(weight, scaling._replace(block=block))
     # A weight that is stored as [K, N] is read in that order, which is several times faster.
-    stored = quantize_within(weight.mT, dtype, transposed_block(block, weight.ndim), limits)
-    transposed, _ = transpose(stored.data, stored.scale, stored.block, dtype)
+    stored = quantize_as(weight.mT, scaling._replace(block=transposed_block(block, weight.ndim)))
+    transposed = transpose(stored.data, stored.scale, stored.block, scaling.dtype)
     return QTensor(transposed.data, transposed.scale, block)

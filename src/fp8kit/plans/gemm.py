@@ -31,7 +31,7 @@ class PlanContext(NamedTuple):
     tuning: Tuning = NO_TUNING
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2048)
 def plan_gemm(problem: Problem, context: PlanContext) -> Plan:
     architecture, preference, trial, tuning = context
     if select_backend(architecture, preference) == "reference":
@@ -92,7 +92,7 @@ def shipped_plans(problem: Problem, context: PlanContext) -> list[Plan]:
 def _own_plan(problem: Problem, context: PlanContext) -> Plan:
     architecture, preference = context[:2]
     if suits_hopper(problem, context):
-        return plan_hopper(problem, architecture)
+        return plan_hopper(problem.coarsened(), architecture)
     plan = plan_portable(problem, architecture, preference.fp8_units)
     if plan.fp8_units and select_backend(architecture, preference) == "hopper":
         reason = f"no Hopper kernel fits ({why_not_hopper(problem)}); {plan.reason}"

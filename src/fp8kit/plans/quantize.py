@@ -30,8 +30,8 @@ def plan_quantize(
     cols: int,
     block_rows: Extent,
     block_cols: Extent,
+    starts_early: bool,
     most_elements: int = _MOST_ELEMENTS,
-    starts_early: bool = False,
 ) -> QuantizeTile:
     """Along each axis a tile lies inside one block, unless that block's extent there is 1."""
     width = min(cols, block_cols or cols)
@@ -61,7 +61,7 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent, few_warps: bool
         block_rows == 1 and group >= _SMALLEST_GROUP and tile_cols % group == 0
     )
     if tile_cols > _MOST_NORMED_ELEMENTS or not divides_tile:
-        return plan_quantize(cols, block_rows, block_cols, _MOST_NORMED_ELEMENTS)
+        return plan_quantize(cols, block_rows, block_cols, False, _MOST_NORMED_ELEMENTS)
     tile = _tile(_rows_for(tile_cols), tile_cols, holds_block=block_rows == 1)
     warps = max(4, tile.warps // 2) if few_warps else tile.warps
     return tile._replace(warps=warps, holds_rows=True, group=group)

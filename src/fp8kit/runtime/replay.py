@@ -1,118 +1,158 @@
-"""Repeats a recorded call on other tensors of the same layout, without its checks and plans."""
+"""Records a function, and writes what it did as Python, with no checks or plans left in it.
+
+    def bind(sizes):        # None unless the recording serves these shapes and strides
+        ...formulas and conditions...
+        def run(tensors, addresses, stream):
+            ...allocations and launches...
+        return run
+
+Each buffer is allocated just before the first step that uses it, and freed after the last.
+"""
 
 from __future__ import annotations
 
-import copy
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Launch = Callable[[list[int], int], None]  # takes the address of each buffer, and the stream
+from fp8kit.blocks import ceil_div
+from fp8kit.runtime.cards import Card
+from fp8kit.runtime.launches import Launch
+from fp8kit.runtime.placeholders import Buffer, Placeholder, placeholder
+from fp8kit.runtime.recording import Recording, active, leaves, mapped
+from fp8kit.runtime.symbols import Symbol, Unreplayable
 
-# What Inductor's own code allocates with: a third of the time of `torch.empty`.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-# Scratch needs no tensor around it. Builds without a GPU lack these two.
-_reserve: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
-_release: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
-_STREAM = object()
+Run = Callable[[list[Tensor], list[int], int], Any]
+Bind = Callable[[Sequence[Sequence[int]]], Run | bool | None]  # False: they cannot be replayed
 
-
-class Place(NamedTuple):
-    """Where a kernel's tensor lies: in which of a call's buffers, and how many bytes in."""
-
-    buffer: int
-    offset: int
+_MOST_POOLED_BYTES = 1 << 20  # smaller scratch shares one allocation, and zeros another
+_ALIGNMENT = 512  # bytes, as PyTorch's allocator has it
 
 
-class Replay(NamedTuple):
-    """Its buffers are the inputs, the result, those of zeros, and one for all other scratch."""
+def record(function: Callable[..., Any], arguments: Any, options: Any, card: Card) -> Bind:
+    recording = Recording()
+    inputs: list[Any] = []
 
-    result: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides, type
-    zero_bytes: Sequence[int]
-    scratch_bytes: int
-    launches: Sequence[Launch]
-    hooks: Any  # Triton's `knobs.runtime`
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        name = f"t{len(inputs)}_"
+        shape, strides = (
+            [Symbol(recording.formulas, f"{name}{kind}{i}", n, True) for i, n in enumerate(sizes)]
+            for kind, sizes in (("size", value.shape), ("stride", value.stride()))
+        )
+        buffer = Buffer(len(inputs), value.data_ptr() % 16)
+        whole = placeholder(buffer, shape, strides, value.dtype, value.device)
+        inputs.append((shape, strides))
+        buffer.whole = whole.tensor(requires_grad=value.requires_grad)
+        return buffer.whole
 
-    def is_watched(self) -> bool:
-        """Whether a profiler has hooked Triton's launches, which a replay would hide from it."""
-        before, after = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
-        # Each is a chain of functions, unless a program has put one function or None in its place.
-        return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
-
-    def run(self, input_addresses: list[int], stream: int) -> Tensor:
-        """On the current device."""
-        layout, zero_bytes, scratch_bytes, launches, _ = self
-        result: Tensor = _allocate(*layout)
-        addresses, held = [*input_addresses, result.data_ptr()], []
-        for size in zero_bytes:
-            held.append(zeros := _allocate((size,), (1,), torch.uint8).zero_())
-            addresses.append(zeros.data_ptr())
-        if scratch_bytes:
-            addresses.append(scratch := _reserve(scratch_bytes, stream))
-        try:
-            for launch in launches:
-                launch(addresses, stream)
-        finally:
-            if scratch_bytes:
-                _release(scratch)
-        return result
-
-
-def prepare_launch(
-    kernel: Any, grid: Sequence[int], arguments: Sequence[Any], place_of: Callable[[Tensor], Place]
-) -> Launch:
-    """One call of the launcher of Triton's compiled `kernel`, which holds on to no tensor.
-
-    It is written out as an expression, since to walk the arguments would take as long again.
-    """
-    constants: dict[str, Any] = {}
-
-    def named(value: Any) -> str:
-        constants[name := f"constant_{len(constants)}"] = value
-        return name
-
-    def expression(value: Any) -> str:
-        if value is _STREAM:
-            return "stream"
-        if isinstance(value, Tensor):
-            return "addresses[{}] + {}".format(*place_of(value)).removesuffix(" + 0")
-        if not _holds_tensor(value):
-            return named(value)
-        if isinstance(value, tuple):
-            return f"({', '.join(map(expression, value))},)"
-        fields = {name: each for name, each in vars(value).items() if name != "base"}
-        return f"{named(functools.partial(_descriptor, fields))}({expression(value.base)})"
-
-    no_hooks = None, None, None
-    sizes, rest = (*grid, 1, 1)[:3], (kernel.function, kernel.packed_metadata, *no_hooks)
-    function, values = _innermost_call(kernel.run, (*sizes, _STREAM, *rest, *arguments))
-    source = f"lambda addresses, stream: {named(function)}({', '.join(map(expression, values))})"
-    launch: Launch = eval(source, constants)
-    return launch
+    arguments, values = mapped(stand_in, (arguments, [*options.values()]))
+    unpacking = f"{[each for pair in inputs for each in pair]} = sizes"
+    body, token = None, active.set(recording)
+    try:
+        with contextlib.suppress(Unreplayable):
+            result = function(*arguments, **dict(zip(options, values, strict=True)))
+            body = _Writer(recording, result).body(len(inputs))
+    finally:
+        active.reset(token)
+    lines = [unpacking, *recording.formulas.fixed, *recording.formulas.statements]
+    if body is None:
+        lines.append("return False")
+    else:
+        lines += ["def run(tensors, addresses, stream):", *_indented(body), "return run"]
+    allocators = {"allocate": card.allocate, "reserve": card.reserve, "release": card.release}
+    exec(
+        "\n".join(["def bind(sizes):", *_indented(lines)]),
+        names := recording.constants | allocators,
+    )
+    bind: Bind = names["bind"]
+    return bind
 
 
-def _innermost_call(run: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-    """The native call that Triton's launcher would make, unless it allocates scratch first."""
-    scratch = [getattr(run, f"{kind}_scratch_size", 0) for kind in ("global", "profile")]
-    if not hasattr(run, "launch") or any(scratch):
-        return run, arguments
-    seen: list[Any] = []
-    listener = copy.copy(run)
-    listener.launch = lambda *passed: seen.extend(passed)
-    listener(*arguments)
-    return run.launch, seen
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f" {line}" for line in lines]
 
 
-def _descriptor(fields: dict[str, Any], address: int) -> SimpleNamespace:
-    """For TMA. Of its tensor, Triton's launcher asks only the address."""
-    return SimpleNamespace(base=SimpleNamespace(data_ptr=lambda: address), **fields)
+def _tensors_in(value: Any) -> list[Any]:
+    tensors = [each for each in leaves(value) if isinstance(each, Tensor)]
+    if not all(isinstance(each, Placeholder) for each in tensors):
+        raise Unreplayable("a tensor that is no argument")
+    return tensors
 
 
-def _holds_tensor(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_holds_tensor, value))
-    return isinstance(value, Tensor) or isinstance(getattr(value, "base", None), Tensor)
+class _Writer:
+    def __init__(self, recording: Recording, result: Any) -> None:
+        self.source, self.steps, self.result = recording.source_of, recording.steps, result
+        self.names: dict[Buffer, str] = {}  # of its tensor, and with "_at" of its address
+        self.bases: dict[Buffer, Any] = {}  # how it is allocated, if it is needed as a tensor
+        self.last_use: dict[Buffer, int] = {}
+        for index, step in enumerate([*self.steps, result]):
+            for view in _tensors_in(step):
+                buffer = view.buffer
+                self.last_use[buffer] = index
+                name = (
+                    f"t{buffer.argument}" if buffer.argument is not None else f"b{len(self.names)}"
+                )
+                self.names.setdefault(buffer, name)
+                if not isinstance(step, Launch) and buffer not in self.bases:
+                    is_plain = buffer.argument is None and not buffer.zeroed
+                    is_all = is_plain and view.span() == buffer.whole.span()
+                    self.bases[buffer] = view if is_all else buffer.whole
+
+    def body(self, input_count: int) -> list[str]:
+        lines = ["".join(f"t{i}_at, " for i in range(input_count)) + "= addresses"]
+        pools: dict[str, Any] = {"scratch": 0, "zeros": 0}
+        pooled, waiting = [], {}
+        for buffer, name in self.names.items():
+            if buffer.argument is not None:
+                lines += [f"{name} = tensors[{buffer.argument}]"] * (buffer in self.bases)
+            elif buffer not in self.bases and buffer.whole.span() <= _MOST_POOLED_BYTES:
+                pool = "zeros" if buffer.zeroed else "scratch"
+                pooled.append(f"{name}_at = {pool}_at + {pools[pool]!r}")
+                pools[pool] += ceil_div(buffer.whole.span(), _ALIGNMENT) * _ALIGNMENT
+            else:
+                waiting[buffer] = name
+        if pools["zeros"]:
+            size = self.source(((pools["zeros"],), (1,), torch.uint8))
+            lines.append(f"zeros = allocate(*{size}).zero_(); zeros_at = zeros.data_ptr()")
+        else:
+            lines.append("zeros_at = 0")
+        work = [*pooled, *self._work(waiting)]
+        if not pools["scratch"]:
+            return [*lines, "scratch_at = 0", *work]
+        lines.append(f"scratch_at = reserve({pools['scratch']!r}, stream)")
+        return [*lines, "try:", *_indented(work), "finally: release(scratch_at)"]
+
+    def _work(self, waiting: dict[Buffer, str]) -> list[str]:
+        lines, held = [], {}
+        for index, step in enumerate([*self.steps, self.result]):
+            for buffer in dict.fromkeys(view.buffer for view in _tensors_in(step)):
+                if buffer in waiting:
+                    name = held[buffer] = waiting.pop(buffer)
+                    base = self.bases.get(buffer, buffer.whole)
+                    layout = ", ".join(map(self.source, (base.shape, base.strides, base.dtype)))
+                    lines.append(f"{name} = allocate({layout}){'.zero_()' * buffer.zeroed}")
+                    lines.append(f"{name}_at = {name}.data_ptr()")
+            if index == len(self.steps):
+                return [*lines, f"return {self.source(step, self._tensor)}"]
+            lines.append(self.source(step, self._address if type(step) is Launch else self._tensor))
+            lines += [f"del {name}" for each, name in held.items() if self.last_use[each] == index]
+        raise AssertionError
+
+    def _address(self, view: Any) -> str:
+        return f"{self.names[view.buffer]}_at + {view.offset!r}".removesuffix(" + 0")
+
+    def _tensor(self, view: Any) -> str:
+        base, text = self.bases[view.buffer], self.names[view.buffer]
+        if view.element_size() != base.element_size():
+            raise Unreplayable("a view with another size of element")
+        start = f"{text}.storage_offset() + {view.storage_offset()!r}" if view.offset else ""
+        text += ".detach()" * (base.requires_grad and not view.requires_grad)
+        text += f".view({self.source(view.dtype)})" * (view.dtype != base.dtype)
+        if start or (view.shape, view.strides) != (base.shape, base.strides):
+            text += f".as_strided({self.source(view.shape)}, {self.source(view.strides)}, {start})"
+        return str(text)

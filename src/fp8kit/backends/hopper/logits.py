@@ -26,7 +26,7 @@ from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.logits import heads_in_tile, parts_in_waves, resident_programs
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher, planned
 
 _SCALE_BYTES = gl.constexpr(SCALE_BYTES)
 _SPLIT_COLUMNS = 128  # so many take two chunks
@@ -114,11 +114,12 @@ def mqa_logits(
 ) -> None:
     assert plan.tile is not None
     (sequences, queries, heads, _), width, tile = q.shape, out.shape[1], plan.tile
+    heads = int(heads)
     q_rows, q_reading = prepare_rows(q, decoded=False, preshuffled=False)
     consumers, tile_queries = tile.warps // 4, tile.m // heads_in_tile(heads, tile)
     chunks = 2 if tile.m // consumers >= _SPLIT_COLUMNS else 1
     columns = tile.m // (consumers * chunks)
-    page_size = None if keys.table is None else keys.codes.shape[1]
+    page_size = None if keys.table is None else int(keys.codes.shape[1])
     config = Config(
         q_reading,
         heads,
@@ -131,7 +132,7 @@ def mqa_logits(
     )
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[resident_programs(tile)]
     blocks = sequences * ceil_div(queries, tile_queries)
-    parts = parts_in_waves(blocks, width, tile, architecture_of(out.device))
+    parts = planned(parts_in_waves, blocks, width, tile, architecture_of(out.device))
     launcher(_streamed_logits, blocks * parts)(
         q_rows,
         weights_argument(weights),
@@ -143,7 +144,7 @@ def mqa_logits(
         out,
         out.stride(0),
         queries,
-        len(keys.codes),
+        keys.codes.shape[0],
         min(keys.capacity, width),
         width,
         parts,
@@ -159,7 +160,7 @@ def mqa_logits(
 
 def _descriptor(pages: Tensor, block: list[int], swizzle_bytes: int) -> TensorDescriptor:
     page_stride, *strides = pages.stride()
-    if len(pages) == 1:  # then the stride is arbitrary, but TMA still wants an aligned one
+    if pages.shape[0] == 1:  # then the stride is arbitrary, but TMA still wants an aligned one
         page_stride = ceil_div(pages.shape[1] * strides[0], 16) * 16
     layout = gl.NVMMASharedLayout(swizzle_bytes, 8 * pages.element_size(), rank=pages.ndim)
     return TensorDescriptor(pages, list(pages.shape), [page_stride, *strides], block, layout)

@@ -43,7 +43,7 @@ from fp8kit.devices import architecture_of
 from fp8kit.plans import hopper_tiles
 from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 # An SM has 512 registers for each thread of a warp group. For each number of consumers: what all
 # groups start with, then what a consumer and a feeder hold after they trade.
@@ -173,7 +173,7 @@ def persistent_gemm(
 ) -> None:
     """`out` has the parts of a split product one below the other."""
     assert plan.tile is not None
-    tile_rows = ceil_div(len(a.data), plan.tile.m) * plan.splits
+    tile_rows = ceil_div(a.data.shape[0], plan.tile.m) * plan.splits
     _launch(a, b, b.data, bias, out, plan, fast_accum, plan.splits, tile_rows)
 
 
@@ -181,7 +181,7 @@ def encoding_gemm(
     a: Operand, b: Operand, bias: Tensor | None, epilogue: Epilogue, out: Tensor, plan: Plan
 ) -> None:
     assert plan.tile is not None
-    tile_rows, codes = ceil_div(len(a.data), plan.tile.m), out.view(torch.uint8)
+    tile_rows, codes = ceil_div(a.data.shape[0], plan.tile.m), out.view(torch.uint8)
     _launch(a, b, b.data, bias, codes, plan, False, 1, tile_rows, epilogue=epilogue)
 
 
@@ -196,7 +196,7 @@ def grouped_gemm(
 ) -> None:
     """TMA sees the groups' matrices as one, in which they lie below one another."""
     assert plan.tile is not None
-    count, (m, n), k = len(groups.offsets), out.shape[-2:], a.data.shape[1]
+    count, (m, n), k = groups.offsets.shape[0], out.shape[-2:], a.data.shape[1]
     if out.ndim == 3:
         axis, table, b_rows, b_matrix = "k", table_of_groups(groups), 0, b.data
         tile_rows = ceil_div(m, plan.tile.m) * count

@@ -28,7 +28,7 @@ from fp8kit.backends.portable.parts.operands import (
 from fp8kit.blocks import ceil_div
 from fp8kit.plans import hopper_tiles
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 STEP = tl.constexpr(hopper_tiles.STEP)
 
@@ -117,7 +117,7 @@ def skinny_gemm(
     """
     assert plan.tile is not None
     (m, k), tile = a.data.shape, plan.tile
-    *starts, n = itertools.accumulate(len(each.data) for each in (b, *later))
+    *starts, n = itertools.accumulate(each.data.shape[0] for each in (b, *later))
     others = tuple(starts), tuple(each.data for each in later), tuple(each.scale for each in later)
     launcher(_skinny_gemm, ceil_div(m, tile.m) * ceil_div(n, tile.n), plan.splits)(
         matrix_argument(a.data),

@@ -10,6 +10,7 @@ from fp8kit.backends.portable.gemms.group_rows import pad_groups, sum_groups
 from fp8kit.backends.portable.gemms.grouped import grouped_gemm
 from fp8kit.backends.portable.parts.epilogue import finish
 from fp8kit.backends.portable.quantizers.both_ways import quantize_both_ways
+from fp8kit.backends.portable.quantizers.dequantizer import dequantize
 from fp8kit.backends.portable.quantizers.quantizer import cast, quantize
 from fp8kit.backends.portable.quantizers.transposer import transpose_codes
 
@@ -17,6 +18,7 @@ __all__ = [
     "attend",
     "cast",
     "convolve",
+    "dequantize",
     "finish",
     "gemm",
     "grouped_gemm",

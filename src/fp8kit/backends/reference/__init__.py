@@ -6,13 +6,14 @@ from fp8kit.backends.reference.dense import gemm
 from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
 from fp8kit.backends.reference.logits import mqa_logits, store_keys
-from fp8kit.backends.reference.quantizer import cast, quantize
+from fp8kit.backends.reference.quantizer import cast, dequantize, quantize
 from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
 
 __all__ = [
     "attend",
     "cast",
     "convolve",
+    "dequantize",
     "finish",
     "gemm",
     "grouped_gemm",

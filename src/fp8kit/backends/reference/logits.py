@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from fp8kit import preshuffle
-from fp8kit.backends.arguments import ScaleRule
+from fp8kit.backends.arguments import NO_PROLOGUE, NOTHING_GIVEN, Quantized
 from fp8kit.backends.keys import SCALE_BYTES, Keys, Windows
 from fp8kit.backends.reference.dense import without_autocast
 from fp8kit.backends.reference.quantizer import quantize
-from fp8kit.formats import FORMATS
 from fp8kit.plans.plan import Plan
-from fp8kit.recipes import ScaleLimits
+from fp8kit.scales import Scaling
 
 _MOST_DOTS = 1 << 22  # at one time; all of them would be H times the size of the result
 
@@ -92,12 +91,12 @@ def _chunks_of(keys: Keys, page: Tensor, slot: Tensor) -> tuple[Tensor, ...]:
     return page, slot
 
 
-def store_keys(x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> None:
+def store_keys(x: Tensor, slots: Tensor, cache: Keys, scaling: Scaling) -> None:
     pages, page_size = cache.codes.shape[:2]
     codes = x.new_empty(x.shape, dtype=cache.codes.dtype)
     scales = x.new_empty(len(x), dtype=torch.float32)
-    rule = ScaleRule(1, None, None, limits)
-    quantize(x[None], codes[None], scales[None, :, None], FORMATS[codes.dtype], rule)
+    out = Quantized(codes[None], scales[None, :, None])
+    quantize(x[None], out, scaling, NOTHING_GIVEN, NO_PROLOGUE)
     if cache.scales.dtype != torch.float32:
         scales = scales.view(torch.uint8).view(-1, SCALE_BYTES)
 

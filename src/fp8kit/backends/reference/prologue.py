@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import ByProducts, Prologue
+from fp8kit.backends.arguments import Prologue, Quantized
 
 # PyTorch's own GELUs add 1 to a number near -1, which loses the negative tail.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,12 +20,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def apply_prologue(source: Tensor, prologue: Prologue, by_products: ByProducts) -> Tensor:
+def apply_prologue(source: Tensor, prologue: Prologue, out: Quantized) -> Tensor:
     x, gates = source.to(torch.promote_types(source.dtype, torch.float32)), None
     if prologue.residual is not None:
         x = x + prologue.residual
-    if by_products.sums is not None:
-        by_products.sums.copy_(x)
+    if out.sums is not None:
+        out.sums.copy_(x)
     if prologue.gate is not None:
         gates = ACTIVATIONS[prologue.activation](prologue.gate.float())
     if gates is not None and not prologue.norm_before_gate:
@@ -38,6 +38,6 @@ def apply_prologue(source: Tensor, prologue: Prologue, by_products: ByProducts) 
         x = x + prologue.bias
     if gates is not None and prologue.norm_before_gate:
         x = x * gates
-    if by_products.values is not None:
-        by_products.values.copy_(x)
+    if out.values is not None:
+        out.values.copy_(x)
     return x.to(source.dtype).to(x.dtype) if prologue.rounds else x

@@ -6,49 +6,51 @@ import torch
 from torch import Tensor
 
 from fp8kit import encoding
-from fp8kit.backends.arguments import BothWays, Groups, Operand, Quantized
+from fp8kit.backends.arguments import BothWays, Factors, Groups, Operand, Quantized
 from fp8kit.backends.reference.grouped import group_bounds, owners, padded_bounds, padded_rows_of
-from fp8kit.backends.reference.quantizer import copy_codes, scale_within
+from fp8kit.backends.reference.quantizer import copy_codes
 from fp8kit.blocks import block_max, spread
-from fp8kit.formats import FORMATS, Format
+from fp8kit.formats import FORMATS
 from fp8kit.plans.grouped import BLOCK
 
 
-def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays) -> None:
+def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
     x = x.float()
     if groups is None:
         groups = Groups(torch.full((1,), len(x), device=x.device), len(x))
     bounds = group_bounds(groups)
     if wanted.by_row is not None:
-        _by_row(x, bounds, fmt, wanted, wanted.by_row)
+        _by_row(x, bounds, wanted, wanted.by_row)
     if wanted.by_column is not None:
-        _by_column(x, bounds, fmt, wanted, wanted.by_column)
+        _by_column(x, bounds, wanted, wanted.by_column)
 
 
-def _by_row(x: Tensor, bounds: Tensor, fmt: Format, wanted: BothWays, out: Quantized) -> None:
+def _by_row(x: Tensor, bounds: Tensor, wanted: BothWays, out: Quantized) -> None:
+    block, fmt = wanted.scaling.block, FORMATS[wanted.scaling.dtype]
     owner, groups = owners(bounds, len(x)), len(bounds) - 1
     if wanted.factors is not None:
         x = x * wanted.factors[owner.clamp(max=groups - 1)]
-    extents = (1, BLOCK if wanted.sharing == "run" else None)
+    extents = (1, BLOCK if block == (1, BLOCK) else None)
     amax = block_max(encoding.finite_magnitudes(x), extents)
-    if wanted.sharing == "group":
+    if block == "tensor":
         amax = _group_max(amax, owner, groups)[owner]
-    out.scale.copy_(scale_within(amax, fmt, wanted.limits))
+    out.scale.copy_(wanted.scaling.scales_for(amax))
     copy_codes(out.data, encoding.encode_quotient(x, spread(out.scale, extents, x.shape), fmt))
 
 
-def _by_column(x: Tensor, bounds: Tensor, fmt: Format, wanted: BothWays, out: Quantized) -> None:
+def _by_column(x: Tensor, bounds: Tensor, wanted: BothWays, out: Quantized) -> None:
+    block, fmt = wanted.scaling.block, FORMATS[wanted.scaling.dtype]
     length, groups = out.data.shape[1], len(bounds) - 1
     x = padded_rows_of(x, bounds, length)
     amax = block_max(encoding.finite_magnitudes(x), (BLOCK, 1))
     owner = owners(padded_bounds(bounds) // BLOCK, len(amax))
-    if wanted.sharing != "run":
+    if block != (1, BLOCK):
         amax = _group_max(amax, owner, groups)
-    if wanted.sharing == "group":
+    if block == "tensor":
         amax = amax.amax(1, keepdim=True)
-    scale = scale_within(amax, fmt, wanted.limits)
+    scale = wanted.scaling.scales_for(amax)
     out.scale.copy_(scale[: len(out.scale)])
-    scale = spread(scale if wanted.sharing == "run" else scale[owner], (BLOCK, 1), x.shape)
+    scale = spread(scale if block == (1, BLOCK) else scale[owner], (BLOCK, 1), x.shape)
     copy_codes(out.data, encoding.encode_quotient(x, scale, fmt).T)
 
 
@@ -58,11 +60,14 @@ def _group_max(amax: Tensor, owner: Tensor, groups: int) -> Tensor:
     return largest.scatter_reduce_(0, owner[:, None].expand_as(amax), amax, "amax")
 
 
-def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> None:
+def transpose_codes(source: Operand, out: Tensor, factors: Factors | None) -> None:
     codes, fmt = source.data, FORMATS[out.dtype]
-    if source.scale is not None:
+    assert source.scale is not None
+    if codes.dtype != out.dtype:
         scale = spread(source.scale, (1, source.block_rows, source.block_cols), codes.shape)
         codes = encoding.encode_quotient(codes.float(), scale, fmt)
     copy_codes(out, codes.mT)
-    if occupied is not None:
-        occupied.copy_(encoding.finite_magnitudes(source.data.float()).amax(2) > 0)
+    if factors is not None:
+        occupied = encoding.finite_magnitudes(source.data.float()).amax(2) > 0
+        factors.rows.copy_(torch.where(occupied, source.scale[:, :, 0], 0))
+        factors.one.fill_(1)

@@ -15,8 +15,15 @@ from fp8kit.check.cases.epilogue import results_error
 from fp8kit.check.oracles import convolution_oracle, oracle
 from fp8kit.devices import Architecture, fp8_dtype
 from fp8kit.formats import FORMATS, dtype_name, find_format
-from fp8kit.ops.conv.conv2d import channels_last, convolve, describe_convolution, result_shape
+from fp8kit.ops.conv.conv2d import (
+    CHANNELS_LAST,
+    channels_last,
+    describe_convolution,
+    launch_convolution,
+    result_shape,
+)
 from fp8kit.ops.conv.pooling import max_pool
+from fp8kit.ops.gemm.epilogue import allocate_results
 from fp8kit.plans.convolution import convolution_plans
 from fp8kit.plans.plan import Plan
 
@@ -86,7 +93,8 @@ def _error(kind: _Kind, plan: Plan | None, device: torch.device) -> float:
         epilogue = Epilogue(residual, "clip", encoding=Encoding(own.dtype, 0.05, own.max_value))
         if kind.kernel == (1, 1):
             epilogue = epilogue._replace(residual=residual.to(own.dtype), residual_scale=3.0)
-    out = convolve(x, weight, bias, window, epilogue, torch.float16, plan)
+    out = allocate_results(bias, shape, CHANNELS_LAST, torch.float16, epilogue)
+    launch_convolution(plan, x, weight, bias, window, epilogue, out)
     left, right = _values(x), _values(weight)
     sums = convolution_oracle.convolution(left, right, bias, *window)
     sizes = convolution_oracle.convolution(left.abs(), right.abs(), bias.abs(), *window)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fp8kit.backends import load_hopper
+from fp8kit.backends.arguments import problem_of
 from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Results
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
@@ -21,8 +23,8 @@ from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.ops.attention.encoded import attend, describe_scores
-from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
-from fp8kit.ops.gemm.operands import as_operand, describe
+from fp8kit.ops.gemm.epilogue import finish
+from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.attention import plan_attention
 from fp8kit.plans.hopper import hopper_designs
 from fp8kit.plans.plan import Plan
@@ -41,7 +43,7 @@ def epilogue_cases(architecture: Architecture) -> Iterator[Case]:
     yield Case("epilogue", "a residual and GELU", functools.partial(_gelu_error, own), 1e-6)
     if architecture.family == "hopper":
         a, b = _dense_operands(own, _CPU)
-        problem = describe(as_operand(a), as_operand(b), None, torch.float16)
+        problem = problem_of(as_operand(a), as_operand(b), None, torch.float16)
         for plan in hopper_designs(problem):
             if plan.kernel == "persistent":
                 run = functools.partial(_encoding_gemm_error, own, plan)
@@ -139,6 +141,9 @@ def _dense_operands(dtype: torch.dtype, device: torch.device) -> tuple[QTensor, 
 def _encoding_gemm_error(dtype: torch.dtype, plan: Plan, device: torch.device) -> float:
     (a, b), bias = _dense_operands(dtype, device), random_values((144,), torch.float16, device)
     epilogue = Epilogue(activation="gelu", encoding=Encoding(dtype, 0.03, 448.0))
-    out = gemm_with_epilogue(a, b, bias, epilogue, torch.float16, False, plan)
+    out = Results(None, a.data.new_empty((a.shape[0], b.shape[0])))
+    load_hopper(device).encoding_gemm(
+        as_operand(a), as_operand(b), bias, epilogue, out.either, plan
+    )
     sizes = oracle.product(oracle.values(a).abs(), oracle.values(b).abs(), bias.abs())
     return results_error(out, oracle.product(a, b, bias), sizes, epilogue)

@@ -16,7 +16,7 @@ from fp8kit.check.cases.case import PRODUCT_BOUND, Case, ragged_width, random_op
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
-from fp8kit.ops.gemm.grouped import as_grouped_rows, describe_grouped, launch_grouped_gemm
+from fp8kit.ops.gemm.grouped import as_grouped_rows, grouped_problem_of, launch_grouped_gemm
 from fp8kit.ops.gemm.groups import pad_groups
 from fp8kit.ops.gemm.operands import as_stack
 from fp8kit.plans.gemm import PlanContext
@@ -49,7 +49,7 @@ class _Kind(NamedTuple):
 def grouped_cases(architecture: Architecture) -> Iterator[Case]:
     for kind in _kinds(architecture):
         a, b = _description(kind)
-        grouped = describe_grouped(a, b, _GROUPS, kind.out_dtype)
+        grouped = grouped_problem_of(a, b, _GROUPS, kind.out_dtype)
         for plan in grouped_plans(grouped, PlanContext(architecture))[kind.tiles]:
             run = functools.partial(_error_along_k if kind.along_k else _error_along_m, kind, plan)
             yield Case("grouped_gemm", kind.name, run, PRODUCT_BOUND, plan, grouped.problem)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.backends.arguments import problem_of
 from fp8kit.blocks import Block
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
@@ -30,7 +31,7 @@ from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
 from fp8kit.ops.gemm.dense import gemm, launch_gemm
-from fp8kit.ops.gemm.operands import as_operand, describe
+from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.gemm import PlanContext, shipped_plans
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import use_backend
@@ -70,7 +71,7 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
         yield Case("gemm", f"every {dtype_name(dtype)} code", run)
     for kind in _kinds(architecture):
         a, b = _operands(kind, 16, 16, _CPU)
-        problem = describe(as_operand(a), as_operand(b), None, torch.bfloat16)
+        problem = problem_of(as_operand(a), as_operand(b), None, torch.bfloat16)
         plans = shipped_plans(problem, PlanContext(architecture))
         backends = itertools.groupby(plans, operator.attrgetter("backend"))
         for plan in [each for _, own in backends for each in list(own)[kind.tiles]]:

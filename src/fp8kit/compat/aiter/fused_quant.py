@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import ForeignRule, Prologue
+from fp8kit.backends.arguments import NOTHING_GIVEN, Given, Prologue
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device
 from fp8kit.compat.aiter.quant import quantize_groups
@@ -21,9 +21,9 @@ from fp8kit.ops.quantize.fused_checks import (
     checked_eps,
     checked_halves,
 )
-from fp8kit.ops.quantize.plain import given_scale
-from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
+from fp8kit.ops.quantize.plain import given_scale, quantizer
 from fp8kit.recipes import check_positive_float32
+from fp8kit.scales import Scaling
 
 _MUL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
@@ -49,7 +49,7 @@ def fused_rms_fp8_group_quant(
     """
     first = _first_norm(inp1, inp1_weight, inp1_epsilon, res1)
     second = _second_norm(inp1, inp2, inp2_weight, inp2_epsilon)
-    codes, scales, (sums, values) = quantize_groups(
+    codes, scales, sums, values = quantize_groups(
         inp1,
         first,
         checked_format("dtype_quant", dtype_quant, inp1.device),
@@ -77,15 +77,11 @@ def fused_rms_fp8_per_tensor_static_quant(
     """`(codes, norm1, norm2, inp1 + res1)`; what was not asked for is None."""
     first = _first_norm(inp1, inp1_weight, inp1_epsilon, res1, rmsnorm_convert_to_inp1_type)
     second = _second_norm(inp1, inp2, inp2_weight, inp2_epsilon)
-    result, (sums, values) = quantize_fused(
-        inp1,
-        first,
-        checked_format("dtype_quant", dtype_quant, inp1.device).dtype,
-        "tensor",
-        scale=given_scale("inp1_scale", inp1_scale, inp1, "tensor", False),
-        outputs=Outputs(*_by_product_dtypes(inp1, res1, output_unquantized_inp1)),
-    )
-    return result.data, values, _normalized(inp2, second, inp1.dtype), sums
+    scaling = Scaling(checked_format("dtype_quant", dtype_quant, inp1.device).dtype, "tensor")
+    given = Given(given_scale("inp1_scale", inp1_scale, inp1, "tensor", False))
+    by_products = _by_product_dtypes(inp1, res1, output_unquantized_inp1)
+    codes, _, sums, values = quantizer(inp1, scaling, given, first, by_products)
+    return codes, values, _normalized(inp2, second, inp1.dtype), sums
 
 
 def fused_rms_gated_fp8_group_quant(
@@ -118,15 +114,10 @@ def fused_rms_gated_fp8_group_quant(
     block: Block = "row" if group_size is None else group_block(group_size)
     if group_size is not None and (group_size > x.shape[1] or x.shape[1] % group_size):
         raise ValueError(f"group_size must divide N, {x.shape[1]}; got {group_size}.")
-    result, _ = quantize_fused(
-        x,
-        Prologue(None, z, weight, bias, eps, activation, bool(norm_before_gate)),
-        fmt.dtype,
-        block,
-        pow2=bool(use_ue8m0),
-        foreign=_gated_rule(fmt, fp8_min, fp8_max, fp8_min_scaling_factor),
-        outputs=Outputs(scale_alignment=None),
-    )
+    top, floor = _top_and_floor(fmt, fp8_min, fp8_max, fp8_min_scaling_factor)
+    scaling = Scaling(fmt.dtype, block, bool(use_ue8m0), top=top, scale_floor=floor, alignment=None)
+    prologue = Prologue(None, z, weight, bias, eps, activation, bool(norm_before_gate))
+    result = quantizer(x, scaling, NOTHING_GIVEN, prologue)
     return result.data, result.scale[:, 0] if group_size is None else result.scale
 
 
@@ -138,14 +129,10 @@ def fused_silu_mul_fp8_per_tensor_static_quant(
 ) -> Tensor:
     """Codes of `silu(inp[:, :N]) * inp[:, N:]` under one given scale."""
     gate, up = checked_halves("inp", inp)
-    result, _ = quantize_fused(
-        up,
-        Prologue(gate=gate, rounds=bool(silu_convert_to_inp_type)),
-        checked_format("dtype_quant", dtype_quant, inp.device).dtype,
-        "tensor",
-        scale=given_scale("inp_scale", inp_scale, up, "tensor", False),
-    )
-    return result.data
+    scaling = Scaling(checked_format("dtype_quant", dtype_quant, inp.device).dtype, "tensor")
+    given = Given(given_scale("inp_scale", inp_scale, up, "tensor", False))
+    prologue = Prologue(gate=gate, rounds=bool(silu_convert_to_inp_type))
+    return quantizer(up, scaling, given, prologue).data
 
 
 def act_mul_and_fp8_group_quant(
@@ -190,8 +177,7 @@ def _normalized(x: Tensor | None, norm: Prologue | None, dtype: torch.dtype) -> 
     if x is None or norm is None:
         return None
     # Codes that nobody reads cost less than the several passes of a norm in PyTorch.
-    outputs = Outputs(values_dtype=dtype)
-    return quantize_fused(x, norm, fp8_dtype(x.device), "row", outputs=outputs)[1].values
+    return quantizer(x, Scaling(fp8_dtype(x.device)), NOTHING_GIVEN, norm, (None, dtype)).values
 
 
 def _by_product_dtypes(
@@ -200,9 +186,9 @@ def _by_product_dtypes(
     return None if res1 is None else inp1.dtype, inp1.dtype if keeps_norm else None
 
 
-def _gated_rule(
+def _top_and_floor(
     fmt: Format, fp8_min: float | None, fp8_max: float | None, floor: float | None
-) -> ForeignRule:
+) -> tuple[float, float | None]:
     top = fmt.top if fmt is E4M3FNUZ else fmt.max_value
     if fp8_max is not None:
         top = checked_top("fp8_max", fp8_max, fmt)
@@ -214,6 +200,6 @@ def _gated_rule(
     if floor is None:
         floor = 1 / (512 * top)
     if floor == 0:
-        return ForeignRule(top)
+        return top, None
     check_positive_float32("fp8_min_scaling_factor", floor)
-    return ForeignRule(top, scale_floor=float(floor))
+    return top, float(floor)

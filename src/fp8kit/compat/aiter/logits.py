@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8kit.checks import check_tensor_on
 from fp8kit.compat.arguments import check_scale
 from fp8kit.ops.attention.indexer_checks import Names, check_contiguous_call, check_paged_call
-from fp8kit.ops.attention.logits import mqa_logits, score_pages
+from fp8kit.ops.attention.logits import Pages, mqa_logits, paged_logits_into
 from fp8kit.ops.gemm.checks import check_codes
 from fp8kit.tensor import QTensor
 
@@ -77,7 +77,8 @@ def deepgemm_fp8_paged_mqa_logits(
             f"got {KVBlockSize}."
         )
     _check_out(out_logits, q_fp8, max_model_len)
-    score_pages(*arguments, out_logits[:, :max_model_len])
+    pages = Pages(kv_cache, context_lens, kv_indices, bool(Preshuffle))
+    paged_logits_into(out_logits[:, :max_model_len], q_fp8, pages, weights)
 
 
 def _check_out(out: Tensor, q: Tensor, width: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import NO_PROLOGUE, ByProducts, ForeignRule, Prologue
+from fp8kit.backends.arguments import NO_PROLOGUE, NOTHING_GIVEN, Given, Prologue, Quantized
 from fp8kit.blocks import Block
 from fp8kit.checks import (
     FLOAT_DTYPES,
@@ -18,8 +18,8 @@ from fp8kit.compat.quantizing import checked_format, checked_top, group_block
 from fp8kit.formats import Format
 from fp8kit.ops.gemm.operands import as_matrix
 from fp8kit.ops.quantize.fused_checks import check_rows
-from fp8kit.ops.quantize.plain import given_scale
-from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
+from fp8kit.ops.quantize.plain import ByProducts, given_scale, quantizer
+from fp8kit.scales import Scaling
 
 _GROUP_AMAX_FLOOR = 1e-10
 
@@ -76,7 +76,7 @@ def per_group_quant_hip(
         raise ValueError(
             "num_rows must be None with transpose_scale=True, whose layout would depend on it."
         )
-    codes, scales, _ = quantize_groups(
+    codes, scales, _, _ = quantize_groups(
         as_matrix(x), NO_PROLOGUE, fmt, group_size, transposed=transpose_scale
     )
     return codes.view(x.shape), scales.view(*x.shape[:-1], scales.shape[1])
@@ -90,21 +90,20 @@ def quantize_groups(
     *,
     transposed: bool = False,
     strided: bool = False,
-    by_product_dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None),
-) -> tuple[Tensor, Tensor, ByProducts]:
+    by_product_dtypes: ByProducts = (None, None),
+) -> Quantized:
     """For a matrix. Either flag lays the scales by column, and only `strided` lets that show."""
-    result, by_products = quantize_fused(
-        x,
-        prologue,
+    scaling = Scaling(
         fmt.dtype,
         group_block(group_size),
-        foreign=ForeignRule(fmt.max_value, _GROUP_AMAX_FLOOR),
-        outputs=Outputs(*by_product_dtypes, 1 if transposed or strided else None),
+        amax_floor=_GROUP_AMAX_FLOOR,
+        top=fmt.max_value,
+        alignment=1 if transposed or strided else None,
     )
-    scales = result.scale
+    out = quantizer(x, scaling, NOTHING_GIVEN, prologue, by_product_dtypes)
     if transposed and not strided:
-        scales = scales.mT.reshape(scales.shape)
-    return result.data, scales, by_products
+        return out._replace(scale=out.scale.mT.reshape(out.scale.shape))
+    return out
 
 
 def _quantize(
@@ -125,7 +124,7 @@ def _quantize(
         scale = given_scale("scale", scale, x, block, False)
     elif dtypeMax is not None:
         top = checked_top("dtypeMax", dtypeMax, fmt)
-    result, _ = quantize_fused(x, prologue, fmt.dtype, block, scale=scale, foreign=ForeignRule(top))
+    result = quantizer(x, Scaling(fmt.dtype, block, top=top), Given(scale), prologue)
     return result.data, result.scale.to(scale_dtype)
 
 

@@ -10,9 +10,8 @@ from fp8kit.backends.reference.grouped import group_bounds
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_tensor
 from fp8kit.compat.arguments import check_operand, check_scale
 from fp8kit.compat.shuffle_marks import check_not_shuffled
-from fp8kit.ops.dispatch import detached
 from fp8kit.ops.gemm.checks import check_offsets
-from fp8kit.ops.gemm.grouped import multiply_along_groups, multiply_groups
+from fp8kit.ops.gemm.grouped import k_grouped_gemm, m_grouped_gemm
 from fp8kit.ops.gemm.groups import pad_groups
 from fp8kit.tensor import QTensor
 
@@ -48,7 +47,7 @@ def scaled_grouped_mm(
     _check_unused(bias, scale_result)
     out_dtype = torch.bfloat16 if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
-    a, b = detached(input), detached(mat2).mT
+    a, b = input.detach(), mat2.detach().mT
     along_k = a.ndim == b.ndim == 2
     a_scale = _row_scales("scale_a", scale_a, a, groups if along_k else None)
     b_scale = _row_scales("scale_b", scale_b, b, groups if along_k else None)
@@ -57,13 +56,13 @@ def scaled_grouped_mm(
         split = Groups(offs, a.shape[1])
         empty = group_bounds(split).diff() == 0
         left, right = _padded(a, a_scale, offs, empty), _padded(b, b_scale, offs, empty)
-        return multiply_along_groups(left, right, split, out_dtype, use_fast_accum)
+        return k_grouped_gemm(left, right, split, out_dtype, use_fast_accum)
     qa, qb = QTensor(a, a_scale, "row"), QTensor(b, b_scale, "row")
     if offs is None:
         return _batched_product(qa, qb, out_dtype, use_fast_accum)
     if a.ndim == 2:
-        return multiply_groups(qa, qb, offs, None, out_dtype, use_fast_accum)
-    return multiply_groups(qb, qa, offs, None, out_dtype, use_fast_accum).T.contiguous()
+        return m_grouped_gemm(qa, qb, offs, None, out_dtype, use_fast_accum)
+    return m_grouped_gemm(qb, qa, offs, None, out_dtype, use_fast_accum).T.contiguous()
 
 
 def _padded(codes: Tensor, scale: Tensor, offs: Tensor, empty: Tensor) -> Operand:
@@ -77,7 +76,7 @@ def _batched_product(a: QTensor, b: QTensor, out_dtype: torch.dtype, fast_accum:
         raise ValueError(f"input must have fewer than 2^31 rows in all; got {tuple(a.shape)}.")
     rows = QTensor(a.data.flatten(0, 1), a.scale.flatten(0, 1), "row")
     offsets = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * m
-    result = multiply_groups(rows, b, offsets, None, out_dtype, fast_accum)
+    result = m_grouped_gemm(rows, b, offsets, None, out_dtype, fast_accum)
     return result.view(groups, m, b.shape[1])
 
 
@@ -134,7 +133,7 @@ def _row_scales(name: str, scale: Tensor, codes: Tensor, sets: int | None) -> Te
     rows = tuple(codes.shape[:-1])
     given, shape = (rows, rows) if sets is None else ((sets * rows[0],), (sets, rows[0]))
     if scale.shape == given:
-        return detached(scale).reshape(*shape, 1)
+        return scale.detach().reshape(*shape, 1)
     if scale.numel() == 1:
-        return detached(scale).reshape(()).expand(*shape, 1)
+        return scale.detach().reshape(()).expand(*shape, 1)
     raise ValueError(f"{name} must have shape {given}, or one element; got {tuple(scale.shape)}.")

@@ -126,7 +126,7 @@ _CAST_FIELDS = (
 def translate(config: Float8LinearConfig) -> tuple[Recipe, torch.dtype | None, TrainingRules]:
     """The recipe, format and rules that quantise as `config` says."""
     casts = {name: getattr(config, name) for pair in _CAST_FIELDS for name in pair}
-    scalings = {name: _scale_stage(cast) for name, cast in casts.items()}
+    scalings = {name: _granularity(cast) for name, cast in casts.items()}
     is_rowwise = config.cast_config_input.scaling_granularity is ScalingGranularity.AXISWISE
     is_wide = scalings["cast_config_input_for_grad_weight"] == "disabled"
     usual = "axiswise" if is_rowwise else "tensorwise"
@@ -156,7 +156,7 @@ def translate(config: Float8LinearConfig) -> tuple[Recipe, torch.dtype | None, T
     return Recipe(block, block, config.round_scales_to_power_of_2), dtype, rules
 
 
-def _scale_stage(cast: CastConfig) -> str:
+def _granularity(cast: CastConfig) -> str:
     is_disabled = cast.scaling_type is ScalingType.DISABLED
     return "disabled" if is_disabled else cast.scaling_granularity.value
 
@@ -164,7 +164,7 @@ def _scale_stage(cast: CastConfig) -> str:
 def _formats(casts: dict[str, CastConfig]) -> tuple[torch.dtype | None, str]:
     """The format of inputs and weights, if the encoding is given, and the gradients' kind."""
     used = {
-        name: cast.target_dtype for name, cast in casts.items() if _scale_stage(cast) != "disabled"
+        name: cast.target_dtype for name, cast in casts.items() if _granularity(cast) != "disabled"
     }
     encodings = {FORMATS[dtype].fnuz for dtype in used.values() if dtype is not None}
     forward_kinds, gradient_kinds = set(), set()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import NO_PROLOGUE
+from fp8kit.backends.arguments import Given
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
-from fp8kit.compat.quantizing import check_output
+from fp8kit.compat.quantizing import check_output, quantize_to
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, FP8_DTYPES
 from fp8kit.ops.quantize.plain import given_scale
-from fp8kit.ops.quantize.prologue import quantize_fused
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 _KINDS = {"fp8": "e4m3", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"}
@@ -29,7 +29,7 @@ def convert_fp8(output: Tensor, input: Tensor, scale: float = 1.0, kv_dtype: str
     codes = _as_codes(output if encodes else input, kv_dtype)
     factor = given_scale("scale", scale, input, "tensor", False)
     if encodes:
-        quantize_fused(input, NO_PROLOGUE, codes.dtype, "tensor", scale=factor, out=output)
+        quantize_to(output, input, Scaling(codes.dtype, "tensor"), Given(factor))
     else:
         output.copy_(QTensor(codes, factor, "tensor").dequantize(output.dtype))
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import NO_PROLOGUE, ForeignRule
+from fp8kit.backends.arguments import Given
 from fp8kit.blocks import Block, ceil_div
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.compat.arguments import check_matrix, check_scale, single_scale
-from fp8kit.compat.quantizing import check_output, checked_format, group_block
+from fp8kit.compat.quantizing import check_output, checked_format, group_block, quantize_to
 from fp8kit.formats import FP8_DTYPES, Format
-from fp8kit.ops.dispatch import detached
 from fp8kit.ops.quantize.fused_checks import check_rows, checked_eps
 from fp8kit.ops.quantize.plain import given_scale
-from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
+from fp8kit.scales import Scaling
 
 _TMA_ALIGNMENT = 4  # 16 bytes of scales
 
@@ -39,20 +38,20 @@ def scaled_fp8_quant(
     fmt = _format_for(dtype, "output", output, "input", input)
     rows, padded_rows = input.shape[0], _padded_rows(input, num_token_padding, output)
     block: Block = "tensor"
-    given, rule = None, ForeignRule(fmt.top)
+    given, floor = Given(), None
     if scale is not None:
-        block, given = _static_scales(scale, group_shape, input)
+        block, static = _static_scales(scale, group_shape, input)
+        given = Given(static)
     elif use_per_token_if_dynamic:
-        limit = single_scale("scale_ub", scale_ub, input.device)
-        limit = None if limit is None else detached(limit)
-        block, rule = "row", ForeignRule(fmt.top, None, limit, 1 / (512 * fmt.top))
+        given = Given(amax_limit=single_scale("scale_ub", scale_ub, input.device))
+        block, floor = "row", 1 / (512 * fmt.top)
 
     out = output
     if padded_rows > rows:
         output = input.new_empty((padded_rows, input.shape[1]), dtype=fmt.dtype)
         out = output[:rows]
-    result, _ = quantize_fused(
-        input, NO_PROLOGUE, fmt.dtype, block, scale=given, foreign=rule, out=out
+    result = quantize_to(
+        out, input, Scaling(fmt.dtype, block, top=fmt.top, scale_floor=floor), given
     )
     if scale is None:
         scale = result.scale if block == "row" else result.scale.view(1)
@@ -80,16 +79,15 @@ def per_token_group_quant_fp8(
         raise ValueError(f"x must have 2 or more dimensions; got shape {tuple(x.shape)}.")
     fmt = _format_for(dtype, "out_q", out_q, "x", x)
     alignment = _TMA_ALIGNMENT if tma_aligned_scales else 1
-    result, _ = quantize_fused(
-        x,
-        NO_PROLOGUE,
+    scaling = Scaling(
         fmt.dtype,
         group_block(group_size),
-        pow2=bool(use_ue8m0),
-        foreign=ForeignRule(fmt.top, checked_eps("eps", eps)),
-        outputs=Outputs(scale_alignment=alignment if column_major_scales else None),
-        out=out_q,
+        bool(use_ue8m0),
+        amax_floor=checked_eps("eps", eps),
+        top=fmt.top,
+        alignment=alignment if column_major_scales else None,
     )
+    result = quantize_to(out_q, x, scaling)
     if column_major_scales and x.ndim > 2:
         return result.data, _by_column_in_each_matrix(result.scale, alignment)
     return result.data, result.scale

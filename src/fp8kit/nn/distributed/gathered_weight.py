@@ -91,9 +91,8 @@ def gathered_codes(
     weight: GatheredWeight, recipe: Recipe, dtype: torch.dtype, rules: TrainingRules
 ) -> QTensor:
     """The codes that a layer with these settings would have made itself."""
-    block, _, limits, transposed = weight.encoding
-    held = Encoding(block, weight.codes.dtype, limits, transposed)
-    needed = encoding_for(recipe, dtype, rules)
+    held = weight.encoding.scaling(weight.codes.dtype), weight.encoding.transposed
+    needed = encoding_for(recipe, dtype, rules).scaling(dtype), False
     if held != needed:
         raise ValueError(
             f"weight was gathered as {held}, but this call needs {needed}. "

@@ -80,7 +80,7 @@ class MasterWeight(Tensor):
         if whole_scale is not None and scale.is_cuda:  # it was made on FSDP2's copy-in stream
             scale.record_stream(torch.cuda.current_stream(scale.device))
         if self.encoding.transposed:  # the FP8 units need K contiguous
-            turned, _ = transpose(codes, scale, self.encoding.stored_block(self), fp8_dtype)
+            turned = transpose(codes, scale, self.encoding.stored_block(self), fp8_dtype)
             gathered[0].untyped_storage().resize_(0)
             codes, scale = turned.data, turned.scale
         if out is None:

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fp8kit.backends.reference.quantizer import scale_within
 from fp8kit.blocks import (
     Block,
     block_counts,
@@ -20,22 +19,25 @@ from fp8kit.blocks import (
 )
 from fp8kit.devices import fp8_dtype
 from fp8kit.encoding import finite_magnitudes
-from fp8kit.formats import FORMATS
 from fp8kit.nn.inputs import weight_block_of
-from fp8kit.ops.quantize.plain import quantize_within
-from fp8kit.recipes import Recipe, ScaleLimits, TrainingRules
+from fp8kit.ops.quantize.plain import quantize_as
+from fp8kit.recipes import Recipe, TrainingRules
+from fp8kit.scales import Scaling
 
 
 class Encoding(NamedTuple):
-    """How a weight is quantised. `block` is the recipe's, for [N, K], however it is stored."""
+    """How a weight is quantised. The recipe's block is for [N, K], however it is stored."""
 
-    block: Block
+    recipe: Recipe
     dtype: torch.dtype | None
-    limits: ScaleLimits
+    rules: TrainingRules
     transposed: bool
 
+    def scaling(self, dtype: torch.dtype) -> Scaling:
+        return self.rules.weight(self.recipe, dtype)
+
     def stored_block(self, weight: Tensor) -> Block:
-        block = weight_block_of(weight, self.block)
+        block = weight_block_of(weight, self.recipe.weight_block)
         return transposed_block(block, weight.ndim) if self.transposed else block
 
 
@@ -47,7 +49,7 @@ def encoding_for(
             "rules must give both passes the same weight codes for an FP8 all-gather; got blocks "
             f"{recipe.weight_block!r} and {rules.backward_weight_block!r}."
         )
-    return Encoding(recipe.weight_block, dtype, rules.limits(recipe.pow2), transposed)
+    return Encoding(recipe, dtype, rules, transposed)
 
 
 class ShardCodes(NamedTuple):
@@ -61,12 +63,13 @@ def encode_shard(
 ) -> ShardCodes:
     """Every rank of `mesh` must call this, with its part of the weight as `torch.chunk` cuts it."""
     block, dtype = encoding.stored_block(shard), encoding.dtype or fp8_dtype(shard.device)
+    scaling = encoding.scaling(dtype)._replace(block=block)
     ranks, extents = mesh.size(), block_extents(block, whole_shape)
     axis = next((i for i, size in enumerate(shard.shape) if size != whole_shape[i]), 0)
     extent, total = extents[axis], whole_shape[axis]
     # FSDP2 takes a second tensor only from even shards of the first axis, and none from one rank.
     if ranks == 1 or (axis == 0 and extent is not None and total % (ranks * extent) == 0):
-        own = quantize_within(shard, dtype, block, encoding.limits)
+        own = quantize_as(shard, scaling)
         return ShardCodes(own.data, own.scale, is_whole_scale=ranks == 1)
 
     # Zeros before the shard line it up with the whole weight's blocks, and zeros after it pad it.
@@ -81,10 +84,10 @@ def encode_shard(
     amax = amax.narrow(axis, 0, counts[axis]).contiguous()
     dist.all_reduce(amax, dist.ReduceOp.MAX, group=mesh.get_group())
 
-    scale = scale_within(amax, FORMATS[dtype], encoding.limits)
+    scale = scaling.scales_for(amax)
     # The padding may reach into blocks that the weight lacks.
     own_scale = _padded(scale, axis, 0, own_blocks, 1.0).narrow(axis, first_block, own_blocks)
-    codes = quantize_within(aligned, dtype, block, ScaleLimits(), own_scale).data
+    codes = quantize_as(aligned, Scaling(dtype, block), own_scale).data
     codes = codes.narrow(axis, lead, length).view(torch.uint8).contiguous().view(dtype)
     return ShardCodes(codes, scale.view(scale_shape(block, whole_shape)), is_whole_scale=True)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,13 +11,14 @@ from torch.nn import Module, Parameter, functional
 
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
+from fp8kit.nn.forward_pass import Forward
 from fp8kit.nn.frozen.module import FrozenModule, stored_weight
 from fp8kit.nn.frozen.record import Record
-from fp8kit.nn.functional import project
+from fp8kit.nn.functional import checked_forward, with_gradients
 from fp8kit.ops.gemm.checks import check_bias_and_out_dtype, check_quantized
 from fp8kit.ops.quantize.plain import given_scale, quantize
-from fp8kit.ops.repeats import run_or_repeat
 from fp8kit.recipes import Recipe, checked_recipe, recipe_for
+from fp8kit.runtime import replayed
 from fp8kit.tensor import QTensor
 
 
@@ -115,7 +115,8 @@ class Linear(FrozenModule, torch.nn.Linear):
         return self._read_only("weight", self._project)
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
-        return self._project(input, self._registered("bias", self._parameters))
+        held = self._parameters
+        return self._project(input, held["bias"] if "bias" in held else self.bias)  # noqa: SIM401
 
     def recipe_of(self, name: str) -> Recipe:
         return self.recipe
@@ -138,29 +139,31 @@ class Linear(FrozenModule, torch.nn.Linear):
         self.recipe = record.recipe
 
     def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
-        # As in `linear`, but a repeat is spared the making of `qweight`.
-        codes = self._registered("weight_data", self._parameters)
-        scale = self._registered("weight_scale", self._buffers)
-        operands = x, codes, scale, bias, self._registered("input_scale", self._buffers)
-        settings = "layer", self.recipe, self.compute_dtype
-        return run_or_repeat(lambda: self._check_and_project(x, bias), operands, settings)
+        # As `linear`, less the making of `qweight`. Module finds its tensors only after Python has
+        # searched in vain, which takes longer than a launch.
+        parameters, buffers = self._parameters, self._buffers
+        try:
+            held = parameters["weight_data"], buffers["weight_scale"], buffers["input_scale"]
+        except KeyError:  # a wrapper has made attributes of them
+            held = self.weight_data, self.weight_scale, self.input_scale
+        result, kept = forward = _forward(x, *held, bias, self.recipe, self.compute_dtype)
+        return result if kept is None else with_gradients(forward, x, None, bias)
 
-    def _registered(self, name: str, table: Mapping[str, Tensor | None]) -> Tensor | None:
-        """`self.name`, which Module finds only after Python has searched in vain."""
-        return table[name] if name in table else getattr(self, name)
 
-    def _check_and_project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
-        is_quantized = isinstance(x, QTensor)
-        return project(
-            x,
-            self.qweight,
-            None,
-            bias,
-            recipe=self.recipe,
-            dtype=self.weight_data.dtype,
-            input_scale=None if is_quantized else self.input_scale,
-            out_dtype=self.compute_dtype if is_quantized else None,
-        )
+@replayed
+def _forward(
+    x: Tensor | QTensor,
+    codes: Any,
+    scale: Any,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    recipe: Recipe,
+    compute_dtype: torch.dtype,
+) -> Forward:
+    weight = stored_weight(codes, scale, recipe.weight_block)
+    if isinstance(x, QTensor):
+        return checked_forward(x, weight, None, bias, None, recipe, codes.dtype, compute_dtype)
+    return checked_forward(x, weight, None, bias, input_scale, recipe, codes.dtype, None)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
-from fp8kit.backends import load_backend
+from fp8kit.backends import load_backend, preference_for
 from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Results
 from fp8kit.devices import architecture_of
-from fp8kit.ops.dispatch import on_device, preference_for
 from fp8kit.ops.gemm.epilogue import allocate_results
 from fp8kit.plans.attention import plan_attention
 from fp8kit.plans.plan import OperandLayout, Problem
+from fp8kit.runtime import operator, planned
 
 _HEADS_WITHIN_TOKENS = (0, 2, 1, 3)  # as the next layer reads them
 
 
+@operator
 def attend(
     attention: Attention, encoding: Encoding | None, values_dtype: torch.dtype | None
-) -> Results:
-    """On checked arguments, none of which is empty."""
+) -> Iterator[Results]:
+    """No argument is empty."""
     q, epilogue = attention.q, Epilogue(encoding=encoding)
     shape = (*q.shape[:3], attention.v.shape[3])
-    out = allocate_results(q, shape, _HEADS_WITHIN_TOKENS, values_dtype, epilogue)
-    plan = plan_attention(
-        describe_scores(attention), architecture_of(q.device), preference_for(q.device)
-    )
-    with on_device(q.device):
-        load_backend(plan.backend, q.device).attend(attention, epilogue, out, plan)
-    return out
+    yield (out := allocate_results(q, shape, _HEADS_WITHIN_TOKENS, values_dtype, epilogue))
+    card = architecture_of(q.device), preference_for(q.device)
+    plan = planned(plan_attention, describe_scores(attention), *card)
+    load_backend(plan.backend, q.device).attend(attention, epilogue, out, plan)
 
 
 def describe_scores(attention: Attention) -> Problem:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from fp8kit.backends import backend_for
 from fp8kit.backends.keys import keys_in_cache
 from fp8kit.checks import (
     FLOAT_DTYPES,
@@ -15,10 +18,11 @@ from fp8kit.checks import (
 )
 from fp8kit.devices import format_on
 from fp8kit.ops.attention.indexer_checks import check_cache
-from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
-from fp8kit.recipes import ScaleLimits
+from fp8kit.runtime import operator, replayed
+from fp8kit.scales import Scaling
 
 
+@replayed
 def store_paged_keys(
     keys: Tensor,
     cache: Tensor,
@@ -39,19 +43,15 @@ def store_paged_keys(
     check_cache("cache", cache, "keys", keys, preshuffled)
     check_tensor_on("slots", slots, INDEX_DTYPES, "keys", keys.device)
     check_shape("slots", slots, keys.shape[:1], "one for each key")
-    fmt = format_on(keys.device, dtype)
-    run = _traced_store if is_traced(keys, cache, slots) else _store
-    run(detached(keys), cache, slots, fmt.dtype, pow2, preshuffled)
+    scaling = Scaling(format_on(keys.device, dtype).dtype, "row", bool(pow2))
+    _store_keys(cache, keys, slots, scaling, bool(preshuffled))
 
 
-def _store(
-    keys: Tensor, cache: Tensor, slots: Tensor, dtype: torch.dtype, pow2: bool, preshuffled: bool
-) -> None:
+@operator
+def _store_keys(
+    out: Tensor, keys: Tensor, slots: Tensor, scaling: Scaling, preshuffled: bool
+) -> Iterator[None]:
+    yield None
     backend = backend_for(keys.device)
-    if len(keys) and len(cache):
-        with on_device(keys.device):
-            stored = keys_in_cache(cache, dtype, preshuffled)
-            backend.store_keys(keys, slots, stored, ScaleLimits(pow2))
-
-
-_traced_store = torch.library.custom_op("fp8kit::store_paged_keys", _store, mutates_args=["cache"])
+    if keys.shape[0] and out.shape[0]:
+        backend.store_keys(keys, slots, keys_in_cache(out, scaling.dtype, preshuffled), scaling)

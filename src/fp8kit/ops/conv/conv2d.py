@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fp8kit.backends import load_backend
-from fp8kit.backends.epilogues import NO_EPILOGUE, Epilogue, Pair, Results, Scaled, Window
+from fp8kit.backends import load_backend, preference_for
+from fp8kit.backends.epilogues import NO_EPILOGUE, Epilogue, Results, Scaled, Window
 from fp8kit.checks import (
     OUTPUT_DTYPES,
     check_device,
@@ -18,17 +18,18 @@ from fp8kit.checks import (
 )
 from fp8kit.devices import architecture_of
 from fp8kit.ops.conv.windows import checked_window, output_size
-from fp8kit.ops.dispatch import detached, is_traced, on_device, preference_for
 from fp8kit.ops.gemm.checks import check_quantized
 from fp8kit.ops.gemm.epilogue import allocate_results, in_layout_of
 from fp8kit.plans.convolution import Convolution, plan_convolution
 from fp8kit.plans.plan import OperandLayout, Plan, Problem
+from fp8kit.runtime import operator, planned, replayed
 from fp8kit.tensor import QTensor
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _FACTORING_BLOCKS = ("tensor", "outer")  # whose scales are the same all along a sum
 
 
+@replayed
 def conv2d(
     x: QTensor,
     weight: QTensor,
@@ -51,6 +52,7 @@ def conv2d(
     return _convolve_quantized(x, weight, bias, window, out_dtype)
 
 
+@replayed
 def conv1d(
     x: QTensor,
     weight: QTensor,
@@ -67,7 +69,7 @@ def conv1d(
     check_quantized("weight", weight)
     window = checked_window(x.shape, weight.shape, stride, padding, dilation, groups, axes=1)
     result = _convolve_quantized(_with_height(x), _with_height(weight), bias, window, out_dtype)
-    return result.squeeze(2)
+    return result[:, :, 0]
 
 
 def _convolve_quantized(
@@ -78,18 +80,14 @@ def _convolve_quantized(
     if bias is not None:
         check_tensor_on("bias", bias, OUTPUT_DTYPES, "the operands", x.device)
         check_shape("bias", bias, weight.shape[:1], "one value for each output channel")
-        bias = detached(bias)
 
     factors = x.block in _FACTORING_BLOCKS and weight.block in _FACTORING_BLOCKS
     left, right = _scaled(x, factors), _scaled(weight, factors)
-    if is_traced(*left, *right, bias):
-        steps = [*window.stride, *window.before, *window.after, *window.dilation]
-        result: Tensor = _traced_conv2d(*left, *right, bias, steps, window.groups, out_dtype)
-    else:
-        result = convolve(left, right, bias, window, NO_EPILOGUE, out_dtype).either
+    result = convolve(left, right, bias, window, NO_EPILOGUE, out_dtype).either
     return result if _is_channels_last(x) or _is_channels_last(weight) else result.contiguous()
 
 
+@operator
 def convolve(
     x: Scaled,
     weight: Scaled,
@@ -97,29 +95,40 @@ def convolve(
     window: Window,
     epilogue: Epilogue,
     values_dtype: torch.dtype | None,
-    plan: Plan | None = None,
-) -> Results:
-    """On checked arguments. The results are channels-last; with no type there are only codes."""
+) -> Iterator[Results]:
+    """The results are channels-last; with no type there are only codes."""
     shape = result_shape(x.data, weight.data, window)
-    out = allocate_results(x.data, shape, CHANNELS_LAST, values_dtype, epilogue)
+    yield (out := allocate_results(x.data, shape, CHANNELS_LAST, values_dtype, epilogue))
+    launch_convolution(None, x, weight, bias, window, epilogue, out)
+
+
+def launch_convolution(
+    plan: Plan | None,
+    x: Scaled,
+    weight: Scaled,
+    bias: Tensor | None,
+    window: Window,
+    epilogue: Epilogue,
+    out: Results,
+) -> None:
     device = x.data.device
     if x.data.shape[1] // window.groups % 16 == 0 or window.groups > 1:
         x = x._replace(data=channels_last(x.data))
     weight = weight._replace(data=channels_last(weight.data))
     if plan is None:
         convolution = describe_convolution(x.data, weight.data, window)
-        plan = plan_convolution(convolution, architecture_of(device), preference_for(device))
+        plan = planned(
+            plan_convolution, convolution, architecture_of(device), preference_for(device)
+        )
     backend = load_backend(plan.backend, device)
     if out.either.numel() == 0:
-        return out
+        return
     epilogue = in_layout_of(out, epilogue)
-    with on_device(device):
-        if x.data.numel() and weight.data.numel():
-            backend.convolve(x, weight, bias, window, epilogue, out, plan)
-        else:  # no products, only the bias or zeros
-            sums = torch.zeros_like(out.either, dtype=torch.float32)
-            backend.finish(sums if bias is None else sums.add_(bias[:, None, None]), epilogue, out)
-    return out
+    if x.data.numel() and weight.data.numel():
+        backend.convolve(x, weight, bias, window, epilogue, out, plan)
+    else:  # no products, only the bias or zeros
+        sums = torch.zeros_like(out.either, dtype=torch.float32)
+        backend.finish(sums if bias is None else sums.add_(bias[:, None, None]), epilogue, out)
 
 
 def describe_convolution(x: Tensor, weight: Tensor, window: Window) -> Convolution:
@@ -145,52 +154,24 @@ def channels_last(data: Tensor) -> Tensor:
 
 def _is_channels_last(tensor: QTensor) -> bool:
     data = tensor.data
-    return data.is_contiguous(memory_format=torch.channels_last) and not data.is_contiguous()
+    return data.permute(CHANNELS_LAST).is_contiguous() and not data.is_contiguous()
 
 
 def _scaled(tensor: QTensor, factors: bool) -> Scaled:
     count = tensor.shape[0]
     if factors:
-        return Scaled(
-            detached(tensor.unshuffle().data), detached(tensor.scale).flatten().expand(count)
-        )
-    return Scaled(detached(tensor.dequantize()), tensor.scale.new_ones(()).expand(count))
+        return Scaled(tensor.unshuffle().data, tensor.scale.reshape(-1).expand(count))
+    return Scaled(tensor.dequantize(), tensor.scale.new_ones(()).expand(count))
 
 
 def _with_height(tensor: QTensor) -> QTensor:
     """[A, B, L] as [A, B, 1, L]. Scales of blocks that span B are repeated along it."""
     tensor = tensor.unshuffle()
-    data, scale, block = tensor.data.unsqueeze(2), tensor.scale, tensor.block
+    data, scale, block = tensor.data[:, :, None], tensor.scale, tensor.block
     if block == "tensor":
         return QTensor(data, scale, block)
     if block in ("outer", "row"):
-        return QTensor(data, scale.unsqueeze(2), block)
+        return QTensor(data, scale[:, :, None], block)
     rows, cols = (max(1, tensor.shape[1]), 1) if isinstance(block, str) else block
     scale = scale.repeat_interleave(rows, 1)[:, : tensor.shape[1]]
-    return QTensor(data, scale.unsqueeze(2), (1, cols))
-
-
-def _window_of(steps: Sequence[int], groups: int) -> Window:
-    pairs: list[Pair] = [(steps[i], steps[i + 1]) for i in range(0, 8, 2)]
-    return Window(pairs[0], pairs[1], pairs[2], pairs[3], groups)
-
-
-@torch.library.custom_op("fp8kit::conv2d", mutates_args=())
-def _traced_conv2d(
-    x: Tensor,
-    x_scale: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    steps: list[int],
-    groups: int,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    operands = Scaled(x, x_scale), Scaled(weight, weight_scale)
-    return convolve(*operands, bias, _window_of(steps, groups), NO_EPILOGUE, out_dtype).either
-
-
-@_traced_conv2d.register_fake
-def _(x, x_scale, weight, weight_scale, bias, steps, groups, out_dtype):  # type: ignore[no-untyped-def]
-    shape = result_shape(x, weight, _window_of(steps, groups))
-    return allocate_results(x, shape, CHANNELS_LAST, out_dtype, NO_EPILOGUE).values
+    return QTensor(data, scale[:, :, None], (1, cols))

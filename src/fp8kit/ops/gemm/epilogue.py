@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fp8kit.backends import load_hopper
+from fp8kit.backends import backend_for, load_hopper
+from fp8kit.backends.arguments import empty_in_order, memory_order, problem_of
 from fp8kit.backends.epilogues import Epilogue, Results
-from fp8kit.ops.dispatch import backend_for, on_device, plan_context
-from fp8kit.ops.gemm.dense import launch_gemm, plan_and_launch
-from fp8kit.ops.gemm.operands import as_operand, describe
-from fp8kit.plans.gemm import plan_gemm
-from fp8kit.plans.plan import Plan
+from fp8kit.ops.gemm.dense import launch_gemm, plan_on
+from fp8kit.ops.gemm.operands import as_operand
+from fp8kit.runtime import operator, planned
 from fp8kit.tensor import QTensor
 
 
@@ -25,12 +24,9 @@ def allocate_results(
     epilogue: Epilogue,
 ) -> Results:
     """`order` lists the axes from the outermost in memory to the innermost."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * torch.sym_max(1, shape[axis])
     codes_dtype = None if epilogue.encoding is None else epilogue.encoding.dtype
     values, codes = (
-        None if dtype is None else like.new_empty_strided(shape, strides, dtype=dtype)
+        None if dtype is None else empty_in_order(like, shape, order, dtype)
         for dtype in (values_dtype, codes_dtype)
     )
     return Results(values, codes)
@@ -42,18 +38,14 @@ def in_layout_of(out: Results, epilogue: Epilogue) -> Epilogue:
     return epilogue._replace(residual=_laid_out_as(out.either, epilogue.residual))
 
 
-def finish(x: Tensor, epilogue: Epilogue, values_dtype: torch.dtype | None) -> Results:
+@operator
+def finish(x: Tensor, epilogue: Epilogue, values_dtype: torch.dtype | None) -> Iterator[Results]:
     """The results keep the order that the axes of `x` have in memory."""
-    strides = x.stride()
-    order = sorted(range(x.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
-    out = allocate_results(x, x.shape, order, values_dtype, epilogue)
-    if x.numel():
-        with on_device(x.device):
-            source = _laid_out_as(out.either, x)
-            backend_for(x.device).finish(source, in_layout_of(out, epilogue), out)
-    return out
+    yield (out := allocate_results(x, x.shape, memory_order(x), values_dtype, epilogue))
+    _finish(x, epilogue, out)
 
 
+@operator
 def gemm_with_epilogue(
     a: QTensor,
     b: QTensor,
@@ -61,33 +53,35 @@ def gemm_with_epilogue(
     epilogue: Epilogue,
     float_dtype: torch.dtype,
     wants_values: bool,
-    plan: Plan | None = None,
-) -> Results:
-    """`gemm` on checked arguments, whose result is rounded to `float_dtype` if it is stored."""
-    left, right, shape = as_operand(a), as_operand(b), (*a.shape[:-1], b.shape[0])
-    problem = describe(left, right, bias, float_dtype)
-    plan = plan or plan_gemm(problem, plan_context(a.device))
-    only_codes = epilogue.encoding is not None and not wants_values and epilogue.residual is None
+) -> Iterator[Results]:
+    """`gemm`, whose result is rounded to `float_dtype` if it is stored."""
+    shape, values_dtype = (*a.shape[:-1], b.shape[0]), float_dtype if wants_values else None
+    yield (out := allocate_results(a.data, shape, range(len(shape)), values_dtype, epilogue))
+    left, right = as_operand(a), as_operand(b)
+    problem = problem_of(left, right, bias, float_dtype)
+    plan = planned(plan_on, a.device, problem)
     can_encode = plan.kernel == "persistent" and plan.splits == 1 and problem.n % 16 == 0
-    if only_codes and can_encode and problem.m * problem.n:
-        out = allocate_results(left.data, shape, range(len(shape)), None, epilogue)
-        with on_device(a.device):
-            matrix = out.either.view(problem.m, problem.n)
-            load_hopper(a.device).encoding_gemm(left, right, bias, epilogue, matrix, plan)
-        return out
-    sums = left.data.new_empty(shape, dtype=float_dtype)
-    if plan.backend == "vendor":  # which may refuse
-        plan_and_launch(left, right, bias, sums)
-    else:
-        launch_gemm(plan, left, right, bias, sums)
-    if epilogue.residual is None and epilogue.activation == "identity":
-        codes = None if epilogue.encoding is None else finish(sums, epilogue, None).codes
-        return Results(sums if wants_values else None, codes)
-    return finish(sums, epilogue, float_dtype if wants_values else None)
+    if out.values is None and epilogue.residual is None and can_encode and out.either.numel():
+        matrix = out.either.view(problem.m, problem.n)
+        load_hopper(a.device).encoding_gemm(left, right, bias, epilogue, matrix, plan)
+        return
+    sums = out.values if epilogue.residual is None and epilogue.activation == "identity" else None
+    if sums is None:
+        sums = a.data.new_empty(shape, dtype=float_dtype)
+    launch_gemm(plan, left, right, bias, sums)
+    if sums is not out.values:
+        _finish(sums, epilogue, out)
+    elif out.codes is not None:
+        _finish(sums, epilogue, Results(None, out.codes))
+
+
+def _finish(x: Tensor, epilogue: Epilogue, out: Results) -> None:
+    if x.numel():
+        backend_for(x.device).finish(_laid_out_as(out.either, x), in_layout_of(out, epilogue), out)
 
 
 def _laid_out_as(model: Tensor, tensor: Tensor) -> Tensor:
     axes = zip(model.shape, model.stride(), tensor.stride(), strict=True)
     if all(size == 1 or needed == found for size, needed, found in axes):
         return tensor
-    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
+    return model.new_empty_strided(model.shape, model.stride(), dtype=tensor.dtype).copy_(tensor)

@@ -7,17 +7,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fp8kit.backends.arguments import problem_of
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import Target, architecture_of, device_of
-from fp8kit.ops.dispatch import plan_context
 from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_grouped_operands,
     check_operands,
     check_quantized,
 )
-from fp8kit.ops.gemm.grouped import as_grouped_rows, describe_grouped
-from fp8kit.ops.gemm.operands import as_operand, as_stack, describe, needs_unshuffling
+from fp8kit.ops.gemm.dense import plan_on
+from fp8kit.ops.gemm.grouped import as_grouped_rows, grouped_problem_of
+from fp8kit.ops.gemm.operands import as_operand, as_stack, needs_unshuffling
 from fp8kit.plans.gemm import PlanContext, plan_gemm
 from fp8kit.plans.grouped import plan_grouped
 from fp8kit.plans.plan import Plan
@@ -49,11 +50,11 @@ def explain(
     device = a.device if target is None else device_of(target)
     if b.ndim == 3:
         return _explain_grouped(a, b, target if device is None else device, out_dtype)
+    problem = problem_of(as_operand(a), as_operand(b), bias, out_dtype)
     if device is None:
-        context = PlanContext(architecture_of(target), current_preference())
+        plan = plan_gemm(problem, PlanContext(architecture_of(target), current_preference()))
     else:
-        context = plan_context(device)
-    plan = plan_gemm(describe(as_operand(a), as_operand(b), bias, out_dtype), context)
+        plan = plan_on(device, problem)
     if any(isinstance(side, QTensor) and needs_unshuffling(side) for side in (a, b)):
         note = "preshuffled codes that are no dense matrix are first copied into ordinary order"
         return replace(plan, reason=f"{plan.reason}; {note}")
@@ -63,5 +64,5 @@ def explain(
 def _explain_grouped(
     a: QTensor | Tensor, b: QTensor, target: Target, out_dtype: torch.dtype
 ) -> Plan:
-    grouped = describe_grouped(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
+    grouped = grouped_problem_of(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
     return plan_grouped(grouped, PlanContext(architecture_of(target), current_preference()))

@@ -5,62 +5,37 @@ At small M one launch streams all the weights faster than several do, each of wh
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from fp8kit.backends import load_hopper
-from fp8kit.backends.arguments import Operand
-from fp8kit.ops.dispatch import on_device, plan_context
-from fp8kit.ops.gemm.dense import plan_and_launch
-from fp8kit.ops.gemm.operands import describe
-from fp8kit.plans.gemm import plan_gemm
+from fp8kit.backends.arguments import Operand, problem_of
+from fp8kit.ops.gemm.dense import launch_gemm, plan_on
+from fp8kit.ops.gemm.operands import as_matrix, as_operand
 from fp8kit.plans.hopper_tiles import SLAB
+from fp8kit.runtime import operator, planned
+from fp8kit.tensor import QTensor
 
 
-def _allocate(a: Tensor, codes: Sequence[Tensor], out_dtype: torch.dtype) -> Tensor:
-    return a.new_empty((a.shape[0], sum(each.shape[0] for each in codes)), dtype=out_dtype)
-
-
-@torch.library.custom_op("fp8kit::joined_gemm", mutates_args=())
-def joined_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    a_block_rows: int | None,
-    a_block_cols: int | None,
-    codes: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    b_block_rows: int | None,
-    b_block_cols: int | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    left, context = Operand(a, a_scale, a_block_rows, a_block_cols), plan_context(a.device)
-    weights = [
-        Operand(*each, b_block_rows, b_block_cols) for each in zip(codes, scales, strict=True)
-    ]
-    out = _allocate(a, codes, out_dtype)
-    plan = plan_gemm(describe(left, weights[0], None, out_dtype)._replace(n=out.shape[1]), context)
-    if plan.kernel == "skinny" and out.numel() and _are_alike(weights):
-        with on_device(out.device):
-            load_hopper(out.device).joined_gemm(left, weights, out, plan)
+@operator
+def joined_gemm(a: QTensor, weights: Sequence[QTensor], out_dtype: torch.dtype) -> Iterator[Tensor]:
+    width = sum(each.shape[0] for each in weights)
+    yield (out := a.data.new_empty((*a.shape[:-1], width), dtype=out_dtype))
+    left, rights, matrix = as_operand(a), [as_operand(each) for each in weights], as_matrix(out)
+    problem = problem_of(left, rights[0], None, out_dtype)._replace(n=width)
+    plan, end = planned(plan_on, out.device, problem), 0
+    if plan.kernel == "skinny" and out.numel() and all(_is_like(b, rights[0]) for b in rights):
+        load_hopper(out.device).joined_gemm(left, rights, matrix, plan)
     else:
-        parts = out.split([len(each) for each in codes], 1)
-        for weight, part in zip(weights, parts, strict=True):
-            plan_and_launch(left, weight, None, part)
-    return out
+        for b in rights:
+            launch_gemm(None, left, b, None, matrix[:, end : (end := end + b.data.shape[0])])
 
 
-def _are_alike(weights: Sequence[Operand]) -> bool:
-    layouts = {
-        (data.dtype, data.stride(), scale is not None and scale.stride())
-        for data, scale, *_ in weights
-    }
-    return len(layouts) == 1 and all(
-        each.aligned and len(each.data) % SLAB == 0 for each in weights
+def _is_like(b: Operand, first: Operand) -> bool:
+    own, needed = (
+        (x.data.dtype, x.data.stride(), x.scale is not None and x.scale.stride(), *x[2:])
+        for x in (b, first)
     )
-
-
-@joined_gemm.register_fake
-def _(a, a_scale, a_rows, a_cols, codes, scales, b_rows, b_cols, out_dtype):  # type: ignore[no-untyped-def]
-    return _allocate(a, codes, out_dtype)
+    return own == needed and b.aligned and b.data.shape[0] % SLAB == 0

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 
-import torch
-
+from fp8kit.ops.inductor.fx_nodes import DENSE_GEMM, QUANTIZER
 from fp8kit.ops.inductor.gated_inputs import fuse_gate
 from fp8kit.ops.inductor.shared_inputs import join_products, reuse_earlier_call
 
@@ -15,7 +14,7 @@ def teach_inductor() -> None:
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
-    quantize, gemm = torch.ops.fp8kit.quantize.default, torch.ops.fp8kit.gemm.default
+    quantize, gemm = QUANTIZER, DENSE_GEMM
     steps = (quantize, reuse_earlier_call), (gemm, join_products), (quantize, fuse_gate)
     for patterns, (op, step) in zip(pass_patterns, steps, strict=False):
         register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(step)

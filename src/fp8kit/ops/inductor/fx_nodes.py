@@ -7,6 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+import fp8kit.ops.gemm.joined  # noqa: F401 (which defines its custom op)
+from fp8kit.runtime.custom_ops import pack, unpack
+
+QUANTIZER, DENSE_GEMM, JOINED_GEMM = (
+    getattr(torch.ops.fp8kit, name).default for name in ("quantizer", "dense_gemm", "joined_gemm")
+)
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
 
@@ -17,6 +23,15 @@ def add_call(beside: Node, op: Any, *arguments: Any, **options: Any) -> Node:
     with (example[0] if isinstance(example, (tuple, list)) else example).fake_mode:
         node.meta["val"] = op(*map_arg(arguments, lambda each: each.meta["val"]), **options)
     return node
+
+
+def arguments_of(call: Any) -> Any:
+    """An operator's own, with nodes for its tensors. None if a number is not known yet."""
+    return None if any(isinstance(n, Node) for n in call.args[1]) else unpack(*call.args)
+
+
+def add_operator(beside: Node, op: Any, *arguments: Any) -> Node:
+    return add_call(beside, op, *pack(arguments))
 
 
 def region_of(node: Node) -> object:

@@ -7,40 +7,41 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fp8kit.backends.arguments import ForeignRule, Prologue
-from fp8kit.ops.inductor.fx_nodes import RESHAPES, add_call, region_of
-from fp8kit.ops.quantize.prologue import Outputs
-from fp8kit.recipes import ScaleLimits
+from fp8kit.backends.arguments import NO_PROLOGUE, Prologue
+from fp8kit.ops.inductor.fx_nodes import (
+    JOINED_GEMM,
+    QUANTIZER,
+    add_operator,
+    arguments_of,
+    region_of,
+)
+from fp8kit.scales import Scaling
 
-_aten, _ours = torch.ops.aten, torch.ops.fp8kit
+_aten = torch.ops.aten
 _CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def fuse_gate(match: Any, *_: Any, **__: Any) -> None:
     """Only in 16 bits, where Inductor already rounds in other places than eager code does."""
     call = match.output_node()
-    source, dtype, block_rows, block_cols, given, *limits = call.args
-    example, limits = source.meta["val"], ScaleLimits(*limits, **call.kwargs)
-    cols = example.shape[2]
-    is_plain = block_rows == 1 and limits == ScaleLimits(limits.pow2)
-    if not (is_plain and example.dtype.itemsize == 2 and isinstance(cols, int) and cols):
+    if (arguments := arguments_of(call)) is None:
+        return
+    source, scaling, given, *rest = arguments
+    example, block = source.meta["val"], scaling.block
+    is_plain = scaling == Scaling(*scaling[:3]) and rest in ([], [NO_PROLOGUE, (None, None)])
+    by_row = block == "row" or (isinstance(block, tuple) and block[0] == 1)
+    if not (is_plain and by_row and example.dtype.itemsize == 2):
         return
     if (halves := _gate_and_up(source, call)) is None:
         return
     with match.graph.inserting_before(call):
-        gate, up = (
-            add_call(call, _aten.reshape.default, _uncopied(x), [1, -1, cols]) for x in halves
-        )
-        settings = *Outputs(), given, limits.pow2, *ForeignRule(), *Prologue(gate=gate)  # type: ignore[arg-type]
-        fused = add_call(call, _ours.quantize_fused.default, up, dtype, 1, block_cols, *settings)
+        gate, up = (_uncopied(each) for each in halves)
+        fused = add_operator(call, QUANTIZER, up, scaling, given, Prologue(gate=gate))
     call.replace_all_uses_with(fused)
     match.graph.erase_node(call)
 
 
-def _gate_and_up(source: Node, call: Node) -> tuple[Any, Any] | None:
-    product: Any = source
-    while product.target in RESHAPES and len(product.users) == 1:
-        product = product.args[0]
+def _gate_and_up(product: Node, call: Node) -> tuple[Any, Any] | None:
     if len(product.users) != 1:  # it would be computed twice
         return None
     factors = _inputs(product, _aten.mul.Tensor)
@@ -80,12 +81,8 @@ def _is_like(node: Any, model: Node) -> bool:
 
 
 def _uncopied(node: Any) -> Any:
-    """A part of a joined product is read where it lies."""
-    source = node
-    while source.target in RESHAPES:
-        source = source.args[0]
-    part = source.args[0] if source.target is _aten.clone.default else source
-    is_joined = (
-        part.target is _aten.slice.Tensor and part.args[0].target is _ours.joined_gemm.default
+    """A part of a joined GEMM is read where it lies."""
+    part = node.args[0] if node.target is _aten.clone.default else node
+    return (
+        part if part.target is _aten.slice.Tensor and part.args[0].target is JOINED_GEMM else node
     )
-    return part if is_joined else node

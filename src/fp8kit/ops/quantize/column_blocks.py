@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.backends.arguments import Given, Groups, Operand
 from fp8kit.backends.reference.grouped import group_bounds, owners, padded_bounds, padded_rows_of
-from fp8kit.backends.reference.quantizer import scale_within
 from fp8kit.blocks import Block, Extent, block_extents, block_max, spread
 from fp8kit.encoding import finite_magnitudes
-from fp8kit.formats import FORMATS
-from fp8kit.ops.dispatch import detached, is_traced
-from fp8kit.ops.gemm.dense import multiply
-from fp8kit.ops.gemm.grouped import multiply_along_groups
-from fp8kit.ops.quantize.plain import allocate_quantized, quantize_within
+from fp8kit.ops.gemm.dense import dense_gemm
+from fp8kit.ops.gemm.grouped import k_grouped_gemm
+from fp8kit.ops.quantize.plain import quantizer_into
 from fp8kit.plans.grouped import BLOCK, padded_rows
-from fp8kit.recipes import ScaleLimits
+from fp8kit.runtime import operator
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 
-def quantize_column_blocks(
-    x: Tensor, offsets: Tensor | None, dtype: torch.dtype, block: Block, limits: ScaleLimits
-) -> QTensor:
+def quantize_column_blocks(x: Tensor, offsets: Tensor | None, scaling: Scaling) -> QTensor:
     """`x.T` in blocks that start anew with each group, laid out as `padded_rows` says.
 
-    `block` is a pair or "column". The result's own block may be finer, with repeated scales.
+    The block is a pair or "column". The result's own block may be finer, with repeated scales.
     """
-    height, depth = block_extents(block, x.shape)
-    assert depth is not None
-    run = _traced_column_blocks if is_traced(x, offsets) else _column_blocks
-    data, scale = run(detached(x), offsets, dtype, height, depth, *limits)
-    return QTensor(data, scale, _stored_block(offsets, height, depth))
+    data, scale = _column_blocks(x, offsets, scaling)
+    return QTensor(data, scale, _stored_block(offsets, *block_extents(scaling.block, x.shape)))
 
 
 def multiply_column_blocks(
@@ -39,9 +34,9 @@ def multiply_column_blocks(
 ) -> Tensor:
     """`a.T @ b` of the matrices that they were made from, or that for each group."""
     if groups is None:
-        return multiply(a, b, None, out_dtype)
+        return dense_gemm(a, b, None, out_dtype)
     count = groups.offsets.shape[0]
-    return multiply_along_groups(_as_operand(a, count), _as_operand(b, count), groups, out_dtype)
+    return k_grouped_gemm(_as_operand(a, count), _as_operand(b, count), groups, out_dtype)
 
 
 def _as_operand(tensor: QTensor, groups: int) -> Operand:
@@ -50,52 +45,42 @@ def _as_operand(tensor: QTensor, groups: int) -> Operand:
     return Operand(tensor.data, scale, 1, depth)
 
 
-def _stored_block(offsets: Tensor | None, height: Extent, depth: int) -> Block:
-    if height is None:
+def _stored_block(offsets: Tensor | None, height: Extent, depth: Extent) -> Block:
+    if height is None or depth is None:
         return "column"
     return height, depth if offsets is None else _part_of(depth)
 
 
 def _part_of(depth: int) -> int:
-    """Groups start at whole runs, so a depth that does not divide a run is stored in parts."""
+    """Groups start at multiples of 128, so a depth that does not divide that is stored in parts."""
     part = BLOCK
     while depth % part:  # Dynamo has no `math.gcd` for a dynamic integer
         part //= 2
     return part
 
 
-def _allocate(
-    x: Tensor, offsets: Tensor | None, dtype: torch.dtype, height: Extent, depth: int, *_: object
-) -> tuple[Tensor, Tensor]:
-    length = padded_rows(x.shape[0], None if offsets is None else offsets.shape[0])
-    extents = block_extents(_stored_block(offsets, height, depth), x.shape)
-    data, scale = allocate_quantized(x.new_empty((1, x.shape[1], length)), dtype, *extents)
-    return data[0], scale[0]
-
-
+@operator
 def _column_blocks(
-    x: Tensor,
-    offsets: Tensor | None,
-    dtype: torch.dtype,
-    height: int | None,
-    depth: int,
-    pow2: bool,
-    amax_limit: float | None,
-    amax_floor: float | None,
-    full_range: bool,
-) -> tuple[Tensor, Tensor]:
-    limits, scale = ScaleLimits(pow2, amax_limit, amax_floor, full_range), None
+    x: Tensor, offsets: Tensor | None, scaling: Scaling
+) -> Iterator[tuple[Tensor, Tensor]]:
+    height, depth = block_extents(scaling.block, x.shape)
+    stored, given = scaling._replace(block=_stored_block(offsets, height, depth)), None
+    rows, length = (
+        x.shape[0],
+        padded_rows(x.shape[0], None if offsets is None else offsets.shape[0]),
+    )
+    data = x.new_empty((x.shape[1], length), dtype=scaling.dtype)
+    yield data, (scale := stored.new_scales(data))
     if offsets is None:
-        x = torch.nn.functional.pad(x, (0, 0, 0, padded_rows(len(x), None) - len(x)))
+        turned = x.new_zeros(data.shape)
+        turned[:, :rows].copy_(x.T)
     else:
-        bounds = group_bounds(Groups(offsets, len(x)))
-        x = padded_rows_of(x, bounds, padded_rows(len(x), len(offsets)))
-        if BLOCK % depth:
-            amax = _amax_of_parts(x, padded_bounds(bounds), height, depth)
-            scale = scale_within(amax, FORMATS[dtype], limits).T
-    block = _stored_block(offsets, height, depth)
-    columns = quantize_within(x.T.contiguous(), dtype, block, limits, scale)
-    return columns.data, columns.scale
+        bounds = group_bounds(Groups(offsets, rows))
+        x = padded_rows_of(x, bounds, length)
+        if depth and BLOCK % depth:
+            given = scaling.scales_for(_amax_of_parts(x, padded_bounds(bounds), height, depth)).T
+        turned = x.T.contiguous()
+    quantizer_into((data, scale), turned, stored, Given(given))
 
 
 def _amax_of_parts(x: Tensor, starts: Tensor, height: Extent, depth: int) -> Tensor:
@@ -106,9 +91,3 @@ def _amax_of_parts(x: Tensor, starts: Tensor, height: Extent, depth: int) -> Ten
     firsts = places - (places - starts[owners(starts, len(amax))]) % (depth // part)
     largest = amax.scatter_reduce(0, firsts[:, None].expand_as(amax), amax, "amax")
     return largest[firsts]
-
-
-_traced_column_blocks = torch.library.custom_op(
-    "fp8kit::column_blocks", _column_blocks, mutates_args=()
-)
-_traced_column_blocks.register_fake(_allocate)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import Prologue
+from fp8kit.backends.arguments import Given, Prologue
 from fp8kit.blocks import Block, checked_block
 from fp8kit.devices import format_on
 from fp8kit.ops.quantize.fused_checks import (
@@ -17,11 +17,13 @@ from fp8kit.ops.quantize.fused_checks import (
     checked_eps,
     checked_halves,
 )
-from fp8kit.ops.quantize.plain import given_scale
-from fp8kit.ops.quantize.prologue import Outputs, quantize_fused
+from fp8kit.ops.quantize.plain import given_scale, quantizer
+from fp8kit.runtime import replayed
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 
+@replayed
 def rms_norm_quantize(
     x: Tensor,
     weight: Tensor,
@@ -43,6 +45,7 @@ def rms_norm_quantize(
     return _quantize(x, prologue, dtype, block, scale, pow2)[0]
 
 
+@replayed
 def add_rms_norm_quantize(
     x: Tensor,
     residual: Tensor,
@@ -68,6 +71,7 @@ def add_rms_norm_quantize(
     return quantized, sums
 
 
+@replayed
 def gated_rms_norm_quantize(
     x: Tensor,
     gate: Tensor,
@@ -98,6 +102,7 @@ def gated_rms_norm_quantize(
     return _quantize(x, prologue, dtype, block, scale, pow2)[0]
 
 
+@replayed
 def silu_mul_quantize(
     x: Tensor,
     *,
@@ -124,11 +129,7 @@ def _quantize(
     pow2: bool,
     sums_dtype: torch.dtype | None = None,
 ) -> tuple[QTensor, Tensor | None]:
-    dtype = format_on(x.device, dtype).dtype
-    block = checked_block(block)
-    if scale is not None:
-        scale = given_scale("scale", scale, x, block, pow2)
-    quantized, by_products = quantize_fused(
-        x, prologue, dtype, block, scale=scale, pow2=bool(pow2), outputs=Outputs(sums_dtype)
-    )
-    return quantized, by_products.sums
+    scaling = Scaling(format_on(x.device, dtype).dtype, block := checked_block(block), bool(pow2))
+    given = Given(None if scale is None else given_scale("scale", scale, x, block, pow2))
+    out = quantizer(x, scaling, given, prologue, (sums_dtype, None))
+    return QTensor(out.data, out.scale, block), out.sums

@@ -54,7 +54,7 @@ def checked_halves(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
             f"{name} must have shape (..., 2C), the gate and then the values; got {tuple(x.shape)}."
         )
     half = x.shape[-1] // 2
-    return x.narrow(-1, 0, half), x.narrow(-1, half, half)
+    return x[..., :half], x[..., half:]
 
 
 def _check_beside(

@@ -1,37 +1,29 @@
-"""quantize: floats to FP8 codes and their scales."""
+"""The quantiser, of which `quantize`, each fused quantiser and each adapter is one setting."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from fp8kit.backends import Backend, load_backend
-from fp8kit.backends.arguments import ScaleRule
-from fp8kit.blocks import (
-    Block,
-    Extent,
-    block_counts,
-    block_extents,
-    ceil_div,
-    checked_block,
-    checked_scale,
-    scale_shape,
-)
+from fp8kit.backends import backend_for, load_backend
+from fp8kit.backends.arguments import NO_PROLOGUE, NOTHING_GIVEN, Given, Prologue, Quantized
+from fp8kit.blocks import Block, block_extents, checked_block, checked_scale, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.devices import format_on
-from fp8kit.formats import FORMATS
-from fp8kit.ops.dispatch import backend_for, detached, is_traced, on_device
-from fp8kit.recipes import ScaleLimits, check_positive_float32
+from fp8kit.recipes import check_positive_float32
+from fp8kit.runtime import operator, replayed
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
-# A product reads one column of a (1, c) block's scales at each step, a tenth faster if it is
-# contiguous. With a multiple of 16 as its stride, Triton compiles nothing new for more rows.
-SCALE_ALIGNMENT = 16
+ByProducts = tuple[torch.dtype | None, torch.dtype | None]  # the types of the sums and the values
+
 _LARGEST_POWER_OF_TWO = 2.0**127
 
 
+@replayed
 def quantize(
     x: Tensor,
     dtype: torch.dtype | None = None,
@@ -57,19 +49,13 @@ def quantize(
         if amax_limit is not None:
             raise ValueError("amax_limit must be None when scale is given, which it cannot change.")
         scale = given_scale("scale", scale, x, block, pow2)
-    return quantize_within(x, fmt.dtype, block, ScaleLimits(pow2, amax_limit), scale)
+    return quantize_as(x, Scaling(fmt.dtype, block, bool(pow2), amax_limit), scale)
 
 
-def quantize_within(
-    x: Tensor, dtype: torch.dtype, block: Block, limits: ScaleLimits, scale: Tensor | None = None
-) -> QTensor:
+def quantize_as(x: Tensor, scaling: Scaling, scale: Tensor | None = None) -> QTensor:
     """`quantize` on checked arguments."""
-    shape, block_rows, block_cols = as_matrices(x.shape, block)
-    if scale is not None:
-        scale = scale.reshape(block_counts(shape, (1, block_rows, block_cols)))
-    run = _traced_quantize if is_traced(x, scale) else _quantize
-    data, scales = run(detached(x).reshape(shape), dtype, block_rows, block_cols, scale, *limits)
-    return QTensor(data.view(x.shape), scales.view(scale_shape(block, x.shape)), block)
+    data, scales, _, _ = quantizer(x, scaling, Given(scale))
+    return QTensor.from_parts(data, scales, (scaling.block, None))
 
 
 def given_scale(name: str, scale: Tensor | float, x: Tensor, block: Block, pow2: bool) -> Tensor:
@@ -78,66 +64,68 @@ def given_scale(name: str, scale: Tensor | float, x: Tensor, block: Block, pow2:
         check_positive_float32(name, scale)
         if pow2 and scale > _LARGEST_POWER_OF_TWO:
             raise ValueError(f"{name} must be at most 2^127 with pow2=True; got {scale!r}.")
-        scale = torch.full((), float(scale), dtype=torch.float32, device=x.device)
-    return checked_scale(detached(scale), block, x.shape, x.device, name)
+        scale = x.new_empty((), dtype=torch.float32).fill_(float(scale))
+    return checked_scale(scale.detach(), block, x.shape, x.device, name)
 
 
-def as_matrices(shape: torch.Size, block: Block) -> tuple[tuple[int, int, int], Extent, Extent]:
-    """The input as [batch, rows, cols], and the block's extents in those rows and columns."""
-    extents = block_extents(block, shape)
-    if block == "outer":
-        return (1, shape[0], math.prod(shape[1:])), 1, None
+@operator
+def quantizer(
+    x: Tensor,
+    scaling: Scaling,
+    given: Given = NOTHING_GIVEN,
+    prologue: Prologue = NO_PROLOGUE,
+    by_products: ByProducts = (None, None),
+) -> Iterator[Quantized]:
+    out = Quantized(x.new_empty(x.shape, dtype=scaling.dtype), scaling.new_scales(x), *[
+        None if dtype is None else x.new_empty(x.shape, dtype=dtype) for dtype in by_products
+    ])  # fmt: skip
+    yield out
+    _launch(out, x, scaling, given, prologue)
+
+
+@operator
+def quantizer_into(
+    out: tuple[Tensor, Tensor], x: Tensor, scaling: Scaling, given: Given
+) -> Iterator[None]:
+    """`out` is the codes, which may be bytes and have any strides, and the scales."""
+    yield None
+    codes = out[0].view(scaling.dtype)
+    is_viewable = codes.ndim <= 2 or codes.is_contiguous()
+    target = codes if is_viewable else codes.new_empty(codes.shape)
+    _launch(Quantized(target, out[1]), x, scaling, given, NO_PROLOGUE)
+    if not is_viewable:
+        codes.view(torch.uint8).copy_(target.view(torch.uint8))
+
+
+def _launch(out: Quantized, x: Tensor, scaling: Scaling, given: Given, prologue: Prologue) -> None:
+    # An empty tensor has nothing to encode, but a row of no elements still has a scale.
+    backend = backend_for(x.device)
+    backend = backend if x.numel() else load_backend("reference", x.device)
+    shape, block = _as_matrices(x.shape, scaling.block, prologue.weight is not None)
+    counts = scale_shape(block, shape)
+    data, sums, values = (t if t is None else t.view(shape) for t in (out.data, *out[2:]))
+    source, residual, gate = (t if t is None else t.reshape(shape) for t in (x, *prologue[:2]))
+    assert source is not None and data is not None  # noqa: PT018
+    backend.quantize(
+        source,
+        Quantized(data, out.scale.view(counts), sums, values),
+        scaling._replace(block=block),
+        given if given.scale is None else given._replace(scale=given.scale.reshape(counts)),
+        prologue._replace(residual=residual, gate=gate),
+    )
+
+
+def _as_matrices(shape: torch.Size, block: Block, has_norm: bool) -> tuple[tuple[int, ...], Block]:
+    """The input as [batch, rows, cols], and its block there. A norm needs the last axis kept."""
     rows, cols = math.prod(shape[:-1]), math.prod(shape[-1:])
     if block == "tensor":
-        return (1, rows, cols), None, None
-    if block == "row" or extents[-2] == 1:
-        return (1, rows, cols), 1, extents[-1]
-    return (math.prod(shape[:-2]), shape[-2], cols), extents[-2], extents[-1]
-
-
-def allocate_quantized(
-    x: Tensor, dtype: torch.dtype, block_rows: Extent, block_cols: Extent, *_: object
-) -> tuple[Tensor, Tensor]:
-    data = x.new_empty(x.shape, dtype=dtype)
-    return data, allocate_scales(x, block_rows, block_cols, SCALE_ALIGNMENT)
-
-
-def allocate_scales(
-    x: Tensor, block_rows: Extent, block_cols: Extent, alignment: int | None
-) -> Tensor:
-    """Those of (1, c) blocks lie by column, a multiple of `alignment` apart, unless it is None."""
-    counts = block_counts(x.shape, (1, block_rows, block_cols))
-    if block_rows != 1 or block_cols is None or alignment is None:
-        return x.new_empty(counts, dtype=torch.float32)
-    stride = ceil_div(counts[1], alignment) * alignment
-    return x.new_empty_strided(counts, (stride * counts[2], 1, stride), dtype=torch.float32)
-
-
-def quantizer_for(x: Tensor) -> Backend:
-    backend = backend_for(x.device)
-    # An empty tensor has nothing to encode, but a row of no elements still has a scale.
-    return backend if x.numel() else load_backend("reference", x.device)
-
-
-def _quantize(
-    x: Tensor,
-    dtype: torch.dtype,
-    block_rows: int | None,
-    block_cols: int | None,
-    given: Tensor | None,
-    pow2: bool,
-    amax_limit: float | None,
-    amax_floor: float | None = None,
-    full_range: bool = False,
-) -> tuple[Tensor, Tensor]:
-    backend = quantizer_for(x)
-    data, scale = allocate_quantized(x, dtype, block_rows, block_cols)
-    limits = ScaleLimits(pow2, amax_limit, amax_floor, full_range)
-    rule = ScaleRule(block_rows, block_cols, given, limits)
-    with on_device(x.device):
-        backend.quantize(x, data, scale, FORMATS[dtype], rule)
-    return data, scale
-
-
-_traced_quantize = torch.library.custom_op("fp8kit::quantize", _quantize, mutates_args=())
-_traced_quantize.register_fake(allocate_quantized)
+        return (1, rows, cols), "outer"
+    if block == "outer" and has_norm and len(shape) > 2:
+        return (shape[0], math.prod(shape[1:-1]), cols), "outer"
+    if block == "outer" and has_norm and len(shape) == 1:
+        return (1, 1, cols), (1, 1)
+    if block == "outer":
+        return (1, shape[0], math.prod(shape[1:])), "row"
+    if block == "row" or block_extents(block, shape)[-2] == 1:
+        return (1, rows, cols), block
+    return (math.prod(shape[:-2]), shape[-2], cols), block

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8kit.backends.arguments import converted
 from fp8kit.backends.epilogues import Attention, Epilogue, Results
 from fp8kit.backends.portable.parts.codec import decode
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
@@ -27,7 +28,7 @@ from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import architecture_of
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -157,7 +158,7 @@ def attend(attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -
     (batches, heads, query_count, depth), (key_count, width) = q.shape, v.shape[2:]
     tile, architecture = plan.tile, architecture_of(q.device)
     if plan.operand_dtype is not None:
-        q, k, v = (each.to(plan.operand_dtype) for each in (q, k, v))
+        q, k, v = (converted(each, plan.operand_dtype) for each in (q, k, v))
     config = _Config(
         tile.m,
         tile.n,

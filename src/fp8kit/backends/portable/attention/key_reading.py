@@ -57,9 +57,11 @@ def prepare_rows(codes: Tensor, decoded: bool, preshuffled: bool) -> tuple[Rows,
     view = codes.view(torch.int32 if codes_in_element == 4 else torch.uint8) if decoded else codes
     outer, middle, row, col = codes.stride()
     # The stride of an axis of length 1 is arbitrary; zero keeps it from compiling new variants.
-    rows = Rows(view, outer // grain if len(codes) > 1 else 0, middle // grain, row // grain, col)
+    rows = Rows(
+        view, outer // grain if codes.shape[0] > 1 else 0, middle // grain, row // grain, col
+    )
     reading = RowReading(
-        fmt, codes.shape[3], codes_in_element, grain // codes_in_element, preshuffled
+        fmt, int(codes.shape[3]), codes_in_element, grain // codes_in_element, preshuffled
     )
     return rows, reading
 
@@ -67,7 +69,7 @@ def prepare_rows(codes: Tensor, decoded: bool, preshuffled: bool) -> tuple[Rows,
 def prepare_keys(keys: Keys, decoded: bool) -> tuple[Rows, KeyScales, RowReading]:
     rows, reading = prepare_rows(keys.codes[:, None], decoded, keys.preshuffled)
     page_stride, stride = keys.scales.stride()[:2]
-    scales = KeyScales(keys.scales, page_stride if len(keys.scales) > 1 else 0, stride)
+    scales = KeyScales(keys.scales, page_stride if keys.scales.shape[0] > 1 else 0, stride)
     return rows._replace(middle_stride=0), scales, reading
 
 

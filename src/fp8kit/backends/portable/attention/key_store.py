@@ -30,8 +30,8 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
-from fp8kit.recipes import ScaleLimits
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
+from fp8kit.scales import Scaling
 
 _TILE_ELEMENTS = 2048
 
@@ -79,23 +79,23 @@ def _store_keys(
         tl.store(pointers + byte, (to_bits(scale) >> (8 * byte)).to(tl.uint8), stored)
 
 
-def store_keys(x: Tensor, slots: Tensor, cache: Keys, limits: ScaleLimits) -> None:
+def store_keys(x: Tensor, slots: Tensor, cache: Keys, scaling: Scaling) -> None:
     architecture, fmt = architecture_of(x.device), FORMATS[cache.codes.dtype]
     codes, scales, reading = prepare_keys(cache, decoded=False)
     cols = next_power_of_two(x.shape[1])
     rows = max(1, _TILE_ELEMENTS // cols)
-    launcher(_store_keys, ceil_div(len(x), rows))(
+    launcher(_store_keys, ceil_div(x.shape[0], rows))(
         matrix_argument(x),
         vector_argument(slots),
         codes._replace(ptr=codes.ptr.view(torch.uint8)),
         scales,
-        bounds_argument(limits, fmt),
-        len(x),
-        len(cache.codes),
+        bounds_argument(scaling),
+        x.shape[0],
+        cache.codes.shape[0],
         HOW=reading,
         PAGE=cache.codes.shape[1],
         FORMAT=fmt,
-        POW2=limits.pow2,
+        POW2=scaling.pow2,
         ROWS=rows,
         COLS=cols,
         EXACT_CONVERT=architecture.exact_convert,

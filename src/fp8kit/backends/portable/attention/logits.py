@@ -42,7 +42,7 @@ from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.logits import heads_in_tile, kept_steps, parts_of_window
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 
 class _Config(NamedTuple):
@@ -172,10 +172,11 @@ def mqa_logits(
 ) -> None:
     assert plan.tile is not None
     (sequences, queries, heads, _), width = q.shape, out.shape[1]
+    heads = int(heads)
     architecture, decoded = architecture_of(out.device), not plan.fp8_units
     key_rows, key_scales, key_reading = prepare_keys(keys, decoded)
     table = None if keys.table is None else matrix_argument(keys.table)
-    page_size = None if table is None else keys.codes.shape[1]
+    page_size = None if table is None else int(keys.codes.shape[1])
     tile_heads = heads_in_tile(heads, plan.tile)
     blocks = sequences * ceil_div(queries, plan.tile.m // tile_heads)
     parts = parts_of_window(blocks, width, architecture)
@@ -187,7 +188,7 @@ def mqa_logits(
         config, options = _settings(
             q_reading,
             key_reading,
-            own_q.shape[2],
+            int(own_q.shape[2]),
             tile_heads,
             page_size,
             first > 0,
@@ -205,7 +206,7 @@ def mqa_logits(
             out,
             out.stride(0),
             queries,
-            len(keys.codes),
+            keys.codes.shape[0],
             min(keys.capacity, width),
             width,
             parts,

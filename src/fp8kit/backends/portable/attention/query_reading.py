@@ -20,7 +20,7 @@ class Weights(NamedTuple):
 
 def weights_argument(weights: Tensor) -> Weights:
     sequence_stride, *rest = weights.stride()
-    return Weights(weights, sequence_stride if len(weights) > 1 else 0, *rest)
+    return Weights(weights, sequence_stride if weights.shape[0] > 1 else 0, *rest)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8kit.backends.arguments import converted
 from fp8kit.backends.epilogues import Epilogue, Results, Scaled, Window
 from fp8kit.backends.portable.conv.gathering import (
     Geometry,
@@ -42,7 +43,7 @@ from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS, Format
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 
 @dataclass(frozen=True)
@@ -220,8 +221,8 @@ def convolve(
         tile.n,
         tile.k,
         tile.stages,
-        kernel_height=weight.data.shape[2],
-        kernel_width=weight.data.shape[3],
+        kernel_height=int(weight.data.shape[2]),
+        kernel_width=int(weight.data.shape[3]),
         padded=any(window.before + window.after),
         long_offsets=needs_long_offsets(x.data, weight.data, out.either),
         early_residual=has_registers and residual is not None and residual.element_size() <= 2,
@@ -260,4 +261,8 @@ def _readable(data: Tensor, plan: Plan) -> Tensor:
     if data.dtype not in FORMATS or plan.fp8_units:
         return data
     # Each element is read once for every tap and tile, so it pays to decode it beforehand.
-    return data.view(torch.uint8) if plan.operand_dtype is None else data.to(plan.operand_dtype)
+    return (
+        data.view(torch.uint8)
+        if plan.operand_dtype is None
+        else converted(data, plan.operand_dtype)
+    )

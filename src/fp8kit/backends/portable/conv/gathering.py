@@ -43,7 +43,11 @@ def geometry_argument(x: Tensor, out: Tensor, window: Window) -> Geometry:
 
 def needs_long_offsets(*tensors: Tensor) -> bool:
     """Those of 32 bits take half the registers. They may wrap in the padding, which is not read."""
-    return any(each.untyped_storage().nbytes() >= 2**31 for each in tensors)
+    for each in tensors:
+        last = sum((size - 1) * step for size, step in zip(each.shape, each.stride(), strict=True))
+        if (last + 1) * each.element_size() >= 2**31:
+            return True
+    return False
 
 
 @triton.jit

@@ -26,7 +26,7 @@ from fp8kit.backends.portable.parts.epilogue import (
 from fp8kit.backends.portable.parts.floats import to_float32
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 _PIXELS, _CHANNELS = tl.constexpr(32), tl.constexpr(64)
 _UNROLLED_TAPS = tl.constexpr(3)

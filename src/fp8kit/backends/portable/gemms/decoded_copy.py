@@ -10,7 +10,7 @@ from fp8kit.backends.portable.parts.operands import matrix_argument, offset, sto
 from fp8kit.backends.portable.parts.reading import load_tile, prepare_reading
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 _ROWS, _DEPTH = tl.constexpr(16), tl.constexpr(256)
 

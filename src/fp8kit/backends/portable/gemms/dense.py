@@ -16,7 +16,7 @@ def gemm(
 ) -> None:
     assert plan.tile is not None
     if a.data.shape[1] == 0:  # the kernel takes at least one step
-        out.zero_() if bias is None else out.copy_(bias)
+        out.fill_(0) if bias is None else out.copy_(bias)
         return
     if plan.operand_dtype is not None:
         if "a" in plan.copied:

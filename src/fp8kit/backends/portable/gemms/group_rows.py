@@ -18,7 +18,7 @@ from fp8kit.backends.portable.parts.group_table import (
 )
 from fp8kit.backends.portable.parts.operands import from_corner, matrix_argument, offset, room
 from fp8kit.blocks import ceil_div
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 _WIDTH = tl.constexpr(64)  # of the axis that is not grouped, for each program
 
@@ -41,7 +41,7 @@ def _sum_groups(x, table_ptr, out_ptr, C):
 
 
 def sum_groups(x: Tensor, groups: Groups, out: Tensor) -> None:
-    launcher(_sum_groups, len(out) * ceil_div(x.shape[1], _WIDTH.value))(
+    launcher(_sum_groups, out.shape[0] * ceil_div(x.shape[1], _WIDTH.value))(
         matrix_argument(x),
         table_of_groups(groups),
         out,
@@ -74,11 +74,11 @@ def _pad_groups(codes, table_ptr, out, R, blocks):
 
 def pad_groups(codes: Tensor, groups: Groups, out: Tensor) -> None:
     table = table_of_blocks(groups)
-    launcher(_pad_groups, entry_count(table) * ceil_div(len(codes), _WIDTH.value))(
+    launcher(_pad_groups, entry_count(table) * ceil_div(codes.shape[0], _WIDTH.value))(
         matrix_argument(codes.view(torch.uint8)),
         table,
         matrix_argument(out.view(torch.uint8)),
-        len(codes),
+        codes.shape[0],
         entry_count(table),
         num_warps=8,
         enable_fp_fusion=False,

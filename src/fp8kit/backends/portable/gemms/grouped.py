@@ -32,7 +32,7 @@ from fp8kit.backends.portable.parts.operands import (
 )
 from fp8kit.blocks import ceil_div
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 
 class GroupStrides(NamedTuple):
@@ -139,7 +139,7 @@ def grouped_gemm(
     assert plan.tile is not None
     (m, n), k, along_k = out.shape[-2:], a.data.shape[1], out.ndim == 3
     if along_k:
-        table, tile_rows = table_of_groups(groups), len(out) * ceil_div(m, plan.tile.m)
+        table, tile_rows = table_of_groups(groups), out.shape[0] * ceil_div(m, plan.tile.m)
     else:
         table = table_of_tiles(groups, plan.tile.m, out)
         tile_rows = entry_count(table)

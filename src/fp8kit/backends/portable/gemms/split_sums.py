@@ -24,7 +24,7 @@ from fp8kit.backends.portable.parts.operands import (
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 _TILE = 512
 _PARTS_IN_FLIGHT = 8

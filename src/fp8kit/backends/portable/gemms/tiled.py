@@ -32,7 +32,7 @@ from fp8kit.backends.portable.parts.reading import DOT_TYPES, Reading, load_tile
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.plan import Plan, ScaleStage
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
 # hide those loads.

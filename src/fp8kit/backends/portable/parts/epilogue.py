@@ -23,7 +23,7 @@ from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.formats import FORMATS, Format
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 _TILE = 2048
 

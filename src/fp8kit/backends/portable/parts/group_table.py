@@ -19,7 +19,7 @@ from fp8kit.backends.portable.parts.operands import offset, vector_argument
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans import grouped
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 BLOCK = tl.constexpr(grouped.BLOCK)
 _ENTRIES, _GROUPS, _ZEROS = tl.constexpr(8), tl.constexpr(128), tl.constexpr(4096)  # in a step
@@ -106,23 +106,25 @@ def _list_tiles(
 
 def table_of_tiles(groups: Groups, tile: int, out: Tensor) -> Tensor:
     """For tiles of this many rows. The rows of `out` that are in no group become zeros."""
-    most_tiles = min(groups.rows, groups.rows // tile + len(groups.offsets))
+    most_tiles = min(groups.rows, groups.rows // tile + groups.offsets.shape[0])
     return _make_table(groups, most_tiles, tile, out=out.view(torch.int16))
 
 
 def table_of_blocks(groups: Groups) -> Tensor:
     """For the blocks of the padded layout."""
-    blocks = grouped.padded_rows(groups.rows, len(groups.offsets)) // grouped.BLOCK
+    blocks = grouped.padded_rows(groups.rows, groups.offsets.shape[0]) // grouped.BLOCK
     return _make_table(groups, blocks, grouped.BLOCK, fewest_tiles=1)
 
 
 def table_of_groups(groups: Groups) -> Tensor:
-    return _make_table(groups, len(groups.offsets), grouped.BLOCK, fewest_tiles=1, by_group=True)
+    return _make_table(
+        groups, groups.offsets.shape[0], grouped.BLOCK, fewest_tiles=1, by_group=True
+    )
 
 
 def entry_count(table: Tensor) -> int:
     """The most that any offsets could use."""
-    return len(table) - 1
+    return table.shape[0] - 1
 
 
 def _make_table(
@@ -139,7 +141,7 @@ def _make_table(
     launcher(_list_tiles, max(ceil_div(entries, _ENTRIES.value), zeroing))(
         vector_argument(groups.offsets),
         table,
-        len(groups.offsets),
+        groups.offsets.shape[0],
         min(groups.rows, 2**31 - 1),
         tile,
         fewest_tiles,

@@ -24,7 +24,7 @@ def batch_argument(tensor: Tensor | None) -> Batch | None:
         return None
     # The stride of an axis of length 1 is arbitrary; zero keeps it from compiling new variants.
     batch_stride, row_stride, col_stride = tensor.stride()
-    return Batch(tensor, batch_stride if len(tensor) > 1 else 0, row_stride, col_stride)
+    return Batch(tensor, batch_stride if tensor.shape[0] > 1 else 0, row_stride, col_stride)
 
 
 @triton.jit

@@ -38,9 +38,9 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
 )
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.formats import Format
+from fp8kit.formats import FORMATS, Format
 from fp8kit.plans.quantize import plan_both_ways
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 # A square with scales along both axes is too much for one program's registers. Four neighbours
 # each quantise half of it in one direction, and their second read of it hits the cache.
@@ -49,7 +49,7 @@ _SHARES, _HALF = tl.constexpr(4), tl.constexpr(BLOCK.value // 2)
 
 class _Config(NamedTuple):
     measures: bool
-    sharing: str
+    granularity: str  # "row", "tensor" or "block"
     format: Format
     pow2: bool
     may_overflow: bool
@@ -62,7 +62,7 @@ class _Output(NamedTuple):
     codes_ptr: Tensor
     codes_stride: int
     scales_ptr: Tensor
-    scales_stride: int  # from one run, or one group, to the next
+    scales_stride: int  # from one block, or one group, to the next
     amax_ptr: Tensor
 
 
@@ -73,7 +73,7 @@ def _only_if(condition, mask):
 
 @triton.jit
 def _measure(x, out, group, indices, inside, AXIS: tl.constexpr, CONFIG: tl.constexpr):
-    if CONFIG.sharing == "group":
+    if CONFIG.granularity == "tensor":
         raise_amax(out.amax_ptr + group, tl.max(finite_amax(x, True, False)), None)
     else:
         amax = finite_amax(x, AXIS == 0, AXIS == 1)
@@ -84,9 +84,9 @@ def _measure(x, out, group, indices, inside, AXIS: tl.constexpr, CONFIG: tl.cons
 def _measured(out, group, indices, inside, CONFIG: tl.constexpr):
     amax = 0.0
     if out is not None and not CONFIG.measures:
-        if CONFIG.sharing == "group":
+        if CONFIG.granularity == "tensor":
             amax = tl.load(out.amax_ptr + group + tl.zeros((1,), tl.int32))
-        elif CONFIG.sharing == "line":
+        elif CONFIG.granularity == "row":
             amax = tl.load(out.amax_ptr + indices, inside, other=0.0)
     return amax
 
@@ -94,7 +94,7 @@ def _measured(out, group, indices, inside, CONFIG: tl.constexpr):
 @triton.jit
 def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
     FORMAT: tl.constexpr = CONFIG.format
-    if CONFIG.sharing == "run":
+    if CONFIG.granularity == "block":
         amax = tl.reshape(finite_amax(x, AXIS == 0, AXIS == 1), (x.shape[1 - AXIS],))
     scale = scale_for(amax, bounds)
     if CONFIG.pow2:
@@ -139,7 +139,7 @@ def _quantize_tile(
             codes, scale = _encode(values, row_amax, bounds, 1, CONFIG)
             out = from_corner(Matrix(by_row.codes_ptr, by_row.codes_stride, 1), row, col)
             tl.store(tile_pointers(out, rows, cols), codes, inside)
-            if CONFIG.sharing == "run":
+            if CONFIG.granularity == "block":
                 places = offset(col_tile, by_row.scales_stride) + row + rows
                 tl.store(by_row.scales_ptr + places, scale, row_inside)
             else:
@@ -154,7 +154,7 @@ def _quantize_tile(
             out = from_corner(Matrix(by_column.codes_ptr, 1, length), depth, col)
             padded = (rows < room(depth, length, BLOCK))[:, None] & col_inside[None, :]
             tl.store(tile_pointers(out, rows, cols), codes, padded)
-            if CONFIG.sharing == "run":
+            if CONFIG.granularity == "block":
                 tl.store(by_column.scales_ptr + offset(block, C) + col + cols, scale, col_inside)
             else:
                 tl.store(by_column.scales_ptr + own_cols, scale, _only_if(starts_group, col_inside))
@@ -169,7 +169,7 @@ def _both_ways(
     program = tl.program_id(0)
     if not CONFIG.measures:  # what was measured last is still in the cache
         program = tl.num_programs(0) - 1 - program
-    if CONFIG.sharing == "run":
+    if CONFIG.granularity == "block":
         program, share = program // _SHARES, program % _SHARES
     block, col_tile = program // col_tiles, program % col_tiles
     wait_for_inputs(CONFIG.dependent)
@@ -181,7 +181,7 @@ def _both_ways(
 
     if exists:
         row, is_first = start + offset(block - first_block, BLOCK), block == first_block
-        if CONFIG.sharing != "run":
+        if CONFIG.granularity != "block":
             place = (group, row, end, block, is_first, col_tile)
             _quantize_tile(
                 source, by_row, by_column, factors_ptr, bounds, place, C, BLOCK, TILE_COLS, CONFIG
@@ -196,24 +196,25 @@ def _both_ways(
             _quantize_tile(source, None, by_column, None, bounds, place, C, BLOCK, _HALF, CONFIG)
 
 
-def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: BothWays) -> None:
+def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
     (m, c), architecture = x.shape, architecture_of(x.device)
-    by_row, by_column, factors, sharing, limits = wanted
-    count = 1 if groups is None else len(groups.offsets)
-    sizes = {"line": (m, count * c), "group": (count, count), "run": (0, 0)}[sharing]
+    by_row, by_column, factors, scaling = wanted
+    granularity = scaling.block if isinstance(scaling.block, str) else "block"
+    count = 1 if groups is None else groups.offsets.shape[0]
+    sizes = {"row": (m, count * c), "tensor": (count, count), "block": (0, 0)}[granularity]
     row_amaxes = ceil_div(sizes[0], 16) * 16  # so that both parts are aligned for any M
-    amax = x.new_zeros(row_amaxes + sizes[1], dtype=torch.float32)
+    amax = x.new_zeros((row_amaxes + sizes[1],), dtype=torch.float32)
     table = None if groups is None else table_of_blocks(groups)
     blocks = ceil_div(m, BLOCK.value) if table is None else entry_count(table)
-    shares = _SHARES.value if sharing == "run" else 1
-    for measures in (False,) if sharing == "run" else (True, False):
-        tile = plan_both_ways(architecture, measures, sharing == "run")
+    shares = _SHARES.value if granularity == "block" else 1
+    for measures in (False,) if granularity == "block" else (True, False):
+        tile = plan_both_ways(architecture, measures, granularity == "block")
         config = _Config(
             measures,
-            sharing,
-            fmt,
-            limits.pow2,
-            limits.amax_limit is not None,
+            granularity,
+            FORMATS[scaling.dtype],
+            scaling.pow2,
+            scaling.amax_limit is not None,
             tile.cols,
             architecture.exact_convert,
             architecture.dependent_launch,
@@ -224,7 +225,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, fmt: Format, wanted: Bo
             _output(by_column, amax[row_amaxes:], 0),
             None if factors is None else factors.contiguous(),
             table,
-            bounds_argument(limits, fmt),
+            bounds_argument(scaling),
             m,
             c,
             CONFIG=config,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8kit.backends.arguments import ByProducts, Prologue
+from fp8kit.backends.arguments import Prologue, Quantized
 from fp8kit.backends.portable.parts.activations import activate
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import LARGEST, nan, round_to, to_float32
@@ -22,7 +22,7 @@ from fp8kit.backends.portable.quantizers.batches import (
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.quantize import plan_inverse_rms
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 
 class Steps(NamedTuple):
@@ -40,7 +40,7 @@ def steps_of(prologue: Prologue) -> Steps | None:
 
 
 def prologue_arguments(
-    prologue: Prologue, by_products: ByProducts, inverse_rms: Tensor | None
+    prologue: Prologue, out: Quantized, inverse_rms: Tensor | None
 ) -> tuple[Batch | float | None, ...]:
     """Those of `apply_prologue`, from `residual` to `eps`."""
     return (
@@ -48,8 +48,8 @@ def prologue_arguments(
         batch_argument(prologue.gate),
         _for_every_row(prologue.weight),
         _for_every_row(prologue.bias),
-        batch_argument(by_products.sums),
-        batch_argument(by_products.values),
+        batch_argument(out.sums),
+        batch_argument(out.values),
         batch_argument(inverse_rms),
         None if prologue.weight is None else prologue.eps,
     )

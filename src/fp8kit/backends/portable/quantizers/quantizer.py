@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8kit.backends.arguments import NO_BY_PRODUCTS, NO_PROLOGUE, ByProducts, Prologue, ScaleRule
+from fp8kit.backends.arguments import Given, Prologue, Quantized
 from fp8kit.backends.portable.parts.codec import encode
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import (
@@ -15,6 +15,7 @@ from fp8kit.backends.portable.parts.floats import (
     divide_roughly,
     nan,
     reciprocal_for,
+    to_bits,
     to_float32,
 )
 from fp8kit.backends.portable.parts.operands import offset
@@ -26,18 +27,19 @@ from fp8kit.backends.portable.quantizers.prologue import (
     steps_of,
 )
 from fp8kit.backends.portable.quantizers.scale_rule import (
+    bounds_argument,
     dynamic_scale,
     finite_amax,
     is_usable,
     power_of_two_above,
     raise_amax,
-    rule_arguments,
 )
-from fp8kit.blocks import ceil_div
+from fp8kit.blocks import block_extents, ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.formats import Format
+from fp8kit.formats import FORMATS, Format
 from fp8kit.plans.quantize import plan_norm, plan_quantize
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher, planned
+from fp8kit.scales import Scaling
 
 _CAST_TILE = 2048
 
@@ -195,6 +197,8 @@ def _quantize(
         if GROUP is not None:
             encoded, scale = encoded.reshape(inside.shape), scale.reshape(block_exists.shape)
         tl.store(pointers(codes, batch, row, col), encoded, mask=inside)
+        if scales.ptr.dtype.element_ty == tl.uint8:  # E8M0
+            scale = (to_bits(scale) >> 23).to(tl.uint8)
         if (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0):
             tl.store(pointers(scales, batch, row_block, col_block), scale, mask=block_exists)
 
@@ -214,55 +218,54 @@ def _divide_axis(size: int, extent: int | None, tile: int) -> _Axis:
     return _Axis(size, extent, ceil_div(size, extent) * tiles_per_block, tiles_per_block)
 
 
-def quantize(
-    x: Tensor,
-    data: Tensor,
-    scale: Tensor,
-    fmt: Format,
-    rule: ScaleRule,
-    prologue: Prologue = NO_PROLOGUE,
-    by_products: ByProducts = NO_BY_PRODUCTS,
-) -> None:
+def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue: Prologue) -> None:
     architecture, has_norm = architecture_of(x.device), prologue.weight is not None
-    sizes = x.shape[2], rule.block_rows, rule.block_cols
+    fmt, (_, block_rows, block_cols) = FORMATS[scaling.dtype], block_extents(scaling.block, x.shape)
+    sizes = x.shape[2], block_rows, block_cols
     # An activation keeps a row waiting longer. Encoding with integers has no registers to spare.
     few_warps = prologue.gate is not None and architecture.exact_convert and not fmt.fnuz
     if has_norm:
-        tile = plan_norm(*sizes, few_warps)
+        tile = planned(plan_norm, *sizes, few_warps)
     else:
-        tile = plan_quantize(*sizes, starts_early=architecture.dependent_launch)
+        tile = planned(plan_quantize, *sizes, architecture.dependent_launch)
     inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
-    rows = _divide_axis(x.shape[1], rule.block_rows, tile.rows)
-    cols = _divide_axis(x.shape[2], None if tile.group else rule.block_cols, tile.cols)
+    rows = _divide_axis(x.shape[1], block_rows, tile.rows)
+    cols = _divide_axis(x.shape[2], None if tile.group else block_cols, tile.cols)
     stages: tuple[str, ...]
-    if rule.given is not None:
-        stages, known = ("given",), batch_argument(rule.given)
+    if given.scale is not None:
+        stages, known = ("given",), batch_argument(given.scale)
     elif tile.holds_block:
         stages, known = ("whole",), None
     else:
-        stages, known = ("measure", "measured"), batch_argument(scale.new_zeros(scale.shape))
-    bounds, foreign = rule_arguments(rule, fmt)
+        amax = x.new_zeros(out.scale.shape, dtype=torch.float32)
+        stages, known = ("measure", "measured"), batch_argument(amax)
+    bounds, may_overflow = bounds_argument(scaling), given.may_overflow(scaling)
+    saturates_early = may_overflow and (scaling.top or fmt.max_value) < fmt.max_value
     steps = steps_of(prologue)
     for stage in stages:
         launcher(_quantize, x.shape[0] * rows.tiles * cols.tiles)(
             batch_argument(x),
-            batch_argument(data.view(torch.uint8)),
-            batch_argument(scale),
+            batch_argument(out.data.view(torch.uint8)),
+            batch_argument(
+                out.scale.view(torch.uint8) if out.scale.element_size() == 1 else out.scale
+            ),
             known,
             bounds,
             *rows,
             *cols,
-            *foreign,
+            given.amax_limit,
+            scaling.scale_floor,
+            bounds.top if saturates_early else None,
             *prologue_arguments(
-                prologue, NO_BY_PRODUCTS if stage == "measure" else by_products, inverse_rms
+                prologue, Quantized(*out[:2]) if stage == "measure" else out, inverse_rms
             ),
             PROLOGUE=steps,
             STAGE=stage,
             FORMAT=fmt,
-            POW2=rule.limits.pow2,
-            MAY_OVERFLOW=rule.may_overflow,
-            ROWS_SHARE=rule.block_rows != 1,
-            COLS_SHARE=rule.block_cols != 1,
+            POW2=scaling.rounds_up,
+            MAY_OVERFLOW=may_overflow,
+            ROWS_SHARE=block_rows != 1,
+            COLS_SHARE=block_cols != 1,
             TILE_ROWS=tile.rows,
             TILE_COLS=tile.cols,
             GROUP=tile.group,

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fp8kit.backends.arguments import ScaleRule
 from fp8kit.backends.portable.parts.floats import (
     INTERPRETED,
     LARGEST,
@@ -15,8 +13,8 @@ from fp8kit.backends.portable.parts.floats import (
     from_bits,
     to_bits,
 )
-from fp8kit.formats import Format
-from fp8kit.recipes import ScaleLimits
+from fp8kit.formats import FORMATS
+from fp8kit.scales import Scaling
 
 
 class Bounds(NamedTuple):
@@ -25,27 +23,11 @@ class Bounds(NamedTuple):
     top: float
 
 
-def bounds_argument(limits: ScaleLimits, fmt: Format) -> Bounds:
-    top = fmt.max_value if limits.full_range else fmt.top
-    return Bounds(float(limits.amax_floor or 0), float(limits.amax_limit or math.inf), top)
-
-
-class ForeignBounds(NamedTuple):
-    """Each is an argument of its own, because a kernel cannot test a tuple's members for None."""
-
-    amax_limit_ptr: Tensor | None
-    scale_floor: float | None
-    largest: float | None  # where quotients saturate, if that is below the format's own limit
-
-
-def rule_arguments(rule: ScaleRule, fmt: Format) -> tuple[Bounds, ForeignBounds]:
-    top, amax_floor, amax_limit, scale_floor = rule.foreign
-    if top is None:
-        return bounds_argument(rule.limits, fmt), ForeignBounds(None, None, None)
-    if scale_floor is not None:
-        amax_floor = amax_floor or SMALLEST_NORMAL.value  # or zeros would get the scale 1
-    largest = top if rule.may_overflow and top < fmt.max_value else None
-    return Bounds(amax_floor or 0.0, math.inf, top), ForeignBounds(amax_limit, scale_floor, largest)
+def bounds_argument(scaling: Scaling) -> Bounds:
+    # Under a floor on the scales, zeros must not get the scale 1.
+    least = 0.0 if scaling.scale_floor is None else SMALLEST_NORMAL.value
+    top = scaling.top or FORMATS[scaling.dtype].top
+    return Bounds(*map(float, (scaling.amax_floor or least, scaling.amax_limit or math.inf, top)))
 
 
 @triton.jit

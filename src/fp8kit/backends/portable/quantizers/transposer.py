@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8kit.backends.arguments import Operand
+from fp8kit.backends.arguments import Factors, Operand
 from fp8kit.backends.portable.parts.codec import encode
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
@@ -23,7 +23,7 @@ from fp8kit.blocks import Extent, ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
 from fp8kit.plans.quantize import plan_transpose
-from fp8kit.runtime.recording import launcher
+from fp8kit.runtime import launcher
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _transpose(
     source_stride,
     scales_stride,
     out_ptr,
-    occupied_ptr,
+    factors,
     R,
     C,
     FORMAT: tl.constexpr,
@@ -53,11 +53,11 @@ def _transpose(
     places = offset(row + rows, source.row_stride) + offset(col + cols, source.col_stride)
     wait_for_inputs(DEPENDENT)
     x = tl.load(source.ptr + offset(batch, source_stride) + places, inside, other=0)
-    if scales is None:
+    skipped = offset(batch, scales_stride)
+    if x.dtype == tl.uint8:
         codes, magnitudes = x, x.to(tl.int32) & 0x7F
         amax = tl.max(tl.where(magnitudes > FORMAT.max_code, 0, magnitudes), 1, keep_dims=True)
     else:
-        skipped = offset(batch, scales_stride)
         if scales.block_rows == 1 and SCALE_COLS == 1:
             scale = load_slice(
                 scales.ptr + skipped + scale_offset(scales, col),
@@ -75,28 +75,31 @@ def _transpose(
         codes = encode(divide(to_float32(x), scale, reciprocal, False), FORMAT, True, EXACT_CONVERT)
         amax = finite_amax(to_float32(x), False, True)
     tl.store(out_ptr + offset(offset(batch, C) + col + cols, R) + row + rows, codes, inside)
-    if occupied_ptr is not None:  # every tile of a row that writes here writes the same
-        tl.store(occupied_ptr + offset(batch, R) + row + rows, 1.0, row_inside & (amax > 0))
+    if factors is not None:  # every tile that writes to a place writes the same
+        own = tl.load(scales.ptr + skipped + offset(row + rows, scales.row_stride), row_inside)
+        tl.store(factors.rows + offset(batch, R) + row + rows, own, row_inside & (amax > 0))
+        tl.store(factors.one, 1.0, tl.program_id(0) == 0)
 
 
-def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> None:
+def transpose_codes(source: Operand, out: Tensor, factors: Factors | None) -> None:
     (batch, rows, cols), architecture = source.data.shape, architecture_of(out.device)
     tile = plan_transpose(architecture)
-    data = source.data.view(torch.uint8) if source.scale is None else source.data
+    assert source.scale is not None
+    data = source.data.view(torch.uint8) if source.data.dtype == out.dtype else source.data
     launcher(_transpose, batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols))(
         matrix_argument(data),
         scales_argument(source),
         data.stride(0),
-        0 if source.scale is None else source.scale.stride(0),
+        source.scale.stride(0),
         out.view(torch.uint8),
-        occupied,
+        factors,
         rows,
         cols,
         FORMAT=FORMATS[out.dtype],
         TILE_ROWS=tile.rows,
         TILE_COLS=tile.cols,
-        SCALE_ROWS=_scales_in(tile.rows, source.block_rows),
-        SCALE_COLS=_scales_in(tile.cols, source.block_cols),
+        SCALE_ROWS=scales_in(tile.rows, source.block_rows),
+        SCALE_COLS=scales_in(tile.cols, source.block_cols),
         EXACT_CONVERT=architecture.exact_convert,
         DEPENDENT=architecture.dependent_launch,
         num_warps=tile.warps,
@@ -105,5 +108,5 @@ def transpose_codes(source: Operand, out: Tensor, occupied: Tensor | None) -> No
     )
 
 
-def _scales_in(tile: int, extent: Extent) -> int:
+def scales_in(tile: int, extent: Extent) -> int:
     return 1 if extent is None or extent % tile == 0 else tile

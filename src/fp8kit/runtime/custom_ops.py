@@ -1,0 +1,105 @@
+"""An operator as PyTorch's dispatcher and compiler see it.
+
+All have one schema: the tensors, the numbers, and words that say how those make up the arguments.
+"""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8kit.tensor import QTensor
+
+_RECORDS: dict[str, Callable[..., Any]] = {"QTensor": QTensor.from_parts}
+_CONSTANTS = {"None": None, "True": True, "False": False}
+
+
+def define(
+    name: str, hints: dict[str, Any], run: Callable[..., Any], allocate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A function that calls `fp8kit::name`. If its first argument is `out`, it writes to that."""
+    for hint in hints.values():
+        _learn_records(hint)
+    (returned,) = typing.get_args(hints["return"])
+    written = len(typing.get_args(hints["out"]) or [0]) if "out" in hints else 0
+    fields = getattr(returned, "_fields", None) or typing.get_args(returned)
+    results = "Tensor" if returned is Tensor else f"({', '.join(['Tensor?'] * len(fields))})"
+    schema = f"Tensor[] tensors, SymInt[] integers, float[] floats, str words) -> {results}"
+    schema = "(" + "".join(f"Tensor(a{i}!) out{i}, " for i in range(written)) + schema
+
+    def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*flat: Any) -> Any:
+            result = function(*unpack([*flat[:written], *flat[written]], *flat[-3:]))
+            return tuple(result) if fields else result
+
+        return call
+
+    torch.library.define(f"fp8kit::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(f"fp8kit::{name}", "default", adapted(run))
+    torch.library.register_fake(f"fp8kit::{name}", adapted(allocate))
+    op, is_record = getattr(torch.ops.fp8kit, name).default, hasattr(returned, "_fields")
+
+    def call(*arguments: Any) -> Any:
+        tensors, *rest = pack(arguments)
+        read = [each.detach() if each.requires_grad else each for each in tensors[written:]]
+        result = op(*tensors[:written], read, *rest)
+        return returned(*result) if is_record else result
+
+    return call
+
+
+def pack(arguments: Sequence[Any]) -> tuple[list[Any], list[int], list[float], str]:
+    tensors, integers, floats, words = lists = [], [], [], []  # type: ignore[var-annotated]
+    _pack(tuple(arguments), *lists)
+    return tensors, integers, floats, " ".join(words)
+
+
+def _pack(value: Any, tensors: Any, integers: Any, floats: Any, words: list[str]) -> None:
+    if isinstance(value, (tuple, list, QTensor)):
+        items = value.parts() if isinstance(value, QTensor) else value
+        words.append(f"{type(value).__name__}:{len(items)}")
+        for item in items:
+            _pack(item, tensors, integers, floats, words)
+    elif value is None or isinstance(value, (bool, torch.dtype)):
+        words.append(str(value))
+    elif isinstance(value, str):
+        words.append(f"str:{value}")
+    elif isinstance(value, (int, torch.SymInt, Integral)):
+        words.append("int")
+        integers.append(value)
+    elif isinstance(value, (float, torch.SymFloat, Real)):
+        words.append("float")
+        floats.append(value)
+    else:  # or a graph's node for one
+        words.append("Tensor")
+        tensors.append(value)
+
+
+def unpack(tensors: Any, integers: Any, floats: Any, words: str) -> Any:
+    lists = {"Tensor": iter(tensors), "int": iter(integers), "float": iter(floats)}
+    return _unpack(iter(words.split()), lists)
+
+
+def _unpack(words: Iterator[str], lists: dict[str, Iterator[Any]]) -> Any:
+    kind, _, detail = next(words).partition(":")
+    if kind in lists:
+        return next(lists[kind])
+    if not detail:
+        return _CONSTANTS[kind] if kind in _CONSTANTS else getattr(torch, kind[len("torch.") :])
+    if kind == "str":
+        return detail
+    items = [_unpack(words, lists) for _ in range(int(detail))]
+    return _RECORDS[kind](*items) if kind in _RECORDS else tuple(items)
+
+
+def _learn_records(hint: Any) -> None:
+    if hasattr(hint, "_fields"):
+        assert _RECORDS.setdefault(hint.__name__, hint) is hint
+        hint = tuple[tuple(typing.get_type_hints(hint).values())]  # type: ignore[misc]
+    for each in typing.get_args(hint):
+        _learn_records(each)

@@ -1,0 +1,124 @@
+"""Launching a Triton kernel, or recording the native call that would."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from fp8kit.runtime.placeholders import Placeholder
+from fp8kit.runtime.recording import Call, Recording, active, mapped
+from fp8kit.runtime.symbols import Symbol, Unreplayable, hint
+
+_PLAIN = frozenset((int, bool, float, str, type(None)))
+
+
+class Launch(Call):
+    """It takes its tensors' addresses."""
+
+
+def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
+    """`kernel[grid]`. Every launch must go through here, or a replay would leave it out."""
+    return functools.partial(_launch, kernel, grid)
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) -> None:
+    names = kernel.arg_names  # those of constants, and of some sizes, are in capitals
+    arguments = [
+        _constant(value) if name.isupper() and type(value) is not Symbol else value
+        for name, value in zip(names, given, strict=False)
+    ]
+    options = {name: _constant(value) for name, value in options.items()}
+    if (recording := active.get()) is None:
+        kernel[grid](*arguments, **options)
+        return
+    examples = [_example(*each) for each in zip(arguments, kernel.params, strict=False)]
+    compiled = kernel.warmup(*examples, grid=mapped(hint, grid), **options)
+    if compiled is None:
+        raise Unreplayable("a hook of Triton's has skipped the kernel")
+    by_name = [options[name] for name in names[len(arguments) :]]
+    recording.steps.append(_native_call(recording, compiled, grid, [*arguments, *by_name]))
+
+
+def _example(value: Any, parameter: Any) -> Any:
+    """To compile for. Each trait that Triton specialises on becomes a condition of the replay."""
+
+    def example(leaf: Any) -> Any:
+        if isinstance(leaf, Symbol):
+            if parameter.is_constexpr or leaf.is_fixed:
+                return int(leaf)
+            leaf.formulas.require(f"-2**31 <= {leaf!r} < 2**31", -(2**31) <= leaf.value < 2**31)
+            _ = (parameter.do_not_specialize and leaf is value) or leaf == 1 or not leaf % 16
+            return leaf.value
+        if isinstance(leaf, Placeholder):
+            address, span = int(bool(leaf.data_ptr() % 16)), leaf.buffer.whole.span
+            return SimpleNamespace(dtype=leaf.dtype, data_ptr=lambda: address, ptr_range=span)
+        if isinstance(leaf, Tensor):
+            raise Unreplayable("a tensor that is no argument")
+        return leaf
+
+    return mapped(example, value)
+
+
+def _native_call(recording: Recording, kernel: Any, grid: Any, arguments: Sequence[Any]) -> Launch:
+    """What Triton's launcher would call, or itself if it allocates scratch first."""
+    run, no_hooks = kernel.run, (None, None, None)
+    head = *(*grid, 1, 1)[:3], recording.stream, kernel.function, kernel.packed_metadata, *no_hooks
+    values = [*head, *map(_native, arguments)]
+    scratch = [getattr(run, f"{kind}_scratch_size", 0) for kind in ("global", "profile")]
+    if not hasattr(run, "launch") or any(scratch):
+        return Launch(run, *values)
+    seen: list[Any] = []
+    listener = copy.copy(run)
+    listener.launch = lambda *passed: seen.extend(passed)
+    listener(*values)
+    return Launch(run.launch, *seen)
+
+
+def _native(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_native, value))
+    if isinstance(value, Tensor) or not hasattr(value, "block_shape"):
+        return value
+    return Call(_descriptor, value.base, tuple(value.shape), tuple(value.strides), value.padding)
+
+
+def _descriptor(address: int, shape: Any, strides: Any, padding: str) -> SimpleNamespace:
+    """For TMA. Of its tensor, Triton's launcher asks only the address."""
+    base = SimpleNamespace(data_ptr=lambda: address)
+    return SimpleNamespace(base=base, shape=shape, strides=strides, padding=padding)
+
+
+class _Record(str):
+    """A record's `repr`, with the record's fields in the place of a string's methods.
+
+    If any compile hook is set, Triton writes a kernel's constants as JSON, which takes neither a
+    dataclass nor one of Triton's own types inside a tuple.
+    """
+
+    _record: object
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattribute__(name)
+        return getattr(self._record, name)
+
+
+def _constant(value: object) -> object:
+    if type(value) in _PLAIN:
+        return value
+    return _described(mapped(lambda leaf: int(leaf) if type(leaf) is Symbol else leaf, value))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _described(record: object) -> object:
+    if not (is_dataclass(record) or isinstance(record, tuple)):  # such as NumPy's False
+        return record
+    described = _Record(repr(record))
+    described._record = record
+    return described
