@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from fp8kit.bench.suites import model as model_bench
-from fp8kit.nn import Linear
+from fp8kit.nn import Linear, TrainingLinear
 
 SMALL = ("bench", "model", "--size", "small")
 
@@ -48,6 +48,52 @@ def test_a_wrong_prefill_fails_and_gets_no_ratio(run, monkeypatch):
     assert "fp8kit blockwise gave a wrong result on prefill-24" in err
 
 
+def test_blocks_train_in_fp8_without_the_whole_model(run, monkeypatch):
+    monkeypatch.delattr(model_bench.Rivals, "models")
+    code, out, _ = run(*SMALL, "--case", "train-48", "--case", "lora-2x24", "--rounds", 2, "--json")
+    results = json.loads(out)["results"]
+    assert code == 0
+    assert [each["shape"] for each in results] == [[1, 256, 1, 48, 48], [1, 256, 2, 24, 24]]
+    for result in results:
+        ours, bf16 = result["entrants"]["fp8kit rowwise"], result["entrants"]["bf16"]
+        assert 0 < bf16["error"] < 0.02 < ours["error"] < 0.13
+        assert (ours["tokens"], len(ours["rounds"])) == (48, 2)
+        assert bool(ours["peak_bytes"]) == torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(("lora", "kind", "trained"), [(0, TrainingLinear, 9), (1, Linear, 14)])
+def test_all_seven_layers_of_a_block_are_converted_and_get_gradients(lora, kind, trained):
+    from fp8kit.bench.suites.decoder_block import Blocks
+
+    step = Blocks(model_bench.SIZES["small"], (1, 8), lora, torch.device("cpu")).step("rowwise")
+    _, _, *gradients = step.run()
+    assert sum(isinstance(each, kind) for each in step.block.modules()) == 7
+    assert [bool(each.any()) for each in gradients] == [True] * trained
+
+
+@pytest.mark.parametrize(("case", "kind"), [("train-16", TrainingLinear), ("lora-16", Linear)])
+def test_a_block_with_a_right_output_and_wrong_gradients_fails(run, monkeypatch, case, kind):
+    right = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda layer, x: right(layer, x.lerp(x.detach(), 0.2)))
+    code, _, err = run(*SMALL, "--case", case, "--rounds", 1)
+    assert code == 1
+    assert f"fp8kit rowwise gave a wrong result on {case}" in err
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1, 0), (-1, 1)])
+def test_generated_tokens_are_checked(run, monkeypatch, gain, status):
+    """The fault is in the decode steps alone, so the first token is right."""
+    right = Linear.forward
+    monkeypatch.setattr(
+        Linear, "forward", lambda layer, x: right(layer, x) * (gain if x.shape[1] == 1 else 1)
+    )
+    monkeypatch.setattr(model_bench, "_GENERATED_TOKENS", 6)
+    code, out, _ = run(*SMALL, "--case", "generate-2", "--context", 10, "--rounds", 1, "--json")
+    (result,) = json.loads(out)["results"]
+    assert (code, result["shape"], result["eager"]) == (status, [2, 256, 2, 6, 16], True)
+    assert [each["correct"] for each in result["entrants"].values()] == [not status, True]
+
+
 def test_the_default_size_has_as_many_weights_as_llama_3_8b():
     import transformers
 
@@ -60,6 +106,7 @@ def test_the_default_size_has_as_many_weights_as_llama_3_8b():
     ("options", "message"),
     [
         (("--case", "decode-0"), "a case must be decode-BATCH"),
+        (("--case", "prefill-2x8"), "a case must be decode-BATCH"),
         (("--size", "70b"), "--size must be one of llama-3-8b, small"),
         (("--recipe", "fast"), "recipe must be"),
     ],

@@ -15,7 +15,8 @@ from fp8kit.bench.harness.results import Pair, ShapeResult
 from fp8kit.bench.harness.results import compare as compare_entrants
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import describe_method
-from fp8kit.bench.suites import gemm, grouped, host, linear, logits, portable, quantize, training
+from fp8kit.bench.suites import gemm, grouped, linear, logits, portable, quantize, training
+from fp8kit.cli.bench_host import bench_host
 from fp8kit.cli.bench_model import bench_model
 from fp8kit.cli.bench_onnx import bench_onnx
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
@@ -78,23 +79,6 @@ def bench_linear(
     defaults = shapes.STANDARD_PRODUCTS if run.device.type == "cuda" else shapes.SMALL_PRODUCTS
     chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
     run.judge(_race(run, linear, chosen, "MNK"))
-
-
-@app.command("host")
-def bench_host(
-    shape: _ProductShapes = None,
-    as_json: JsonFlag = False,
-    compare: CompareOption = None,
-    noise: NoiseOption = None,
-) -> None:
-    """The host's time for eager calls and for the first product.
-
-    Keep M small: where the device takes longer than the host, its time is what shows.
-    """
-    run = Run("host", as_json, compare, noise)
-    defaults = shapes.EAGER_PRODUCTS if run.device.type == "cuda" else shapes.SMALL_PRODUCTS[:1]
-    chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
-    run.judge(_race(run, host, chosen, "MNK", row_for_each_entrant=True, method=host.METHOD))
 
 
 @app.command("portable")
@@ -185,6 +169,7 @@ def bench_logits(
     run.judge(_race(run, logits, chosen, "BST"))
 
 
+app.command("host")(bench_host)
 app.command("model")(bench_model)
 app.command("onnx")(bench_onnx)
 
@@ -204,9 +189,8 @@ def _race(
     chosen: Sequence[Shape],
     axes: str,
     row_for_each_entrant: bool = False,
-    method: str | None = None,
 ) -> list[ShapeResult]:
-    method = method or describe_method(run.device)
+    method = describe_method(run.device)
     run.check_comparable({pair.ours for pair in benchmark.PAIRS}, [("", each) for each in chosen])
     results = [benchmark.measure(shape, run.device) for shape in with_progress(chosen, "Timing")]
     if not run.as_json:

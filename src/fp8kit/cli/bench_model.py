@@ -10,7 +10,7 @@ import typer
 
 from fp8kit.bench.harness.results import Measurement, ShapeResult
 from fp8kit.bench.harness.shapes import shape_text
-from fp8kit.bench.harness.timing import ROUNDS, describe_method
+from fp8kit.bench.harness.timing import ROUNDS
 from fp8kit.bench.suites import model
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
@@ -18,14 +18,16 @@ from fp8kit.cli.output import print_progress, report_console, table
 from fp8kit.recipes import RECIPES, checked_recipe
 
 _GPU_METHOD = (
-    f"device time from graph replays, and wall time for eager cases; median of {ROUNDS} rounds"
+    f"device time from {ROUNDS} graph replays for decode and prefill, and wall time for the rest; "
+    "medians of rounds taken in turn"
 )
+_CPU_METHOD = "wall time on the CPU, medians of rounds taken in turn; it says nothing about any GPU"
 
 
 def bench_model(
     case: Annotated[
         list[str] | None,
-        typer.Option(help="decode-BATCH, prefill-TOKENS or eager-BATCH; may be repeated."),
+        typer.Option(help=f"{model.CASE_FORMS}; may be repeated."),
     ] = None,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
     size: Annotated[
@@ -33,16 +35,21 @@ def bench_model(
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Default: the size's own.")] = None,
     context: Annotated[
-        int, typer.Option(min=2, help="The tokens that a decode step attends to.")
+        int, typer.Option(min=2, help="The tokens that a decode step attends to, or of a prompt.")
     ] = 128,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="Of each eager case. Default: 5 to 15, by its length.")
+    ] = None,
     as_json: JsonFlag = False,
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """Prefill and decode of a Llama, beside bf16.
+    """Generation and training of a Llama, beside bf16.
 
     Its weights are random. On a GPU, decode and prefill are compiled and replayed as a graph, and
-    eager is decode without either. On a CPU nothing is compiled.
+    eager is decode without either. On a CPU nothing is compiled. generate is the default call, for
+    96 new tokens. train is both eager passes of one block after prepare_training, and lora is the
+    same with PEFT's adapters on a frozen block.
     """
     run = Run("model", as_json, compare, noise)
     on_gpu = run.device.type == "cuda"
@@ -54,11 +61,13 @@ def bench_model(
     ours = model.our_name(recipe)
     run.check_comparable([ours], [(each.name, each.shape(sizes)) for each in cases])
     require_extra("transformers", "transformers", "fp8kit bench model")
+    if any(each.kind == "lora" for each in cases):
+        require_extra("peft", "dev", "a lora case")
 
     models = model.Rivals(sizes, recipe, run.device)
-    results = [_measure(models, each) for each in cases]
-    weights = models.weight_bytes()
-    method = _GPU_METHOD if on_gpu else describe_method(run.device)
+    results = [_measure(models, each, rounds) for each in cases]
+    weights = {} if all(each.is_block for each in cases) else models.weight_bytes()
+    method = _GPU_METHOD if on_gpu else _CPU_METHOD
     if not as_json:
         title = f"{run.card['name']}: {size} with {sizes['num_hidden_layers']} layers; {method}."
         _print(title, results, weights, ours)
@@ -68,15 +77,15 @@ def bench_model(
         size=size,
         speedups={result.case: result.speedup(ours, model.PEER) for result in results},
         weight_bytes=weights,
-        weight_share=weights[ours] / weights[model.PEER],
+        weight_share=weights[ours] / weights[model.PEER] if weights else None,
     )
     run.judge(results)
 
 
-def _measure(models: model.Rivals, case: model.Case) -> ShapeResult:
+def _measure(models: model.Rivals, case: model.Case, rounds: int | None) -> ShapeResult:
     """Compiling takes a while, so each case is reported as it ends."""
     start = time.perf_counter()
-    result = models.measure(case)
+    result = models.measure(case, rounds)
     times = "; ".join(f"{name} {_cell(found)}" for name, found in result.entrants.items())
     print_progress(f"{case.name}, after {time.perf_counter() - start:.0f} s: {times}")
     return result
@@ -94,11 +103,20 @@ def _print(
             *[_cell(found) for found in result.entrants.values()],
             "" if speedup is None else f"{speedup:.2f}x",
         )
-    sizes = [f"{each / 1e6:,.1f} MB" for each in weights.values()]
-    rows.add_row("weights", "", *sizes, f"{weights[ours] / weights[model.PEER]:.3f}")
+        if peaks := [each.peak_bytes for each in result.entrants.values() if each.peak_bytes]:
+            rows.add_row("  peak memory", "", *_size_cells(*peaks))
+    if weights:
+        rows.add_row("weights", "", *_size_cells(weights[ours], weights[model.PEER]))
     console = report_console()
     console.print(title, rows, sep="\n")
-    console.print("The timed logits were checked against the bf16 model's. --json has the errors.")
+    console.print(
+        "Logits and tokens were checked against the bf16 model, and a block's output and gradients "
+        "against float32. --json has the errors."
+    )
+
+
+def _size_cells(ours: int, peer: int) -> tuple[str, str, str]:
+    return f"{ours / 1e6:,.1f} MB", f"{peer / 1e6:,.1f} MB", f"{ours / peer:.3f}"
 
 
 def _cell(found: Measurement) -> str:

@@ -126,13 +126,13 @@ def _verdict(change: Change) -> str:
 
 
 def _label(row: Change | ShapeResult) -> str:
-    return row.case or shape_text(row.shape)
+    return f"{row.case} {shape_text(row.shape)}".strip()
 
 
 def _fail_if_wrong(results: Sequence[ShapeResult]) -> None:
     for result in results:
         for name, measurement in result.entrants.items():
-            if is_ours(name) and not measurement.correct:
+            if is_ours(name) and measurement.correct is False:
                 fail(
                     f"{name} gave a wrong result on {_label(result)}: "
                     f"error {measurement.error:.2g}."

@@ -21,12 +21,13 @@ def print_times(
         sizes = [shape_text(result.shape) for result in results]
         times = table("x".join(axes), *sizes, numeric=True)
         for name in names:
-            times.add_row(name, *[_cell(result.entrants[name]) for result in results])
+            times.add_row(name, *[time_cell(result.entrants[name]) for result in results])
     else:
         times = table(*axes, *names, numeric=True)
         for result in results:
             cells = [
-                _cell(result.entrants[name]) if name in result.entrants else "" for name in names
+                time_cell(result.entrants[name]) if name in result.entrants else ""
+                for name in names
             ]
             times.add_row(*map(str, result.shape), *cells)
     ratios = table(
@@ -63,7 +64,7 @@ def print_times(
     console.print("Each timed result was checked against float64. --json has errors and reasons.")
 
 
-def _cell(measurement: Measurement) -> str:
+def time_cell(measurement: Measurement) -> str:
     if measurement.microseconds is None:
         return "refused"
     if not measurement.correct:

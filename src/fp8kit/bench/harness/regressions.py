@@ -92,7 +92,7 @@ def read_old_run(path: Path) -> OldRun:
     report = read_json(path)
     try:
         microseconds = {
-            (result.get("case", ""), tuple(result["shape"]), name): _checked_time(name, found)
+            (_case(report, result, name), tuple(result["shape"]), name): _checked_time(name, found)
             for result in report["results"]
             for name, found in result["entrants"].items()
             if found["correct"]
@@ -104,6 +104,12 @@ def read_old_run(path: Path) -> OldRun:
             f"--compare needs what fp8kit bench --json printed, and {path} is not that: {problem}."
         ) from None
     return OldRun(path, report.get("benchmark"), card, versions, microseconds)
+
+
+def _case(report: Mapping[str, Any], result: Mapping[str, Any], entrant: str) -> str:
+    if report.get("benchmark") == "host" and not result.get("case"):  # as version 0.1 wrote it
+        return "first-gemm" if entrant == FIRST_PRODUCT else "products"
+    return str(result.get("case", ""))
 
 
 def _checked_time(name: str, found: Mapping[str, Any]) -> float:

@@ -15,7 +15,7 @@ FIRST_PRODUCT = "fp8kit first gemm"
 
 @dataclass(frozen=True)
 class Measurement:
-    """One entrant on one shape. A peer that refused the shape has no time, and says why."""
+    """One entrant on one shape. One that refused the shape has no time, and says why."""
 
     microseconds: float | None = None
     error: float | None = None
@@ -27,6 +27,9 @@ class Measurement:
     moved_bytes: int | None = None  # that one call must read or write
     spare_bytes: int | None = None  # allocated beyond the result
     tokens: int | None = None  # that one step of a model takes in
+    peak_bytes: int | None = None  # on the device during both passes, with the weights
+    grown_bytes: tuple[int, int] | None = None  # of Python's memory, in each half of a long run
+    rounds: list[float] | None = None  # microseconds a call in each, to show the host's noise
 
     @property
     def work(self) -> tuple[float, str]:

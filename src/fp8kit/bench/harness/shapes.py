@@ -26,6 +26,9 @@ MODEL_PRODUCTS: tuple[Shape, ...] = tuple(
 SMALL_PRODUCTS: tuple[Shape, ...] = ((4, 64, 128), (16, 1024, 1024), (128, 512, 1024))
 # The second has K split, and so takes two launches. On both, every entrant waits for the host.
 EAGER_PRODUCTS: tuple[Shape, ...] = ((16, 4096, 4096), (16, 1024, 4096))
+# The device needs a few microseconds for any operator on this, so only the host's time shows.
+EAGER_OPERATORS: tuple[Shape, ...] = ((64, 1024, 1024),)
+EAGER_TRAINING: tuple[Shape, ...] = ((256, 4096, 4096),)
 
 # (E, M, N, K), where M counts the rows of all groups.
 STANDARD_GROUPS: tuple[Shape, ...] = (

@@ -6,16 +6,20 @@ The graphs are replayed in turn, so that all see the same clocks, and the median
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fp8kit.blocks import ceil_div
 
 Call = Callable[[], Any]
+Setting = Callable[[], contextlib.AbstractContextManager[object]]
 
 ROUNDS = 9
 _ROTATED_BYTES = 160 << 20
@@ -35,15 +39,12 @@ def describe_method(device: torch.device) -> str:
 
 
 def race(
-    entrants: Mapping[str, Sequence[Call]], device: torch.device, graphs: bool = True
+    entrants: Mapping[str, Sequence[Call]], device: torch.device
 ) -> dict[str, tuple[float, Any]]:
-    """For each entrant, microseconds a call, and what its last call gave while it was timed.
-
-    Without `graphs` it is wall time, which counts the host's work too.
-    """
+    """For each entrant, microseconds a call, and what its last call gave while it was timed."""
     torch.cuda.empty_cache()  # each earlier graph had a memory pool of its own
     timers = {
-        name: _GraphTimer(calls) if graphs and device.type == "cuda" else _WallTimer(calls, device)
+        name: _GraphTimer(calls) if device.type == "cuda" else _WallTimer(calls, device)
         for name, calls in entrants.items()
     }
     return _medians(timers)
@@ -55,6 +56,54 @@ def race_queued(
     """As `race`, for calls that replay graphs of their own, and so cannot be captured."""
     timer = _EventTimer if device.type == "cuda" else _WallTimer
     return _medians({name: timer(calls, device) for name, calls in entrants.items()})
+
+
+class Timed(NamedTuple):
+    rounds: list[float]  # microseconds a call, in each
+    result: Any  # of the last call
+
+    @property
+    def microseconds(self) -> float:
+        return statistics.median(self.rounds)
+
+
+def race_eager(
+    entrants: Mapping[str, Sequence[Call]],
+    device: torch.device,
+    rounds: int,
+    settings: Mapping[str, Setting] | None = None,
+) -> dict[str, Timed]:
+    """Wall time, which counts the host's work too. A setting is entered outside the clock."""
+    contexts = dict.fromkeys(entrants, contextlib.nullcontext) | dict(settings or {})
+    timers = {}
+    for name, calls in entrants.items():
+        with contexts[name]():
+            timers[name] = _WallTimer(calls, device)
+    gc.collect()
+    times: dict[str, list[float]] = {name: [] for name in entrants}
+    order = list(entrants)
+    for _ in range(rounds):
+        for name in order:
+            with contexts[name]():
+                times[name].append(timers[name].measure())
+        order.reverse()  # so that a drift of the host's speed favours nobody
+    return {name: Timed(times[name], timers[name].result) for name in entrants}
+
+
+def both_passes(
+    forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor
+) -> tuple[Any, ...]:
+    """The result and each leaf's gradient, made as in a training loop."""
+    for leaf in leaves:
+        leaf.grad = None
+    result = forward()
+    result.backward(grad)
+    return result.detach(), *(leaf.grad for leaf in leaves)
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _medians(timers: Mapping[str, _GraphTimer | _WallTimer]) -> dict[str, tuple[float, Any]]:
@@ -112,8 +161,7 @@ class _WallTimer:
             self.result = call()
 
     def _clock(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        wait_for(self.device)
         return time.perf_counter()
 
 

@@ -55,7 +55,7 @@ def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return activation(gate) * up
 
 
-_OPERATIONS = {
+OPERATIONS = {
     "rms_norm": _Operation((1,), True, rms_norm_quantize, _norm, oracle.rms_norm),
     "add_rms_norm": _Operation(
         (1, 1),
@@ -85,22 +85,22 @@ _BLOCKS: dict[str, Block] = {"row": "row", "1x128": (1, 128)}
 PAIRS = tuple(
     Pair(f"fp8kit {operation} {block}", f"{peer} {operation} {block}")
     for peer in ("torch.compile", "torch")
-    for operation in _OPERATIONS
+    for operation in OPERATIONS
     for block in _BLOCKS
 )
 
 
 def measure(shape: Shape, device: torch.device, compiles: bool) -> dict[str, Measurement]:
     found = {}
-    for name, operation in _OPERATIONS.items():
-        copies = _inputs(operation, shape, device)
+    for name, operation in OPERATIONS.items():
+        copies = input_sets(operation, shape, device)
         for block_name, block in _BLOCKS.items():
             for entrant, result in _race(operation, block, copies, compiles).items():
                 found[f"{entrant} {name} {block_name}"] = result
     return found
 
 
-def _inputs(operation: _Operation, shape: Shape, device: torch.device) -> list[list[Tensor]]:
+def input_sets(operation: _Operation, shape: Shape, device: torch.device) -> list[list[Tensor]]:
     (rows, cols), generator = shape, torch.Generator(device).manual_seed(0)
     draw = functools.partial(torch.randn, device=device, dtype=torch.bfloat16, generator=generator)
     weight = [draw(cols)] * operation.has_weight
@@ -138,7 +138,9 @@ def _race(
     timed = {}
     for name, (microseconds, result) in race(calls, device).items():
         is_ours = name == "fp8kit"
-        error = _error(operation, result, copies[-1], dynamic_error if is_ours else _peer_error)
+        error = result_error(
+            operation, result, copies[-1], dynamic_error if is_ours else _peer_error
+        )
         correct = error <= (FUSED_BOUND if is_ours else HALF_STEP)
         moved = operation.bytes_per_element * copies[0][0].numel() // operation.widths[0]
         timed[name] = Measurement(microseconds, error, correct, moved_bytes=moved)
@@ -157,7 +159,7 @@ def _peer_error(result: QTensor, exact: Tensor) -> float:
     return oracle.relative_error(oracle.values(result), exact)
 
 
-def _error(
+def result_error(
     operation: _Operation,
     result: Any,
     inputs: list[Tensor],

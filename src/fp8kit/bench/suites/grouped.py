@@ -101,13 +101,15 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
             calls[name] = own_calls
     for name, (microseconds, result) in race(calls, device).items():
         a, b = operands[_ENTRANTS[name][0]][-1]
-        error = _error(result, a, b, offsets)
+        error = grouped_error(result, a, b, offsets)
         note = str(explain(a, b)) if is_ours(name) else ""
         found[name] = Measurement(microseconds, error, error <= TOLERANCE, note)
     return ShapeResult(shape, {name: found[name] for name in _ENTRANTS})
 
 
-def _error(result: Tensor, a: QTensor | Tensor, b: QTensor | Tensor, offsets: Tensor) -> float:
+def grouped_error(
+    result: Tensor, a: QTensor | Tensor, b: QTensor | Tensor, offsets: Tensor
+) -> float:
     """Against float64, on some rows of every group."""
     values, ends = oracle.values(a), offsets.tolist()
     actual, expected = [], []

@@ -40,7 +40,14 @@ def random_llama(sizes: Mapping[str, int], device: torch.device) -> Any:
         if isinstance(module, torch.nn.Linear):
             gain = gains.get(name.rpartition(".")[2], 1)
             module.weight.normal_(std=gain / math.sqrt(module.in_features), generator=generator)
+    # The end of text never has the top logit, so `generate` gives all the tokens it is asked for.
+    model.lm_head.weight[config.eos_token_id] = 0
+    model.generation_config.pad_token_id = config.eos_token_id
     return model
+
+
+def weight_bytes(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
 def last_logits(model: Any, tokens: Tensor, cache: Any = None) -> Tensor:
@@ -48,6 +55,20 @@ def last_logits(model: Any, tokens: Tensor, cache: Any = None) -> Tensor:
     output = model(tokens, None, None, cache, use_cache=cache is not None, logits_to_keep=1)
     logits: Tensor = output.logits[:, -1]
     return logits
+
+
+def generation_error(model: Any, prompt: Tensor, new_tokens: int, generated: Tensor) -> float:
+    """How far the worst new token lies below `model`'s own choice after the same tokens.
+
+    That choice scores 0 and a random token about 1. Equal tokens cannot be asked for, because
+    rounding decides between close logits.
+    """
+    batch, seen = prompt.shape
+    if generated.shape != (batch, seen + new_tokens) or not generated[:, :seen].equal(prompt):
+        return math.inf
+    logits = model(generated[:, :-1], use_cache=False, logits_to_keep=new_tokens).logits.float()
+    top, chosen = logits.amax(2), logits.gather(2, generated[:, seen:, None])[..., 0]
+    return float(((top - chosen) / (top - logits.mean(2))).max())
 
 
 def dynamic_cache(model: Any, past: Tensor) -> Any:

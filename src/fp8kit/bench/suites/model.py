@@ -1,17 +1,20 @@
-"""`fp8kit bench model`: a Llama after `quantize_model`, beside the same model in bf16."""
+"""`fp8kit bench model`: a Llama in FP8, or one block of it, beside the same in bf16."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fp8kit.bench.harness.results import Measurement, ShapeResult
 from fp8kit.bench.harness.shapes import Shape
-from fp8kit.bench.harness.timing import race
+from fp8kit.bench.harness.timing import Timed, race, race_eager
 from fp8kit.check.oracles import oracle
 from fp8kit.verify.twin import quantized_twin
 
@@ -33,13 +36,22 @@ SIZES = {
         "vocab_size": 1024,
     },
 }
-STANDARD_CASES = ("decode-1", "decode-32", "prefill-4096", "eager-1")
-SMALL_CASES = ("decode-1", "prefill-128", "eager-1")
+# The blocks come first, while the whole model does not yet take up the device's memory.
+STANDARD_CASES = (
+    "train-2048", "train-8192", "decode-1", "decode-32", "prefill-4096", "eager-1", "generate-1"
+)  # fmt: skip
+SMALL_CASES = ("train-128", "decode-1", "prefill-128", "eager-1", "generate-1")
+CASE_FORMS = (
+    "decode-BATCH, eager-BATCH, generate-BATCH, prefill-TOKENS, train-[BATCHx]TOKENS or "
+    "lora-[BATCHx]TOKENS"
+)
 PEER = "bf16"
+EAGER_ROUNDS = {"eager": 9, "generate": 5, "train": 15, "lora": 15}
 
-# On the logits, against the bf16 model's own forward pass.
-_FP8_BOUND, _BF16_BOUND = 0.15, 0.05
+# For FP8 and for bf16. Logits are held against the bf16 model's own forward pass.
+_LOGIT_BOUNDS, _TOKEN_BOUNDS, _BLOCK_BOUNDS = (0.15, 0.05), (0.25, 0.1), (0.16, 0.05)
 _EAGER_STEPS = 4
+_GENERATED_TOKENS = 96
 
 
 class Case(NamedTuple):
@@ -48,22 +60,28 @@ class Case(NamedTuple):
     new_tokens: int
     context: int  # the new tokens and those in the cache
 
+    @property
+    def kind(self) -> str:
+        return self.name.partition("-")[0]
+
+    @property
+    def is_block(self) -> bool:
+        return self.kind in ("train", "lora")
+
     def shape(self, sizes: Mapping[str, int]) -> Shape:
         """Layers, hidden size, batch, new tokens and context."""
-        return (sizes["num_hidden_layers"], sizes["hidden_size"], *self[1:])
+        return (1 if self.is_block else sizes["num_hidden_layers"], sizes["hidden_size"], *self[1:])
 
 
 def parse_case(text: str, context: int) -> Case:
-    match = re.fullmatch(r"(decode|eager|prefill)-([1-9]\d*)", text.strip().lower())
-    if match is None:
-        raise ValueError(
-            "a case must be decode-BATCH, eager-BATCH or prefill-TOKENS, such as decode-32; "
-            f"got {text!r}."
-        )
-    size = int(match[2])
-    if match[1] == "prefill":
-        return Case(match[0], 1, size, size)
-    return Case(match[0], size, 1, context)
+    name = text.strip().lower()
+    if match := re.fullmatch(r"(decode|eager|generate)-([1-9]\d*)", name):
+        if match[1] == "generate":
+            return Case(name, int(match[2]), _GENERATED_TOKENS, context + _GENERATED_TOKENS)
+        return Case(name, int(match[2]), 1, context)
+    if match := re.fullmatch(r"(?:prefill-|(?:train|lora)-(?:([1-9]\d*)x)?)([1-9]\d*)", name):
+        return Case(name, int(match[1] or 1), int(match[2]), int(match[2]))
+    raise ValueError(f"a case must be {CASE_FORMS}, such as decode-32; got {text!r}.")
 
 
 def our_name(recipe: str) -> str:
@@ -74,44 +92,111 @@ class Rivals:
     """Both models, which stay on the device together so that they can be timed in turn."""
 
     def __init__(self, sizes: Mapping[str, int], recipe: str, device: torch.device) -> None:
+        self.sizes, self.recipe, self.device = sizes, recipe, device
+
+    @functools.cached_property
+    def models(self) -> dict[str, Any]:
+        """Built once, and not for the cases that need only a block."""
         from fp8kit.bench.suites import llama  # imports transformers
 
-        self.sizes, self.device = sizes, device
-        original = llama.random_llama(sizes, device)
-        self.models = {our_name(recipe): quantized_twin(original, recipe), PEER: original}
+        original = llama.random_llama(self.sizes, self.device)
+        return {our_name(self.recipe): quantized_twin(original, self.recipe), PEER: original}
 
     def weight_bytes(self) -> dict[str, int]:
-        return {
-            name: sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-            for name, model in self.models.items()
-        }
-
-    @torch.no_grad()
-    def measure(self, case: Case) -> ShapeResult:
         from fp8kit.bench.suites import llama
 
-        original, generator = self.models[PEER], torch.Generator().manual_seed(0)
-        tokens = torch.randint(
-            self.sizes["vocab_size"], (case.batch, case.context), generator=generator
-        ).to(self.device)
-        expected = llama.last_logits(original, tokens).double()
-        past, new = tokens[:, : -case.new_tokens], tokens[:, -case.new_tokens :].contiguous()
+        return {name: llama.weight_bytes(model) for name, model in self.models.items()}
 
-        is_eager = case.name.startswith("eager")
+    def measure(self, case: Case, rounds: int | None = None) -> ShapeResult:
+        """`rounds` is for the eager cases."""
+        is_eager = case.kind in EAGER_ROUNDS
+        if is_eager:
+            measure = {"eager": self._eager, "generate": self._generate}.get(case.kind, self._block)
+            found = measure(case, rounds or EAGER_ROUNDS[case.kind])
+        else:
+            found = self._compiled(case)
+        return ShapeResult(case.shape(self.sizes), found, case.name, is_eager)
+
+    @torch.no_grad()
+    def _compiled(self, case: Case) -> dict[str, Measurement]:
+        from fp8kit.bench.suites import llama
+
+        past, new, expected = self._step_inputs(case)
         torch.compiler.reset()  # Dynamo keeps only eight versions of a function
         gc.collect()  # an earlier case's graph must not be freed in the middle of a capture
         calls = {}
         for name, model in self.models.items():
-            if is_eager:
-                step = llama.eager_step(model, new, llama.dynamic_cache(original, past))
-                calls[name] = [step] * _EAGER_STEPS
-            else:
-                cache = llama.static_cache(original, past, case.new_tokens)
-                calls[name] = [llama.compiled_step(model, new, cache)]
-
+            cache = llama.static_cache(self.models[PEER], past, case.new_tokens)
+            calls[name] = [llama.compiled_step(model, new, cache)]
         found = {}
-        for name, (microseconds, logits) in race(calls, self.device, graphs=not is_eager).items():
+        for name, (microseconds, logits) in race(calls, self.device).items():
             error = oracle.relative_error(logits, expected)
-            correct = error <= (_BF16_BOUND if name == PEER else _FP8_BOUND)
+            correct = error <= _LOGIT_BOUNDS[name == PEER]
             found[name] = Measurement(microseconds, error, correct, tokens=new.numel())
-        return ShapeResult(case.shape(self.sizes), found, case.name, is_eager)
+        return found
+
+    @torch.no_grad()
+    def _eager(self, case: Case, rounds: int) -> dict[str, Measurement]:
+        from fp8kit.bench.suites import llama
+
+        past, new, expected = self._step_inputs(case)
+        calls = {}
+        for name, model in self.models.items():
+            cache = llama.dynamic_cache(self.models[PEER], past)
+            calls[name] = [llama.eager_step(model, new, cache)] * _EAGER_STEPS
+        error_of = functools.partial(oracle.relative_error, expected=expected)
+        return _checked(case, race_eager(calls, self.device, rounds), error_of, _LOGIT_BOUNDS)
+
+    def _generate(self, case: Case, rounds: int) -> dict[str, Measurement]:
+        from fp8kit.bench.suites import llama
+
+        prompt = self._tokens(case.batch, case.context - case.new_tokens)
+        options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": case.new_tokens}
+        calls = {
+            name: [functools.partial(model.generate, prompt, **options)]
+            for name, model in self.models.items()
+        }
+        times = race_eager(calls, self.device, rounds)
+        error_of = functools.partial(
+            llama.generation_error, self.models[PEER], prompt, case.new_tokens
+        )
+        return _checked(case, times, error_of, _TOKEN_BOUNDS)
+
+    def _block(self, case: Case, rounds: int) -> dict[str, Measurement]:
+        from fp8kit.bench.suites.decoder_block import Blocks
+
+        blocks = Blocks(self.sizes, (case.batch, case.new_tokens), case.kind == "lora", self.device)
+        steps = {our_name(self.recipe): blocks.step(self.recipe), PEER: blocks.step(None)}
+        calls = {name: [step.run] * _EAGER_STEPS for name, step in steps.items()}
+        found = _checked(case, race_eager(calls, self.device, rounds), blocks.error, _BLOCK_BOUNDS)
+        if self.device.type != "cuda":
+            return found
+        return {name: replace(found[name], peak_bytes=steps[name].peak_bytes()) for name in steps}
+
+    def _step_inputs(self, case: Case) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens in the cache, the new ones, and the logits to expect."""
+        from fp8kit.bench.suites import llama
+
+        tokens = self._tokens(case.batch, case.context)
+        expected = llama.last_logits(self.models[PEER], tokens).double()
+        return tokens[:, : -case.new_tokens], tokens[:, -case.new_tokens :].contiguous(), expected
+
+    def _tokens(self, *shape: int) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(self.sizes["vocab_size"], shape, generator=generator).to(self.device)
+
+
+def _checked(
+    case: Case,
+    times: Mapping[str, Timed],
+    error_of: Callable[[Any], float],
+    bounds: tuple[float, float],
+) -> dict[str, Measurement]:
+    found, tokens = {}, case.batch * case.new_tokens
+    for name, timed in times.items():
+        error = error_of(timed.result)
+        correct = error <= bounds[name == PEER]
+        found[name] = Measurement(
+            timed.microseconds, error, correct, tokens=tokens, rounds=timed.rounds
+        )
+    return found

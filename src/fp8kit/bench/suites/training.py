@@ -44,7 +44,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
         found["bf16"] = Measurement(note=refusal)
         del calls["bf16"]
     for name, (microseconds, results) in race(calls, device).items():
-        error = _worst_error(results, inputs[-1], offsets)
+        error = worst_error(results, inputs[-1], offsets)
         kept = _kept_bytes(layers[name], *inputs[0][:2]) if device.type == "cuda" else None
         found[name] = Measurement(microseconds, error, error <= TRAINING_BOUND, kept_bytes=kept)
     return ShapeResult(shape, {name: found[name] for name in layers})
@@ -74,7 +74,7 @@ def _kept_bytes(layer: _Layer, x: Tensor, weight: Tensor) -> int:
     return torch.cuda.memory_allocated() - before - result.nbytes
 
 
-def _worst_error(results: _Three, inputs: list[Tensor], offsets: Tensor) -> float:
+def worst_error(results: _Three, inputs: list[Tensor], offsets: Tensor) -> float:
     """Of the result and the two gradients, each against float64 on some rows of every group."""
     (result, grad_x, grad_weight), (x, weight, grad) = results, inputs
     weight, grad_weight = (each.view(-1, *each.shape[-2:]) for each in (weight, grad_weight))
