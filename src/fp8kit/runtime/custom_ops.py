@@ -46,8 +46,14 @@ def define(
 
     def call(*arguments: Any) -> Any:
         tensors, *rest = pack(arguments)
+        outs = tensors[:written]
         read = [each.detach() if each.requires_grad else each for each in tensors[written:]]
-        result = op(*tensors[:written], read, *rest)
+        if outs and not torch.compiler.is_compiling() and outs[0].is_neg():
+            # The dispatcher would copy it back only for an op that returns it.
+            op(plain := outs[0].resolve_neg(), *outs[1:], read, *rest)
+            outs[0].copy_(plain)
+            return None
+        result = op(*outs, read, *rest)
         return returned(*result) if is_record else result
 
     return call
