@@ -69,7 +69,7 @@ PICKLED = (
     "fp8kit.integrations.transformers.pretrained.quantizer.Fp8kitQuantizer",
     "fp8kit.models.training_layers.TrainingConv1D",
     "fp8kit.models.training_layers._blank",
-    "fp8kit.integrations.transformers.transformers_models._supply_marker",
+    "fp8kit.integrations.transformers.library._supply_marker",
     "fp8kit.nn.all_gather._mark_assigned_state",
     "fp8kit.nn.all_gather._unmark_state",
     "fp8kit.nn.frozen.linear.Linear",

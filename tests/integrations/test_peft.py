@@ -12,7 +12,7 @@ from torch import nn
 import fp8kit
 from fp8kit import QTensor, conversion_report, dequantize_model, merge_adapters, quantize_model
 from fp8kit.check.oracles import oracle
-from fp8kit.nn.frozen.requantize import requantize
+from fp8kit.models.requantize import requantize
 from fp8kit.nn.peft_parameters import route_adapters_to_frozen_modules
 from tests.support import E4M3, assert_close, assert_same, each_format, random_operand
 from tests.support.moe import build, experts_of, logits, tokens_for

@@ -14,9 +14,9 @@ from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
 from fp8kit.integrations.peft import adapters
 from fp8kit.integrations.peft.trained_copies import thaw_trained_copies
-from fp8kit.integrations.transformers import changed_weights, experts, transformers_models
+from fp8kit.integrations.transformers import experts, library
 from fp8kit.integrations.transformers.frozen_experts import freeze_experts, quantized_stacks
-from fp8kit.models import report
+from fp8kit.models import changed_weights, report
 from fp8kit.models.batches import check_batches
 from fp8kit.models.calibration import Calibrated, calibrate
 from fp8kit.models.layer_selection import (
@@ -29,10 +29,10 @@ from fp8kit.models.layer_selection import (
 )
 from fp8kit.models.layer_swap import check_holds_weights, replace_layer
 from fp8kit.models.reasons import Obstacles
+from fp8kit.models.requantize import keep_change
 from fp8kit.models.training_layers import close_fast_paths
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.module import FrozenModule
-from fp8kit.nn.frozen.requantize import keep_change
 from fp8kit.recipes import Recipe, checked_recipe
 
 
@@ -77,7 +77,7 @@ def quantize_model(
     skipped = [each for each in model.modules() if is_possible(each) and each not in chosen]
     changed = changed_weights.find_changed(model, [*chosen, *skipped])
     if changed.isdisjoint(skipped):
-        transformers_models.forget_dequantized(model)
+        library.forget_dequantized(model)
     for module in skipped:
         if report.why_left(module) != report.MERGED:
             report.note_left(module, "named by skip")
@@ -93,7 +93,7 @@ def quantize_model(
             report.note(frozen, text)
     close_fast_paths(model, [each for each in model.modules() if isinstance(each, Linear)])
     thaw_trained_copies()
-    transformers_models.guard_converted(model)
+    library.guard_converted(model)
     return model
 
 
@@ -127,7 +127,7 @@ def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:
 
 def _float_weights(module: Any) -> dict[str, Tensor]:
     """As a frozen layer shows them, and without any mark for the FP8 all-gather."""
-    if transformers_models.is_conv1d(module):
+    if library.is_conv1d(module):
         return {"weight": module.weight.data.T}
     return {name: getattr(module, name).data for name in experts.product_weights(module)}
 

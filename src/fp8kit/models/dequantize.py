@@ -10,9 +10,9 @@ from torch.nn import Module, Parameter
 
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.integrations.peft import adapters
-from fp8kit.integrations.transformers import changed_weights, transformers_models
+from fp8kit.integrations.transformers import library
 from fp8kit.integrations.transformers.frozen_experts import FrozenExperts, thaw_experts
-from fp8kit.models import report
+from fp8kit.models import changed_weights, report
 from fp8kit.models.layer_selection import Model, Skip, check_model, select_modules, skip_rule
 from fp8kit.models.layer_swap import check_holds_weights, replace_layer
 from fp8kit.nn import Linear
@@ -33,7 +33,7 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
     is_trainable = not any(adapters.is_wrapper(module) for module in model.modules())
     dtype = widened_dtype(model)
     if chosen:
-        transformers_models.record_dequantized(model)
+        library.record_dequantized(model)
     while chosen:  # popped, so that the codes are freed one layer at a time
         module, names = chosen.popitem()
         assert isinstance(module, FrozenModule)
@@ -42,7 +42,7 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
         for name in weights:
             thawed.get_parameter(name).requires_grad_(is_trainable)
         changed_weights.note_unchanged(thawed)
-    transformers_models.guard_converted(model)
+    library.guard_converted(model)
     return model
 
 

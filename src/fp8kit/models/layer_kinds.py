@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from torch.nn import Module, Parameter
 
-from fp8kit.integrations.transformers.transformers_models import (
+from fp8kit.integrations.transformers.library import (
     has_plain_forward,
     is_conv1d,
     is_mixer,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fp8kit.integrations.transformers import transformers_models
+from fp8kit.integrations.transformers import library
 from fp8kit.nn import Linear
 
 
@@ -17,9 +17,9 @@ def replace_layer(model: Module, names: Iterable[str], old: Module, new: Module)
     for name, hooks in vars(old).items():
         if name.startswith(("_forward_", "_backward_", "_is_full_backward_")):
             setattr(new, name, hooks)
-    transformers_models.carry_device_hook(old, new)
+    library.carry_device_hook(old, new)
     if isinstance(new, Linear):
-        new.was_conv1d = transformers_models.is_conv1d(old)
+        new.was_conv1d = library.is_conv1d(old)
         vars(new)["replaced_class"] = _outside_class(old)
     for name in names:
         if not name:  # the model is itself one layer
@@ -28,7 +28,7 @@ def replace_layer(model: Module, names: Iterable[str], old: Module, new: Module)
         model.set_submodule(name, new)
         parent, _, own_name = name.rpartition(".")
         if own_name == "base_layer":
-            _tell_adapter(model.get_submodule(parent), transformers_models.is_conv1d(new))
+            _tell_adapter(model.get_submodule(parent), library.is_conv1d(new))
 
 
 def check_holds_weights(name: str, module: Module, action: str) -> None:

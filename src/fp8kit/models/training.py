@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
-from fp8kit.integrations.transformers import experts, transformers_models
+from fp8kit.integrations.transformers import experts, library
 from fp8kit.models import layer_kinds
 from fp8kit.models.layer_selection import (
     Model,
@@ -115,7 +115,7 @@ def convert_chosen(
 def _weights(names: Named, layers: Iterable[Any], stacks: Iterable[Any]) -> Iterator[_Weight]:
     for layer in layers:
         name = f"{names[layer][0] or 'model'}.weight"
-        yield _Weight(name, layer, layer.weight, transformers_models.is_conv1d(layer))
+        yield _Weight(name, layer, layer.weight, library.is_conv1d(layer))
     for stack in stacks:
         for own_name in experts.weight_names(stack):
             name = f"{names[stack][0] or 'model'}.{own_name}"

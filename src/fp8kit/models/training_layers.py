@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
 
-from fp8kit.integrations.transformers import transformers_models
+from fp8kit.integrations.transformers import library
 from fp8kit.nn import TrainingLinear
 from fp8kit.nn.functional import project
 from fp8kit.recipes import Recipe, TrainingRules
@@ -48,12 +48,12 @@ def train_in_fp8(
     rules: TrainingRules,
     linear_class: type[TrainingLinear] = TrainingLinear,
 ) -> None:
-    fp8_class: type = TrainingConv1D if transformers_models.is_conv1d(layer) else linear_class
+    fp8_class: type = TrainingConv1D if library.is_conv1d(layer) else linear_class
     # A class that an earlier conversion gave it names the one that it had before.
     float_class = vars(type(layer)).get("float_class", type(layer))
     layer.__class__ = combined_class(fp8_class, float_class, "Training")
     layer.recipe, layer.fp8_dtype, layer.rules = recipe, dtype, rules
-    transformers_models.rebind_device_hook(layer)
+    library.rebind_device_hook(layer)
 
 
 def close_fast_paths(model: Module, layers: Iterable[Module]) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch.nn import Module, Parameter
 
 from fp8kit.integrations.peft import adapters
-from fp8kit.integrations.transformers import changed_weights, transformers_models
-from fp8kit.models import report
+from fp8kit.integrations.transformers import library
+from fp8kit.models import changed_weights, report
 from fp8kit.models.dequantize import float_layer, thaw, widened_dtype
 from fp8kit.models.layer_selection import select_modules
 from fp8kit.models.layer_swap import check_holds_weights
@@ -75,7 +75,7 @@ def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> M
 
     widened = widened_dtype(model)
     if layers and not keep_fp8:
-        transformers_models.record_dequantized(model)
+        library.record_dequantized(model)
     while layers:  # popped, so that the codes are freed one layer at a time
         frozen, names = layers.popitem()
         assert isinstance(frozen, FrozenModule)
@@ -84,7 +84,7 @@ def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> M
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
         base: Module = model.merge_and_unload(safe_merge=True, adapter_names=chosen)
-    transformers_models.guard_converted(base)
+    library.guard_converted(base)
     return base
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.integrations.transformers.experts import holds_experts, product_weights
-from fp8kit.integrations.transformers.transformers_models import is_conv1d
+from fp8kit.integrations.transformers.library import is_conv1d
 from fp8kit.models.layer_kinds import is_linear
 from fp8kit.models.layer_selection import Skip, skip_rule
 from fp8kit.models.reasons import Obstacles

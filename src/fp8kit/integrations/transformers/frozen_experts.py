@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_shape, check_tensor
 from fp8kit.formats import dtype_name
-from fp8kit.integrations.transformers import transformers_models
+from fp8kit.integrations.transformers import library
 from fp8kit.integrations.transformers.experts import (
     apply_experts,
     bias_of,
@@ -23,8 +23,8 @@ from fp8kit.integrations.transformers.experts import (
     uses_experts_interface,
     weight_names,
 )
+from fp8kit.models.expert_stacks import StackLayout
 from fp8kit.models.training_layers import combined_class
-from fp8kit.nn.frozen.expert_stacks import StackLayout
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.record import Record
 from fp8kit.nn.frozen.state import check_stored_shape, keys_of
@@ -170,7 +170,7 @@ def freeze_experts(
             weight.scale.detach().contiguous(),
             None if scale is None else scale.detach().contiguous(),
         )
-    transformers_models.rebind_device_hook(experts)
+    library.rebind_device_hook(experts)
     frozen: FrozenExperts = experts
     return frozen
 
@@ -185,7 +185,7 @@ def thaw_experts(experts: Any, weights: Mapping[str, Tensor]) -> Module:
     experts.__class__ = experts.float_class
     for name, weight in weights.items():
         experts.register_parameter(name, Parameter(weight, requires_grad=False))
-    transformers_models.rebind_device_hook(experts)
+    library.rebind_device_hook(experts)
     thawed: Module = experts
     return thawed
 

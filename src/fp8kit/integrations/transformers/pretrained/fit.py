@@ -8,8 +8,8 @@ from typing import Any
 
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.checkpoints.file_names import CONFIG
+from fp8kit.integrations.transformers.library import is_conv1d
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes
-from fp8kit.integrations.transformers.transformers_models import is_conv1d
 from fp8kit.models.layer_kinds import is_linear
 from fp8kit.models.layer_selection import without_numbers
 

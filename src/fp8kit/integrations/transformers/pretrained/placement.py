@@ -16,10 +16,10 @@ from fp8kit.blocks import Block
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.integrations.transformers.experts import uses_experts_interface, weight_names
 from fp8kit.integrations.transformers.frozen_experts import freeze_experts, layout_of
+from fp8kit.integrations.transformers.library import untie
 from fp8kit.integrations.transformers.pretrained.fit import check_places
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes, numbered_rows
 from fp8kit.integrations.transformers.pretrained.stored_weight import Source, StoredWeight
-from fp8kit.integrations.transformers.transformers_models import untie
 from fp8kit.models.layer_kinds import is_plain_linear
 from fp8kit.models.layer_swap import replace_layer
 from fp8kit.nn import Linear

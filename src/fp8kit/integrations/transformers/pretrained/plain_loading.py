@@ -12,7 +12,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from fp8kit.checkpoints import CheckpointWriter
 from fp8kit.checkpoints.file_names import MODULES
 from fp8kit.integrations.transformers.experts import holds_experts
-from fp8kit.integrations.transformers.transformers_models import is_conv1d
+from fp8kit.integrations.transformers.library import is_conv1d
 from fp8kit.models.layer_kinds import is_linear
 
 

@@ -14,9 +14,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.peft.trained_copies import thaw_trained_copies
+from fp8kit.integrations.transformers.library import QUANT_METHOD, guard_converted
 from fp8kit.integrations.transformers.pretrained.placement import LazyTensor, Placement
 from fp8kit.integrations.transformers.pretrained.stored_layers import frozen_weights
-from fp8kit.integrations.transformers.transformers_models import QUANT_METHOD, guard_converted
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
 from fp8kit.nn.layer_state import refuse_save_pretrained, saves_only_adapters

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fp8kit.integrations.transformers import experts, transformers_models
+from fp8kit.integrations.transformers import experts, library
 from fp8kit.integrations.transformers.frozen_experts import FrozenExperts
 from fp8kit.models import report
+from fp8kit.models.requantize import requantize
 from fp8kit.nn.frozen.module import FrozenModule
-from fp8kit.nn.frozen.requantize import requantize
 from fp8kit.tensor import QTensor
 
 CHECKSUM = "fp8_checksum"
@@ -27,7 +27,7 @@ def note_unchanged(thawed: Module) -> None:
 
 def find_changed(model: Module, modules: Iterable[Module]) -> set[Module]:
     """A model that was saved and loaded knows only that some of its layers were FP8."""
-    has_record = transformers_models.was_dequantized(model)
+    has_record = library.was_dequantized(model)
 
     def is_changed(module: Module) -> bool:
         if CHECKSUM in vars(module):
