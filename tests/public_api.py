@@ -64,7 +64,7 @@ PICKLED = (
     "fp8kit.compat.torchao.linear.Float8Linear",
     "fp8kit.integrations.peft.adapters._dequantize_entry",
     "fp8kit.integrations.transformers.experts._registered_settings",
-    "fp8kit.integrations.transformers.frozen_experts.FrozenExperts",
+    "fp8kit.integrations.transformers.experts.FrozenExperts",
     "fp8kit.integrations.transformers.pretrained.quantizer.Fp8kitConfig",
     "fp8kit.integrations.transformers.pretrained.quantizer.Fp8kitQuantizer",
     "fp8kit.models.training_layers.TrainingConv1D",

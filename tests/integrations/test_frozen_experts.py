@@ -7,7 +7,7 @@ import torch
 
 from fp8kit import Recipe
 from fp8kit.check.oracles import oracle
-from fp8kit.integrations.transformers.frozen_experts import freeze_experts, quantized_stacks
+from fp8kit.integrations.transformers.experts import freeze_experts, quantized_stacks
 from fp8kit.models.expert_stacks import StackLayout
 from fp8kit.recipes import checked_recipe
 from tests.support import (

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.integrations.transformers import experts, library
-from fp8kit.integrations.transformers.frozen_experts import FrozenExperts
+from fp8kit.integrations.transformers.experts import FrozenExperts
 from fp8kit.models import report
 from fp8kit.models.requantize import requantize
 from fp8kit.nn.frozen.module import FrozenModule

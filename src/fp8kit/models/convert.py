@@ -15,10 +15,9 @@ from fp8kit.formats import check_format_or_none
 from fp8kit.integrations.peft import adapters
 from fp8kit.integrations.peft.trained_copies import thaw_trained_copies
 from fp8kit.integrations.transformers import experts, library
-from fp8kit.integrations.transformers.frozen_experts import freeze_experts, quantized_stacks
+from fp8kit.integrations.transformers.experts import freeze_experts, quantized_stacks
 from fp8kit.models import changed_weights, report
-from fp8kit.models.batches import check_batches
-from fp8kit.models.calibration import Calibrated, calibrate
+from fp8kit.models.calibration import Calibrated, calibrate, check_batches
 from fp8kit.models.layer_selection import (
     Model,
     Named,

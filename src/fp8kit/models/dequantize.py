@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.integrations.peft import adapters
 from fp8kit.integrations.transformers import library
-from fp8kit.integrations.transformers.frozen_experts import FrozenExperts, thaw_experts
+from fp8kit.integrations.transformers.experts import FrozenExperts, thaw_experts
 from fp8kit.models import changed_weights, report
 from fp8kit.models.layer_selection import Model, Skip, check_model, select_modules, skip_rule
 from fp8kit.models.layer_swap import check_holds_weights, replace_layer

@@ -8,8 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from fp8kit.blocks import Block, scale_shape
-from fp8kit.nn.frozen.record import Record, is_record
-from fp8kit.nn.frozen.state import keys_of
+from fp8kit.nn.frozen.state import Record, is_record, keys_of
 from fp8kit.nn.peft_parameters import route_adapters_to_frozen_modules
 from fp8kit.recipes import RECIPES
 from fp8kit.tensor import QTensor

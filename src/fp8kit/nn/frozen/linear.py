@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter, functional
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
 from fp8kit.nn.frozen.module import FrozenModule, stored_weight
-from fp8kit.nn.frozen.record import Record
+from fp8kit.nn.frozen.state import Record
 from fp8kit.nn.functional import project
 from fp8kit.ops.gemm.checks import check_bias_and_out_dtype, check_quantized
 from fp8kit.ops.quantize.plain import given_scale, quantize

@@ -17,10 +17,15 @@ from fp8kit.blocks import Block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.nn.accelerate_loading import route_entries_to_frozen_modules
-from fp8kit.nn.frozen.read_only import Project, ReadOnlyWeight, refuse_write
-from fp8kit.nn.frozen.record import Record, is_record
-from fp8kit.nn.frozen.state import adapt_state, check_stored_shape, checked_scale, keys_of
-from fp8kit.nn.frozen.traced_weight import TracedWeight
+from fp8kit.nn.frozen.read_only import Project, ReadOnlyWeight, TracedWeight, refuse_write
+from fp8kit.nn.frozen.state import (
+    Record,
+    adapt_state,
+    check_stored_shape,
+    checked_scale,
+    is_record,
+    keys_of,
+)
 from fp8kit.nn.peft_parameters import is_search_by_peft, route_adapters_to_frozen_modules
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor

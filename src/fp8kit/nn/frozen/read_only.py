@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import return_and_correct_aliasing
 
 Project = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -25,6 +26,7 @@ _MAY_TAKE_DATA = _aten._has_compatible_shallow_copy_type.default
 # What they give could be written to, and the change would be lost.
 _SHARES_MEMORY = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__}
 _SHARES_MEMORY_WITH_NUMPY = {Tensor.numpy, Tensor.__array__}
+_UNDECLARED_VIEWS = {_aten.unsafe_chunk, _aten.unsafe_split, _aten.unsafe_split_with_sizes}
 
 
 def refuse_write() -> NoReturn:
@@ -104,10 +106,10 @@ class ReadOnlyWeight(Tensor):
         if func is _MAY_TAKE_DATA and getattr(args[1], "source", None):
             _refuse_sharing()  # in inference mode, PyTorch leaves that check of `.data =` to us
         kwargs = kwargs or {}
-        refuse_if_written(cls, func, args, kwargs)
+        _refuse_if_written(cls, func, args, kwargs)
         first: Any = args[0] if args else None
         if func in (_aten.detach.default, _aten.alias.default):
-            return view_of(first, first.read(), first.project)
+            return _view_of(first, first.read(), first.project)
         plain_args, plain_kwargs = pytree.tree_map(_values, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if not isinstance(first, ReadOnlyWeight):
@@ -115,7 +117,7 @@ class ReadOnlyWeight(Tensor):
 
         def guard(output: Tensor) -> Tensor:
             is_view = output.untyped_storage() is plain_args[0].untyped_storage()
-            return view_of(first, output, None) if is_view else output
+            return _view_of(first, output, None) if is_view else output
 
         return pytree.tree_map_only(Tensor, guard, result)
 
@@ -127,7 +129,7 @@ def _values(value: Any) -> Any:
     return value.read() if isinstance(value, ReadOnlyWeight) else value
 
 
-def view_of(base: Tensor, values: Tensor, project: Project | None) -> Tensor:
+def _view_of(base: Tensor, values: Tensor, project: Project | None) -> Tensor:
     """Unlike the weight itself, a view has memory: `other.data = view` takes that directly."""
     # PyTorch ties a view's version counter to its base's, so both need the same mode.
     with torch.inference_mode(base.is_inference()):
@@ -145,7 +147,7 @@ def _changes_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return bool(func == Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
-def refuse_if_written(guarded: type, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _refuse_if_written(guarded: type, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if func.overloadpacket is _aten.set_ and any(isinstance(each, guarded) for each in args[1:]):
         _refuse_sharing()
     for position, argument in enumerate(func._schema.arguments):
@@ -153,3 +155,53 @@ def refuse_if_written(guarded: type, func: Any, args: Any, kwargs: dict[str, Any
             value = args[position] if position < len(args) else kwargs.get(argument.name)
             if any(isinstance(leaf, guarded) for leaf in pytree.tree_leaves(value)):
                 refuse_write()
+
+
+class TracedWeight(Tensor):
+    """What `torch.compile` traces in its place. It is gone from the compiled graph.
+
+    Where it would hold real values, as after a graph break, it is a `ReadOnlyWeight`.
+    """
+
+    values_: Tensor
+
+    def __new__(cls, values: Tensor) -> Any:
+        if type(values) is Tensor:
+            return _view_of(values, values, None)
+        if torch.compiler.is_exporting() and _is_recording():
+            return values  # an exported program cannot hold this class
+        traced = Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(),
+            dtype=values.dtype, device=values.device,
+        )  # fmt: skip
+        traced.values_ = values
+        return traced
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["values_"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Any:
+        return TracedWeight(inner["values_"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _refuse_if_written(cls, func, args, kwargs or {})
+        plain_args, plain_kwargs = pytree.tree_map_only(
+            cls, lambda traced: traced.values_, (args, kwargs or {})
+        )
+        result = func(*plain_args, **plain_kwargs)
+        is_view = func.is_view or func.overloadpacket in _UNDECLARED_VIEWS
+        if not (is_view and isinstance(args[0], cls)):
+            return result
+        views = pytree.tree_map_only(Tensor, cls, result)
+        return return_and_correct_aliasing(func, args, kwargs or {}, views)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"TracedWeight({self.values_})"
+
+
+def _is_recording() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return get_proxy_mode() is not None

@@ -1,18 +1,53 @@
-"""Checks on a frozen weight's entries in a state dict, which others would misread silently."""
+"""A frozen weight's entries in a state dict, and checks on what others would misread silently.
+
+Its recipe is JSON in a row of bytes, under the key that the float weight had. No weight has that
+shape, so the float model's loaders refuse it. Without it they would find a key missing, which many
+allow, and run on the weights that they had.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import json
+from dataclasses import asdict
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import scale_shape
+from fp8kit.blocks import Block, checked_block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.encoding import is_usable_scale
 from fp8kit.formats import FORMATS, FP8_DTYPES, find_format, input_scale_ratio
-from fp8kit.nn.frozen.record import Record
+from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
+
+_LENGTH = 256  # always the same, for loaders that read into a state dict in place
+
+
+class Record(NamedTuple):
+    recipe: Recipe
+    scale_block: Block  # in a stack of experts, it may be finer than the recipe's
+    has_input_scale: bool
+
+    def to_tensor(self) -> Tensor:
+        text = json.dumps(self._asdict() | {"recipe": asdict(self.recipe)}, default=float)
+        return torch.tensor(list(text.ljust(_LENGTH).encode()), dtype=torch.uint8, device="cpu")
+
+    @staticmethod
+    def from_tensor(key: str, tensor: Tensor) -> Record:
+        try:
+            record = Record(**json.loads(bytes(tensor.tolist())))
+            recipe = Recipe(**record.recipe)  # type: ignore[arg-type]
+            return Record(recipe, checked_block(record.scale_block), record.has_input_scale)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{key} must hold an FP8 layer's recipe, but it is damaged or from a later "
+                f"fp8kit: {error}"
+            ) from error
+
+
+def is_record(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim == 1
 
 
 class Keys(NamedTuple):

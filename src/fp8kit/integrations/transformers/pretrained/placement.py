@@ -14,8 +14,12 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8kit.blocks import Block
 from fp8kit.checkpoints import Checkpoint
-from fp8kit.integrations.transformers.experts import uses_experts_interface, weight_names
-from fp8kit.integrations.transformers.frozen_experts import freeze_experts, layout_of
+from fp8kit.integrations.transformers.experts import (
+    freeze_experts,
+    layout_of,
+    uses_experts_interface,
+    weight_names,
+)
 from fp8kit.integrations.transformers.library import untie
 from fp8kit.integrations.transformers.pretrained.fit import check_places
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes, numbered_rows

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints import QuantizedLayer
-from fp8kit.integrations.transformers.frozen_experts import layout_of
+from fp8kit.integrations.transformers.experts import layout_of
 from fp8kit.integrations.transformers.pretrained.routes import (
     as_slice,
     as_stored,
