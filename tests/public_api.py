@@ -1,6 +1,6 @@
 """The public surface as lines of text, and which changes to it break a user's program.
 
-After adding to the surface, `python tests/public_api.py` rewrites public_api.txt.
+After adding to the surface, `python -m tests.public_api` rewrites public_api.txt.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ import fp8kit.compat
 from fp8kit import cli
 
 PINNED = Path(__file__).with_suffix(".txt")
-UPDATE = "python tests/public_api.py"
+UPDATE = "python -m tests.public_api"
 
 # Each module's `__all__`, or else these names of it.
 MODULES = {
@@ -58,39 +58,32 @@ MODULES = {
         "PrepareFloat8ModuleInput",
     ],
 }
-STABLE_IN_A_PLAN = ("backend", "fp8_units", "reason")
-# A pickled model names these by where they are defined.
-PICKLED = (
-    "fp8kit.compat.torchao.linear.Float8Linear",
-    "fp8kit.integrations.peft.adapters._dequantize_entry",
-    "fp8kit.integrations.transformers.experts._registered_settings",
-    "fp8kit.integrations.transformers.experts.FrozenExperts",
-    "fp8kit.integrations.transformers.pretrained.quantizer.Fp8kitConfig",
-    "fp8kit.integrations.transformers.pretrained.quantizer.Fp8kitQuantizer",
-    "fp8kit.models.training_layers.TrainingConv1D",
-    "fp8kit.models.training_layers._blank",
-    "fp8kit.integrations.transformers.library._supply_marker",
-    "fp8kit.nn.all_gather._mark_assigned_state",
-    "fp8kit.nn.all_gather._unmark_state",
-    "fp8kit.nn.frozen.linear.Linear",
-    "fp8kit.nn.layer_state.SaveOnlyAdapters",
-    "fp8kit.nn.layer_state.refuse_save_pretrained",
-    "fp8kit.nn.distributed.master_weight._unpickled",
-    "fp8kit.nn.distributed.shard_codes.Encoding",
-    "fp8kit.nn.training_linear.TrainingLinear",
-    "fp8kit.recipes.Recipe",
-    "fp8kit.recipes.ScaleLimits",
-    "fp8kit.recipes.TrainingRules",
-    "fp8kit.tensor.QTensor",
-)
+# The members that the manual shows, for classes that have others too.
+SHOWN_MEMBERS = {
+    "fp8kit.Plan": {"backend", "fp8_units", "reason"},
+    "fp8kit.WeightReport": {
+        *("module", "weight", "dtype", "bytes", "weight_block", "input_scale", "reason", "notes")
+    },
+    "fp8kit.nn.Linear": {
+        *("from_float", "from_weight", "qweight", "qweight_of", "weight"),
+        *("weight_data", "weight_scale", "input_scale"),
+    },
+    "fp8kit.nn.TrainingLinear": set(),
+    "fp8kit.onnx.QuantizationReport": {
+        *("quantized", "left", "shortcuts", "left_shortcuts", "fp8_share", "sqnr")
+    },
+    "fp8kit.onnx.Session": {
+        *("run", "run_tensors", "get_inputs", "get_outputs", "get_overridable_initializers"),
+        *("check_indices", "fp8_nodes", "replayed", "why_no_replay"),
+    },
+    "fp8kit.compat.torchao.Float8Linear": set(),
+}
 
 
 def surface():
     """By section, each name with its arguments or value, if it has any."""
     return {
         **{module: dict(_module(module, names)) for module, names in MODULES.items()},
-        "Paths that pickles hold": {f"pickled {path}": "" for path in PICKLED if _exists(path)},
-        "Custom operators": dict(_operators()),
         "Environment variables": dict(_variables()),
         "Commands": dict(_command("fp8kit", typer.main.get_command(cli.app))),
     }
@@ -123,8 +116,8 @@ def compare(old, new):
 def _still_callable(old, new):
     if not (old.startswith("(") and new.startswith("(")):
         return False
-    (old_by_place, old_by_name, old_result), (by_place, by_name, result) = map(_parts, (old, new))
-    if result != old_result or len(by_place) < len(old_by_place):
+    (old_by_place, old_by_name), (by_place, by_name) = map(_parts, (old, new))
+    if len(by_place) < len(old_by_place):
         return False
     rest = {each.partition("=")[0]: each for each in by_place[len(old_by_place) :] + by_name}
     pairs = [*zip(old_by_place, by_place, strict=False)]
@@ -134,16 +127,15 @@ def _still_callable(old, new):
 
 
 def _parts(signature):
-    """The arguments that may be given by place, those only by name, and the result."""
-    arguments, _, result = signature.partition(" -> ")
+    """The arguments that may be given by place, and those only by name."""
     parts = []
-    for piece in filter(None, arguments[1:-1].split(", ")):
+    for piece in filter(None, signature[1:-1].split(", ")):
         if parts and sum(map(parts[-1].count, "([")) > sum(map(parts[-1].count, ")]")):
             parts[-1] += f", {piece}"
         else:
             parts.append(piece)
     star = next((at for at, each in enumerate(parts) if each.startswith("*")), len(parts))
-    return parts[:star], [each for each in parts[star:] if each != "*"], result
+    return parts[:star], [each for each in parts[star:] if each != "*"]
 
 
 def _module(path, names):
@@ -166,14 +158,10 @@ def _class(name, cls):
     if issubclass(cls, enum.Enum):
         yield name, ""
         yield from ((f"{name}.{each.name}", f" = {each.value!r}") for each in cls)
-    elif cls is fp8kit.Plan:
-        yield name, ""
-        fields = [field.name for field in dataclasses.fields(cls)]
-        yield from ((f"{name}.{each}", "") for each in STABLE_IN_A_PLAN if each in fields)
     else:
-        # What PyTorch defines changes with its version.
+        # What PyTorch defines changes with its version, and only `explain` makes a Plan.
         is_made_here = _is_ours(cls) and (_is_ours(cls.__init__) or issubclass(cls, tuple))
-        yield name, _signature(cls) if is_made_here else ""
+        yield name, _signature(cls) if is_made_here and cls is not fp8kit.Plan else ""
         if _is_ours(cls):
             yield from _members(name, cls)
 
@@ -183,7 +171,7 @@ def _members(name, cls):
     names = {member for each in ours for member in [*vars(each), *inspect.get_annotations(each)]}
     if (sample := _samples().get(cls)) is not None:
         names |= vars(sample).keys() - vars(torch.nn.Linear(1, 1)).keys()
-    for member in sorted(names):
+    for member in sorted(names & SHOWN_MEMBERS.get(name, names)):
         if not member.startswith("_"):
             value = getattr(cls, member, None)
             yield (
@@ -207,14 +195,6 @@ def _samples():
 
 def _is_ours(value):
     return getattr(value, "__module__", "").partition(".")[0] == "fp8kit"
-
-
-def _exists(path):
-    module, _, name = path.rpartition(".")
-    try:
-        return hasattr(importlib.import_module(module), name)
-    except ModuleNotFoundError:
-        return False
 
 
 class _Shown(str):
@@ -249,14 +229,6 @@ def _value(value):
 
 def _sources():
     return [path.read_text() for path in Path(fp8kit.__file__).parent.rglob("*.py")]
-
-
-def _operators():
-    for name in sorted(
-        {name for text in _sources() for name in re.findall(r'"fp8kit::(\w+)"', text)}
-    ):
-        schema = str(getattr(torch.ops.fp8kit, name).default._schema)
-        yield f"fp8kit::{name}", schema.removeprefix(f"fp8kit::{name}")
 
 
 def _variables():

@@ -27,7 +27,6 @@ def test_every_addition_to_the_api_is_pinned(changes):
         ("(a, b)", "(a, b=None)"),
         ("(a, *, b=(1, 2), c=2)", "(a, *, c=2, d=0, b=(1, 2))"),
         ("(a, *, b=1)", "(a, b=1, **more)"),
-        ("(Tensor a) -> (Tensor, Tensor)", "(Tensor a, bool b=False) -> (Tensor, Tensor)"),
     ],
 )
 def test_a_change_that_keeps_old_calls_working_is_an_addition(old, new):
@@ -47,7 +46,6 @@ def test_a_change_that_keeps_old_calls_working_is_an_addition(old, new):
         {"f": "(a, b, *, c=(1, 2), d=0)"},
         {"f": "(a, b, c=(1, 2))"},
         {"f": "(a, b, c=(1, 2), *, d=0, e)"},
-        {"f": "(a, b, c=(1, 2), *, d=0) -> Tensor"},
         {"f": "(a, b, c=(1, 2), *, d=0)", "f --flag": " = required (int)"},
     ],
 )

@@ -1,14 +1,16 @@
 import copy
+import functools
 import io
 
 import accelerate
 import pytest
 import torch
+from transformers.integrations import moe
 
-from fp8kit import Recipe
+from fp8kit import Recipe, conversion_report, quantize_model
 from fp8kit.check.oracles import oracle
 from fp8kit.integrations.transformers.experts import freeze_experts, quantized_stacks
-from fp8kit.models.expert_stacks import StackLayout
+from fp8kit.models.frozen_experts import StackLayout
 from fp8kit.recipes import checked_recipe
 from tests.support import (
     E4M3,
@@ -235,6 +237,31 @@ def test_wrong_parts_are_refused_and_change_nothing(changes, message):
     with pytest.raises(ValueError, match=message):
         freeze_experts(experts, **arguments | changes)
     assert tuple(experts.state_dict()) == NAMES
+
+
+@pytest.mark.filterwarnings("ignore:quantize_model found no layer")
+@pytest.mark.parametrize("kind", ["subclass", "own forward", "wrapped forward", "other table"])
+def test_experts_are_converted_only_if_their_forward_is_transformers_own(kind):
+    experts, names = experts_of(build("mixtral")), set(moe.ALL_EXPERTS_FUNCTIONS)
+    base = type(experts)
+
+    class Changed(base):
+        if kind == "own forward":
+
+            def forward(self, x, ids, weights):
+                return super().forward(2 * x, ids, weights)
+
+        if kind == "wrapped forward":
+
+            @functools.wraps(base.forward)
+            def forward(self, *args):
+                return 2 * base.forward(self, *args)
+
+    if kind == "other table":
+        moe.use_experts_implementation(Changed, experts_interface=moe.ExpertsInterface())
+    experts.__class__ = Changed
+    assert len(conversion_report(quantize_model(experts)).converted) == 2 * (kind == "subclass")
+    assert set(moe.ALL_EXPERTS_FUNCTIONS) == names
 
 
 @pytest.mark.parametrize("offload_buffers", [False, True])

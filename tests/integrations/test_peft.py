@@ -13,7 +13,6 @@ import fp8kit
 from fp8kit import QTensor, conversion_report, dequantize_model, merge_adapters, quantize_model
 from fp8kit.check.oracles import oracle
 from fp8kit.models.requantize import requantize
-from fp8kit.nn.peft_parameters import route_adapters_to_frozen_modules
 from tests.support import E4M3, assert_close, assert_same, each_format, random_operand
 from tests.support.moe import build, experts_of, logits, tokens_for
 
@@ -126,6 +125,23 @@ def test_peft_finds_the_same_targets_as_in_the_float_model(targets):
         for each in frozen_and_float("experts")
     ]
     assert found[0] == found[1]
+
+
+def test_a_frozen_layer_lists_its_float_weight_to_nothing_but_pefts_search():
+    model = quantize_model(build("llama"))
+    config = peft.LoraConfig(target_modules=["v_proj"], target_parameters=["v_proj.weight"])
+    layer = model.model.layers[0].self_attn.v_proj
+    with pytest.raises(ValueError, match="not also targeted with `target_modules`"):
+        peft.get_peft_model(model, config)
+    assert list(dict(layer.named_parameters(recurse=False))) == ["weight_data"]
+
+
+def test_replicated_layers_share_their_codes():
+    config = peft.LoraConfig(target_modules=["v_proj"], layer_replication=[(0, 1), (0, 1)])
+    frozen, plain = (peft.get_peft_model(each, config) for each in frozen_and_float("lora"))
+    first, second = (each.mlp.up_proj for each in frozen.base_model.model.model.layers)
+    assert first.weight_data is second.weight_data
+    torch.testing.assert_close(loss_of(frozen), loss_of(plain))
 
 
 @each_adapter
@@ -349,15 +365,13 @@ def test_other_kinds_of_adapter_merge_and_unload(config):
 
 
 @each_adapter
-def test_converting_a_peft_model_leaves_its_adapters_trainable(kind, monkeypatch):
-    route_adapters_to_frozen_modules()  # then undone, as in a process that has adapted nothing yet
-    wrapper = peft.tuners.lora.ParamWrapper
-    monkeypatch.setattr(wrapper, "_activate_lora", wrapper._activate_lora.__wrapped__)
-    route_adapters_to_frozen_modules.cache_clear()
+def test_converting_a_peft_model_leaves_its_adapters_trainable(kind, forget_patches):
     frozen, plain = frozen_and_float(kind)
-    model = quantize_model(adapted(plain, kind), recipe="weight_only")
+    model = adapted(plain, kind)
+    forget_patches()
+    actual = gradients(quantize_model(model, recipe="weight_only"))
     assert len(conversion_report(model).converted) == len(conversion_report(frozen).converted)
-    torch.testing.assert_close(gradients(model), gradients(adapted(frozen, kind)))
+    torch.testing.assert_close(actual, gradients(adapted(frozen, kind)))
 
 
 @pytest.mark.parametrize("use", [logits, merge_adapters])

@@ -1,1 +1,12 @@
-"""Putting fp8kit's layers into other people's models."""
+"""What fp8kit knows of other libraries. Importing this adds their records, but none of them."""
+
+from fp8kit.integrations import accelerate, diffusers, patching
+from fp8kit.integrations.peft import library as peft_library
+from fp8kit.integrations.transformers import library as transformers_library
+from fp8kit.models.libraries import LIBRARIES
+
+INTEGRATIONS = (accelerate, diffusers, peft_library, transformers_library)
+
+for _each in INTEGRATIONS:
+    LIBRARIES.append(_each.LIBRARY)
+    patching.patch_when_used(_each.IMPORTED_WITH, _each.patch)

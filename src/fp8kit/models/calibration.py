@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 from fp8kit.devices import format_on
 from fp8kit.encoding import finite_magnitudes, round_up_to_power_of_two, scale_for
 from fp8kit.formats import Format
-from fp8kit.integrations.transformers import experts
+from fp8kit.models.layer_kinds import product_weights
+from fp8kit.models.libraries import experts_interface
 from fp8kit.recipes import Recipe
 
 # The largest of fewer values says too little of what an expert will meet later.
@@ -67,25 +68,12 @@ def calibrate(
 
 
 def _watch(record: _Record, module: Module, args: Any, kwargs: Any) -> None:
-    if experts.uses_experts_interface(module):
-        _watch_experts(record, module, *args, **kwargs)
+    if experts := experts_interface(module):
+        for name, expert, rows in experts.product_inputs(module, *args, **kwargs):
+            record[name, expert].add(rows)
     else:
         x = args[0] if args else next(iter(kwargs.values()))  # its name differs between classes
         record["weight", 0].add(x)
-
-
-def _watch_experts(
-    record: _Record, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> None:
-    """The second product's input never leaves the experts, so it is computed again here."""
-    up, down = experts.weight_names(module)
-    weights, biases = experts.float_stack(module, up), experts.bias_of(module, up)
-    for expert, weight in enumerate(weights):
-        rows = hidden_states[(top_k_index == expert).any(-1)].to(weight)
-        if len(rows):
-            record[up, expert].add(rows)
-            product = functional.linear(rows, weight, None if biases is None else biases[expert])
-            record[down, expert].add(experts.activate(module, product))
 
 
 def _scales(
@@ -93,7 +81,7 @@ def _scales(
 ) -> Calibrated:
     if not record:
         return Calibrated({}, ["calibration never reached it, so its input scale is dynamic"])
-    names, notes = experts.product_weights(module), []
+    names, notes = product_weights(module), []
     weight = getattr(module, names[0])
     shape = weight.shape[:-2]
     seen = {name: [record[name, expert] for expert in range(shape.numel())] for name in names}

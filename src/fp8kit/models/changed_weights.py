@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fp8kit.integrations.transformers import experts, library
-from fp8kit.integrations.transformers.experts import FrozenExperts
 from fp8kit.models import report
+from fp8kit.models.frozen_experts import FrozenExperts
+from fp8kit.models.layer_kinds import product_weights
+from fp8kit.models.libraries import LIBRARIES
 from fp8kit.models.requantize import requantize
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.tensor import QTensor
@@ -27,12 +28,12 @@ def note_unchanged(thawed: Module) -> None:
 
 def find_changed(model: Module, modules: Iterable[Module]) -> set[Module]:
     """A model that was saved and loaded knows only that some of its layers were FP8."""
-    has_record = library.was_dequantized(model)
+    is_marked = any(library.was_dequantized(model) for library in LIBRARIES)
 
     def is_changed(module: Module) -> bool:
         if CHECKSUM in vars(module):
             return bool(vars(module)[CHECKSUM] != _checksum(module))
-        return has_record or report.why_left(module) == report.MERGED
+        return is_marked or report.why_left(module) == report.MERGED
 
     return set(filter(is_changed, modules))
 
@@ -61,7 +62,7 @@ def round_into(
 
 def _checksum(module: Module) -> int:
     """Of the values, so that it is the same on every device and in a wider type."""
-    weights = [getattr(module, name).data for name in experts.product_weights(module)]
+    weights = [getattr(module, name).data for name in product_weights(module)]
     return sum(
         int(matrix.float().view(torch.int32).sum())
         for weight in weights

@@ -12,12 +12,9 @@ from torch.nn import Module
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
-from fp8kit.integrations.peft import adapters
-from fp8kit.integrations.peft.trained_copies import thaw_trained_copies
-from fp8kit.integrations.transformers import experts, library
-from fp8kit.integrations.transformers.experts import freeze_experts, quantized_stacks
-from fp8kit.models import changed_weights, report
+from fp8kit.models import changed_weights, libraries, report
 from fp8kit.models.calibration import Calibrated, calibrate, check_batches
+from fp8kit.models.layer_kinds import is_transposed_linear, product_weights
 from fp8kit.models.layer_selection import (
     Model,
     Named,
@@ -26,10 +23,9 @@ from fp8kit.models.layer_selection import (
     select_modules,
     skip_rule,
 )
-from fp8kit.models.layer_swap import check_holds_weights, replace_layer
-from fp8kit.models.reasons import Obstacles
+from fp8kit.models.layer_swap import check_holds_weights, close_fast_paths, replace_layer
+from fp8kit.models.reasons import ReasonsToLeave
 from fp8kit.models.requantize import keep_change
-from fp8kit.models.training_layers import close_fast_paths
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import Recipe, checked_recipe
@@ -55,10 +51,10 @@ def quantize_model(
     check_model(model)
     recipe = checked_recipe(recipe)
     check_format_or_none(dtype)
-    obstacles = Obstacles(model, convert_head)
+    reasons = ReasonsToLeave(model, convert_head)
 
     def is_possible(module: Module) -> bool:
-        return obstacles.reason(module) is None
+        return reasons.of(module) is None
 
     # Checks, calibration and warnings come first, so that a refusal changes nothing.
     chosen = select_modules(model, is_possible, skip_rule(skip, model))
@@ -76,11 +72,11 @@ def quantize_model(
     skipped = [each for each in model.modules() if is_possible(each) and each not in chosen]
     changed = changed_weights.find_changed(model, [*chosen, *skipped])
     if changed.isdisjoint(skipped):
-        library.forget_dequantized(model)
+        for library in libraries.LIBRARIES:
+            library.unmark_dequantized(model)
     for module in skipped:
         if report.why_left(module) != report.MERGED:
             report.note_left(module, "named by skip")
-    adapters.prepare_for_frozen_base(model)
     while chosen:  # popped, so that each float weight is freed as soon as it is converted
         module, names = chosen.popitem()
         scales, notes = calibrated.pop(module, Calibrated({}, []))
@@ -91,14 +87,13 @@ def quantize_model(
         for text in notes:
             report.note(frozen, text)
     close_fast_paths(model, [each for each in model.modules() if isinstance(each, Linear)])
-    thaw_trained_copies()
-    library.guard_converted(model)
+    libraries.guard(model)
     return model
 
 
 def _check_weights(chosen: Named) -> None:
     for module, names in chosen.items():
-        for name in experts.product_weights(module):
+        for name in product_weights(module):
             check_tensor(f"{names[0] or 'model'}.{name}", getattr(module, name), OUTPUT_DTYPES)
         check_holds_weights(names[0], module, "Convert")
 
@@ -126,9 +121,9 @@ def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:
 
 def _float_weights(module: Any) -> dict[str, Tensor]:
     """As a frozen layer shows them, and without any mark for the FP8 all-gather."""
-    if library.is_conv1d(module):
+    if is_transposed_linear(module):
         return {"weight": module.weight.data.T}
-    return {name: getattr(module, name).data for name in experts.product_weights(module)}
+    return {name: getattr(module, name).data for name in product_weights(module)}
 
 
 def _freeze(
@@ -139,9 +134,8 @@ def _freeze(
     dtype: torch.dtype | None,
     input_scales: dict[str, Tensor],
 ) -> FrozenModule:
-    if experts.uses_experts_interface(module):
-        stacks = quantized_stacks(module, recipe, dtype)
-        return freeze_experts(module, stacks, recipe=recipe, input_scales=input_scales)
+    if experts := libraries.experts_interface(module):
+        return experts.freeze(module, recipe, dtype, input_scales)
     layer = Linear.from_weight(_float_weights(module)["weight"], recipe=recipe, dtype=dtype)
     layer.bias = module.bias  # the same parameter, so that its ties hold
     layer.input_scale = input_scales.get("weight")

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fp8kit.formats import FP8_DTYPES
-from fp8kit.integrations.peft import adapters
-from fp8kit.integrations.transformers import library
-from fp8kit.integrations.transformers.experts import FrozenExperts, thaw_experts
-from fp8kit.models import changed_weights, report
+from fp8kit.models import changed_weights, libraries, report
+from fp8kit.models.frozen_experts import FrozenExperts
+from fp8kit.models.layer_kinds import replaced_class, transposed_base
 from fp8kit.models.layer_selection import Model, Skip, check_model, select_modules, skip_rule
 from fp8kit.models.layer_swap import check_holds_weights, replace_layer
 from fp8kit.nn import Linear
@@ -30,10 +29,12 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
     chosen = select_modules(model, lambda module: isinstance(module, FrozenModule), is_skipped)
     for module, names in chosen.items():
         check_holds_weights(names[0], module, "Dequantise")
-    is_trainable = not any(adapters.is_wrapper(module) for module in model.modules())
+    is_trainable = not any(
+        library.is_adapter(module) for library in libraries.LIBRARIES for module in model.modules()
+    )
     dtype = widened_dtype(model)
     if chosen:
-        library.record_dequantized(model)
+        libraries.mark_dequantized(model)
     while chosen:  # popped, so that the codes are freed one layer at a time
         module, names = chosen.popitem()
         assert isinstance(module, FrozenModule)
@@ -42,7 +43,7 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
         for name in weights:
             thawed.get_parameter(name).requires_grad_(is_trainable)
         changed_weights.note_unchanged(thawed)
-    library.guard_converted(model)
+    libraries.guard(model)
     return model
 
 
@@ -51,7 +52,7 @@ def widened_dtype(model: Module) -> torch.dtype | None:
 
     PEFT's `prepare_model_for_kbit_training` does that.
     """
-    parts = adapters.adapter_parts(model)
+    parts = libraries.adapter_parts(model)
     dtypes = {
         parameter.dtype
         for module in model.modules()
@@ -71,10 +72,12 @@ def thaw(
     """Put the float `weights`, shaped as the read-only ones are, in the place of the codes."""
     thawed: Module
     if isinstance(frozen, FrozenExperts):
-        thawed = thaw_experts(frozen, weights)
+        thawed = frozen.thaw(weights)
     else:
         assert isinstance(frozen, Linear)
-        thawed = float_layer(weights["weight"], frozen.bias, frozen.was_conv1d)
+        thawed = float_layer(
+            weights["weight"], frozen.bias, transposed_base(replaced_class(frozen))
+        )
         replace_layer(model, names, frozen, thawed)
         thawed = thawed if names[0] else model
     for note in ("fp8_notes", changed_weights.CHECKSUM):
@@ -83,15 +86,15 @@ def thaw(
     return thawed
 
 
-def float_layer(weight: Tensor, bias: Parameter | None, as_conv1d: bool = False) -> Module:
+def float_layer(
+    weight: Tensor, bias: Parameter | None, transposed_class: type | None = None
+) -> Module:
     """`weight` is [N, K]. The layer shares `bias`."""
     out_features, in_features = weight.shape
     layer: Module
     with torch.device("meta"):
-        if as_conv1d:
-            from transformers.pytorch_utils import Conv1D
-
-            layer, weight = Conv1D(out_features, in_features), weight.T.contiguous()
+        if transposed_class is not None:
+            layer, weight = transposed_class(out_features, in_features), weight.T.contiguous()
         else:
             layer = torch.nn.Linear(in_features, out_features)
     layer.register_parameter("weight", Parameter(weight, requires_grad=False))

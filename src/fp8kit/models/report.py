@@ -15,7 +15,8 @@ from fp8kit.blocks import Block
 from fp8kit.checks import printable
 from fp8kit.formats import dtype_name
 from fp8kit.models.layer_selection import check_model, without_numbers
-from fp8kit.models.reasons import Obstacles
+from fp8kit.models.libraries import LIBRARIES
+from fp8kit.models.reasons import ReasonsToLeave
 from fp8kit.nn.frozen.module import FrozenModule
 
 MERGED = "an adapter was merged into it"
@@ -61,15 +62,17 @@ class ConversionReport:
 def conversion_report(model: Module) -> ConversionReport:
     """Every weight of two or more dimensions, as the model is now. Printing it gives a summary."""
     check_model(model)
-    obstacles, converted, left, seen = Obstacles(model), [], [], set()
-    is_loaded = any(getattr(each, "hf_quantizer", None) for each in model.modules())
+    reasons, converted, left, seen = ReasonsToLeave(model), [], [], set()
+    is_loaded = any(
+        library.is_from_fp8_checkpoint(each) for library in LIBRARIES for each in model.modules()
+    )
     fallback = "the checkpoint does not quantise it" if is_loaded else "not converted"
     for name, module in model.named_modules():
         if isinstance(module, FrozenModule):
             converted += [_converted(name, module, weight) for weight in module.weight_names]
             continue
         for key, weight in _float_weights(module):
-            reason = why_left(module) or obstacles.reason(module) or fallback
+            reason = why_left(module) or reasons.of(module) or fallback
             if hasattr(module, "fp8_settings") or hasattr(module, "fp8_dtype"):
                 reason += ", and trains in FP8"
             size = 0 if is_lazy(weight) or id(weight) in seen else weight.nbytes  # ties count once

@@ -14,7 +14,6 @@ from torch.nn import Module, Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
-from fp8kit.integrations.transformers import experts, library
 from fp8kit.models import layer_kinds
 from fp8kit.models.layer_selection import (
     Model,
@@ -24,12 +23,14 @@ from fp8kit.models.layer_selection import (
     select_modules,
     skip_rule,
 )
+from fp8kit.models.layer_swap import change_class, close_fast_paths, combined_class
+from fp8kit.models.libraries import Experts, experts_interface, is_instance
 from fp8kit.models.report import first_few
-from fp8kit.models.training_layers import close_fast_paths, train_in_fp8
 from fp8kit.nn import TrainingLinear
 from fp8kit.nn.all_gather import gather_in_fp8, keep_state_plain
 from fp8kit.nn.distributed.local_parts import local_part
 from fp8kit.nn.distributed.master_weight import MasterWeight
+from fp8kit.nn.functional import project
 from fp8kit.recipes import OWN_RULES, Recipe, TrainingRules, checked_recipe
 
 
@@ -67,7 +68,7 @@ def prepare_training(
         return layer_kinds.is_plain_linear(module) and module not in left
 
     chosen = select_modules(model, is_wanted, is_skipped)
-    chosen |= select_modules(model, experts.holds_experts, is_skipped)
+    chosen |= select_modules(model, layer_kinds.holds_experts, is_skipped)
     convert_chosen(model, chosen, recipe, dtype, OWN_RULES, fp8_all_gather)
     return model
 
@@ -85,7 +86,7 @@ def convert_chosen(
     bypassed = layer_kinds.bypassed_layers(model)
     layers = [each for each in chosen if layer_kinds.is_plain_linear(each)]
     layers = [each for each in layers if each not in bypassed]
-    stacks = [each for each in chosen if experts.uses_experts_interface(each)]
+    stacks = {each: experts for each in chosen if (experts := experts_interface(each))}
     converted = {*layers, *stacks}
 
     # Checks and warnings come first, so that a refusal changes nothing.
@@ -93,8 +94,9 @@ def convert_chosen(
     for weight in weights:
         check_tensor(weight.name, weight.parameter, OUTPUT_DTYPES)
     if stacks and recipe.input_block is None:
+        first = chosen[next(iter(stacks))][0]
         raise ValueError(
-            f"recipe must quantise the input to train experts such as {chosen[stacks[0]][0]!r}; "
+            f"recipe must quantise the input to train experts such as {first!r}; "
             f"got {recipe}. Choose another, or skip them."
         )
     gathered = _gathered(model, weights, fp8_all_gather)
@@ -106,20 +108,22 @@ def convert_chosen(
         gather_in_fp8(weight.parameter, recipe, dtype, rules, weight.transposed)
         keep_state_plain(weight.owner)
     for layer in layers:
-        train_in_fp8(layer, recipe, dtype, rules, linear_class)
-    for stack in stacks:
-        experts.train_experts_in_fp8(stack, recipe, dtype)
+        _train_in_fp8(layer, recipe, dtype, rules, linear_class)
+    for stack, experts in stacks.items():
+        experts.train(stack, recipe, dtype)
     close_fast_paths(model, layers)
 
 
-def _weights(names: Named, layers: Iterable[Any], stacks: Iterable[Any]) -> Iterator[_Weight]:
+def _weights(
+    names: Named, layers: Iterable[Any], stacks: dict[Module, Experts]
+) -> Iterator[_Weight]:
     for layer in layers:
         name = f"{names[layer][0] or 'model'}.weight"
-        yield _Weight(name, layer, layer.weight, library.is_conv1d(layer))
-    for stack in stacks:
+        yield _Weight(name, layer, layer.weight, layer_kinds.is_transposed_linear(layer))
+    for stack, experts in stacks.items():
         for own_name in experts.weight_names(stack):
             name = f"{names[stack][0] or 'model'}.{own_name}"
-            yield _Weight(name, stack, getattr(stack, own_name), stack.is_transposed)
+            yield _Weight(name, stack, getattr(stack, own_name), experts.is_transposed(stack))
 
 
 def _gathered(model: Module, weights: list[_Weight], fp8_all_gather: bool) -> list[_Weight]:
@@ -134,7 +138,7 @@ def _gathered(model: Module, weights: list[_Weight], fp8_all_gather: bool) -> li
     sharded = {
         module
         for root in model.modules()
-        if hasattr(root, "_get_fsdp_state")
+        if is_instance(root, "torch.FSDPModule")
         for module in root.modules()
     }
     for each in gathered:
@@ -166,3 +170,43 @@ def _warn_of(left: list[str]) -> None:
         "fp8kit cannot take over. Skip them to silence this.",
         stacklevel=4,
     )
+
+
+class TrainingConv1D(Module):
+    """The FP8 `forward` of GPT-2's Conv1D, whose weight stays [K, N]."""
+
+    weight: Tensor
+    bias: Tensor
+    recipe: Recipe
+    fp8_dtype: torch.dtype | None
+    rules: TrainingRules
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(
+            x,
+            self.weight.mT,
+            None,
+            self.bias,
+            recipe=self.recipe,
+            dtype=self.fp8_dtype,
+            rules=self.rules,
+        )
+
+    def __repr__(self) -> str:
+        in_features, out_features = self.weight.shape
+        return f"TrainingConv1D(nf={out_features}, nx={in_features}, recipe={self.recipe})"
+
+
+def _train_in_fp8(
+    layer: Any,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    rules: TrainingRules,
+    linear_class: type[TrainingLinear],
+) -> None:
+    """By changing its class, so that all it holds stays put."""
+    fp8_class: type = TrainingConv1D if layer_kinds.is_transposed_linear(layer) else linear_class
+    # A class that an earlier conversion gave it names the one that it had before.
+    float_class = vars(type(layer)).get("float_class", type(layer))
+    change_class(layer, combined_class(fp8_class, float_class, "Training"))
+    layer.recipe, layer.fp8_dtype, layer.rules = recipe, dtype, rules

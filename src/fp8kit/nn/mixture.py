@@ -1,4 +1,4 @@
-"""The arithmetic of a mixture of experts, which transformers' and vLLM's layers share."""
+"""The arithmetic of a mixture of experts, for any layer that holds them."""
 
 from __future__ import annotations
 

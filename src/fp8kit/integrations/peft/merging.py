@@ -9,15 +9,14 @@ from typing import Any, cast
 import torch
 from torch.nn import Module, Parameter
 
-from fp8kit.integrations.peft import adapters
-from fp8kit.integrations.transformers import library
-from fp8kit.models import changed_weights, report
+from fp8kit.integrations.peft.library import is_wrapper
+from fp8kit.integrations.peft.target_parameters import check_orientation
+from fp8kit.models import changed_weights, libraries, report
 from fp8kit.models.dequantize import float_layer, thaw, widened_dtype
 from fp8kit.models.layer_selection import select_modules
 from fp8kit.models.layer_swap import check_holds_weights
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.module import FrozenModule
-from fp8kit.nn.peft_parameters import check_orientation
 
 
 def merge_adapters(
@@ -34,7 +33,7 @@ def merge_adapters(
         return _merge(model, keep_fp8, adapter_names)
     modules = model.modules() if isinstance(model, Module) else []
     owner: Any = next((each for each in modules if "peft_config" in vars(each)), None)
-    if owner is None or not adapters.adapted_layers(owner):
+    if owner is None or not any(map(is_wrapper, owner.modules())):
         raise TypeError(
             "model must be a PeftModel that can merge, or have adapters from add_adapter; "
             f"got a {type(model).__name__} with none."
@@ -50,7 +49,7 @@ def _tuner_around(model: Any) -> Module:
     """`add_adapter` drops the tuner that can merge, and making one would reset the adapters."""
     from peft import PEFT_TYPE_TO_TUNER_MAPPING
 
-    wrappers: Iterable[Any] = filter(adapters.is_wrapper, model.modules())
+    wrappers: Iterable[Any] = filter(is_wrapper, model.modules())
     active = list({name: None for wrapper in wrappers for name in wrapper.active_adapters})
     config = next(iter(model.peft_config.values()))
     tuner: Any = object.__new__(PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type])
@@ -63,7 +62,7 @@ def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> M
     chosen = _checked_names(model, adapter_names)
     wrappers: dict[Module, list[Any]] = {}
     wrapper: Any
-    for wrapper in filter(adapters.is_wrapper, model.modules()):
+    for wrapper in filter(is_wrapper, model.modules()):
         check_orientation(wrapper)
         wrappers.setdefault(wrapper.get_base_layer(), []).append(wrapper)
     layers = select_modules(
@@ -75,7 +74,7 @@ def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> M
 
     widened = widened_dtype(model)
     if layers and not keep_fp8:
-        library.record_dequantized(model)
+        libraries.mark_dequantized(model)
     while layers:  # popped, so that the codes are freed one layer at a time
         frozen, names = layers.popitem()
         assert isinstance(frozen, FrozenModule)
@@ -84,7 +83,7 @@ def _merge(model: Any, keep_fp8: bool, adapter_names: Sequence[str] | None) -> M
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
         base: Module = model.merge_and_unload(safe_merge=True, adapter_names=chosen)
-    library.guard_converted(base)
+    libraries.guard(base)
     return base
 
 

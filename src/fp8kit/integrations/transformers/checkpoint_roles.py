@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from fp8kit.checkpoints import Checkpoint
-from fp8kit.integrations.transformers.experts import holds_experts, product_weights
-from fp8kit.integrations.transformers.library import is_conv1d
-from fp8kit.models.layer_kinds import is_linear
+from fp8kit.models.layer_kinds import (
+    holds_experts,
+    is_linear,
+    is_transposed_linear,
+    product_weights,
+)
 from fp8kit.models.layer_selection import Skip, skip_rule
-from fp8kit.models.reasons import Obstacles
+from fp8kit.models.reasons import ReasonsToLeave
 
 # These steps of loading keep a stored matrix whole, and so in one piece with its scales.
 _STACKING = {"MergeModulelist", "Concatenate"}
@@ -49,7 +52,7 @@ class RoleFinder:
         shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
         self._places = _places_of(fit.checked_routes(self.model, checkpoint), shapes)
         self._places_of_parts = _places_of(routes.find_routes(self.model, self._possible_parts()))
-        self._is_skipped, self._obstacles = skip_rule(skip, self.model), Obstacles(self.model)
+        self._is_skipped, self._reasons = skip_rule(skip, self.model), ReasonsToLeave(self.model)
 
     def role(self, name: str) -> Role:
         (key, steps, transposes), ndim = self._places[name], len(self._tensors[name].shape)
@@ -64,7 +67,7 @@ class RoleFinder:
             return Role("other")
         if self._is_skipped(path, module):
             return Role("left", "skipped")
-        if reason := self._obstacles.reason(module):
+        if reason := self._reasons.of(module):
             return Role("left", reason)
         if leaf not in product_weights(module):
             return Role("other")
@@ -73,12 +76,12 @@ class RoleFinder:
             parts = () if steps or is_transposed else self._part_names(name, leaf)
             return Role("stack", is_transposed=is_transposed, parts=parts)
         if is_matrix and steps <= (_STACKING if is_experts else set()):
-            return Role("matrix", is_transposed=is_conv1d(module))
+            return Role("matrix", is_transposed=is_transposed_linear(module))
         return Role("left", "transformers rearranges it on loading")
 
     def is_conv1d(self, name: str) -> bool:
         is_used = self._places[name].key in self._keys
-        return is_used and is_conv1d(self.model.get_submodule(self.owner(name)))
+        return is_used and is_transposed_linear(self.model.get_submodule(self.owner(name)))
 
     def owner(self, name: str) -> str:
         """The model's own name for the module that a stored tensor belongs to."""

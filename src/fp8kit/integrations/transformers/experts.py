@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import copy
-import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module, functional
 
-from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype, check_shape, check_tensor
-from fp8kit.formats import dtype_name
-from fp8kit.integrations.transformers import library
-from fp8kit.models.expert_stacks import StackLayout
+from fp8kit.models.frozen_experts import FrozenExperts, StackLayout
 from fp8kit.models.layer_kinds import is_ordinary_parameter
-from fp8kit.models.training_layers import combined_class
-from fp8kit.nn.frozen.module import FrozenModule
-from fp8kit.nn.frozen.state import Record, check_stored_shape, keys_of
+from fp8kit.models.libraries import Experts
+from fp8kit.nn.frozen.state import keys_of
 from fp8kit.nn.functional import project
-from fp8kit.nn.mixture import Projection, mix_experts
-from fp8kit.nn.peft_parameters import LowRank
+from fp8kit.nn.mixture import mix_experts
 from fp8kit.ops.gemm.checks import check_quantized
 from fp8kit.recipes import Recipe, checked_recipe
 from fp8kit.tensor import QTensor
@@ -43,65 +38,60 @@ class ExpertsSettings:
         return _registered_settings, (self.recipe, self.dtype)
 
 
-def holds_experts(module: Module) -> bool:
-    """Whether it seems to keep experts' float weights in stacks, where no Linear shows them."""
-    if isinstance(module, FrozenModule):
-        return False
-    name = type(module).__name__
-    has_matrices = any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
-    is_named_so = "Expert" in name and not name.endswith(("Norm", "Router", "Gate"))
-    return (is_named_so and has_matrices) or uses_experts_interface(module)
-
-
 def uses_experts_interface(module: Module) -> bool:
-    """Whether its `forward` looks its implementation up in transformers' shared table."""
-    forward: Any = type(module).forward
-    if (
-        not inspect.isfunction(forward)
-        or "_experts_implementation" not in forward.__code__.co_names
-    ):
+    """Whether it has float weights, and its `forward` only looks in transformers' shared table."""
+    if "transformers.integrations.moe" not in sys.modules:
         return False
+    parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    is_float = all(is_ordinary_parameter(parameters.get(name)) for name in weight_names(module))
+    return is_float and _only_dispatches(type(module).forward)
+
+
+@cache
+def _only_dispatches(forward: Callable[..., Any]) -> bool:
+    """Tried on a stand-in, and with no input, which a `forward` that does any work would need."""
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    table = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
-    return (table is None or table is ALL_EXPERTS_FUNCTIONS) and all(
-        is_ordinary_parameter(module._parameters.get(name)) for name in weight_names(module)
-    )
+    stand_in = SimpleNamespace()
+    name = f"{_IMPLEMENTATION} trial {id(stand_in)}"
+    stand_in.config = SimpleNamespace(_experts_implementation=name)
+    ALL_EXPERTS_FUNCTIONS[name] = lambda experts: experts
+    try:
+        return forward(stand_in) is stand_in
+    except Exception:  # any other code fails on it, in any way
+        return False
+    finally:
+        del ALL_EXPERTS_FUNCTIONS[name]
 
 
 def weight_names(experts: Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
 
-def product_weights(module: Module) -> tuple[str, ...]:
-    """The names of the weights of float experts, or of a linear layer."""
-    return weight_names(module) if uses_experts_interface(module) else ("weight",)
-
-
-def float_stack(experts: Any, name: str) -> Tensor:
+def _float_stack(experts: Any, name: str) -> Tensor:
     """The weight as [E, N, K]."""
     weight: Tensor = getattr(experts, name).data
     return weight.mT if experts.is_transposed else weight
 
 
-def activate(experts: Any, rows: Tensor) -> Tensor:
+def _activate(experts: Any, rows: Tensor) -> Tensor:
     has_gate = getattr(experts, "has_gate", True)
     activated: Tensor = experts._apply_gate(rows) if has_gate else experts.act_fn(rows)
     return activated
 
 
-def bias_of(experts: Any, name: str) -> Tensor | None:
+def _bias_of(experts: Any, name: str) -> Tensor | None:
     return getattr(experts, f"{name}_bias") if experts.has_bias else None
 
 
-def train_experts_in_fp8(experts: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
+def _train_experts_in_fp8(experts: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
     experts.fp8_settings = _registered_settings(recipe, dtype)
     # The model's config also steers skipped experts, and any other model that was built from it.
     experts.config = copy.copy(experts.config)
     experts.config._experts_implementation_internal = _IMPLEMENTATION
 
 
-def stop_training_in_fp8(experts: Any) -> None:
+def _stop_training_in_fp8(experts: Any) -> None:
     if vars(experts).pop("fp8_settings", None) is not None:
         experts.config._experts_implementation_internal = "eager"  # the config is its own copy
 
@@ -109,11 +99,11 @@ def stop_training_in_fp8(experts: Any) -> None:
 def _training_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    apply = partial(apply_experts, experts, partial(_project, experts))
+    apply = partial(_apply_experts, experts, partial(_project, experts))
     return mix_experts(hidden_states, top_k_index, top_k_weights, experts.down_proj.shape[0], apply)
 
 
-def apply_experts(
+def _apply_experts(
     experts: Any,
     multiply: Callable[[str, Tensor, Tensor, Tensor], Tensor],
     rows: Tensor,
@@ -122,7 +112,7 @@ def apply_experts(
 ) -> Tensor:
     """The steps of transformers' experts. `multiply` also gets the name of the weight to use."""
     up, down = weight_names(experts)
-    rows = activate(experts, multiply(up, rows, offsets, ids))
+    rows = _activate(experts, multiply(up, rows, offsets, ids))
     rows = multiply(down, rows, offsets, ids)
     if getattr(experts, "has_post_expert_norm", False):
         count = offsets.shape[0]
@@ -137,7 +127,7 @@ def _project(experts: Any, name: str, rows: Tensor, offsets: Tensor, _ids: Tenso
         rows,
         weight.mT if experts.is_transposed else weight,
         offsets,
-        bias_of(experts, name),
+        _bias_of(experts, name),
         recipe=settings.recipe,
         dtype=settings.dtype,
     )
@@ -150,17 +140,10 @@ def _registered_settings(recipe: Recipe, dtype: torch.dtype | None) -> ExpertsSe
     return ExpertsSettings(recipe, dtype)
 
 
-class FrozenExperts(FrozenModule):
-    """Put before the experts' own class, whose activation, biases and norms stay in use.
+class InterfaceExperts(FrozenExperts):
+    """Put before the experts' own class, whose activation, biases and norms stay in use."""
 
-    A weight's recipe says how each gate, up or down matrix is scaled on its own. The block of its
-    stack may be finer: see `StackLayout`.
-    """
-
-    recipes: dict[str, Recipe]
-    stack_blocks: dict[str, Block]
     down_proj_data: Tensor
-    adapters: dict[str, list[LowRank]]  # only during a call through PEFT
 
     # The one that a class lacks raises AttributeError, as it should.
     gate_up_proj = property(lambda self: self._read_only("gate_up_proj"))
@@ -168,61 +151,14 @@ class FrozenExperts(FrozenModule):
     down_proj = property(lambda self: self._read_only("down_proj"))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        count, apply = self.down_proj_data.shape[0], partial(apply_experts, self, self._project)
+        count, apply = self.down_proj_data.shape[0], partial(_apply_experts, self, self._project)
         return mix_experts(hidden_states, top_k_index, top_k_weights, count, apply)
 
-    def recipe_of(self, name: str) -> Recipe:
-        return self.recipes[name]
-
-    def stored_layout(self, name: str) -> StackLayout:
-        """A checkpoint with stacked experts may have scaled gate and up as one matrix."""
-        stack, layout = self.qweight_of(name), layout_of(self, name, self.recipes[name])
-        if layout.stack_block(stack.shape) == stack.block:
-            return layout
-        return StackLayout("tensor" if stack.block == "outer" else stack.block)
-
-    @contextmanager
-    def with_adapters(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:
-        self.adapters[wrapper.parameter_name] = [
-            LowRank.of(wrapper, adapter, self.is_transposed) for adapter in adapters
-        ]
-        try:
-            yield
-        finally:
-            del self.adapters[wrapper.parameter_name]
-
-    def extra_repr(self) -> str:
-        return "\n".join(
-            f"{name}: format={dtype_name(self.qweight_of(name).dtype)}, "
-            f"weight_block={recipe.weight_block!r}, input_block={recipe.input_block!r}"
-            for name, recipe in self.recipes.items()
-        )
-
-    def _block_of(self, name: str) -> Block:
-        return self.stack_blocks[name]
-
-    def _set_recipe(self, name: str, record: Record) -> None:
-        self.recipes[name], self.stack_blocks[name] = record.recipe, record.scale_block
+    def _layout(self, name: str) -> StackLayout:
+        return layout_of(self, name, self.recipes[name])
 
     def _project(self, name: str, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
-        weight, recipe, scale = self.qweight_of(name), self.recipes[name], self.input_scale_of(name)
-        result = Projection(weight, recipe, scale, bias_of(self, name)).multiply(rows, offsets, ids)
-        for adapter in self.adapters.get(name, ()):
-            result = result + adapter.multiply(rows, ids)
-        return result
-
-    def _adapt_float_weight(self, state: dict[str, Any], prefix: str, name: str) -> None:
-        """A state dict may have FP8 layers beside float experts, which are quantised here."""
-        key, keys, current = prefix + name, keys_of(name, prefix), self.qweight_of(name)
-        if keys.data in state or keys.scale in state:
-            raise ValueError(f"The state dict must have {key} or its FP8 form; it has both.")
-        check_tensor(key, state[key], OUTPUT_DTYPES)
-        check_stored_shape(key, state[key], self._read_only(name).shape)
-        weights = state.pop(key).mT if self.is_transposed else state.pop(key)
-        device = weights.device if current.data.is_meta else current.device
-        pow2 = self.recipes[name].pow2
-        stack = self.stored_layout(name).quantize(weights, current.dtype, pow2, device)
-        state[keys.data], state[keys.scale] = stack.data, stack.scale
+        return self.multiply(name, rows, offsets, ids, _bias_of(self, name))
 
 
 def layout_of(experts: Module, name: str, recipe: Recipe) -> StackLayout:
@@ -236,7 +172,7 @@ def quantized_stacks(
 ) -> dict[str, QTensor]:
     return {
         name: layout_of(experts, name, recipe).quantize(
-            float_stack(experts, name), dtype, recipe.pow2
+            _float_stack(experts, name), dtype, recipe.pow2
         )
         for name in weight_names(experts)
     }
@@ -269,40 +205,8 @@ def freeze_experts(
     check_dtype("compute_dtype", compute_dtype, OUTPUT_DTYPES)
     _check_weights(experts, qweights, input_scales, recipes)
 
-    for name in names:
-        delattr(experts, name)
-    stop_training_in_fp8(experts)
-    float_class: type = type(experts)
-    experts.__class__ = combined_class(FrozenExperts, float_class, "Frozen")
-    experts.weight_names, experts.recipes, experts.compute_dtype = names, recipes, compute_dtype
-    experts.stack_blocks = {name: qweights[name].block for name in names}
-    experts.adapters = {}
-    for name in names:
-        weight, scale = qweights[name].unshuffle(), input_scales.get(name)
-        experts._register_frozen(
-            name,
-            weight.data.detach().contiguous(),
-            weight.scale.detach().contiguous(),
-            None if scale is None else scale.detach().contiguous(),
-        )
-    library.rebind_device_hook(experts)
-    frozen: FrozenExperts = experts
-    return frozen
-
-
-def thaw_experts(experts: Any, weights: Mapping[str, Tensor]) -> Module:
-    """Undo `freeze_experts`, with these float weights."""
-    for name in experts.weight_names:
-        for key in keys_of(name):
-            delattr(experts, key)
-    for name in ("weight_names", "recipes", "compute_dtype", "stack_blocks", "adapters"):
-        delattr(experts, name)
-    experts.__class__ = experts.float_class
-    for name, weight in weights.items():
-        experts.register_parameter(name, Parameter(weight, requires_grad=False))
-    library.rebind_device_hook(experts)
-    thawed: Module = experts
-    return thawed
+    _stop_training_in_fp8(experts)
+    return InterfaceExperts.take_over(experts, qweights, recipes, input_scales, compute_dtype)
 
 
 def _check_weights(
@@ -319,7 +223,7 @@ def _check_weights(
         )
     for name, weight in qweights.items():
         check_quantized(name, weight)
-        shape = float_stack(experts, name).shape
+        shape = _float_stack(experts, name).shape
         if weight.shape != shape:
             raise ValueError(
                 f"{name} must have shape {tuple(shape)}, as (E, N, K); got {tuple(weight.shape)}."
@@ -331,3 +235,34 @@ def _check_weights(
         check_tensor(key, scale, (torch.float32,))
         check_shape(key, scale, qweights[name].shape[:1], "one for each expert")
         check_device(key, scale.device, name, qweights[name].device)
+
+
+def _freeze(
+    experts: Module, recipe: Recipe, dtype: torch.dtype | None, input_scales: Mapping[str, Tensor]
+) -> FrozenExperts:
+    stacks = quantized_stacks(experts, recipe, dtype)
+    return freeze_experts(experts, stacks, recipe=recipe, input_scales=input_scales)
+
+
+def _product_inputs(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Iterator[tuple[str, int, Tensor]]:
+    """The second product's input never leaves the experts, so it is computed again here."""
+    up, down = weight_names(experts)
+    weights, biases = _float_stack(experts, up), _bias_of(experts, up)
+    for expert, weight in enumerate(weights):
+        rows = hidden_states[(top_k_index == expert).any(-1)].to(weight)
+        if len(rows):
+            yield up, expert, rows
+            product = functional.linear(rows, weight, None if biases is None else biases[expert])
+            yield down, expert, _activate(experts, product)
+
+
+EXPERTS = Experts(
+    can_convert=uses_experts_interface,
+    weight_names=weight_names,
+    is_transposed=lambda experts: experts.is_transposed,
+    product_inputs=_product_inputs,
+    freeze=_freeze,
+    train=_train_experts_in_fp8,
+)

@@ -13,7 +13,7 @@ from torch.nn import Module
 from fp8kit.checkpoints import CheckpointWriter, write_checkpoint
 from fp8kit.checkpoints.conventions import check_writable
 from fp8kit.checkpoints.writer import SHARD_BYTES
-from fp8kit.integrations.transformers import library
+from fp8kit.integrations.model_guards import DTYPE_MARKER
 from fp8kit.nn.distributed.local_parts import is_distributed
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
@@ -105,7 +105,7 @@ def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
     every: dict[str, Tensor] = {
         key: tensor
         for key, tensor in model.state_dict().items()
-        if key not in not_saved and not key.endswith(library.DTYPE_MARKER)
+        if key not in not_saved and not key.endswith(DTYPE_MARKER)
     }
     state = remove_tied_weights_from_state_dict(dict(every), model)
     for key, tensor in state.items():

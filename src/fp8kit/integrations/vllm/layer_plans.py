@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8kit.checkpoints import LayerScheme, read_scheme
 from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
-from fp8kit.models.layer_kinds import HEAD_NAMES, is_router_name
+from fp8kit.models.layer_kinds import is_in_head, is_in_router
 from fp8kit.models.layer_selection import matches_pattern
 from fp8kit.recipes import Recipe, checked_recipe
 
@@ -103,10 +103,9 @@ def _own_scheme(settings: dict[str, Any]) -> Callable[[str], LayerScheme | None]
         raise TypeError(f"skip must be a list of names or patterns; got {skip!r:.80}.")
 
     def scheme_of(name: str) -> LayerScheme | None:
-        parts = name.split(".")
-        is_head = parts[0] in HEAD_NAMES or parts[-1].endswith("_head")
+        is_head = is_in_head(name) or name.endswith("_head")  # as in a language model inside it
         # vLLM fuses an MLP's gate into `gate_up_proj`, so any other lies beside experts.
-        is_router = any(is_router_name(part, is_beside_experts=True) for part in parts)
+        is_router = is_in_router(name, has_experts=lambda _: True)
         is_skipped = any(matches_pattern(name, pattern) for pattern in skip)
         return None if is_head or is_router or is_skipped else scheme
 

@@ -128,7 +128,7 @@ class _ExpertsLayout:
             expert_id: int,
             return_success: bool = False,
         ) -> bool:
-            is_local: bool = layer._map_global_expert_id_to_local_expert_id(expert_id) >= 0
+            is_local: bool = layer.expert_map_manager.map_global_to_local(expert_id) >= 0
             if is_local:
                 receive(param, loaded_weight, (expert_id, shard_id))
             return is_local

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter, functional
+from torch.nn import Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
 from fp8kit.formats import dtype_name
@@ -30,7 +28,6 @@ class Linear(FrozenModule, torch.nn.Linear):
     """
 
     weight_names = ("weight",)
-    was_conv1d = False  # it stands in for GPT-2's layer, whose weight is [K, N]
     weight_data: Parameter
     weight_scale: Tensor
     input_scale: Tensor | None
@@ -63,7 +60,7 @@ class Linear(FrozenModule, torch.nn.Linear):
         self.out_features, self.in_features = qweight.shape
         self.compute_dtype = compute_dtype
 
-        # First, because transformers takes a model's dtype from its first float parameter.
+        # First, because a model's dtype is often taken from its first float parameter.
         self.register_parameter(
             "bias", None if bias is None else Parameter(bias.detach().clone(), bias.requires_grad)
         )
@@ -120,22 +117,14 @@ class Linear(FrozenModule, torch.nn.Linear):
     def recipe_of(self, name: str) -> Recipe:
         return self.recipe
 
-    def with_adapters(self, wrapper: Any, adapters: list[str]) -> AbstractContextManager[object]:
-        def add_products(_: Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:
-            for adapter in adapters:
-                result = result + functional.linear(*inputs, wrapper.get_delta_weight(adapter))
-            return result
-
-        return self.register_forward_hook(add_products)
+    def set_recipe(self, name: str, record: Record) -> None:
+        self.recipe = record.recipe
 
     def extra_repr(self) -> str:
         return (
             f"{super().extra_repr()}, format={dtype_name(self.weight_data.dtype)}, "
             f"weight_block={self.recipe.weight_block!r}, input_block={self.recipe.input_block!r}"
         )
-
-    def _set_recipe(self, name: str, record: Record) -> None:
-        self.recipe = record.recipe
 
     def _project(self, x: Tensor | QTensor, bias: Tensor | None) -> Tensor:
         # As in `linear`, but a repeat is spared the making of `qweight`.

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import partial
-from itertools import chain
+from inspect import ismethod
 from typing import Any
 
 import torch
@@ -14,27 +12,25 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fp8kit.blocks import Block, scale_shape
-from fp8kit.checks import FLOAT_DTYPES, check_dtype, check_tensor
-from fp8kit.formats import FP8_DTYPES
-from fp8kit.nn.accelerate_loading import route_entries_to_frozen_modules
+from fp8kit.checks import FLOAT_DTYPES, check_dtype
 from fp8kit.nn.frozen.read_only import Project, ReadOnlyWeight, TracedWeight, refuse_write
 from fp8kit.nn.frozen.state import (
     Record,
     adapt_state,
-    check_stored_shape,
-    checked_scale,
     is_record,
     keys_of,
 )
-from fp8kit.nn.peft_parameters import is_search_by_peft, route_adapters_to_frozen_modules
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 4: torch.int32}
+# Called when a frozen module is made, unpickled or asked for its state, so that code which would
+# mishandle one can be prepared in time.
+USE_HOOKS: list[Callable[[], object]] = []
 
 
 def stored_weight(data: Tensor, scale: Tensor, block: Block) -> QTensor:
-    """accelerate offloads parameters and may leave buffers, and the two must share a device."""
+    """Offloading may take parameters and leave buffers, and the two must share a device."""
     return QTensor(data, scale.to("meta") if data.is_meta else scale, block)
 
 
@@ -66,26 +62,25 @@ class FrozenModule(Module):
         values = self.qweight_of(name).dequantize(dtype or self.compute_dtype).detach()
         return values.mT.contiguous() if self.is_transposed else values
 
-    def with_adapters(self, wrapper: Any, adapters: list[str]) -> AbstractContextManager[object]:
-        """Add the products of these adapters of PEFT's `ParamWrapper` to those of its weight."""
+    def record_of(self, name: str) -> Record:
+        is_static = self.input_scale_of(name) is not None
+        return Record(self.recipe_of(name), self._block_of(name), is_static)
+
+    def set_recipe(self, name: str, record: Record) -> None:
         raise NotImplementedError
 
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Any]]:
-        registered = super().named_parameters(prefix, recurse, remove_duplicate)
-        if recurse or torch.compiler.is_compiling() or not is_search_by_peft(sys._getframe(1)):
-            return registered
-        route_adapters_to_frozen_modules()
-        return chain(registered, [(name, getattr(self, name)) for name in self.weight_names])
+    def set_format(self, name: str, dtype: torch.dtype) -> None:
+        codes = getattr(self, keys_of(name).data)
+        if codes.dtype != dtype:
+            codes.data = codes.data.view(dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.weight_names:
             super().__setattr__(name, value)
         elif is_record(value):  # `torch.func.functional_call` sets every entry of a state dict
-            if Record.from_tensor(name, value) != self._record_of(name):
+            if Record.from_tensor(name, value) != self.record_of(name):
                 raise ValueError(f"{name} was saved with another recipe. Use load_state_dict.")
-        # PEFT assigns a layer its own weight when it unloads an adapter.
+        # Its own weight changes nothing. It is assigned that when an adapter is unloaded.
         elif getattr(value, "source", None) != (self, name):
             refuse_write()
 
@@ -93,6 +88,10 @@ class FrozenModule(Module):
         if name in self.weight_names:
             refuse_write()
         super().__delattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _call_use_hooks()
 
     def _block_of(self, name: str) -> Block:
         return self.recipe_of(name).weight_block
@@ -104,6 +103,7 @@ class FrozenModule(Module):
         self.register_parameter(keys.data, Parameter(data, requires_grad=False))
         self.register_buffer(keys.scale, scale)
         self.register_buffer(keys.input_scale, input_scale)
+        _call_use_hooks()
 
     def _read_only(self, name: str, project: Project | None = None) -> Tensor:
         if torch.compiler.is_compiling():  # these values are dropped again if nothing reads them
@@ -136,11 +136,10 @@ class FrozenModule(Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if "accelerate" in sys.modules:  # its loader asks for the state dict before it sets any
-            route_entries_to_frozen_modules()
+        _call_use_hooks()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self.weight_names:  # last, so that it falls into the shard of its codes
-            destination[prefix + name] = self._record_of(name).to_tensor()
+            destination[prefix + name] = self.record_of(name).to_tensor()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -150,9 +149,10 @@ class FrozenModule(Module):
             if prefix + name in state_dict and not is_record(state_dict[prefix + name]):
                 self._adapt_float_weight(state_dict, prefix, name)
             current = self.qweight_of(name)
-            if record := adapt_state(state_dict, prefix, name, current, self._record_of(name)):
+            if record := adapt_state(state_dict, prefix, name, current, self.record_of(name)):
                 records[name] = record
-                if current.data.is_meta and hasattr(self, "_hf_hook"):
+                # A wrapper around `forward` then brings the codes from elsewhere for each call.
+                if current.data.is_meta and not ismethod(self.forward):
                     raise ValueError(
                         f"{prefix}{name} is offloaded, so only its scales would be loaded. Load "
                         "the state dict before dispatching the model."
@@ -160,18 +160,6 @@ class FrozenModule(Module):
         for name, record in records.items():  # only now, so that a refusal changes nothing
             self._make_room(name, record, state_dict[keys_of(name, prefix).data].dtype)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def _record_of(self, name: str) -> Record:
-        is_static = self.input_scale_of(name) is not None
-        return Record(self.recipe_of(name), self._block_of(name), is_static)
-
-    def _set_recipe(self, name: str, record: Record) -> None:
-        raise NotImplementedError
-
-    def _set_format(self, name: str, dtype: torch.dtype) -> None:
-        codes = getattr(self, keys_of(name).data)
-        if codes.dtype != dtype:
-            codes.data = codes.data.view(dtype)
 
     def _make_room(self, name: str, record: Record, dtype: torch.dtype) -> None:
         """Become the layer that was saved. Tensors that fit stay, since a graph may hold them."""
@@ -184,41 +172,8 @@ class FrozenModule(Module):
             setattr(self, keys.input_scale, None)
         elif self.input_scale_of(name) is None:
             setattr(self, keys.input_scale, scale.new_empty(weight.shape[:-2]))
-        self._set_format(name, dtype)
-        self._set_recipe(name, record)
-
-    def _weight_behind(self, key: str) -> str | None:
-        return next((name for name in self.weight_names if key in (name, *keys_of(name))), None)
-
-    def _accept_entry(self, key: str, value: Tensor, dtype: torch.dtype | None = None) -> None:
-        """For loaders that set one tensor at a time, and cast the model to `dtype` as they go."""
-        own_key = key.rpartition(".")[2]
-        name = self._weight_behind(own_key)
-        assert name is not None
-        if own_key == name:
-            self._accept_record(key, name, value)
-        elif own_key == keys_of(name).data:
-            check_tensor(key, value, FP8_DTYPES)
-            check_stored_shape(key, value, getattr(self, own_key).shape)
-            self._set_format(name, value.dtype)  # its scales may be in another file
-            if dtype in FLOAT_DTYPES:
-                self.compute_dtype = dtype
-        else:
-            checked_scale(key, value, getattr(self, own_key).shape)
-
-    def _accept_record(self, key: str, name: str, value: Tensor) -> None:
-        if not is_record(value):
-            raise ValueError(f"{key} is a float weight. Load it before converting the model.")
-        record, shape = Record.from_tensor(key, value), getattr(self, keys_of(name).data).shape
-        fits = scale_shape(record.scale_block, shape) == scale_shape(self._block_of(name), shape)
-        if not fits or record.has_input_scale != self._record_of(name).has_input_scale:
-            raise ValueError(
-                f"{key} was saved with {record.recipe} and "
-                f"{'a' if record.has_input_scale else 'no'} static input scale, so this layer has "
-                "other scales. Call model.load_state_dict(state, assign=True), and dispatch the "
-                "model afterwards."
-            )
-        self._set_recipe(name, record)
+        self.set_format(name, dtype)
+        self.set_recipe(name, record)
 
     def _adapt_float_weight(self, state: dict[str, Any], prefix: str, name: str) -> None:
         keys = keys_of(name, prefix)
@@ -226,3 +181,8 @@ class FrozenModule(Module):
             f"{prefix}{name} cannot be loaded into an FP8 layer, which needs {keys.data} and "
             f"{keys.scale}. Load float weights before converting the model."
         )
+
+
+def _call_use_hooks() -> None:
+    for hook in USE_HOOKS:
+        hook()

@@ -31,14 +31,14 @@ _UNDECLARED_VIEWS = {_aten.unsafe_chunk, _aten.unsafe_split, _aten.unsafe_split_
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "A frozen FP8 weight is read-only: a change would not reach its codes. To merge a PEFT "
+        "A frozen FP8 weight is read-only: a change would not reach its codes. To merge an "
         "adapter, call fp8kit.merge_adapters(model). For any other change, call "
         "fp8kit.dequantize_model(model) first, and quantize_model afterwards."
     )
 
 
 def _refuse_sharing() -> NoReturn:
-    raise NotImplementedError(  # PEFT's check for ties passes over this kind of RuntimeError
+    raise NotImplementedError(  # searches for tied weights pass over this kind of RuntimeError
         "A frozen FP8 weight is read-only, and has no float memory to share. Use .clone() for its "
         "values, or layer.qweight for its codes."
     )
@@ -50,7 +50,6 @@ class ReadOnlyWeight(Tensor):
     `F.linear` goes to `project`, if there is one. Writes raise, through views and `.data` too.
     """
 
-    _is_hf_initialized = True  # or transformers would initialise it
     read: Callable[[], Tensor]
     project: Project | None
     source: tuple[object, str] | None = None  # its layer and its name there; a view has none

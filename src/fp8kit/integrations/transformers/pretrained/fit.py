@@ -8,9 +8,8 @@ from typing import Any
 
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.checkpoints.file_names import CONFIG
-from fp8kit.integrations.transformers.library import is_conv1d
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes
-from fp8kit.models.layer_kinds import is_linear
+from fp8kit.models.layer_kinds import is_linear, is_transposed_linear
 from fp8kit.models.layer_selection import without_numbers
 
 # Published checkpoints lack these, and their classes do not say so. Inference does not need them.
@@ -25,9 +24,9 @@ def checked_routes(model: Any, checkpoint: Checkpoint) -> list[Route]:
     return routes
 
 
-def check_places(model: Any, checkpoint: Checkpoint, routes: Iterable[Route]) -> set[str]:
-    """The keys of `model` that these routes fill, each with a tensor of the right shape."""
-    state, filled = model.state_dict(), set()
+def check_places(model: Any, checkpoint: Checkpoint, routes: Iterable[Route]) -> dict[str, Route]:
+    """The route for each key of `model` that these fill, if all bring the right shape."""
+    state, filled = model.state_dict(), {}
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     in_fp8 = {layer.weight for layer in checkpoint.layers.values()}
     kinds, ignored = (
@@ -50,7 +49,9 @@ def check_places(model: Any, checkpoint: Checkpoint, routes: Iterable[Route]) ->
             continue
         for target, shape in route.target_shapes(shapes).items():
             needed = state[target].shape if target in state else shape
-            if source in in_fp8 and is_conv1d(model.get_submodule(target.rpartition(".")[0])):
+            if source in in_fp8 and is_transposed_linear(
+                model.get_submodule(target.rpartition(".")[0])
+            ):
                 needed = needed[::-1]  # in FP8 it is stored as a Linear is
             if shape != needed:
                 raise _contradiction(
@@ -58,11 +59,11 @@ def check_places(model: Any, checkpoint: Checkpoint, routes: Iterable[Route]) ->
                     f"{target} must have shape {tuple(needed)} in this model, but {source} and any "
                     f"tensors joined to it give {tuple(shape)}",
                 )
-            filled.add(target)
+            filled[target] = route
     return filled
 
 
-def _check_complete(model: Any, checkpoint: Checkpoint, filled: set[str]) -> None:
+def _check_complete(model: Any, checkpoint: Checkpoint, filled: Iterable[str]) -> None:
     """Every loader would start a missing weight from random values."""
     ties = model.all_tied_weights_keys
     shared = {ties.get(key, key) for key in filled}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8kit.blocks import Block
@@ -20,8 +20,7 @@ from fp8kit.integrations.transformers.experts import (
     uses_experts_interface,
     weight_names,
 )
-from fp8kit.integrations.transformers.library import untie
-from fp8kit.integrations.transformers.pretrained.fit import check_places
+from fp8kit.integrations.transformers.pretrained.fit import check_places, matches_any
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes, numbered_rows
 from fp8kit.integrations.transformers.pretrained.stored_weight import Source, StoredWeight
 from fp8kit.models.layer_kinds import is_plain_linear
@@ -64,10 +63,13 @@ class Placement:
 
         unstack_experts(model, checkpoint)
         self._float_state = model.state_dict()
-        self._routes: dict[str, Route] = {}  # by target, for those with an FP8 source
+        in_fp8 = []
         for route in find_routes(model, [*checkpoint.plain, *self._modules], key_mapping):
-            self._add(route)
-        check_places(model, checkpoint, self._routes.values())
+            if route.sources.keys().isdisjoint(self._modules):
+                self._add_plain(route)
+            elif self._has_place(route):
+                in_fp8.append(route)
+        self._routes = check_places(model, checkpoint, in_fp8)  # by target
         for name, module in list(model.named_modules()):
             if is_plain_linear(module):
                 self._freeze_linear(name, module)
@@ -77,23 +79,23 @@ class Placement:
             self.dequantized.append(target)
             self.state[target] = LazyTensor(partial(self._read_float, route, target), True)
 
-    def _add(self, route: Route) -> None:
-        quantized = [self._modules[name] for name in route.sources if name in self._modules]
-        if quantized and route.first_target not in self._float_state:
-            ignored = self._model._keys_to_ignore_on_load_unexpected or ()
-            if not any(re.search(pattern, route.first_target) for pattern in ignored):
-                raise ValueError(
-                    f"The FP8 layer {quantized[0]} and its scales would go unused: "
-                    f"{type(self._model).__name__} has no {route.first_target}."
-                )
-            return
+    def _add_plain(self, route: Route) -> None:
+        dtype = self._checkpoint.tensors[next(iter(route.sources))].dtype
         for target in route.target_shapes(self._shapes):
-            if quantized:
-                self._routes[target] = route
-            else:
-                dtype = self._checkpoint.tensors[next(iter(route.sources))].dtype
-                read = partial(self._read_float, route, target)
-                self.state[target] = LazyTensor(read, dtype.is_floating_point)
+            read = partial(self._read_float, route, target)
+            self.state[target] = LazyTensor(read, dtype.is_floating_point)
+
+    def _has_place(self, route: Route) -> bool:
+        """It raises for FP8 weights that have none, unless the model's class ignores them."""
+        if route.first_target in self._float_state:
+            return True
+        if matches_any(route.first_target, self._model._keys_to_ignore_on_load_unexpected or ()):
+            return False
+        layer = next(self._modules[name] for name in route.sources if name in self._modules)
+        raise ValueError(
+            f"The FP8 layer {layer} and its scales would go unused: "
+            f"{type(self._model).__name__} has no {route.first_target}."
+        )
 
     def _freeze_linear(self, name: str, layer: Any) -> None:
         target = f"{name}.weight"
@@ -109,7 +111,7 @@ class Placement:
             compute_dtype=layer.weight.dtype,
         )
         if target in self._model.all_tied_weights_keys:
-            untie(self._model, target)
+            _untie(self._model, target)
         replace_layer(self._model, [name], layer, frozen)
         self._expect(name, "weight", stored, recipe.weight_block)
 
@@ -177,6 +179,16 @@ class _Parts:
                 self._waiting = dict(zip(self._keys, tensors, strict=True))
             tensor: Tensor = self._waiting.pop(key)
         return tensor
+
+
+def _untie(model: Any, key: str) -> None:
+    """Keep transformers from tying a weight, such as an FP8 head's, to the float embedding."""
+    for prefix, each in model.named_modules():
+        if isinstance(each, PreTrainedModel) and key.startswith(start := prefix and f"{prefix}."):
+            for table in ("all_tied_weights_keys", "_tied_weights_keys"):
+                ties = dict(getattr(each, table) or {})  # a copy, since it may be the class's
+                if ties.pop(key.removeprefix(start), None):
+                    setattr(each, table, ties)
 
 
 def _meta_scale(shape: tuple[int, ...]) -> Tensor:

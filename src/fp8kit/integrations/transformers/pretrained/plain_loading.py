@@ -11,9 +11,12 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fp8kit.checkpoints import CheckpointWriter
 from fp8kit.checkpoints.file_names import MODULES
-from fp8kit.integrations.transformers.experts import holds_experts
-from fp8kit.integrations.transformers.library import is_conv1d
-from fp8kit.models.layer_kinds import is_linear
+from fp8kit.models.layer_kinds import (
+    holds_experts,
+    is_linear,
+    replaced_class,
+    was_transposed_linear,
+)
 
 
 def describe_layers(writer: CheckpointWriter, model: Any, owners: Mapping[str, str]) -> None:
@@ -31,7 +34,7 @@ def describe_layers(writer: CheckpointWriter, model: Any, owners: Mapping[str, s
     for stored, name in [*owners.items(), *zip(left, left, strict=True)]:
         writer.add_aliases(stored, _names_in_other_classes(name, roots, model.base_model_prefix))
 
-    if any(is_conv1d(each) or getattr(each, "was_conv1d", False) for each in quantized.values()):
+    if any(map(was_transposed_linear, quantized.values())):
         writer.refusals.stop_all("no convention covers Conv1D")
     writer.refusals.stop_transformers(_misreading_of_experts(modules.values(), writer.convention))
     if writer.convention == "fp8":
@@ -69,7 +72,7 @@ def _has_fp8_layer(model: Any, name: str, module: Module) -> bool:
     if not should_convert_module(name, list(model._keep_in_fp32_modules or ())):
         return False
     if is_linear(module):
-        return getattr(module, "replaced_class", type(module)) is Linear
+        return replaced_class(module) is Linear
     return name.endswith(".experts")
 
 

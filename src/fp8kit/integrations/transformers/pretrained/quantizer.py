@@ -13,13 +13,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp8kit.checkpoints import Checkpoint
 from fp8kit.devices import fp8_dtype
-from fp8kit.integrations.peft.trained_copies import thaw_trained_copies
-from fp8kit.integrations.transformers.library import QUANT_METHOD, guard_converted
+from fp8kit.integrations.accelerate import device_hook
+from fp8kit.integrations.transformers.library import QUANT_METHOD
 from fp8kit.integrations.transformers.pretrained.placement import LazyTensor, Placement
 from fp8kit.integrations.transformers.pretrained.stored_layers import frozen_weights
+from fp8kit.models import libraries
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
-from fp8kit.nn.layer_state import refuse_save_pretrained, saves_only_adapters
 
 
 @dataclass
@@ -64,12 +64,6 @@ class Fp8kitQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True  # or transformers would refuse before us, without saying what to do
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        """`save_pretrained` calls it before it writes any file."""
-        if not saves_only_adapters(model):
-            refuse_save_pretrained()
-        return None, {}
-
     def update_weight_conversions(self, *_: object) -> list[Any]:
         """None is left to do, because the request's state has the model's own keys."""
         return []
@@ -93,8 +87,7 @@ class Fp8kitQuantizer(HfQuantizer):
                 # transformers makes every float parameter that it loads trainable.
                 module.get_parameter(keys_of(name).data).requires_grad_(False)
         _tie_on_disk(model)
-        thaw_trained_copies()
-        guard_converted(model)
+        libraries.guard(model)
 
 
 def _hide_records(model: Any, state: dict[str, Any], prefix: str, _: object) -> None:
@@ -107,7 +100,7 @@ def _tie_on_disk(model: Any) -> None:
     """transformers lists an offloaded weight under both its names only if it read the files."""
     for pair in model.all_tied_weights_keys.items():
         for key, other in (pair, pair[::-1]):
-            hook = getattr(model.get_submodule(key.rpartition(".")[0]), "_hf_hook", None)
+            hook = device_hook(model.get_submodule(key.rpartition(".")[0]))
             weights: Any = getattr(hook, "weights_map", None)
             index = weights.dataset.index if hasattr(weights, "dataset") else {}
             if other in index:

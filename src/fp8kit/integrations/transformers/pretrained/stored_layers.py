@@ -17,6 +17,7 @@ from fp8kit.integrations.transformers.pretrained.routes import (
     numbered_rows,
     row_numbers,
 )
+from fp8kit.models.libraries import has_device_hook
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
 
@@ -93,7 +94,7 @@ def _whole(weight: FrozenWeight) -> QuantizedLayer:
 
 
 def _in_memory(module: FrozenModule) -> AbstractContextManager[Any]:
-    if not hasattr(module, "_hf_hook"):
+    if not has_device_hook(module):
         return nullcontext()
     from accelerate.utils import align_module_device
 

@@ -1,0 +1,128 @@
+"""accelerate: its hooks on layers that are converted, and its loader on frozen ones.
+
+With a `device_map`, `load_checkpoint_in_model` passes `load_state_dict` by and sets one tensor at a
+time. It would cast codes and scales to its `dtype`, and has no place for a recipe. So the two
+functions that it hands tensors to are wrapped. Other modules' tensors go through them untouched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fp8kit.blocks import scale_shape
+from fp8kit.checks import FLOAT_DTYPES, check_tensor
+from fp8kit.formats import FP8_DTYPES
+from fp8kit.integrations.patching import wrap
+from fp8kit.models.libraries import Library
+from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.state import Record, check_stored_shape, checked_scale, is_record, keys_of
+
+IMPORTED_WITH = "accelerate.utils.modeling.load_checkpoint_in_model"
+
+# To offload a tensor, the loader first empties the module's, and shows the value in the next call.
+_emptied: dict[str, tuple[FrozenModule, str, torch.dtype]] = {}
+
+
+def device_hook(module: Module) -> Any:
+    return getattr(module, "_hf_hook", None)
+
+
+def patch() -> None:
+    from accelerate.utils import modeling
+
+    wrap(modeling, "set_module_tensor_to_device", _set_tensor)
+    wrap(modeling, "offload_weight", _offload_tensor)
+
+
+def _carry_hook(old: Module, new: Module, _parents: object) -> None:
+    if (hook := device_hook(old)) is not None:
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)
+
+
+def _rebind_hook(module: Any) -> None:
+    """The hook holds on to the `forward` of the class that the module had at the time."""
+    if device_hook(module) is not None:
+        module._old_forward = type(module).forward.__get__(module)
+
+
+def _set_tensor(
+    original: Callable[..., None],
+    module: Module,
+    tensor_name: str,
+    device: Any,
+    value: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    path, _, own_key = tensor_name.rpartition(".")
+    layer = attrgetter(path)(module) if path else module
+    if isinstance(layer, FrozenModule) and (name := _weight_behind(layer, own_key)):
+        if value is not None:
+            _accept_entry(layer, name, tensor_name, value, dtype)
+        elif dtype is not None:
+            _emptied[tensor_name] = layer, name, dtype
+        if own_key == name:  # the recipe, which is no parameter
+            return
+        dtype = None
+    original(module, tensor_name, device, value, dtype, *args, **kwargs)
+
+
+def _offload_tensor(
+    original: Callable[..., Any], weight: Tensor, weight_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    if weight_name in _emptied:
+        layer, name, dtype = _emptied.pop(weight_name)
+        _accept_entry(layer, name, weight_name, weight, dtype)
+    return original(weight, weight_name, *args, **kwargs)
+
+
+def _weight_behind(layer: FrozenModule, key: str) -> str | None:
+    return next((name for name in layer.weight_names if key in (name, *keys_of(name))), None)
+
+
+def _accept_entry(
+    layer: FrozenModule, name: str, key: str, value: Tensor, dtype: torch.dtype | None
+) -> None:
+    own_key = key.rpartition(".")[2]
+    if own_key == name:
+        _accept_record(layer, name, key, value)
+    elif own_key == keys_of(name).data:
+        check_tensor(key, value, FP8_DTYPES)
+        check_stored_shape(key, value, getattr(layer, own_key).shape)
+        layer.set_format(name, value.dtype)  # its scales may be in another file
+        if dtype in FLOAT_DTYPES:
+            layer.compute_dtype = dtype
+    else:
+        checked_scale(key, value, getattr(layer, own_key).shape)
+
+
+def _accept_record(layer: FrozenModule, name: str, key: str, value: Tensor) -> None:
+    if not is_record(value):
+        raise ValueError(f"{key} is a float weight. Load it before converting the model.")
+    record, own = Record.from_tensor(key, value), layer.record_of(name)
+    shape = getattr(layer, keys_of(name).data).shape
+    fits = scale_shape(record.scale_block, shape) == scale_shape(own.scale_block, shape)
+    if not fits or record.has_input_scale != own.has_input_scale:
+        raise ValueError(
+            f"{key} was saved with {record.recipe} and "
+            f"{'a' if record.has_input_scale else 'no'} static input scale, so this layer has "
+            "other scales. Call model.load_state_dict(state, assign=True), and dispatch the "
+            "model afterwards."
+        )
+    layer.set_recipe(name, record)
+
+
+LIBRARY = Library(
+    has_device_hook=lambda module: device_hook(module) is not None,
+    after_replacing=_carry_hook,
+    after_changing_class=_rebind_hook,
+)

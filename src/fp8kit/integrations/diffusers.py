@@ -1,0 +1,41 @@
+"""diffusers: its layers are PyTorch's own, so only its models' saving and `dtype` need care."""
+
+from __future__ import annotations
+
+from torch.nn import Module
+
+from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
+from fp8kit.integrations.patching import wrap
+from fp8kit.models.libraries import Library
+
+IMPORTED_WITH = "diffusers.models.modeling_utils.ModelMixin"
+_MODEL_CLASS = "diffusers.ModelMixin"
+_DEQUANTIZED_KEY = "_fp8kit_dequantized"  # diffusers takes a key without "_" for an argument
+
+
+def patch() -> None:
+    from diffusers.models.modeling_utils import ModelMixin
+
+    wrap(ModelMixin, "save_pretrained", save_unless_frozen)
+
+
+def _guard(model: Module) -> None:
+    for each in models_in(model, _MODEL_CLASS):
+        keep_dtype(each)
+        if first_frozen(each) is not None:  # its class may have a `save_pretrained` of its own
+            wrap(type(each), "save_pretrained", save_unless_frozen)
+
+
+def _mark_dequantized(model: Module) -> None:
+    for each in models_in(model, _MODEL_CLASS):
+        each.register_to_config(**{_DEQUANTIZED_KEY: True})
+
+
+def _was_dequantized(model: Module) -> bool:
+    configs = (getattr(each, "config", None) for each in model.modules())
+    return any(getattr(config, _DEQUANTIZED_KEY, False) is True for config in configs)
+
+
+LIBRARY = Library(
+    guard=_guard, mark_dequantized=_mark_dequantized, was_dequantized=_was_dequantized
+)

@@ -1,0 +1,100 @@
+"""What the converters know of outside libraries: one record each, which `integrations/` adds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.recipes import Recipe
+
+
+class Experts(NamedTuple):
+    """How to convert a library's modules that keep their experts' float weights in stacks."""
+
+    can_convert: Callable[[Module], bool]
+    weight_names: Callable[[Module], tuple[str, ...]]
+    is_transposed: Callable[[Any], bool]  # its weights are [E, K, N]
+    # From the module and the arguments of its `forward`: a weight's name, an expert and its rows.
+    product_inputs: Callable[..., Iterable[tuple[str, int, Tensor]]]
+    freeze: Callable[[Module, Recipe, torch.dtype | None, Mapping[str, Tensor]], FrozenModule]
+    train: Callable[[Module, Recipe, torch.dtype | None], None]
+
+
+def _nothing(*_: object) -> tuple[()]:
+    return ()
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Library:
+    """A record gives only what applies to its library, and never imports that to answer."""
+
+    # Linear layers with a `forward` of their own, named as by `class_name`.
+    linear_classes: tuple[str, ...] = ()
+    transposed_classes: tuple[str, ...] = ()  # those made by `kind(N, K)` with a weight of [K, N]
+    experts: Experts | None = None
+    heads: Callable[[Module], Iterable[Module]] = _nothing
+    # Whether a parent multiplies by the weight of its child of this name, and never calls it.
+    bypasses: Callable[[Module, str], bool] = _never
+
+    is_adapter: Callable[[Module], bool] = _never
+    adapter_parts: Callable[[Module], Iterable[Module]] = _nothing
+    # Whether it wraps this module's `forward`, to bring inputs and weights to their device.
+    has_device_hook: Callable[[Module], bool] = _never
+    is_from_fp8_checkpoint: Callable[[Module], bool] = _never
+
+    # The old layer, the new one, and each parent with its name for the layer.
+    after_replacing: Callable[[Module, Module, list[tuple[Module, str]]], object] = _nothing
+    after_changing_class: Callable[[Module], object] = _nothing
+    # Keeps the library from misreading a model whose layers were just frozen or dequantised.
+    guard: Callable[[Module], object] = _nothing
+
+    # A mark that a model's weights lie next to FP8 codes, which lasts through saving and loading.
+    mark_dequantized: Callable[[Module], object] = _nothing
+    unmark_dequantized: Callable[[Module], object] = _nothing
+    was_dequantized: Callable[[Module], bool] = _never
+
+
+LIBRARIES: list[Library] = []
+
+
+def class_name(kind: type) -> str:
+    """Such as "transformers.Conv1D", wherever in its package the class is defined."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def is_instance(value: object, name: str) -> bool:
+    return any(class_name(kind) == name for kind in type(value).__mro__)
+
+
+def experts_interface(module: Module) -> Experts | None:
+    """That of the library which can convert these float experts, if they are such."""
+    found = (each.experts for each in LIBRARIES if each.experts)
+    return next((experts for experts in found if experts.can_convert(module)), None)
+
+
+def adapter_parts(model: Module) -> set[Module]:
+    return {part for each in LIBRARIES for part in each.adapter_parts(model)}
+
+
+def has_device_hook(module: Module) -> bool:
+    return any(each.has_device_hook(module) for each in LIBRARIES)
+
+
+def guard(model: Module) -> None:
+    for each in LIBRARIES:
+        each.guard(model)
+
+
+def mark_dequantized(model: Module) -> None:
+    for each in LIBRARIES:
+        each.mark_dequantized(model)
