@@ -14,18 +14,18 @@ from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
 from fp8kit.models import changed_weights, libraries, report
 from fp8kit.models.calibration import Calibrated, calibrate, check_batches
+from fp8kit.models.changed_weights import keep_change
 from fp8kit.models.layer_kinds import is_transposed_linear, product_weights
 from fp8kit.models.layer_selection import (
     Model,
     Named,
+    ReasonsToLeave,
     Skip,
     check_model,
     select_modules,
     skip_rule,
 )
 from fp8kit.models.layer_swap import check_holds_weights, close_fast_paths, replace_layer
-from fp8kit.models.reasons import ReasonsToLeave
-from fp8kit.models.requantize import keep_change
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import Recipe, checked_recipe

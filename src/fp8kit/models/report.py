@@ -14,9 +14,8 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from fp8kit.blocks import Block
 from fp8kit.checks import printable
 from fp8kit.formats import dtype_name
-from fp8kit.models.layer_selection import check_model, without_numbers
+from fp8kit.models.layer_selection import ReasonsToLeave, check_model, without_numbers
 from fp8kit.models.libraries import LIBRARIES
-from fp8kit.models.reasons import ReasonsToLeave
 from fp8kit.nn.frozen.module import FrozenModule
 
 MERGED = "an adapter was merged into it"

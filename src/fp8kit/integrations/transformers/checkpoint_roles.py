@@ -12,8 +12,7 @@ from fp8kit.models.layer_kinds import (
     is_transposed_linear,
     product_weights,
 )
-from fp8kit.models.layer_selection import Skip, skip_rule
-from fp8kit.models.reasons import ReasonsToLeave
+from fp8kit.models.layer_selection import ReasonsToLeave, Skip, skip_rule
 
 # These steps of loading keep a stored matrix whole, and so in one piece with its scales.
 _STACKING = {"MergeModulelist", "Concatenate"}

@@ -18,8 +18,8 @@ from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.checks import FLOAT_DTYPES
 from fp8kit.integrations.transformers.checkpoint_roles import Role, RoleFinder
 from fp8kit.integrations.transformers.library import DEQUANTIZED_KEY
+from fp8kit.models.changed_weights import keep_change
 from fp8kit.models.layer_selection import Skip
-from fp8kit.models.requantize import keep_change
 from fp8kit.recipes import Recipe, checked_recipe
 from fp8kit.tensor import QTensor
 

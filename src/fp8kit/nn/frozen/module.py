@@ -14,12 +14,7 @@ from torch.nn import Module, Parameter
 from fp8kit.blocks import Block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_dtype
 from fp8kit.nn.frozen.read_only import Project, ReadOnlyWeight, TracedWeight, refuse_write
-from fp8kit.nn.frozen.state import (
-    Record,
-    adapt_state,
-    is_record,
-    keys_of,
-)
+from fp8kit.nn.frozen.state import Record, adapt_state, is_record, keys_of
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
