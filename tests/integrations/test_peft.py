@@ -12,7 +12,7 @@ from torch import nn
 import fp8kit
 from fp8kit import QTensor, conversion_report, dequantize_model, merge_adapters, quantize_model
 from fp8kit.check.oracles import oracle
-from fp8kit.models.requantize import requantize
+from fp8kit.models.changed_weights import requantize
 from tests.support import E4M3, assert_close, assert_same, each_format, random_operand
 from tests.support.moe import build, experts_of, logits, tokens_for
 
@@ -386,6 +386,14 @@ def test_a_model_prepared_for_kbit_training_merges_into_float32():
     model = adapted(base)
     expected = logits(model)
     torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+def test_a_model_prepared_for_kbit_training_takes_an_adapter_on_a_parameter():
+    base = peft.prepare_model_for_kbit_training(frozen_and_float("lora")[0].bfloat16())
+    without, model = logits(base), adapted(base, "parameter")
+    change = logits(model) - without
+    # PEFT rounds the adapter's product to the bfloat16 that the frozen weight still reports.
+    assert_close(change, (logits(merge_adapters(model)) - without).double(), 2**-8)
 
 
 def test_a_model_with_a_frozen_head_that_was_tied_merges():

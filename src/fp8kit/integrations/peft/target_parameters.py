@@ -96,8 +96,9 @@ def _activate(
         return base.adding(wrapper.parameter_name, products)
 
     def add_products(_: Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:
+        (x,) = inputs
         for adapter in adapters:
-            result = result + functional.linear(*inputs, wrapper.get_delta_weight(adapter))
+            result = result + functional.linear(x, wrapper.get_delta_weight(adapter).to(x.dtype))
         return result
 
     return base.register_forward_hook(add_products)
