@@ -3,8 +3,6 @@
 import ast
 import io
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import accelerate
@@ -17,7 +15,7 @@ from torch import nn
 import fp8kit
 from fp8kit import Recipe, conversion_report, quantize_model
 from fp8kit.models import libraries
-from tests.support import assert_same
+from tests.support import assert_same, run_python
 from tests.support.diffusers_models import denoiser
 from tests.support.moe import build
 
@@ -83,7 +81,7 @@ def test_importing_fp8kit_and_converting_a_model_import_no_model_library():
         "fp8kit.quantize_model(torch.nn.Sequential(torch.nn.Linear(4, 4))).state_dict()\n"
         "print({'accelerate', 'diffusers', 'peft', 'transformers', 'vllm'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+    assert run_python("-c", program).strip() == "set()"
 
 
 def test_a_record_is_all_that_the_converters_need_of_a_library():
