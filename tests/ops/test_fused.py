@@ -288,8 +288,8 @@ def test_the_benchmark_notices_a_wrong_result(monkeypatch):
     operations = ("rms_norm", "add_rms_norm", "gated_rms_norm", "silu_mul")
     assert [found[f"fp8kit {name} row"].moved_bytes / 600 for name in operations] == [3, 7, 5, 5]
 
-    def rounding_first(x, data, scale, fmt, rule, prologue, by_products):
-        real(x, data, scale, fmt, rule, prologue._replace(rounds=True), by_products)
+    def rounding_first(x, out, scaling, given, prologue):
+        real(x, out, scaling, given, prologue._replace(rounds=True))
 
     monkeypatch.setattr(reference, "quantize", rounding_first)
     assert all(each.correct != name.startswith("fp8kit") for name, each in measure().items())

@@ -51,7 +51,9 @@ def _compiled(kernel, *examples, grid, **options):
 def _argument(example, value):
     if isinstance(example, SimpleNamespace):
         assert example.data_ptr() or value % 16 == 0
-        memory = (ctypes.c_char * example.dtype.itemsize).from_address(value or _SPARE.data_ptr())
+        if not value:
+            return torch.empty(1, dtype=example.dtype)
+        memory = (ctypes.c_char * example.dtype.itemsize).from_address(value)
         return torch.frombuffer(memory, dtype=example.dtype)
     if isinstance(example, tuple):
         items = list(map(_argument, example, value))
@@ -80,4 +82,4 @@ def install():
     operators.card_of, operators._GPU = _card_of, "cpu"
 
 
-_CARD, _SPARE = HostCard(), torch.zeros(4, dtype=torch.float64)
+_CARD = HostCard()

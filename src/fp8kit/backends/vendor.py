@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8kit.backends.arguments import Operand, problem_of
-from fp8kit.devices import fp8_dtype
+from fp8kit.devices import device_of, fp8_dtype
 from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.vendor import VENDOR_CALLS, VendorCall, VendorTrial
 from fp8kit.runtime import Replan, forget_replays, step
@@ -102,6 +102,7 @@ class _Sample(NamedTuple):
 
 def vendor_trial(device: torch.device) -> VendorTrial | None:
     """It runs once and waits for the device, so during graph capture there may be none yet."""
+    device = device_of(device) or device  # with its index, as tensors name it
     if device not in _trials and not _is_capturing(device):
         with _disable_current_modes():  # such as fake tensors, under which nothing would run
             _trials[device] = _run_trial(device)

@@ -60,8 +60,8 @@ def _arithmetic(sign: str, apply: Any, neutral: int | None, swapped: bool = Fals
 
 def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Any:
     def method(self: Symbol, other: Any) -> bool:
-        if not isinstance(other, (int, float, Symbol)):
-            return NotImplemented  # type: ignore[no-any-return]
+        if not isinstance(other, (int, Symbol)):
+            return apply(int(self), other)
         other, holds = _folded(other), apply(self.value, hint(other))
         is_open = isinstance(other, Symbol)
         if self is other or (self.is_fixed and not is_open):

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints import QuantizedLayer
-from fp8kit.integrations.transformers.frozen_experts import layout_of
+from fp8kit.integrations.transformers.experts import layout_of
 from fp8kit.integrations.transformers.pretrained.routes import (
     as_slice,
     as_stored,
     numbered_rows,
     row_numbers,
 )
+from fp8kit.models.libraries import has_device_hook
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
 
@@ -93,7 +94,7 @@ def _whole(weight: FrozenWeight) -> QuantizedLayer:
 
 
 def _in_memory(module: FrozenModule) -> AbstractContextManager[Any]:
-    if not hasattr(module, "_hf_hook"):
+    if not has_device_hook(module):
         return nullcontext()
     from accelerate.utils import align_module_device
 

@@ -1,0 +1,89 @@
+"""transformers' record: its layers, heads and experts, and the guard on its own saving."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
+from fp8kit.integrations.patching import wrap
+from fp8kit.integrations.transformers.experts import EXPERTS
+from fp8kit.models.libraries import Library, class_name, is_instance
+from fp8kit.nn.frozen.read_only import ReadOnlyWeight
+
+IMPORTED_WITH = "transformers.modeling_utils.PreTrainedModel"
+QUANT_METHOD = "fp8kit"
+DEQUANTIZED_KEY = "fp8kit_dequantized"
+_MODEL_CLASS = "transformers.PreTrainedModel"
+
+
+def patch() -> None:
+    from transformers.modeling_utils import PreTrainedModel
+
+    wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+    ReadOnlyWeight._is_hf_initialized = True  # type: ignore[attr-defined]  # or it would write to it
+
+
+def _save_pretrained(save: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, "_hf_peft_config_loaded", False):  # it then saves only the adapter
+        return save(model, *args, **kwargs)
+    return save_unless_frozen(save, model, *args, **kwargs)
+
+
+def _guard(model: Module) -> None:
+    """A model with no FP8 layer left becomes an ordinary one again."""
+    for each in models_in(model, _MODEL_CLASS):
+        keep_dtype(each)
+        if first_frozen(each) is not None:  # its class may have a `save_pretrained` of its own
+            wrap(type(each), "save_pretrained", _save_pretrained)
+        elif getattr(each, "quantization_method", None) == QUANT_METHOD:
+            for part in models_in(each, _MODEL_CLASS):
+                vars(part.config).pop("_is_quantized", None)
+            each.hf_quantizer.remove_quantization_config(each)
+
+
+def _heads(model: Module) -> list[Module]:
+    heads = [each.get_output_embeddings() for each in models_in(model, _MODEL_CLASS)]
+    return [head for head in heads if head is not None]
+
+
+def _bypasses(parent: Module, name: str) -> bool:
+    """Mamba's block does, and its kin."""
+    classes = map(class_name, type(parent).__mro__)
+    return name == "dt_proj" and any(
+        each.startswith("transformers.") and each.endswith("Mixer") for each in classes
+    )
+
+
+def _mark_dequantized(model: Module) -> None:
+    for each in models_in(model, _MODEL_CLASS):
+        setattr(each.config, DEQUANTIZED_KEY, True)
+
+
+def _unmark_dequantized(model: Module) -> None:
+    """Only a whole model, since a part shares its config with the rest."""
+    if is_instance(model, _MODEL_CLASS):
+        for each in models_in(model, _MODEL_CLASS):
+            vars(each.config).pop(DEQUANTIZED_KEY, None)
+
+
+def _was_dequantized(model: Module) -> bool:
+    """A part of a model, such as its layers, may hold the config too."""
+    configs = (getattr(each, "config", None) for each in model.modules())
+    return any(getattr(config, DEQUANTIZED_KEY, False) is True for config in configs)
+
+
+LIBRARY = Library(
+    linear_classes=("transformers.Conv1D", "transformers.FalconLinear"),
+    transposed_classes=("transformers.Conv1D",),
+    experts=EXPERTS,
+    heads=_heads,
+    bypasses=_bypasses,
+    is_from_fp8_checkpoint=lambda module: bool(getattr(module, "hf_quantizer", None)),
+    guard=_guard,
+    mark_dequantized=_mark_dequantized,
+    unmark_dequantized=_unmark_dequantized,
+    was_dequantized=_was_dequantized,
+)
