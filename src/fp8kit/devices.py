@@ -31,6 +31,9 @@ class Architecture:
     processors: int = 64  # SMs or CUs; a real device reports its own
     gpu: bool = True
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # plans are cached by it, and all its fields would take longer
+
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")

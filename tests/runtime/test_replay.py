@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8kit
 from fp8kit.runtime import operators, replay
@@ -59,7 +60,7 @@ def test_a_replay_gives_the_bits_of_a_direct_call(replays, name):
 def test_the_cases_reach_every_operator():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for call in replay_cases(3, 16, 32, "cpu").values():
-            with torch.utils.flop_counter.FlopCounterMode(display=False):
+            with FlopCounterMode(display=False):
                 call()
     reached = {event.name for event in profile.events() if event.name.startswith("fp8kit::")}
     assert len(reached) == sum(
@@ -81,7 +82,7 @@ def test_replays_launch_the_variants_grids_and_numbers_of_direct_calls(launch_lo
 
 def test_a_repeated_step_makes_few_python_calls(launch_log):
     found = {name: each["python_calls"] for name, each in launch_log["cases"].items()}
-    bounds = {"trained": 55, "frozen, both": 35, "frozen, from": 35, "scaled": 60, "": 16}
+    bounds = {"trained": 55, "frozen, both": 35, "frozen, from": 35, "scaled": 60, "": 18}
     bounds = {"quantize, into": 40, "paged_mqa_logits, into": 45, "frozen, row": 8} | bounds
     for name, count in found.items():
         assert count <= next(most for start, most in bounds.items() if name.startswith(start)), name

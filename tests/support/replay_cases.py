@@ -23,6 +23,7 @@ from tests.support import RECIPES, offsets_of
 def without_replays():
     with (
         mock.patch.object(operators, "_replays", {}),
+        mock.patch.object(operators, "_families", {}),
         mock.patch.object(operators, "card_of", return_value=None),
     ):
         yield

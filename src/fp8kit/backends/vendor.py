@@ -6,6 +6,7 @@ with unequal scales, where a misreading fits every shape, and then a long positi
 
 from __future__ import annotations
 
+from contextvars import Context
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -105,7 +106,7 @@ def vendor_trial(device: torch.device) -> VendorTrial | None:
     device = device_of(device) or device  # with its index, as tensors name it
     if device not in _trials and not _is_capturing(device):
         with _disable_current_modes():  # such as fake tensors, under which nothing would run
-            _trials[device] = _run_trial(device)
+            _trials[device] = Context().run(_run_trial, device)  # which no recording sees
     return _trials.get(device)
 
 

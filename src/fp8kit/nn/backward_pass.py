@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +84,14 @@ class AttachGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with contextlib.nullcontext() if ctx.preference is None else preferring(ctx.preference):
-            gradients = (_fp8_gradients if ctx.setting.in_fp8 else _wide_gradients)(ctx, grad)
+        find: Any = _fp8_gradients if ctx.setting.in_fp8 else _wide_gradients
+        if ctx.setting.in_fp8 and torch.is_grad_enabled():
+            find = _once_differentiable
+        if ctx.preference is None or ctx.preference == current_preference():
+            gradients = find(ctx, grad)
+        else:
+            with preferring(ctx.preference):
+                gradients = find(ctx, grad)
         return *gradients, *[None] * (2 + len(Kept._fields))
 
 
@@ -98,12 +103,14 @@ def _wide_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, _bias_gradient(grad, None) if ctx.needs_input_grad[2] else None
 
 
-@once_differentiable
 def _fp8_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     kept, needs = Kept(*ctx.saved_tensors), ctx.needs_input_grad
     x_dtype, weight_dtype = [ctx.dtypes[i] if needs[i] else None for i in range(2)]
     products = _products(grad, kept, ctx.setting, x_dtype, weight_dtype)
     return *products, _bias_gradient(grad, kept.offsets) if needs[2] else None
+
+
+_once_differentiable = once_differentiable(_fp8_gradients)
 
 
 def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:

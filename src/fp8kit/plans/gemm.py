@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture
 from fp8kit.plans.hopper import hopper_designs, hopper_plans, plan_hopper, why_not_hopper
 from fp8kit.plans.plan import Plan, Problem
@@ -36,7 +37,7 @@ def plan_gemm(problem: Problem, context: PlanContext) -> Plan:
     architecture, preference, trial, tuning = context
     if select_backend(architecture, preference) == "reference":
         return plan_reference(preference)
-    if tuned := tuning.pick(problem, candidate_plans(problem, context)):
+    if tuning.choices and (tuned := tuning.pick(problem, candidate_plans(problem, context))):
         return replace(tuned, reason=f"fp8kit tune found it fastest; {tuned.reason}")
     if not prefers_vendor(architecture, preference):
         return _own_plan(problem, context)
@@ -90,9 +91,17 @@ def shipped_plans(problem: Problem, context: PlanContext) -> list[Plan]:
 
 
 def _own_plan(problem: Problem, context: PlanContext) -> Plan:
+    """For M rounded up by less than a tile, so that the slow cost models see few values."""
+    step = 1 if problem.m <= 64 else 16 if problem.m <= 512 else 64
+    plan = _cheapest(Problem(ceil_div(problem.m, step) * step, *problem[1:]), context)
+    return plan if plan.unsplit_rows < problem.m else _cheapest(problem, context)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cheapest(problem: Problem, context: PlanContext) -> Plan:
     architecture, preference = context[:2]
     if suits_hopper(problem, context):
-        return plan_hopper(problem.coarsened(), architecture)
+        return plan_hopper(problem, architecture)
     plan = plan_portable(problem, architecture, preference.fp8_units)
     if plan.fp8_units and select_backend(architecture, preference) == "hopper":
         reason = f"no Hopper kernel fits ({why_not_hopper(problem)}); {plan.reason}"

@@ -50,7 +50,6 @@ def why_not_hopper(problem: Problem) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
 def plan_hopper(problem: Problem, architecture: Architecture) -> Plan:
     processors = architecture.processors
     allowed = _shortlist(problem._replace(m=0), processors)

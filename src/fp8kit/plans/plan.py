@@ -39,11 +39,6 @@ class Problem(NamedTuple):
         """For each operand whose scale changes along K, how often it does."""
         return [side.block_cols for side in (self.a, self.b) if side.block_cols is not None]
 
-    def coarsened(self) -> Problem:
-        """With M rounded up by less than a tile, so that the cost models see few values."""
-        step = 1 if self.m <= 64 else 16 if self.m <= 512 else 64
-        return self._replace(m=-(-self.m // step) * step)
-
 
 class Tile(NamedTuple):
     """One program's share of the output, and how much of K it takes in a step."""

@@ -27,14 +27,6 @@ _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 
 def plan_portable(problem: Problem, architecture: Architecture, allow_fp8_units: bool) -> Plan:
-    plan = _cheapest(problem.coarsened(), architecture, allow_fp8_units)
-    return (
-        plan if plan.unsplit_rows < problem.m else _cheapest(problem, architecture, allow_fp8_units)
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _cheapest(problem: Problem, architecture: Architecture, allow_fp8_units: bool) -> Plan:
     return min(
         portable_plans(problem, architecture, allow_fp8_units),
         key=lambda plan: estimate_us(problem, architecture, plan),

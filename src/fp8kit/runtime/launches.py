@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -85,13 +85,23 @@ def _native(value: Any) -> Any:
         return tuple(map(_native, value))
     if isinstance(value, Tensor) or not hasattr(value, "block_shape"):
         return value
-    return Call(_descriptor, value.base, tuple(value.shape), tuple(value.strides), value.padding)
+    return _Descriptor(value.base, tuple(value.shape), tuple(value.strides), value.padding)
 
 
-def _descriptor(address: int, shape: Any, strides: Any, padding: str) -> SimpleNamespace:
+class _Descriptor(NamedTuple):
     """For TMA. Of its tensor, Triton's launcher asks only the address."""
-    base = SimpleNamespace(data_ptr=lambda: address)
-    return SimpleNamespace(base=base, shape=shape, strides=strides, padding=padding)
+
+    address: Any
+    shape: Any
+    strides: Any
+    padding: str
+
+    @property
+    def base(self) -> _Descriptor:
+        return self
+
+    def data_ptr(self) -> Any:
+        return self.address
 
 
 class _Record(str):

@@ -22,14 +22,14 @@ from torch.compiler import is_compiling
 from fp8kit.plans.selection import current_preference
 from fp8kit.runtime import custom_ops
 from fp8kit.runtime.cards import Card, card_of, on_device
-from fp8kit.runtime.recording import active, leaves, mapped, step
+from fp8kit.runtime.keys import PLAIN_TYPES, reader_of
+from fp8kit.runtime.recording import active, mapped, step, tensors_in
 from fp8kit.runtime.replay import Bind, Run, record
-from fp8kit.tensor import QTensor
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
-_Parameter, _GPU = torch.nn.Parameter, "cuda"
+_GPU = "cuda"
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _MOST_BYTES = 2**40  # of a tensor; the address of one without memory is its offset
 _MOST_REPLAYS, _MOST_FAMILIES, _MOST_RECORDINGS = 2048, 512, 128
@@ -42,11 +42,11 @@ class Replan(Exception):
 
 
 class _Family:
-    def __init__(self) -> None:
-        self.recordings: list[Bind] = []  # the last used first; never changed in place, for threads
-        self.misses = 0
+    def __init__(self, card: Card) -> None:
+        self.card, self.misses = card, 0
+        self.recordings: list[Bind] = []  # the last used first; replaced whole, for threads
 
-    def bind(self, sizes: list[Any]) -> Run | bool | None:
+    def bind(self, sizes: Any) -> Run | bool | None:
         for place, bind in enumerate(known := self.recordings):
             if (run := bind(sizes)) is not None:
                 self.recordings = [bind, *known[:place], *known[place + 1 :]]
@@ -74,22 +74,24 @@ def operator(body: Callable[_P, Iterator[_Result]]) -> Callable[_P, _Result]:
             steps = body(*mapped(_detached, arguments))  # type: ignore[call-arg]
             result = next(steps)
             try:
-                with on_device(next(filter(torch.is_tensor, leaves(arguments))).device):
+                with on_device(tensors_in(arguments)[0].device):
                     next(steps, None)
             except Replan:
                 continue
             if "out" in hints:
-                step(increment_version, [*filter(torch.is_tensor, leaves(arguments[0]))])
+                step(increment_version, tensors_in(arguments[0]))
             return result
 
     def dispatch(*arguments: Any) -> Any:
-        if not is_compiling() and (active.get() or _are_in_memory(arguments)):
-            return run(*arguments)
-        return traced(*arguments)
+        if is_compiling() or _dispatch_modes():
+            return traced(*arguments)
+        is_direct = active.get() or _are_in_memory(tensors_in(arguments))
+        return run(*arguments) if is_direct else traced(*arguments)
 
-    in_custom_op = functools.partial(_replay, run, run, {})
-    allocate: Any = lambda *arguments: next(body(*arguments))  # type: ignore[call-arg] # noqa: E731
-    traced = custom_ops.define(name, hints, lambda *given: in_custom_op(given), allocate)
+    def allocate(*arguments: Any) -> Any:
+        return next(body(*arguments))  # type: ignore[call-arg]
+
+    traced = custom_ops.define(name, hints, _entry(body, run, run, is_traced=False), allocate)
     return _entry(body, run, dispatch)
 
 
@@ -102,15 +104,40 @@ def replayed(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
 
 
 def forget_replays() -> None:
-    """After a change to what planners know. Each recording asks them again."""
+    """After a change to what planners know."""
+    _families.clear()
     _replays.clear()
 
 
-def _entry(named: Any, recorded: Any, otherwise: Any) -> Callable[..., Any]:
+def _entry(named: Any, recorded: Any, otherwise: Any, is_traced: bool = True) -> Callable[..., Any]:
+    """Replays `recorded` if it can, and calls `otherwise` if not."""
+
     def call(*arguments: Any, **options: Any) -> Any:
-        if is_compiling():
+        is_compiled = is_traced and is_compiling()
+        if is_compiled or active.get() or _dispatch_modes() or forward_ad._current_level >= 0:
             return otherwise(*arguments, **options)
-        return _replay(recorded, otherwise, options, arguments)
+        values = (*arguments, *options.values()) if options else arguments
+        autocast = torch.is_autocast_enabled(_GPU) and torch.get_autocast_dtype(_GPU)
+        mode = recorded, current_preference(), torch.is_grad_enabled(), autocast, *options
+        try:
+            key, tensors, addresses = reader_of(*map(type, values))(mode, *values)
+            is_plain = min(addresses) >= _MOST_BYTES or _are_in_memory(tensors)
+            found: Any = is_plain and _replays.get(key)
+        except (TypeError, ValueError, RuntimeError):  # a setting has no hash, a tensor no memory
+            found = False
+        if found is None:
+            found = _look_for_replay(key, tensors, (recorded, arguments, options))
+        if found:
+            run, card = found
+            try:
+                if (stream := card.stream()) is not None:
+                    return run(tensors, addresses, stream)
+                with on_device(card.device):
+                    if (stream := card.stream()) is not None:
+                        return run(tensors, addresses, stream)
+            except Replan:
+                pass
+        return otherwise(*arguments, **options)
 
     # Dynamo counts the versions of a code object, and gives up at eight.
     call.__code__ = call.__code__.replace(co_name=named.__name__)
@@ -121,97 +148,35 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
-def _are_in_memory(arguments: Any) -> bool:
+def _are_in_memory(tensors: Any) -> bool:
     """`z.conj().imag` is negated only on reading, and some gradients are zeros with no memory."""
-    return not _dispatch_modes() and all(
-        type(each) in (Tensor, _Parameter)
+    return all(
+        type(each) in PLAIN_TYPES
         and not (each.is_neg() or each._is_zerotensor() or torch._is_functional_tensor(each))
-        for each in leaves(arguments)
-        if isinstance(each, Tensor)
+        for each in tensors
     )
 
 
-def _flatten(values: Any, traits: list[Any], tensors: list[Any]) -> None:
-    for value in values:
-        kind = type(value)
-        if kind is Tensor or kind is _Parameter:
-            traits.append(Tensor)
-            tensors.append(value)
-        elif value is None:
-            traits.append(None)
-        elif kind is QTensor:
-            data, scale, layout = value.parts()
-            traits += QTensor, layout
-            _flatten((data, scale), traits, tensors)
-        elif not isinstance(value, _NOT_SETTINGS):
-            traits.append(value)
-        elif isinstance(value, (Tensor, QTensor)):
-            raise TypeError("a subclass, or a placeholder")
-        else:
-            traits += kind, len(value)
-            _flatten(value, traits, tensors)
-
-
-_NOT_SETTINGS = (tuple, list, Tensor, QTensor)
-
-
-def _replay(function: Any, otherwise: Any, options: dict[str, Any], arguments: Any) -> Any:
-    autocast = torch.is_autocast_enabled(_GPU) and torch.get_autocast_dtype(_GPU)
-    traits = [function, current_preference(), torch.is_grad_enabled(), autocast, *options]
-    tensors: list[Tensor] = []
-    sizes: list[Any] = []
-    addresses = []
-    try:
-        _flatten((*arguments, *options.values()) if options else arguments, traits, tensors)
-        for each in tensors:
-            addresses.append(address := each.data_ptr())
-            traits += each.dtype, each.device, address % 16, each.requires_grad, each.is_neg()
-            sizes += each.shape, each.stride()
-        is_special = _dispatch_modes() or forward_ad._current_level >= 0
-        if is_special or (min(addresses) < _MOST_BYTES and not _are_in_memory(tensors)):
-            found: Any = False
-        elif (found := _replays.get(key := (*traits, *sizes))) is None:
-            found = key
-    except (TypeError, ValueError, RuntimeError):  # a setting has no hash, or a tensor no memory
-        found = False
-    if found is False:
-        return otherwise(*arguments, **options)
-    if found is key:
-        found = _look_for_replay(key, sizes, tensors, (function, arguments, options))
-    if found:
-        run, card = found
-        try:
-            if (stream := card.stream()) is not None:
-                return run(tensors, addresses, stream)
-            with on_device(card.device):
-                if (stream := card.stream()) is not None:
-                    return run(tensors, addresses, stream)
-        except Replan:
-            pass
-    return otherwise(*arguments, **options)
-
-
-def _look_for_replay(
-    key: tuple[Any, ...], sizes: list[Any], tensors: list[Tensor], call: tuple[Any, Any, Any]
-) -> tuple[Run, Card] | bool | None:
-    card = card_of(tensors[0].device)
-    if card is None or any(each.is_neg() for each in tensors):
-        return False
+def _look_for_replay(key: Any, tensors: Any, call: tuple[Any, Any, Any]) -> Any:
+    sizes = key[-2 * len(tensors) :]
     name = key[: -len(sizes)], *map(len, sizes)
-    family = _families.get(name) or _keep(_families, name, _Family(), _MOST_FAMILIES)
-    with on_device(card.device):
-        try:
-            run = family.bind(sizes)
-            family.misses += run is None
-            is_worth_it = _DIRECT_MISSES < family.misses <= _RECORDED_MISSES or key in _replays
-            if run is None and is_worth_it:
-                family.recordings = [record(*call, card), *family.recordings][:_MOST_RECORDINGS]
-                run = family.bind(sizes)
-        except (TypeError, ValueError):  # the direct call raises it, with sizes in its message
+    if (family := _families.get(name)) is None:
+        if (card := card_of(tensors[0].device)) is None or not _are_in_memory(tensors):
             return False
-        found = (run, card) if callable(run) else run
-        # The vendor's library cannot be tried during a capture, so that plan may not last.
-        return found if card.is_capturing() else _keep(_replays, key, found, _MOST_REPLAYS)
+        family = _keep(_families, name, _Family(card), _MOST_FAMILIES)
+    card = family.card
+    try:
+        if (run := family.bind(sizes)) is None:
+            family.misses += 1
+            if _DIRECT_MISSES < family.misses <= _RECORDED_MISSES or key in _replays:
+                with on_device(card.device):
+                    # The vendor's library cannot be tried in a capture, so its plan may not last.
+                    recorded = [] if card.is_capturing() else [record(*call, card)]
+                family.recordings = [*recorded, *family.recordings][:_MOST_RECORDINGS]
+                run = family.bind(sizes)
+    except (TypeError, ValueError):  # the direct call raises it, with sizes in its message
+        return False
+    return _keep(_replays, key, (run, card) if callable(run) else run, _MOST_REPLAYS)
 
 
 def _keep(table: OrderedDict[Hashable, Any], key: Hashable, value: _Result, most: int) -> _Result:

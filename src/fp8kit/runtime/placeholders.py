@@ -124,7 +124,7 @@ class _Layout:
         return self.tensor(shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def permute(self, *order: Any) -> Any:
-        return self.as_strided(*([each[i] for i in _sizes(order)] for each in self._axes()))
+        return self.as_strided(*([each[i] for i in _sizes(order)] for each in self.axes()))
 
     def expand(self, *shape: Any) -> Any:
         sizes = list(_sizes(shape))
@@ -140,7 +140,7 @@ class _Layout:
         return self.as_strided(sizes, strides)
 
     def indexed(self, index: tuple[Any, ...]) -> Any:
-        (shape, strides), start, axis = map(list, self._axes()), self.storage_offset(), 0
+        (shape, strides), start, axis = map(list, self.axes()), self.storage_offset(), 0
         for item in index:
             if item is ...:
                 axis += self.ndim - sum(each is not None for each in index) + 1
@@ -203,7 +203,7 @@ class _Layout:
             self.tensor() if dtype == self.dtype else self.new_empty(self.shape, dtype).copy_(self)
         )
 
-    def _axes(self) -> tuple[Any, Any]:
+    def axes(self) -> tuple[Any, Any]:
         return self.shape, self.strides
 
     def _reshaped(self, shape: tuple[Any, ...], may_copy: bool) -> Any:

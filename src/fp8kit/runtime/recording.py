@@ -49,8 +49,7 @@ class Recording:
         if type(value) in (tuple, list):
             return f"({listed(value)})" if type(value) is tuple else f"[{listed(value)}]"
         record = f"{self.source_of(tuple.__new__)}({listed([type(value), tuple(value)])})"
-        has_tensors = any(isinstance(each, Tensor) for each in leaves(value))
-        return record if has_tensors else self.formulas.name(record)
+        return record if tensors_in(value) else self.formulas.name(record)
 
 
 active: ContextVar[Recording | None] = ContextVar("fp8kit_recording", default=None)
@@ -65,14 +64,10 @@ def step(function: Callable[..., object], *arguments: Any) -> None:
 
 
 def planned(planner: Callable[..., _Plan], *arguments: Any) -> _Plan:
-    """`planner(*arguments)`. A recording then serves all sizes that get the same plan."""
+    """What a pure function plans. A recording then serves all sizes that get the same plan."""
     if (recording := active.get()) is None:
         return planner(*arguments)
-    token = active.set(None)  # it may try the vendor's library
-    try:
-        plan = planner(*mapped(hint, arguments))
-    finally:
-        active.reset(token)
+    plan = planner(*mapped(hint, arguments))
     asked = f"{recording.source_of(planner)}(*{recording.source_of(arguments)})"
     recording.constants[name := f"constant{len(recording.constants)}"] = plan
     recording.formulas.require(f"{asked} == {name}")
@@ -87,6 +82,10 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(each)
     else:
         yield value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return [each for each in leaves(value) if isinstance(each, Tensor)]
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:

@@ -22,10 +22,10 @@ from fp8kit.blocks import ceil_div
 from fp8kit.runtime.cards import Card
 from fp8kit.runtime.launches import Launch
 from fp8kit.runtime.placeholders import Buffer, Placeholder, placeholder
-from fp8kit.runtime.recording import Recording, active, leaves, mapped
+from fp8kit.runtime.recording import Recording, active, mapped, tensors_in
 from fp8kit.runtime.symbols import Symbol, Unreplayable
 
-Run = Callable[[list[Tensor], list[int], int], Any]
+Run = Callable[[Sequence[Tensor], Sequence[int], int], Any]
 Bind = Callable[[Sequence[Sequence[int]]], Run | bool | None]  # False: they cannot be replayed
 
 _MOST_POOLED_BYTES = 1 << 20  # smaller scratch shares one allocation, and zeros another
@@ -77,13 +77,6 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return [f" {line}" for line in lines]
 
 
-def _tensors_in(value: Any) -> list[Any]:
-    tensors = [each for each in leaves(value) if isinstance(each, Tensor)]
-    if not all(isinstance(each, Placeholder) for each in tensors):
-        raise Unreplayable("a tensor that is no argument")
-    return tensors
-
-
 class _Writer:
     def __init__(self, recording: Recording, result: Any) -> None:
         self.source, self.steps, self.result = recording.source_of, recording.steps, result
@@ -91,7 +84,9 @@ class _Writer:
         self.bases: dict[Buffer, Any] = {}  # how it is allocated, if it is needed as a tensor
         self.last_use: dict[Buffer, int] = {}
         for index, step in enumerate([*self.steps, result]):
-            for view in _tensors_in(step):
+            for view in tensors_in(step):
+                if not issubclass(type(view), Placeholder):
+                    raise Unreplayable("a tensor that is no argument")
                 buffer = view.buffer
                 self.last_use[buffer] = index
                 name = (
@@ -130,7 +125,7 @@ class _Writer:
     def _work(self, waiting: dict[Buffer, str]) -> list[str]:
         lines, held = [], {}
         for index, step in enumerate([*self.steps, self.result]):
-            for buffer in dict.fromkeys(view.buffer for view in _tensors_in(step)):
+            for buffer in dict.fromkeys(view.buffer for view in tensors_in(step)):
                 if buffer in waiting:
                     name = held[buffer] = waiting.pop(buffer)
                     base = self.bases.get(buffer, buffer.whole)
@@ -153,6 +148,10 @@ class _Writer:
         start = f"{text}.storage_offset() + {view.storage_offset()!r}" if view.offset else ""
         text += ".detach()" * (base.requires_grad and not view.requires_grad)
         text += f".view({self.source(view.dtype)})" * (view.dtype != base.dtype)
-        if start or (view.shape, view.strides) != (base.shape, base.strides):
+        if not start and view.axes() == base.axes():
+            return str(text)
+        if not start and view.ndim == 2 and view.T.axes() == base.axes():
+            text += ".t()"  # in half the time
+        else:
             text += f".as_strided({self.source(view.shape)}, {self.source(view.strides)}, {start})"
         return str(text)

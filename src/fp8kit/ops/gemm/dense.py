@@ -90,7 +90,7 @@ def plan_on(device: torch.device, problem: Problem) -> Plan:
     architecture, preference = architecture_of(device), preference_for(device)
     tuning = tuning_for(architecture)
     trial = vendor_trial(device) if may_use_vendor(architecture, preference, tuning) else None
-    return plan_gemm(problem, PlanContext(architecture, preference, trial, tuning))
+    return planned(plan_gemm, problem, PlanContext(architecture, preference, trial, tuning))
 
 
 def launch_gemm(
@@ -102,7 +102,7 @@ def launch_gemm(
     fast_accum: bool = False,
 ) -> None:
     """Checks and tuning name a plan. None is the device's own."""
-    plan = plan or planned(plan_on, out.device, problem_of(a, b, bias, out.dtype))
+    plan = plan or plan_on(out.device, problem_of(a, b, bias, out.dtype))
     backend = load_backend(plan.backend, out.device)
     if out.numel():
         matrix = out if out.ndim == 2 else out.view(-1, b.data.shape[0])

@@ -12,7 +12,7 @@ from fp8kit.backends.arguments import empty_in_order, memory_order, problem_of
 from fp8kit.backends.epilogues import Epilogue, Results
 from fp8kit.ops.gemm.dense import launch_gemm, plan_on
 from fp8kit.ops.gemm.operands import as_operand
-from fp8kit.runtime import operator, planned
+from fp8kit.runtime import operator
 from fp8kit.tensor import QTensor
 
 
@@ -59,7 +59,7 @@ def gemm_with_epilogue(
     yield (out := allocate_results(a.data, shape, range(len(shape)), values_dtype, epilogue))
     left, right = as_operand(a), as_operand(b)
     problem = problem_of(left, right, bias, float_dtype)
-    plan = planned(plan_on, a.device, problem)
+    plan = plan_on(a.device, problem)
     can_encode = plan.kernel == "persistent" and plan.splits == 1 and problem.n % 16 == 0
     if out.values is None and epilogue.residual is None and can_encode and out.either.numel():
         matrix = out.either.view(problem.m, problem.n)
