@@ -31,9 +31,11 @@ from tests.support.layer_cases import assert_decibels, normal_case, quantized_re
 TENSOR = ("tensor", "tensor")
 
 
-def sound_library(a, b, a_scale, b_scale, *, bias, out_dtype, use_fast_accum, out):
+def sound_library(
+    a, b, a_scale, b_scale, bias, scale_result, out_dtype, use_fast_accum=False, *, out
+):
     """With the layouts that `torch._scaled_mm` needs on a GPU."""
-    assert not use_fast_accum
+    assert (scale_result, use_fast_accum) == (None, False)
     assert (a.stride(1), b.stride(0), out.dtype) == (1, 1, out_dtype)
     assert (a_scale.shape, b_scale.shape) in [((1, 1), (1, 1)), ((len(a), 1), (1, b.shape[1]))]
     assert all(each is None or each.is_contiguous() for each in (a_scale, b_scale, bias, out))
@@ -92,17 +94,17 @@ def test_all_three_products_of_training_run_on_the_library(forced, recipe, rows)
     assert_decibels(actual, expected, least=48)  # bfloat16's own rounding leaves 55
 
 
-def first_scale_for_every_row(a, b, a_scale, b_scale, **options):
-    return sound_library(a, b, a_scale[:1, :1].clone(), b_scale[:1, :1].clone(), **options)
+def first_scale_for_every_row(a, b, a_scale, b_scale, *rest, **options):
+    return sound_library(a, b, a_scale[:1, :1].clone(), b_scale[:1, :1].clone(), *rest, **options)
 
 
-def scales_along_the_wrong_axis(a, b, a_scale, b_scale, **options):
-    return sound_library(a, b, b_scale.reshape(-1, 1), a_scale.reshape(1, -1), **options)
+def scales_along_the_wrong_axis(a, b, a_scale, b_scale, *rest, **options):
+    return sound_library(a, b, b_scale.reshape(-1, 1), a_scale.reshape(1, -1), *rest, **options)
 
 
-def short_accumulator(a, b, a_scale, b_scale, **options):
+def short_accumulator(a, b, a_scale, b_scale, *rest, **options):
     loss = 0.99 if a.shape[1] > 1024 else 1.0
-    return sound_library(a, b, a_scale * loss, b_scale, **options)
+    return sound_library(a, b, a_scale * loss, b_scale, *rest, **options)
 
 
 def refusing(*_, **__):

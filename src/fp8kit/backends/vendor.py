@@ -65,9 +65,7 @@ def _scaled_mm(
     problem: Problem | None,  # None in the trial
 ) -> None:
     try:
-        torch._scaled_mm(
-            a, b, a_scale, b_scale, bias=bias, out_dtype=out.dtype, use_fast_accum=False, out=out
-        )
+        torch._scaled_mm(a, b, a_scale, b_scale, bias, None, out.dtype, out=out)
     except (RuntimeError, ValueError) as error:
         message = str(error).strip()
         if isinstance(error, _DEVICE_ERRORS) or any(each in message for each in _DEVICE_STATUSES):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8kit.recipes import Recipe, TrainingRules
 from fp8kit.tensor import QTensor
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -34,6 +35,8 @@ def reader_of(*kinds: type) -> Reader:
             traits += f"type({name}.data)", f"type({name}.scale)"
         elif issubclass(kind, (Tensor, QTensor)):
             return _refuse
+        elif kind in (Recipe, TrainingRules):  # whose own hash is slow
+            traits.append(f"*{name}.__dict__.values()")
         elif kind is not type(None):
             traits.append(name)
 
@@ -44,7 +47,7 @@ def reader_of(*kinds: type) -> Reader:
         f"def reader(mode, {', '.join(names)}):\n "
         + for_each("t{0} = {1}; a{0} = t{0}.data_ptr(); ")
         + f"return ({', '.join(traits)}, "
-        + for_each("t{0}.dtype, t{0}.device, a{0} & 15, t{0}.requires_grad, t{0}.is_neg(), ")
+        + for_each("t{0}.dtype, t{0}.get_device(), a{0} & 15, t{0}.requires_grad, t{0}.is_neg(), ")
         + for_each("t{0}.shape, t{0}.stride(), ")
         + f"), ({for_each('t{0}, ')}), ({for_each('a{0}, ')})"
     )

@@ -152,7 +152,12 @@ def _are_in_memory(tensors: Any) -> bool:
     """`z.conj().imag` is negated only on reading, and some gradients are zeros with no memory."""
     return all(
         type(each) in PLAIN_TYPES
-        and not (each.is_neg() or each._is_zerotensor() or torch._is_functional_tensor(each))
+        and not (
+            each.is_meta
+            or each.is_neg()
+            or each._is_zerotensor()
+            or torch._is_functional_tensor(each)
+        )
         for each in tensors
     )
 
