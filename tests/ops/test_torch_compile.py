@@ -140,9 +140,15 @@ def test_preshuffled_weights_compile_for_any_number_of_rows(default_device, shap
 def our_calls(compiled, *inputs):
     with torch.no_grad():
         compiled(*inputs)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls:
+        cpu = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=cpu, record_shapes=True) as calls:
             result = compiled(*inputs)
-    return result, [event.name for event in calls.events() if event.name.startswith("fp8kit")]
+    ours = [event for event in calls.events() if event.name.startswith("fp8kit")]
+    gated = [
+        each.name == "fp8kit::quantizer" and len(each.structured_input_shapes[0]) == 2
+        for each in ours
+    ]
+    return result, ["gated" if flag else each.name for each, flag in zip(ours, gated, strict=True)]
 
 
 def test_layers_with_the_same_input_quantise_it_once(default_device):
@@ -196,9 +202,18 @@ def test_a_gated_input_is_computed_while_it_is_quantised(default_device, recipe)
     for rows in (3, 40):
         x = torch.randn(2, rows, 256, device=default_device, dtype=torch.bfloat16)
         result, calls = our_calls(compiled, x)
-        assert calls[-2:] == ["fp8kit::quantizer", "fp8kit::dense_gemm"]
+        assert calls[-2:] == ["gated", "fp8kit::dense_gemm"]
         halves = torch.cat([gate(x), up(x)], -1)
         assert_same(result, down(fp8kit.silu_mul_quantize(halves, block=down.recipe.input_block)))
+
+
+def test_a_gated_input_may_be_reshaped_first():
+    layer = fp8kit.nn.Linear.from_weight(torch.randn(8, 64, dtype=torch.bfloat16))
+    silu, halves = torch.nn.functional.silu, torch.randn(2, 3, 5, 64, dtype=torch.bfloat16)
+    compiled = torch.compile(lambda x, y: layer((silu(x) * y).flatten(0, 1)), fullgraph=True)
+    result, calls = our_calls(compiled, *halves)
+    assert calls == ["gated", "fp8kit::dense_gemm"]
+    assert_same(result, layer(fp8kit.silu_mul_quantize(torch.cat([*halves], -1).flatten(0, 1))))
 
 
 def test_other_products_are_not_taken_for_a_gate():

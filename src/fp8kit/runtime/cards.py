@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
+import sys
 import threading
 from typing import Any
 
@@ -28,7 +28,7 @@ class Card:
         self.allocate = _C._dynamo.guards._empty_strided_cuda
         self.reserve = _C._cuda_cudaCachingAllocator_raw_alloc
         self.release = _C._cuda_cudaCachingAllocator_raw_delete
-        self._hooks = importlib.import_module("triton").knobs.runtime
+        self._hooks = sys.modules["triton"].knobs.runtime
 
     def stream(self) -> int | None:
         """The current one, if this is the thread's GPU and no profiler watches launches."""
@@ -43,10 +43,14 @@ class Card:
         return torch.cuda.is_current_stream_capturing()
 
 
-@functools.cache
+_card = functools.cache(Card)
+
+
 def card_of(device: torch.device) -> Card | None:
-    """None where nothing is replayed."""
-    return Card(device) if device.type == "cuda" and importlib.util.find_spec("triton") else None
+    """None where nothing is replayed. Triton is left for a backend to import and to check."""
+    knobs = getattr(sys.modules.get("triton"), "knobs", None)
+    compiles = device.type == "cuda" and knobs is not None and not knobs.runtime.interpret
+    return _card(device) if compiles else None
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -11,6 +11,8 @@ from fp8kit.backends.arguments import NO_PROLOGUE, Prologue
 from fp8kit.ops.inductor.fx_nodes import (
     JOINED_GEMM,
     QUANTIZER,
+    RESHAPES,
+    add_call,
     add_operator,
     arguments_of,
     region_of,
@@ -35,13 +37,19 @@ def fuse_gate(match: Any, *_: Any, **__: Any) -> None:
     if (halves := _gate_and_up(source, call)) is None:
         return
     with match.graph.inserting_before(call):
-        gate, up = (_uncopied(each) for each in halves)
+        gate, up = map(_uncopied, halves)
+        if source.target in RESHAPES:
+            gate, up = (
+                add_call(call, _aten.reshape.default, x, source.args[1]) for x in (gate, up)
+            )
         fused = add_operator(call, QUANTIZER, up, scaling, given, Prologue(gate=gate))
     call.replace_all_uses_with(fused)
     match.graph.erase_node(call)
 
 
-def _gate_and_up(product: Node, call: Node) -> tuple[Any, Any] | None:
+def _gate_and_up(product: Any, call: Node) -> tuple[Any, Any] | None:
+    while product.target in RESHAPES and len(product.users) == 1:
+        product = product.args[0]
     if len(product.users) != 1:  # it would be computed twice
         return None
     factors = _inputs(product, _aten.mul.Tensor)
