@@ -48,6 +48,7 @@ def names_in(code):
 
 
 def looks_at_stack_or_bytecode(code):
+    code = re.sub(r"(\w+)\.__code__ = \1\.__code__\.replace\(co_name=", "(", code)  # only a name
     return any(map(STACK_AND_BYTECODE.fullmatch, names_in(code)))
 
 
@@ -59,13 +60,13 @@ def test_nothing_inspects_the_call_stack_or_bytecode():
     assert [path for path in paths if looks_at_stack_or_bytecode(path.read_text())] == []
 
 
-def test_the_manual_lists_every_private_name_and_patch_that_models_need():
-    folders = ("integrations", "models", "nn/frozen")
+def test_the_manual_lists_every_private_name_and_patch():
+    folders = ("integrations", "models", "nn", "ops", "runtime")
     codes = [path.read_text() for each in folders for path in (SOURCE / each).rglob("*.py")]
     text = "\n".join(codes)
     ours = re.findall(r"(?:def |class |self\.|^)(_\w+)", text, re.MULTILINE)
-    ours += ["_asdict", "_replace", "_fp8kit_dequantized"]  # the first two are public
-    ours += ["_data", "_scale", "_input_scale", "_bias", "_head"]  # ends of names
+    ours += ["_asdict", "_fields", "_replace", "_fp8kit_dequantized"]  # the first three are public
+    ours += ["_data", "_scale", "_input_scale", "_bias", "_head", "_scratch_size"]  # ends of names
     used = {name for code in codes for name in names_in(code) if re.fullmatch(r"_\w*[a-z]", name)}
     patched = re.findall(r'\bwrap\((?!FrozenModule)[^"\n]+"(\w+)"', text)
 
