@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 import fp8kit
 from fp8kit import QTensor
 from fp8kit.check.oracles import oracle
+from fp8kit.runtime import custom_ops
 from tests.support import (
     E4M3,
     FORMATS,
@@ -140,15 +143,14 @@ def test_preshuffled_weights_compile_for_any_number_of_rows(default_device, shap
 def our_calls(compiled, *inputs):
     with torch.no_grad():
         compiled(*inputs)
-        cpu = [torch.profiler.ProfilerActivity.CPU]
-        with torch.profiler.profile(activities=cpu, record_shapes=True) as calls:
+        with (
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls,
+            mock.patch.object(custom_ops, "unpack", wraps=custom_ops.unpack) as unpack,
+        ):
             result = compiled(*inputs)
-    ours = [event for event in calls.events() if event.name.startswith("fp8kit")]
-    gated = [
-        each.name == "fp8kit::quantizer" and len(each.structured_input_shapes[0]) == 2
-        for each in ours
-    ]
-    return result, ["gated" if flag else each.name for each, flag in zip(ours, gated, strict=True)]
+    names = [event.name for event in calls.events() if event.name.startswith("fp8kit")]
+    pairs = zip(names, unpack.call_args_list, strict=True)
+    return result, ["gated" if "Prologue" in call.args[-1] else name for name, call in pairs]
 
 
 def test_layers_with_the_same_input_quantise_it_once(default_device):
