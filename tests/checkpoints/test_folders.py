@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fp8kit
-from fp8kit import Recipe
-from fp8kit.checkpoints import QuantizedLayer, open_checkpoint, read_text, staging, write_checkpoint
+from fp8kit import Recipe, staging
+from fp8kit.checkpoints import QuantizedLayer, open_checkpoint, read_text, write_checkpoint
 from tests.support.checkpoint_files import (
     FP8,
     compressed_tensors,

@@ -22,9 +22,9 @@ from fp8kit.checkpoints.refusals import Refusals
 from fp8kit.checkpoints.scales import checked_scale_values
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
-from fp8kit.checkpoints.staging import staged_folder
 from fp8kit.checkpoints.text import write_json
 from fp8kit.formats import E4M3FN, FORMATS, dtype_name, input_scale_ratio
+from fp8kit.staging import staged_folder
 
 SHARD_BYTES = 5 * 10**9
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
-from fp8kit.checkpoints.staging import locked, sync
 from fp8kit.formats import FORMATS
 from fp8kit.onnx.files.loading import (
     LARGEST_FILE,
@@ -25,6 +24,7 @@ from fp8kit.onnx.files.loading import (
 )
 from fp8kit.onnx.quantizer.report import has_report
 from fp8kit.onnx.tensors import onnx_type, to_array, to_tensor
+from fp8kit.staging import locked, sync
 
 _SMALLEST_EXTERNAL = 1024  # elements; shape inference reads smaller ones, from the model itself
 _ALIGNMENT = 4096  # so that a runtime can map the data into memory
