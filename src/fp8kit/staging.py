@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all."""
+"""A file or folder that appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -6,82 +6,67 @@ import ctypes
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 
 
 @contextmanager
-def staged_folder(folder: Path, is_outdated: Callable[[str], bool]) -> Iterator[Path]:
-    """An empty folder beside `folder`, which takes its place if the block ends without an error.
+def staged(target: Path) -> Iterator[Path]:
+    """A path for a file or folder, which replaces `target` if the block ends without an error.
 
-    What `folder` held is kept, at any depth, but for paths that were written anew or are outdated.
-    What a killed process leaves behind is hidden, and the next one clears it.
+    Files written beside that path arrive beside `target` first, and must have names that are free
+    there. What a killed process leaves behind is hidden, and the next one clears it.
     """
-    folder = folder.expanduser().resolve()
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"The output must be a folder; {folder} is a file.")
-    if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
-        raise ValueError(
-            f"{folder} cannot be replaced in one step, because it is a mount point or holds the "
-            "current folder. Name a new folder inside it."
-        )
-    work = folder.with_name(f".{folder.name}.fp8kit-partial")
-    new, old = work / "new", work / "old"
+    work = target.with_name(f".{target.name}.fp8kit-partial")
+    draft, old = work / "new" / target.name, work / "old"
     work.mkdir(parents=True, exist_ok=True)
-    with locked(work, folder):
+    with _locked(work, target):
         try:
-            _clear(new, old, folder)
-            new.mkdir()
-            try:
-                yield new
-                for path in (*new.rglob("*"), new):
-                    sync(path)
-            except OSError as error:
-                if error.errno and not error.filename:  # "No space left" does not say where
-                    error.filename = str(folder)
-                raise
-            if folder.exists():
-                _keep_others(folder, new, is_outdated)
-            if not (folder.exists() and _exchange(new, folder)):
-                if folder.exists():
-                    folder.rename(old)
-                new.rename(folder)
-            sync(folder.parent)
+            _clear(old, target)
+            draft.parent.mkdir()
+            yield draft
+            _publish(draft, target, old)
+        except OSError as error:
+            if error.errno and not error.filename:  # "No space left" does not say where
+                error.filename = str(target)
+            raise
         finally:
-            _clear(new, old, folder)
+            _clear(old, target)
             work.rmdir()
 
 
-def _clear(new: Path, old: Path, folder: Path) -> None:
-    if old.exists() and not folder.exists():  # it stopped between the two renames
-        old.rename(folder)
-    for leftover in (new, old):
-        if leftover.exists():
-            shutil.rmtree(leftover)
+def _clear(old: Path, target: Path) -> None:
+    if old.exists() and not target.exists():  # it stopped between the two renames
+        old.rename(target)
+    for leftover in old.parent.iterdir():
+        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
 
-def _keep_others(folder: Path, new: Path, is_outdated: Callable[[str], bool]) -> None:
-    def is_replaced(path: Path) -> bool:
-        name = path.relative_to(folder)
-        if path.is_symlink() or not path.is_dir():
-            return is_outdated(name.as_posix()) or (new / name).exists()
-        inside = list(path.iterdir())
-        return (new / name).is_file() or (bool(inside) and all(map(is_replaced, inside)))
-
-    def not_kept(parent: str, names: list[str]) -> list[str]:
-        return [name for name in names if is_replaced(Path(parent, name))]
-
-    shutil.copytree(folder, new, True, not_kept, _link_or_copy, dirs_exist_ok=True)
-
-
-def _link_or_copy(source: str, target: str) -> None:
+def _publish(draft: Path, target: Path, old: Path) -> None:
+    """Moving `draft` is the one step that counts."""
+    for path in draft.parent.rglob("*"):
+        # Links, of either kind, stand for what the earlier folder held.
+        if not path.is_symlink() and (path.is_dir() or path.stat().st_nlink < 2):
+            _sync(path)
+    companions = {path: target.with_name(path.name) for path in draft.parent.iterdir()}
+    del companions[draft]
     try:
-        os.link(source, target)
-    except OSError:  # not every file system has links
-        shutil.copy2(source, target)
+        for path, place in companions.items():
+            path.replace(place)
+            _sync(target.parent)
+        if not (draft.is_dir() and target.exists()):
+            draft.replace(target)
+        elif not _exchange(draft, target):
+            target.rename(old)
+            draft.rename(target)
+    except BaseException:
+        for place in companions.values() if draft.exists() else ():
+            place.unlink(missing_ok=True)
+        raise
+    _sync(target.parent)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -92,7 +77,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 @contextmanager
-def locked(work: Path, folder: Path) -> Iterator[None]:
+def _locked(work: Path, target: Path) -> Iterator[None]:
     """The system drops the lock when its process dies."""
     if sys.platform == "win32":
         yield
@@ -100,16 +85,15 @@ def locked(work: Path, folder: Path) -> Iterator[None]:
     import fcntl
 
     with _opened(work) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another process is writing {folder}.") from None
-        except OSError:  # some network file systems lock no folders
-            pass
+        with suppress(OSError):  # some network file systems lock no folders
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"Another process is writing {target}.") from None
         yield
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     if sys.platform != "win32":  # which opens no folders, and syncs only files open for writing
         with _opened(path) as descriptor:
             os.fsync(descriptor)

@@ -244,3 +244,21 @@ def test_two_writers_do_not_mix(folder):
 
     rewrite(folder, second_writer)
     assert open_checkpoint(folder).plain == ["a", "b"]
+
+
+def test_links_and_pipes_among_a_users_files_do_not_stop_a_write(folder):
+    (folder / "gone").symlink_to("nowhere")
+    (folder / "loop").symlink_to(".")
+    os.mkfifo(folder / "pipe")
+    rewrite(folder)
+    assert [os.readlink(folder / name) for name in ("gone", "loop")] == ["nowhere", "."]
+    assert (folder / "pipe").is_fifo()
+
+
+def test_an_output_that_a_kill_left_between_two_renames_is_put_back(folder):
+    before, work = snapshot(folder), folder.with_name(".model.fp8kit-partial")
+    (work / "new").mkdir(parents=True)
+    folder.rename(work / "old")
+    with pytest.raises(ZeroDivisionError):
+        rewrite(folder, lambda: 1 / 0)
+    assert (snapshot(folder), work.exists()) == (before, False)

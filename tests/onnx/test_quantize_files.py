@@ -214,7 +214,7 @@ KILLED = """
 import os, signal, sys
 from fp8kit.onnx.files import loading as files
 from fp8kit.onnx.quantizer import saving
-saving.sync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 saving.save_model(files.load_model(sys.argv[1]), sys.argv[1], external_data=True)
 """
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import filecmp
 import hashlib
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -89,6 +91,23 @@ class EarlierOutput:
         digests |= {path.relative_to(new).as_posix(): _digest(path) for path in side_files}
         return json.dumps({"sha256": digests, "copied": sorted(copied)}, sort_keys=True)
 
+    def keep_others(self, new: Path) -> None:
+        """All that the folder holds joins `new`, but for paths that are there or are outdated."""
+
+        def is_replaced(path: Path) -> bool:
+            name = path.relative_to(self.folder)
+            if path.is_symlink() or not path.is_dir():
+                return name.as_posix() in self.outdated or (new / name).exists()
+            inside = list(path.iterdir())
+            return (new / name).is_file() or (bool(inside) and all(map(is_replaced, inside)))
+
+        def not_kept(parent: str, names: list[str]) -> list[str]:
+            return [name for name in names if is_replaced(Path(parent, name))]
+
+        self.model = None  # it closes its files, which NFS and Windows cannot remove while open
+        if self.folder.exists():
+            shutil.copytree(self.folder, new, True, not_kept, _link_or_copy, dirs_exist_ok=True)
+
     def refuse(self, what: str, remedy: str = "Name another folder") -> NoReturn:
         raise ValueError(
             f"{self.folder} holds {what}, which would be lost. {remedy}, or replace it with "
@@ -106,6 +125,13 @@ def _manifests(shards: set[Path]) -> Iterator[tuple[dict[str, str], set[str]]]:
 def _is_below(folder: Path, name: str) -> bool:
     path = folder / name
     return path.is_file() and path.resolve().is_relative_to(folder.resolve())
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # not every file system has links
+        shutil.copy2(source, target)
 
 
 def _digest(path: Path) -> str:

@@ -24,7 +24,7 @@ from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
 from fp8kit.checkpoints.text import write_json
 from fp8kit.formats import E4M3FN, FORMATS, dtype_name, input_scale_ratio
-from fp8kit.staging import staged_folder
+from fp8kit.staging import staged
 
 SHARD_BYTES = 5 * 10**9
 
@@ -46,14 +46,27 @@ def write_checkpoint(
     if convention is not None:
         check_writable(convention)
     folder = Path(folder).expanduser()
-    with staged_folder(folder, lambda name: name in earlier.outdated) as staging:
-        earlier: EarlierOutput = EarlierOutput(folder, overwrite)
+    with staged(_replaceable(folder)) as draft:
+        earlier = EarlierOutput(folder, overwrite)
         earlier.check_model(writes_fp8=convention is not None)
-        with closing(CheckpointWriter(staging, earlier, convention, max_shard_bytes)) as writer:
+        with closing(CheckpointWriter(draft, earlier, convention, max_shard_bytes)) as writer:
             yield writer
             writer.finish(config)
+        earlier.keep_others(draft)
     if message := writer.refusals.message():
         warnings.warn(message, stacklevel=3)
+
+
+def _replaceable(folder: Path) -> Path:
+    folder = folder.resolve()
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"The output must be a folder; {folder} is a file.")
+    if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
+        raise ValueError(
+            f"{folder} cannot be replaced in one step, because it is a mount point or holds the "
+            "current folder. Name a new folder inside it."
+        )
+    return folder
 
 
 class CheckpointWriter:
@@ -68,7 +81,7 @@ class CheckpointWriter:
         self.convention, self._max_shard_bytes = convention, max_shard_bytes
         self.contents, self.refusals = Contents(), Refusals()
         self._unnamed = folder / ".shards"  # until their number, and so their names, are known
-        self._unnamed.mkdir()
+        self._unnamed.mkdir(parents=True)
         self._shard, self._shard_number = ShardWriter(self._unnamed), 1
         self._places: dict[str, int] = {}
 

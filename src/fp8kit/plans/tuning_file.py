@@ -18,6 +18,7 @@ from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.plans.selection import Preference
 from fp8kit.plans.tuning import NO_TUNING, Choice, Tuning, choice_of
 from fp8kit.plans.vendor import VendorTrial
+from fp8kit.staging import staged
 
 FORMAT, VERSION = "fp8kit-tuning", 1
 _VARIABLE = "FP8KIT_TUNING"
@@ -66,14 +67,8 @@ def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None
         "processors": architecture.processors,
         "entries": [_entry(problem, choice) for problem, choice in tuning.choices.items()],
     }
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with staged(path.resolve()) as draft:
         draft.write_text(json.dumps(document, indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _entry(problem: Problem, choice: Choice) -> dict[str, Any]:

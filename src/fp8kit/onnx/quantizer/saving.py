@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from fp8kit.onnx.files.loading import (
 )
 from fp8kit.onnx.quantizer.report import has_report
 from fp8kit.onnx.tensors import onnx_type, to_array, to_tensor
-from fp8kit.staging import locked, sync
+from fp8kit.staging import staged
 
 _SMALLEST_EXTERNAL = 1024  # elements; shape inference reads smaller ones, from the model itself
 _ALIGNMENT = 4096  # so that a runtime can map the data into memory
@@ -49,21 +48,15 @@ def save_model(
     load_model(model)  # data that is still in another file would be left behind
     path, kept = Path(path).expanduser(), [Path(each) for each in sources]
     check_destination(path, kept, overwrite=overwrite, writes_fp8=_holds_fp8(model))
-    work = path.with_name(f".{path.name}.fp8kit-partial")
-    work.mkdir(parents=True, exist_ok=True)
-    with locked(work, path):
-        try:
-            for leftover in work.iterdir():  # of a process that was killed
-                leftover.unlink()
-            outdated = [each for each in _own_data_files(path) if not _is_among(each, kept)]
-            written = _stage(model, path, work, external_data)
-            _publish(written, work)
-        except OSError as error:
-            if error.errno and not error.filename:  # "No space left" does not say where
-                error.filename = str(path)
-            raise
-        finally:
-            shutil.rmtree(work)
+    with staged(path) as draft:
+        outdated = [each for each in _own_data_files(path) if not _is_among(each, kept)]
+        written, content = [path], None if external_data else _serialised(model)
+        if content is None:
+            written.append(_free_data_file(path))
+            content = _serialised(_with_data_moved(model, draft.with_name(written[1].name)))
+        if content is None:
+            raise ValueError(f"{path} cannot be written: even without weights it is above 2 GiB.")
+        draft.write_bytes(content)
     for each in outdated:
         each.unlink(missing_ok=True)
     return written
@@ -110,33 +103,6 @@ def _holds_fp8(model: ModelProto) -> bool:
 
 def _is_among(path: Path, files: Iterable[Path]) -> bool:
     return path.exists() and any(each.exists() and path.samefile(each) for each in files)
-
-
-def _stage(model: ModelProto, path: Path, work: Path, external_data: bool) -> list[Path]:
-    files, content = [path], None if external_data else _serialised(model)
-    if content is None:
-        files.append(_free_data_file(path))
-        content = _serialised(_with_data_moved(model, work / files[1].name))
-    if content is None:
-        raise ValueError(f"{path} cannot be written: even without weights it is above 2 GiB.")
-    (work / path.name).write_bytes(content)
-    for each in files:
-        sync(work / each.name)
-    return files
-
-
-def _publish(files: list[Path], work: Path) -> None:
-    """The data has a name that nothing uses, so renaming the model is the one step that counts."""
-    model, *data = files
-    try:
-        for each in (*data, model):
-            (work / each.name).replace(each)
-            sync(each.parent)
-    except BaseException:
-        if (work / model.name).exists():
-            for each in data:
-                each.unlink(missing_ok=True)
-        raise
 
 
 def _serialised(model: ModelProto) -> bytes | None:
