@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 import fp8kit
 from fp8kit import Recipe, staging
-from fp8kit.checkpoints import QuantizedLayer, open_checkpoint, read_text, write_checkpoint
+from fp8kit.checkpoints import QuantizedLayer, open_checkpoint, write_checkpoint
+from fp8kit.checkpoints.text import open_text
 from tests.support.checkpoint_files import (
     FP8,
     compressed_tensors,
@@ -37,7 +39,8 @@ def test_configs_and_indexes_are_read_as_people_save_them(folder, encoding):
         text = json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False)
         path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
     assert total(folder) == 32
-    assert read_text(folder / INDEX) == f"\n{text}\n\n"
+    with open_text(folder / INDEX) as file:
+        assert file.read() == f"\n{text}\n\n"
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX])
@@ -66,8 +69,9 @@ def test_a_config_that_names_other_weights_is_refused(folder, name):
 
 
 def test_a_header_above_the_limit_is_refused(folder):
-    (folder / "part-0.safetensors").write_bytes((2**60).to_bytes(8, "little"))
-    with pytest.raises(ValueError, match=r"part-0.*at most 100,000,000 bytes"):
+    (folder / "part-0.safetensors").write_bytes((10**8 + 1).to_bytes(8, "little"))
+    os.truncate(folder / "part-0.safetensors", 2 * 10**8)
+    with pytest.raises(ValueError, match=r"part-0.*Git LFS pointer.*header too large"):
         open_checkpoint(folder)
 
 
@@ -84,6 +88,26 @@ def test_a_shard_that_shrinks_after_opening_is_an_error(folder):
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(ValueError, match="truncated"):
         checkpoint.read_layer("é")
+
+
+def test_more_shards_than_a_process_may_open_are_read(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20, limits[1]))
+    try:
+        with write_checkpoint(tmp_path, {}, None, max_shard_bytes=1) as out:
+            for number in range(40):
+                out.add(str(number), torch.tensor(number))
+        checkpoint = open_checkpoint(tmp_path)
+        assert [checkpoint.read(str(number)) for number in range(40)] == list(range(40))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_tensor_that_was_read_does_not_follow_its_file(folder):
+    shard, weight = folder / "part-0.safetensors", open_checkpoint(folder).read("é.weight")
+    with shard.open("r+b") as file:
+        file.write(bytes(shard.stat().st_size))
+    assert weight.float().sum() == 16
 
 
 def test_shards_must_be_as_the_index_says(folder):
@@ -119,6 +143,11 @@ def test_a_name_is_found_through_the_links_of_the_hubs_cache(folder, tmp_path):
     with pytest.raises(ValueError, match="some/other is not a folder"):
         open_checkpoint("some/other", **hub)
 
+    blob = repository / "blobs" / "part-1.safetensors"
+    blob.symlink_to(blob.rename(tmp_path / "cache" / "private"))
+    with pytest.raises(ValueError, match="points outside its folder"):
+        open_checkpoint("some/model", **hub)
+
 
 def test_a_pickle_is_read_only_on_request_and_only_for_its_tensors(tmp_path):
     (tmp_path / "config.json").write_text("{}")
@@ -145,6 +174,9 @@ def test_the_library_reads_what_is_written(tmp_path):
             out.add(name, tensor)
     assert len(list(tmp_path.glob("model-0000?-of-00002.safetensors"))) == 2
     torch.testing.assert_close(stored_tensors(tmp_path), tensors, rtol=0, atol=0)
+    with torch.device("meta"):
+        read = {name: open_checkpoint(tmp_path).read(name) for name in tensors}
+    torch.testing.assert_close(read, tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("convention", ["compressed-tensors", "fp8"])

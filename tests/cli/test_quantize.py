@@ -77,6 +77,7 @@ def test_the_linear_layers_are_quantised_and_all_else_is_copied(
 ):
     (source / "tokenizer_config.json").write_text('{"a": "é"}', encoding="utf-16")
     (source / "merges.txt").write_bytes(b"\r \n")
+    (source / "LICENSE.txt").write_text("© é\r\n", encoding="latin-1")
     report = quantize(
         source, out, "--skip", "k_proj", "--shard-gb", 5e-5, "--device", default_device
     )
@@ -93,6 +94,7 @@ def test_the_linear_layers_are_quantised_and_all_else_is_copied(
     assert (out / "model.safetensors.index.json").exists()
     assert (out / "tokenizer_config.json").read_bytes() == '{"a": "é"}'.encode()
     assert (out / "merges.txt").read_bytes() == b"\r \n"
+    assert (out / "LICENSE.txt").read_bytes() == b"\xa9 \xe9\r\n"
 
 
 @pytest.mark.parametrize("block", ["tensor", "row", (16, 32), (1, 32)])

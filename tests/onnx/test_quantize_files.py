@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from fp8kit.cli import quantize_onnx
 from fp8kit.onnx.files.batches import read_batches
@@ -84,7 +85,11 @@ class LeavesAMark:
 
 def test_a_pickle_is_never_loaded(tmp_path):
     path, mark = tmp_path / "data.npz", LeavesAMark(tmp_path / "mark")
-    for write in (lambda: path.write_bytes(pickle.dumps(mark)), lambda: np.savez(path, x=[mark])):
+    for write in (
+        lambda: path.write_bytes(pickle.dumps(mark)),
+        lambda: np.savez(path, x=[mark]),
+        lambda: torch.save(mark, path),
+    ):
         write()
         with pytest.raises(ValueError, match=r"pickle.* never loaded"):
             read_batches(path, mlp())

@@ -192,6 +192,30 @@ def test_audio_of_any_rate_and_width_gives_the_same_samples(tmp_path, rate, widt
     torch.testing.assert_close(samples.double(), tone(16000, 8000), rtol=0, atol=step)
 
 
+@pytest.mark.parametrize("form", [("WAV", "FLOAT"), ("WAVEX", "PCM_24"), ("FLAC", "PCM_24")])
+def test_audio_may_be_saved_by_any_editor(tmp_path, form):
+    import soundfile
+
+    soundfile.write(tmp_path / "tone", tone(48000, 24000), 48000, form[1], format=form[0])
+    samples = read_audio(tmp_path / "tone", 16000)
+    torch.testing.assert_close(samples.double(), tone(16000, 8000), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [0x7FFFF000, 0xFFFFFFFF])
+def test_audio_from_a_pipe_whose_header_lacks_its_length_is_read_whole(tmp_path, length):
+    path = save_tone(tmp_path / "tone.wav")
+    expected, content = read_audio(path, 16000), bytearray(path.read_bytes())
+    content[4:8] = content[40:44] = length.to_bytes(4, "little")
+    path.write_bytes(content)
+    assert read_audio(path, 16000).equal(expected)
+
+
+def test_text_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "text.txt").write_text("Un café noir", "latin-1")
+    with pytest.raises(ValueError, match=r"text\.txt must be UTF-8 or UTF-16 text"):
+        read_passage(tmp_path / "text.txt")
+
+
 def test_a_pickle_is_read_only_on_request(verify, pair, text):
     weights = pair[0] / "model.safetensors"
     torch.save(load_file(weights), pair[0] / "pytorch_model.bin")
@@ -255,5 +279,5 @@ def test_bad_input_is_named(verify, pair, tmp_path):
         code, report, err = verify(*arguments)
         assert (code, report, err.count("\n")) == (1, None, 1)
         assert message in err
-    with pytest.raises(ValueError, match="must be a PCM WAV file: it ends early"):
+    with pytest.raises(ValueError, match="blank must be audio, such as WAV: Format not recognised"):
         read_audio(blank, 16000)

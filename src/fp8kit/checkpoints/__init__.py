@@ -6,7 +6,7 @@ from fp8kit.checkpoints.model_config import without_quantization
 from fp8kit.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
-from fp8kit.checkpoints.text import read_json, read_text
+from fp8kit.checkpoints.text import read_json
 from fp8kit.checkpoints.writer import CheckpointWriter, write_checkpoint
 
 __all__ = [
@@ -22,7 +22,6 @@ __all__ = [
     "open_checkpoint",
     "read_json",
     "read_scheme",
-    "read_text",
     "without_quantization",
     "write_checkpoint",
 ]

@@ -19,9 +19,11 @@ from fp8kit.checkpoints.file_names import (
     SAFETENSORS,
     SETTINGS_FILES,
 )
-from fp8kit.checkpoints.hub import root_of
-from fp8kit.checkpoints.shard import StoredTensor, list_safetensors
-from fp8kit.checkpoints.text import HEADER_LIMIT, read_json
+from fp8kit.checkpoints.hub import is_inside
+from fp8kit.checkpoints.shard import ShardReader, StoredTensor
+from fp8kit.checkpoints.text import read_json
+
+_INDEX_LIMIT = 100_000_000  # that of a safetensors header, which also has a line for each tensor
 
 
 def find_folder(
@@ -65,7 +67,7 @@ def find_folder(
 
 def list_tensors(folder: Path, allow_pickle: bool = False) -> dict[str, StoredTensor]:
     """Every tensor, once each shard is known to be there, whole and as the index describes it."""
-    for weights, list_file in ((SAFETENSORS, list_safetensors), (PICKLE, _list_pickle)):
+    for weights, list_file in ((SAFETENSORS, ShardReader().list_tensors), (PICKLE, _list_pickle)):
         single, index = folder / weights, folder / (weights + INDEX_SUFFIX)
         if not (single.is_file() or index.exists()):
             continue
@@ -103,7 +105,7 @@ def _list_shards(
 
 
 def _read_index(index: Path) -> dict[str, str]:
-    places = read_json(index, HEADER_LIMIT).get("weight_map")
+    places = read_json(index, _INDEX_LIMIT).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ValueError(
             f"{index} must have a weight_map from tensors to files; got {places!r:.80}."
@@ -119,10 +121,10 @@ def _read_index(index: Path) -> dict[str, str]:
 
 
 def _shard_path(index: Path, file: str) -> Path:
-    path, root = index.parent / file, root_of(index.parent)
+    path = index.parent / file
     if not path.is_file():
         raise ValueError(f"The shard {path} is missing.")
-    if not path.resolve().is_relative_to(root):
+    if not is_inside(path, index.parent):
         raise ValueError(f"{index} points outside its folder: {file} links to {path.resolve()}.")
     return path
 

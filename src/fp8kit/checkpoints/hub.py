@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import glob
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 
-def root_of(folder: Path) -> Path:
-    """What the folder's links may lead into: in the cache, every file is a link to a blob."""
-    snapshot = _snapshot_of(folder)
-    return folder.resolve() if snapshot is None else snapshot.parents[2]
+def is_inside(path: Path, folder: Path) -> bool:
+    """After following links. A snapshot's files link to blobs: a repository's, or the cache's."""
+    real, roots = Path(os.path.realpath(path)), [folder.resolve()]
+    for repository in (each.parent for each in roots[0].parents if each.name == "snapshots"):
+        cache = repository.parent
+        roots += [repository / "blobs", cache / "blobs"]
+        roots += [each for each in real.parents if each.parent == cache and _is_model(each)]
+    return any(map(real.is_relative_to, roots))
 
 
 def hub_files(folder: Path) -> list[str]:
@@ -39,9 +44,13 @@ def download_more(folder: Path, names: list[str]) -> None:
 
 def _snapshot_of(folder: Path) -> Path | None:
     for path in (folder.resolve(), *folder.resolve().parents):
-        if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
+        if path.parent.name == "snapshots" and _is_model(path.parent.parent):
             return path
     return None
+
+
+def _is_model(repository: Path) -> bool:
+    return repository.name.startswith("models--")
 
 
 def _address(folder: Path) -> dict[str, Any]:

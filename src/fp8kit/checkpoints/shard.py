@@ -1,6 +1,6 @@
 """One safetensors file, read and written a tensor at a time.
 
-The library checks a file. It would read by mapping all of it, and write from memory.
+The library reads. It writes only a whole file at once, so that a shard would have to fit in memory.
 """
 
 from __future__ import annotations
@@ -9,16 +9,14 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from fp8kit.checkpoints.text import HEADER_LIMIT
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -43,6 +41,7 @@ _DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
+_MOST_OPEN_FILES = 8
 
 
 class StoredTensor(NamedTuple):
@@ -56,51 +55,50 @@ class StoredTensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def list_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The file's tensors, from its header alone."""
-    from safetensors import SafetensorError, safe_open
+class ShardReader:
+    """Opening parses a whole header, so the files last read stay open while a tensor is listed."""
 
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if length > HEADER_LIMIT:
-            raise ValueError(
-                f"{path} is not a safetensors file with a header of at most {HEADER_LIMIT:,} "
-                f"bytes; it claims {length:,}. Is it a Git LFS pointer?"
-            )
-        try:
-            with safe_open(path, "numpy"):
-                header = json.loads(file.read(length))
-        except SafetensorError as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}.") from None
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"Unsupported scheme: {name} in {path} is of type {entry['dtype']}.")
-        dtype, shape = _DTYPES[entry["dtype"]], tuple(entry["shape"])
-        start = _LENGTH_BYTES + length + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(path, dtype, shape, partial(_read, path, start, dtype, shape))
-    return tensors
+    def __init__(self) -> None:
+        self._open = lru_cache(_MOST_OPEN_FILES)(_open)
+
+    def list_tensors(self, path: Path) -> dict[str, StoredTensor]:
+        """From the header alone."""
+        tensors = {}
+        with _naming_damage(path), _open(path) as file:
+            for name in file.offset_keys():
+                entry = file.get_slice(name)
+                if (code := entry.get_dtype()) not in _DTYPES:
+                    raise ValueError(f"Unsupported scheme: {name} in {path} is of type {code}.")
+                read = partial(self._read, path, name)
+                tensors[name] = StoredTensor(path, _DTYPES[code], tuple(entry.get_shape()), read)
+        return tensors
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        with _naming_damage(path), torch.device("cpu"):  # an empty tensor takes the default device
+            tensor: Tensor = self._open(path).get_tensor(name)
+        return tensor
 
 
 def metadata_of(path: Path) -> dict[str, str]:
-    from safetensors import safe_open
-
-    with safe_open(path, "numpy") as file:
+    with _naming_damage(path), _open(path) as file:
         return file.metadata() or {}
 
 
-def _read(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    with path.open("rb") as file:
-        file.seek(start)
-        if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
-            raise ValueError(f"{path} was truncated while it was being read.")
-    return tensor
+def _open(path: Path) -> Any:
+    from safetensors import safe_open
+
+    with path.open("rb"):  # the library calls every file that it cannot open missing
+        return safe_open(path, "pt", backend="pread")
 
 
-def _bytes_of(tensor: Tensor) -> Any:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, damaged or a Git LFS pointer: {error}.") from None
 
 
 class ShardWriter:
@@ -118,7 +116,8 @@ class ShardWriter:
         width = tensor.dtype.itemsize
         if width not in self._spools:
             self._spools[width] = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        self._spools[width].write(_bytes_of(tensor.detach().cpu().contiguous()))
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        self._spools[width].write(flat.view(torch.uint8).numpy().data)
         self._entries[name] = tensor.dtype, tuple(tensor.shape), tensor.nbytes
         self.nbytes += tensor.nbytes
 

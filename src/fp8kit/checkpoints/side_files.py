@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from fp8kit.checkpoints import file_names
 from fp8kit.checkpoints.file_names import CONFIG, SETTINGS_FILES
-from fp8kit.checkpoints.hub import download_more, hub_files, root_of
+from fp8kit.checkpoints.hub import download_more, hub_files, is_inside
 from fp8kit.checkpoints.reader import Checkpoint
-from fp8kit.checkpoints.shard import list_safetensors
-from fp8kit.checkpoints.text import read_json, read_text
+from fp8kit.checkpoints.shard import ShardReader
+from fp8kit.checkpoints.text import open_text, read_json
 
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npy", "*.npz")
 # A subfolder with one of these is a part of the model, and not data that lies beside it.
@@ -96,15 +96,15 @@ class SideFiles:
         return "another model of this type" if kind and kind == _model_type(self.folder) else ""
 
     def _unfit_files(self) -> dict[str, str]:
-        folder, root, reasons = self.folder, root_of(self.folder), {}
+        folder, reasons = self.folder, {}
         # A link in a model from a stranger may lead to any file of the user's.
-        is_all_links = not (folder / CONFIG).resolve().is_relative_to(root)
+        is_all_links = not is_inside(folder / CONFIG, folder)
         may_be_links = file_names.standard_side_files(folder)
         for name in self._wanted:
             path = folder / name
             if not path.is_file():
                 reasons[name] = "not a file that can be read or downloaded"
-            elif not (is_all_links or name in may_be_links or path.resolve().is_relative_to(root)):
+            elif not (is_all_links or name in may_be_links or is_inside(path, folder)):
                 reasons[name] = "a link that leads out of the folder"
             elif self._repeats_weights(path):
                 reasons[name] = _OTHER_FORM
@@ -113,17 +113,20 @@ class SideFiles:
     def _repeats_weights(self, path: Path) -> bool:
         with suppress(ValueError):  # a file that is damaged is the user's to judge
             if self._source and path.suffix == ".safetensors":
-                return list_safetensors(path).keys() <= self._source.tensors.keys()
+                return ShardReader().list_tensors(path).keys() <= self._source.tensors.keys()
         return False
 
 
 def copy_side_file(source: Path, target: Path) -> None:
     """Text arrives as plain UTF-8, because its readers take neither a BOM nor UTF-16."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if source.suffix in (".json", ".jinja", ".txt") and not _is_plain_utf8(source):
-        target.write_bytes(read_text(source).encode())
-    else:
+    if source.suffix not in (".json", ".jinja", ".txt"):
         shutil.copyfile(source, target)
+        return
+    # Plain UTF-8 keeps every byte: a carriage return in a vocabulary may be a token.
+    exact: dict[str, Any] = {"newline": "", "errors": "surrogateescape"}
+    with open_text(source, **exact) as text, target.open("w", encoding="utf-8", **exact) as copy:
+        shutil.copyfileobj(text, copy)
 
 
 def _reason_in_name(name: str) -> str:
@@ -142,9 +145,3 @@ def _model_type(folder: Path) -> object:
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _is_plain_utf8(path: Path) -> bool:
-    """If so, its bytes are kept: a carriage return in a vocabulary may be a token."""
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4)) == "utf-8"

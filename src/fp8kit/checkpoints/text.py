@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-CONFIG_LIMIT = 16 * 2**20
-# An index, like a header, has a line for each tensor. The safetensors format has the same limit.
-HEADER_LIMIT = 100_000_000
+SIZE_LIMIT = 16 * 2**20
 
 
-def read_text(path: Path, limit: int | None = None) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ending becomes a line feed."""
+def check_size(path: Path, limit: int = SIZE_LIMIT) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} must be a regular file.")
-    if limit is not None and (size := path.stat().st_size) > limit:
+    if (size := path.stat().st_size) > limit:
         raise ValueError(f"{path} must be at most {limit:,} bytes; it has {size:,}.")
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be UTF-8 or UTF-16 text: {error}.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path, limit: int = CONFIG_LIMIT) -> dict[str, Any]:
-    text = read_text(path, limit)
+@contextmanager
+def open_text(path: Path, **options: Any) -> Iterator[IO[str]]:
+    """In the encodings that `json.loads` takes: UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    with path.open("rb") as file:
+        try:
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek()), **options)
+        except UnicodeError as error:
+            raise ValueError(f"{path} must be UTF-8 or UTF-16 text: {error}.") from None
+
+
+def read_json(path: Path, limit: int = SIZE_LIMIT) -> dict[str, Any]:
+    check_size(path, limit)
     try:
-        content = json.loads(text)
+        content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):

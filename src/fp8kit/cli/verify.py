@@ -60,7 +60,7 @@ def verify(
     ] = None,
     text: Annotated[Path | None, typer.Option(help="A text file. Default: a short sample.")] = None,
     audio: Annotated[
-        list[Path] | None, typer.Option(help="A WAV file for a speech model; may be repeated.")
+        list[Path] | None, typer.Option(help="A sound file for a speech model; may be repeated.")
     ] = None,
     inputs: Annotated[
         list[Path] | None,

@@ -51,6 +51,8 @@ def run(
         raise ValueError("verify takes only one of --text, --audio and --inputs.")
     passage = None if text is None else read_passage(text)
     require_extra("transformers", "transformers", "fp8kit verify")
+    if audio:
+        require_extra("soundfile", "transformers", "--audio")
 
     with progress_console().status("Loading the models"):
         from fp8kit.verify import language_model, model_inputs  # these import transformers

@@ -9,7 +9,7 @@ import torch
 
 from fp8kit.checkpoints import Checkpoint, open_checkpoint
 from fp8kit.checkpoints.file_names import tokenizer_files
-from fp8kit.integrations.transformers.loading import from_pretrained
+from fp8kit.integrations.transformers.loading import load_model
 from fp8kit.integrations.transformers.pretrained import configs, fit
 from fp8kit.integrations.transformers.pretrained.placement import unstack_experts
 from fp8kit.integrations.transformers.pretrained.preprocessors import load_preprocessor
@@ -43,35 +43,35 @@ class Original:
 
     def load_quantized(self, name: str) -> Any:
         """An FP8 checkpoint of this model, on the same device and in the same compute type."""
+        checkpoint = open_checkpoint(name, allow_pickle=self.allow_pickle)
         device = self.model.device
-        _check_config(open_checkpoint(name, allow_pickle=self.allow_pickle), self.trusted)
-        quantized = from_pretrained(
-            name,
-            dtype=self.model.dtype,
-            device_map=None if device.type == "cpu" else device,
-            allow_pickle=self.allow_pickle,
-            trust_remote_code=self.trusted,
-        )
+        _check_fit(configs.empty_model(checkpoint, self.trusted), checkpoint)
+        options = {
+            "dtype": self.model.dtype,
+            "device_map": None if device.type == "cpu" else device,
+            "trust_remote_code": self.trusted,
+        }
+        quantized = load_model(checkpoint, name, None, self.allow_pickle, options)
         if difference := _first_difference(self.model, quantized):
             raise ValueError(f"{name} is not a quantised {self.name}: {difference}.")
         return quantized.eval()
 
 
-def _check_config(checkpoint: Checkpoint, trusted: bool) -> None:
-    model = configs.empty_model(checkpoint, trusted)
-    unstack_experts(model, checkpoint)
-    fit.checked_routes(model, checkpoint)
+def _check_fit(empty_model: Any, checkpoint: Checkpoint) -> None:
+    unstack_experts(empty_model, checkpoint)
+    fit.checked_routes(empty_model, checkpoint)
 
 
 def _float_model(checkpoint: Checkpoint, device: torch.device, trusted: bool) -> Any:
-    _check_config(checkpoint, trusted)
     config, _ = configs.model_config(checkpoint, trusted, {})
     model_class = configs.find_model_class(checkpoint, config, None, trusted)
+    own_config = configs.config_for(model_class, config)
+    _check_fit(configs.built_empty(checkpoint, model_class, own_config), checkpoint)
     # Most CPUs are far slower in 16 bits.
     dtype = torch.float32 if device.type == "cpu" else configs.stored_dtype(checkpoint, config)
     model, info = model_class.from_pretrained(
         None,
-        config=configs.config_for(model_class, config),
+        config=own_config,
         state_dict={name: checkpoint.read(name) for name in checkpoint.tensors},
         dtype=dtype,
         generation_config=configs.generation_config(checkpoint)

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from fp8kit.checkpoints import open_checkpoint
+from fp8kit.checkpoints import Checkpoint, open_checkpoint
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG
 from fp8kit.checkpoints.hub import download_more, hub_files
 from fp8kit.models.report import first_few
@@ -31,14 +31,25 @@ def from_pretrained(
     The class is the one that its config names, unless `model_class` gives another, or an Auto
     class. `transformers_kwargs`, such as `device_map` and `dtype`, mean what they do there.
     """
-    from fp8kit.integrations.transformers.pretrained import configs, fit, quantizer
-
     options = dict(transformers_kwargs)
     for name in _UNSUPPORTED:
         if options.pop(name, None) is not None:
             raise ValueError(f"fp8kit.from_pretrained does not take {name}.")
     hub = {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None)) is not None}
     checkpoint = open_checkpoint(name_or_path, allow_pickle=allow_pickle, **hub)
+    return load_model(checkpoint, name_or_path, model_class, allow_pickle, options)
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    name_or_path: str | os.PathLike[str],
+    model_class: type | None,
+    allow_pickle: bool,
+    options: dict[str, Any],
+) -> Any:
+    """`from_pretrained` for a checkpoint that is open. It uses up `options`."""
+    from fp8kit.integrations.transformers.pretrained import configs, fit, quantizer
+
     if checkpoint.scheme is None or not checkpoint.layers:
         raise ValueError(
             f"{name_or_path} has no FP8 weights. Load it with transformers and call "
@@ -109,4 +120,4 @@ def _report(request: Any) -> None:
             "scales are kept in model.hf_quantizer.kv_scales, and saved again."
         )
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=4)

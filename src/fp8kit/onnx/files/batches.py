@@ -10,10 +10,12 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 from onnx import ModelProto
 
 BATCH_SIZE = 8
+_ONLY_NUMBERS = "must hold only arrays of numbers, and a pickle is never loaded"
 
 Batch = dict[str, NDArray[Any]]
 _Shape = list[int | str]  # "" is a size that the model neither fixes nor names
@@ -53,33 +55,24 @@ def batched_inputs(model: ModelProto) -> list[str]:
 
 
 def _read_arrays(path: str | os.PathLike[str]) -> Batch:
-    arrays = {}
     with open(path, "rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(
-                f"{path} must be a .npz file, as numpy.savez writes; it is cut short or of "
-                "another kind. A pickle is never loaded."
-            )
         try:
-            with zipfile.ZipFile(file) as archive:
-                for member in archive.namelist():
-                    arrays[member.removesuffix(".npy")] = _read_array(archive, member, path)
+            with NpzFile(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged: {error}.") from None
+            raise ValueError(
+                f"{path} must be a .npz file, as numpy.savez writes, and is damaged or of another "
+                f"kind: {error}. A pickle is never loaded."
+            ) from None
+        except (ValueError, MemoryError) as error:
+            raise ValueError(f"{path} {_ONLY_NUMBERS}: {error}.") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):  # as in the zip file that torch.save writes
+            raise ValueError(f"{path} {_ONLY_NUMBERS}; got {name!r}.")
+        arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
     if not any(array.size for array in arrays.values()):
         raise ValueError(f"{path} must hold at least one sample; it is empty.")
     return arrays
-
-
-def _read_array(archive: zipfile.ZipFile, member: str, path: object) -> NDArray[Any]:
-    try:
-        with archive.open(member) as content:
-            array: NDArray[Any] = np.lib.format.read_array(content, allow_pickle=False)
-    except (ValueError, MemoryError) as error:
-        is_pickle = "pickle" in str(error) or member.endswith(".pkl")
-        cause = "it is a pickle, which is never loaded" if is_pickle else error
-        raise ValueError(f"{member!r} in {path} must be an array of numbers: {cause}.") from None
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _input_shapes(model: ModelProto) -> dict[str, _Shape | None]:

@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
+from fp8kit.checkpoints.hub import is_inside
 from fp8kit.onnx.tensors import torch_dtype
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
@@ -162,21 +163,8 @@ def _data_file(tensor: TensorProto, model_path: Path) -> Path:
     subject = f"the external data of tensor {tensor.name!r}, {location!r},"
     written = PureWindowsPath(location)  # which knows both separators, and drives
     outside = bool(written.anchor) or ".." in written.parts or "\0" in location
-    if not outside:
-        real = Path(os.path.realpath(folder / location))
-        outside = not any(map(real.is_relative_to, (folder.resolve(), *_blob_stores(model_path))))
-    if outside:
+    if outside or not is_inside(folder / location, folder):
         raise ValueError(f"{subject} lies outside the model's folder, {folder.absolute()}.")
-    if not real.is_file():
+    if not (folder / location).is_file():
         raise ValueError(f"{subject} is missing: {folder / location} is not a file.")
     return folder / location
-
-
-def _blob_stores(model_path: Path) -> list[Path]:
-    """In the Hugging Face cache, a snapshot's files link to the repository's or the cache's."""
-    return [
-        store / "blobs"
-        for folder in model_path.parent.resolve().parents
-        if folder.name == "snapshots"
-        for store in (folder.parent, folder.parent.parent)
-    ]
