@@ -19,6 +19,9 @@ export CLANG ?= clang-22
 BIN := $(VENV)/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/python -m pip install --quiet
+# glibc would return each large tensor's pages to the system, and fault them in again for the next.
+KEEP_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000
+PYTEST := $(KEEP_MEMORY) $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 UPGRADED := torch numpy transformers accelerate peft compressed-tensors onnx onnxruntime
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
@@ -34,10 +37,10 @@ demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
 test: $(VENV)/.fp8kit-dev clang
-	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal -m "not other_target"
+	$(PYTEST) -m "not other_target"
 
 test-targets: $(VENV)/.fp8kit-dev clang
-	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal -m other_target
+	$(PYTEST) -m other_target
 
 # The oldest Python and PyTorch that the README names. That PyTorch brings Triton 3.6.
 test-oldest:

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -46,6 +47,22 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("hopper") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs an sm90 GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which the garbage collector would keep walking."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _lasting_objects_set_aside():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 import fp8kit
-from tests.support import on_target, run_python
+from tests.support import run_python
+from tests.support.compile_matrix import each_target_and_share, on_target
 
-each_target = pytest.mark.parametrize(
-    "target", [on_target(each) for each in ("gfx942", "gfx950", "gfx1201", "gfx1100", "gfx90a")]
-)
+TARGETS = ("gfx942", "gfx950", "gfx1201", "gfx1100", "gfx90a")
 
 
 def run_on_model(target, pattern="", **environment):
@@ -32,9 +31,9 @@ def run_with_mistake(folder, target, pattern, file, right, wrong):
     return run_on_model(target, pattern, PYTHONPATH=str(folder))
 
 
-@each_target
-def test_every_kernel_and_plan_gives_the_right_answer(target):
-    outcomes = run_on_model(target)
+@each_target_and_share(TARGETS)
+def test_every_kernel_and_plan_gives_the_right_answer(target, share):
+    outcomes = run_on_model(target, share(target))
     assert [each for each in outcomes if each["fault"]] == []
     operators = {"cast", "quantize", "gemm", "grouped_gemm", "transpose", "sum_groups"}
     operators |= {"logits", "store_paged_keys", "conv2d", "max_pool", "epilogue", "attention"}
@@ -46,7 +45,7 @@ def test_every_kernel_and_plan_gives_the_right_answer(target):
     assert "both ways" in covered
 
 
-@each_target
+@pytest.mark.parametrize("target", [on_target(each) for each in TARGETS])
 def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     outcomes = run_with_mistake(
         tmp_path,

@@ -12,7 +12,8 @@ from fp8kit.check.assembly import KernelFacts
 from fp8kit.check.expectations import product_faults, resource_faults
 from fp8kit.devices import ARCHITECTURES
 from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
-from tests.support import on_target, run_python
+from tests.support import run_python
+from tests.support.compile_matrix import each_target_and_share, on_target
 
 # The instruction for the card's own format at large M, and its shared memory in KiB.
 TARGETS = {
@@ -26,10 +27,6 @@ TARGETS = {
     "gfx1100": (r"v_wmma_f32_16x16x16_f16", 64),
     "gfx1201": (r"v_wmma_f32_16x16x16_fp8_fp8", 64),
 }
-# ptxas is slow, so these targets get each kernel and tile once, and a few of their variants.
-SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|along K, e)"
-SPARED += "|conv2d: (e4m3|float16|dequantised)"
-NVIDIA_CASES = rf"^(?!.*({SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
 
 
 def test_every_family_has_a_target_here():
@@ -37,10 +34,10 @@ def test_every_family_has_a_target_here():
     assert {ARCHITECTURES[name].family for name in TARGETS} == families
 
 
-@pytest.mark.parametrize("target", [on_target(each) for each in TARGETS])
-def test_check_passes_every_kernel(target):
+@each_target_and_share(TARGETS)
+def test_check_passes_every_kernel(target, share):
     instruction, shared_kib = TARGETS[target]
-    only = "" if target.startswith("gfx") else NVIDIA_CASES
+    only = share(target)
     report = run_python("-m", "fp8kit", "check", "--target", target, "--only", only, "--json")
     kernels = json.loads(report)["kernels"]
     names = {"_cast", "_quantize", "_tiled_gemm", "_decode_operand", "_sum_parts"}
@@ -70,6 +67,7 @@ def test_check_passes_every_kernel(target):
             assert set(facts["loop_load_widths"]) == {1}, kernel
 
 
+@pytest.mark.other_target
 def test_explain_says_whether_triton_uses_the_fp8_units_of_sm121():
     program = """if True:
         import torch, fp8kit
@@ -114,7 +112,10 @@ def test_each_expectation_can_fail(change, fault):
 
 @pytest.mark.parametrize(
     ("target", "recipe"),
-    [*[on_target(each, "rowwise") for each in ("sm90", "sm89", "gfx942")], ("sm90", "blockwise")],
+    [
+        *[on_target(each, "rowwise") for each in ("sm90", "sm89", "gfx942")],
+        pytest.param("sm90", "blockwise", marks=pytest.mark.other_target),
+    ],
 )
 def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
     kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe))

@@ -194,9 +194,3 @@ def strided(tensor):
     shape = [2 * size + 1 for size in tensor.shape]
     buffer = torch.full(shape, filler, dtype=raw, device=tensor.device)
     return buffer[(slice(1, None, 2),) * tensor.ndim].copy_(tensor.view(raw)).view(tensor.dtype)
-
-
-def on_target(target, *others):
-    """`make test` takes one AMD card and one of NVIDIA's, and `make test-targets` the rest."""
-    marks = [] if target in ("gfx942", "sm90") else [pytest.mark.other_target]
-    return pytest.param(target, *others, marks=marks)

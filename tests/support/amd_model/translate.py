@@ -46,6 +46,7 @@ _GPU_ONLY = re.compile(
     re.MULTILINE,
 )
 _NAMED_FLOAT = re.compile(r"(?<= )([+-])(inf|[qs]nan|nan\(\w+\))|\bf0x([0-9A-F]{8})\b")
+_INTRINSIC = re.compile(r"@llvm\.amdgcn\.(\S+?)\(")
 _TYPE = re.compile(r"\{.*?\}|<\d+ x \w+>|\b(?:ptr|void|float|half|bfloat|i\d+)\b")
 _CALL = "{ i32, i32, i64, i64, ptr, [10 x ptr] }"  # as `Call` in model.h
 
@@ -62,8 +63,10 @@ def translate(ir):
             continue
         if found := re.match(r"define void @(\w+)\((.*)\)", line):
             lines += _entry(found[1], _types(found[2]))
-        line = re.sub(r"@llvm\.amdgcn\.(\S+?)\(", rf"@adapter.\1(i32 {number}, ", line)
-        lines.append(line.replace(f"(i32 {number}, )", f"(i32 {number})"))
+        if "@llvm.amdgcn." in line:
+            line = _INTRINSIC.sub(r"@adapter.\1(i32 SITE, ", line).replace("SITE, )", "SITE)")
+            line = line.replace("(i32 SITE", f"(i32 {number}")
+        lines.append(line)
     return "\n".join([*lines, *(f"declare void @model_{model}(ptr)" for model in sorted(models))])
 
 

@@ -1,0 +1,53 @@
+"""Which cases `make test` compiles. `make test-targets` compiles them for all targets, in full."""
+
+import re
+
+import pytest
+
+from fp8kit.check.cases.kernels import kernel_cases
+from fp8kit.devices import known_gpu
+
+MAIN_TARGETS = ("gfx942", "sm90")
+
+# ptxas is slow, so NVIDIA's targets get each kernel and tile once, and a few of their variants.
+_SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|along K, e)"
+_SPARED += "|conv2d: (e4m3|float16|dequantised)"
+_NVIDIA_CASES = rf"^(?!.*({_SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
+
+_COMBINATIONS = "^gemm: (?!row scales, pre).*(preshuffled|float32 out|, block scales)"
+
+
+def on_target(target, *others):
+    marks = [] if target in MAIN_TARGETS else [pytest.mark.other_target]
+    return pytest.param(target, *others, marks=marks)
+
+
+def each_target_and_share(targets):
+    quick = [
+        pytest.param(each, quick_cases, id=f"{each}-quick")
+        for each in targets
+        if each in MAIN_TARGETS
+    ]
+    full = [
+        pytest.param(each, all_cases, id=each, marks=pytest.mark.other_target) for each in targets
+    ]
+    return pytest.mark.parametrize(("target", "share"), quick + full)
+
+
+def all_cases(target):
+    """A pattern for `fp8kit check --only`."""
+    return "" if target.startswith("gfx") else _NVIDIA_CASES
+
+
+def quick_cases(target):
+    """Each kernel on each kind of operand with one tile, and the dense product with every tile."""
+    cases, kept = list(kernel_cases(known_gpu(target))), {}
+    for case in cases:
+        if re.search(all_cases(target), case.label) and not re.search(_COMBINATIONS, case.label):
+            plan, kind = case.plan, (case.operator, case.name)
+            if plan is not None:
+                tile = plan.tile if kind == ("gemm", "row scales") else None
+                kind += (plan.backend, plan.kernel, bool(plan.copied), plan.splits, tile)
+            kept.setdefault(kind, case.label)
+    spared = {case.label for case in cases} - set(kept.values())
+    return f"^(?!({'|'.join(map(re.escape, sorted(spared)))})$)"
