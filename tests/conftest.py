@@ -59,6 +59,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9 reports its objects as leaked
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _lasting_objects_set_aside():
     gc.collect()

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from fp8kit.check.expectations import product_faults, resource_faults
 from fp8kit.devices import ARCHITECTURES
 from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
 from tests.support import run_python
-from tests.support.compile_matrix import each_target_and_share, on_target
+from tests.support.compile_matrix import MAIN_TARGETS, each_target_and_share
 
 # The instruction for the card's own format at large M, and its shared memory in KiB.
 TARGETS = {
@@ -111,14 +112,18 @@ def test_each_expectation_can_fail(change, fault):
 
 
 @pytest.mark.parametrize(
-    ("target", "recipe"),
+    ("target", "recipe", "step"),
     [
-        *[on_target(each, "rowwise") for each in ("sm90", "sm89", "gfx942")],
-        pytest.param("sm90", "blockwise", marks=pytest.mark.other_target),
+        *[(each, "rowwise", "15") for each in MAIN_TARGETS],
+        *[
+            pytest.param(*each, "1", marks=pytest.mark.other_target)
+            for each in [*product(("sm90", "sm89", "gfx942"), ["rowwise"]), ("sm90", "blockwise")]
+        ],
     ],
 )
-def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
-    kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe))
+def test_a_sweep_of_m_compiles_few_kernels(target, recipe, step):
+    """Every M up to 1024, and from there to 16384 in steps."""
+    kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe, step))
     assert sum(kernel["name"] == "_quantize" for kernel in kernels) == 1
     assert 4 <= len(kernels) <= 12
     assert not any(kernel["spills"] for kernel in kernels)

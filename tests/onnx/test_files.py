@@ -145,7 +145,7 @@ def test_external_data_may_not_lie_outside_the_folder(tmp_path, location):
 
 
 @pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/3f"])
-def test_a_snapshot_in_the_hugging_face_cache_reaches_only_its_blobs(tmp_path, store):
+def test_a_snapshot_in_the_hugging_face_cache_reaches_blobs_but_no_other_file(tmp_path, store):
     blobs, snapshot = tmp_path / "models--a--b/blobs", tmp_path / "models--a--b/snapshots/1/onnx"
     save_with_external_weight(blobs / "aa", location="m.data")
     for folder in (snapshot, tmp_path / store):

@@ -66,7 +66,7 @@ def check_quantized(model, quantized, feeds, expected):
 def test_resnet50():
     model, feeds = published("resnet50"), photo(2, seed=1)
     expected = check_unquantized(model, photo(1, seed=2), feeds)
-    quantized = quantize(model, [photo(2, seed=3)], dtype=torch.float8_e4m3fnuz)
+    quantized = quantize(model, [photo(1, seed=3)], dtype=torch.float8_e4m3fnuz)
     check_quantized(model, quantized, feeds, expected)
 
 

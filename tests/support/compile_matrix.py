@@ -14,7 +14,12 @@ _SPARED = "K split|float32 out|, block scales|grouped_gemm: (block|e|weight|alon
 _SPARED += "|conv2d: (e4m3|float16|dequantised)"
 _NVIDIA_CASES = rf"^(?!.*({_SPARED}))|^gemm: row scales.*tile 16x|^gemm: e4m3fnuz, float32"
 
-_COMBINATIONS = "^gemm: (?!row scales, pre).*(preshuffled|float32 out|, block scales)"
+_RARER_OPERANDS = (
+    "^gemm: (?!row scales, preshuffled)"
+    ".*(preshuffled|float32 out|, block scales|odd N|tensor scales|on both)"
+)
+# gfx942 has the portable product's other variants.
+_RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*portable backend"
 
 
 def on_target(target, *others):
@@ -40,10 +45,11 @@ def all_cases(target):
 
 
 def quick_cases(target):
-    """Each kernel on each kind of operand with one tile, and the dense product with every tile."""
-    cases, kept = list(kernel_cases(known_gpu(target))), {}
+    """Each kernel with one tile for each common kind of operand, and all tiles for row scales."""
+    cases, kept, pattern = list(kernel_cases(known_gpu(target))), {}, all_cases(target)
+    rarer = _RARER_OPERANDS + _RARER_ON_HOPPER * (target == "sm90")
     for case in cases:
-        if re.search(all_cases(target), case.label) and not re.search(_COMBINATIONS, case.label):
+        if re.search(pattern, case.label) and not re.search(rarer, case.label):
             plan, kind = case.plan, (case.operator, case.name)
             if plan is not None:
                 tile = plan.tile if kind == ("gemm", "row scales") else None

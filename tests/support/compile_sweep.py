@@ -1,4 +1,4 @@
-"""Run with `TARGET RECIPE [grouped]`, it prints the kernels that a sweep of M needs."""
+"""Run with `TARGET RECIPE STEP|grouped`, it prints the kernels that a sweep of M needs."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from fp8kit.check.assembly import inspect_kernel
 from fp8kit.check.stand_in import pretend_to_be
 from fp8kit.devices import known_gpu
 
-target, recipe, *grouped = sys.argv[1:]
+target, recipe, step = sys.argv[1:]
 kernels = {}
 pretend_to_be(known_gpu(target), lambda launch: kernels.update({launch.kernel.hash: launch.kernel}))
 
@@ -20,7 +20,7 @@ def sweep_frozen_layer():
     layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
     kernels.clear()
     x = torch.empty(16384, 8192, dtype=torch.bfloat16)
-    for m in range(1, len(x) + 1):
+    for m in (*range(1, 1024), *range(1024, len(x) + 1, int(step))):
         layer(x[:m])
 
 
@@ -33,7 +33,7 @@ def sweep_grouped_training():
 
 
 with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
-    sweep_grouped_training() if grouped else sweep_frozen_layer()
+    sweep_grouped_training() if step == "grouped" else sweep_frozen_layer()
 
 report = [
     {
