@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -48,6 +49,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("hopper") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs an sm90 GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which the garbage collector would keep walking."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9 reports its objects as leaked
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _lasting_objects_set_aside():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
