@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import sys
 import tempfile
@@ -80,8 +81,8 @@ def _seeded():
 def _replay_from_the_first_call(monkeypatch):
     """So that the oracles see replays. Tests change what a process keeps, such as its tuning."""
     monkeypatch.setattr(operators, "_DIRECT_MISSES", 0)
-    operators._replays.clear()
-    operators._families.clear()
+    monkeypatch.setattr(operators, "_RECORDINGS_FOR_ONE_MORE", math.inf)
+    operators.forget_replays()
 
 
 @pytest.fixture(params=[ON_REFERENCE, ON_REFERENCE_GPU, ON_PORTABLE, ON_DECODED, ON_HOPPER])

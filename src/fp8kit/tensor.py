@@ -63,19 +63,6 @@ class QTensor:
         self._unpadded_shape = shape if preshuffled else None
         self.scale = checked_scale(scale, self.block, self.shape, data.device)
 
-    def parts(self) -> tuple[Tensor, Tensor, Any]:
-        """Its two tensors, and all else about it."""
-        return self.data, self.scale, (self.block, self._unpadded_shape)
-
-    @staticmethod
-    def from_parts(data: Tensor, scale: Tensor, layout: Any) -> QTensor:
-        """With no checks."""
-        tensor = object.__new__(QTensor)
-        tensor.data, tensor.scale = data, scale
-        tensor.block, tensor._unpadded_shape = layout
-        tensor.preshuffled = tensor._unpadded_shape is not None
-        return tensor
-
     @property
     def shape(self) -> torch.Size:
         return self.data.shape if self._unpadded_shape is None else torch.Size(self._unpadded_shape)
@@ -172,6 +159,20 @@ class QTensor:
         return self._block_max(finite_magnitudes(error)) < 2.0**-20
 
 
+def parts_of(tensor: QTensor) -> tuple[Tensor, Tensor, Any]:
+    """Its two tensors, and all else about it."""
+    return tensor.data, tensor.scale, (tensor.block, tensor._unpadded_shape)
+
+
+def from_parts(data: Tensor, scale: Tensor, layout: Any) -> QTensor:
+    """With no checks."""
+    tensor = object.__new__(QTensor)
+    tensor.data, tensor.scale = data, scale
+    tensor.block, tensor._unpadded_shape = layout
+    tensor.preshuffled = tensor._unpadded_shape is not None
+    return tensor
+
+
 def empty_quantized(
     shape: Sequence[int], block: Block, dtype: torch.dtype, device: torch.device | str
 ) -> QTensor:
@@ -194,7 +195,7 @@ def _scale_factor(amax: Tensor, scale: Tensor, source: Format, target: Format) -
 
 
 def _flatten(tensor: QTensor) -> tuple[list[Any], Any]:
-    data, scale, layout = tensor.parts()
+    data, scale, layout = parts_of(tensor)
     return [data, scale], layout
 
 
@@ -205,7 +206,7 @@ def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> QTensor:
     data, scale = leaves  # tree_map may put anything in their place
-    return QTensor.from_parts(data, scale, context)
+    return from_parts(data, scale, context)
 
 
 pytree.register_pytree_node(

@@ -42,7 +42,14 @@ def test_check_passes_every_kernel(target, share):
     report = run_python("-m", "fp8kit", "check", "--target", target, "--only", only, "--json")
     kernels = json.loads(report)["kernels"]
     names = {"_cast", "_quantize", "_tiled_gemm", "_decode_operand", "_sum_parts"}
-    names |= {"_both_ways", "_transpose", "_list_tiles", "_sum_groups", "_pad_groups"}
+    names |= {
+        "_both_ways",
+        "_transpose",
+        "_dequantize",
+        "_list_tiles",
+        "_sum_groups",
+        "_pad_groups",
+    }
     names |= {"_grouped_gemm", "_inverse_rms", "_logits", "_store_keys"}
     names |= {"_convolve", "_max_pool", "_finish", "_attend"}
     if target == "sm90":

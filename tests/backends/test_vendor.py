@@ -327,6 +327,15 @@ def test_a_refusal_while_a_graph_is_captured(picky):
     assert picky.calls == 1
 
 
+def test_a_replayed_result_of_three_dimensions_is_no_view(forced):
+    a, b = operands(ROW, forced)
+    stacked = QTensor(a.data.view(2, 24, -1), a.scale.view(2, 24, 1), "row")
+    for _ in range(2):
+        result = fp8kit.gemm(stacked, b)
+        assert not result._is_view()
+        assert_product(result.flatten(0, 1), a, b)
+
+
 def test_the_check_runs_for_real_under_fake_tensors(library):
     with FakeTensorMode():
         assert vendor.vendor_trial(torch.device("cpu")).faults == {}

@@ -366,7 +366,7 @@ def test_only_converted_weights_that_are_not_tied_are_gathered_in_fp8():
     prepare_training(model, fp8_all_gather=True, skip=["self_attn", "attn", "c_proj"])
     prepare_training(model, recipe="tensorwise")
     marks = {
-        name: (each.encoding.block, each.encoding.transposed)
+        name: (each.encoding.recipe.weight_block, each.encoding.transposed)
         for name, each in model.named_parameters()
         if hasattr(each, "fsdp_pre_all_gather")
     }

@@ -229,6 +229,16 @@ def test_one_trace_serves_other_batches(recipe, batches):
     assert counter.frame_count == 1
 
 
+def test_a_preshuffled_input_to_a_trained_weight_compiles():
+    x, weight = quantized(torch.randn(19, 40), "row").preshuffle(), torch.randn(24, 40)
+    compiled = torch.compile(fp8kit.linear, fullgraph=True, dynamic=True, backend="aot_eager")
+    found, expected = (
+        torch.autograd.grad(call(x, weight.requires_grad_()).sum(), weight)
+        for call in (compiled, fp8kit.linear)
+    )
+    assert torch.equal(*found, *expected)
+
+
 def test_frozen_preshuffled_experts_compile():
     case = normal_case(FEW, 19, 40)
     case = case._replace(weight=quantized(case.weight, "row").preshuffle())

@@ -236,7 +236,7 @@ def test_linear_reads_the_codes_and_scales_where_they_lie(fast_device, recipe, b
         launch_gemm(plan, a, *rest)
 
     monkeypatch.setattr(fp8kit.ops.gemm.dense, "launch_gemm", recording)
-    monkeypatch.setattr(operators, "_DIRECT_MISSES", math.inf)  # a recording has no addresses
+    monkeypatch.setattr(operators, "card_of", lambda _: None)  # a recording has no addresses
     operators.forget_replays()
     trained = torch.nn.Parameter(layer.qweight.dequantize())
     assert_product(layer(quantized), quantized, layer.qweight, layer.bias)

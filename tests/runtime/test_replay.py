@@ -4,6 +4,7 @@ import ast
 import gc
 import json
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fp8kit
 from fp8kit.runtime import operators, replay
+from fp8kit.runtime.cards import on_device
 from tests.conftest import HAS_GPU, KERNEL_DEVICE, ON_DECODED, ON_HOPPER, ON_PORTABLE
 from tests.support import assert_product, assert_same, random_operand, run_python
 from tests.support.replay_cases import replay_cases, tensors_of, without_replays
@@ -37,6 +39,7 @@ def assert_same_bits(found, expected):
     for actual, wanted in zip(tensors_of(found), tensors_of(expected), strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
         assert actual.stride() == wanted.stride()
+        assert actual._is_view() <= wanted._is_view()
         bits = (
             each.detach().reshape(-1).contiguous().view(torch.uint8) for each in (actual, wanted)
         )
@@ -93,6 +96,35 @@ def test_new_row_counts_share_recordings_in_bounded_memory(launch_log):
     assert anew <= {"scaled_grouped_mm", "max_pool"}  # there the last count is a width
     assert launch_log["sweep"]["recordings"] <= 16
     assert launch_log["sweep"]["kept"] == 2048
+
+
+def test_a_number_that_keeps_changing_is_not_recorded_each_time(launch_log):
+    assert launch_log["sweep"]["for a changing number"] <= 64
+
+
+def test_a_call_that_cannot_be_recorded_is_not_tried_again(replays):
+    x, weight = normal(2, 5, 64), random_operand((16, 64), device=KERNEL_DEVICE)
+    counts = []
+    for _ in range(3):
+        fp8kit.linear(x, weight, recipe=fp8kit.Recipe("row", (32, 32)))
+        counts.append(operators._recorded.total())
+    assert counts[0] == counts[-1] > 0
+
+
+def test_a_frozen_layers_result_may_be_changed_in_place(device):
+    weight, x = random_operand((16, 32), device=device), torch.randn(2, 3, 32, device=device)
+    for _ in range(2):
+        with torch.no_grad():
+            result = fp8kit.linear(x, weight)
+        result += torch.ones((), device=device, requires_grad=True)
+        assert result.requires_grad
+
+
+def test_a_call_on_another_gpu_leaves_the_current_one_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", pytest.fail)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(on_device, torch.device("cuda", 1)).result().idx == 1
 
 
 def test_the_first_call_of_a_family_is_direct(replays, monkeypatch):

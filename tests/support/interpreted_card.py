@@ -34,18 +34,30 @@ class HostCard:
     def release(self, address):
         self.reserved.pop(address).fill_(0xFF)
 
-    def stream(self):
+    def stream(self, is_current=False):
         return 0
 
     def is_capturing(self):
         return False
 
 
+class CompiledKernel:
+    """As Triton's, it has no function until it is indexed."""
+
+    packed_metadata = None
+
+    def __init__(self, run):
+        self.run = run
+
+    def __getitem__(self, grid):
+        self.function = None
+
+
 def _compiled(kernel, *examples, grid, **options):
     def launch(x, y, z, stream, function, metadata, _, before, after, *arguments):
         kernel[(x, y, z)](*map(_argument, examples, arguments), **options)
 
-    return SimpleNamespace(run=launch, function=None, packed_metadata=None)
+    return CompiledKernel(launch)
 
 
 def _argument(example, value):

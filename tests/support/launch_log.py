@@ -4,9 +4,9 @@ Nothing is compiled or run. Triton itself works out which variant of a kernel ea
 """
 
 import json
+import math
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from triton.runtime.jit import JITFunction
@@ -15,7 +15,7 @@ import fp8kit
 from fp8kit.check.stand_in import pretend_to_be
 from fp8kit.devices import known_gpu
 from fp8kit.runtime import operators
-from tests.support.interpreted_card import HostCard
+from tests.support.interpreted_card import CompiledKernel, HostCard
 from tests.support.replay_cases import replay_cases, without_replays
 
 ROWS = (1, 2, 16, 17, 40, 64, 65, 200, 320, 321, 700, 1500, 16, 1501, 35)
@@ -28,7 +28,8 @@ def numbers(value, example):
     if isinstance(example, tuple):
         return [numbers(*each) for each in zip(value, example, strict=True)]
     if hasattr(example, "block_shape"):
-        return [*value.shape, *value.strides]
+        rest = [name for name in vars(example) if name not in ("base", "shape", "strides")]
+        return [*value.shape, *value.strides, *[getattr(value, name) for name in rest]]
     return value if type(example) in (int, float) else None
 
 
@@ -41,7 +42,7 @@ def run(kernel, *examples, grid, warmup, **options):
 
     if not warmup:
         launch(*(*grid, 1, 1)[:3], *[None] * 6, *examples)
-    return SimpleNamespace(run=launch, function=None, packed_metadata=None)
+    return CompiledKernel(launch)
 
 
 def launches_of(call):
@@ -63,7 +64,8 @@ def main(target):
     card, record = HostCard(), operators.record
     JITFunction.run, operators.card_of = run, lambda _: card
     operators.record = lambda *arguments: recordings.append(1) or record(*arguments)
-    report = {}
+    report, usual = {}, operators._RECORDINGS_FOR_ONE_MORE
+    operators._RECORDINGS_FOR_ONE_MORE = math.inf
     with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
         for rows in ROWS:
             with without_replays():
@@ -78,11 +80,17 @@ def main(target):
                 found["python_calls"] = python_calls(call)
                 found["recordings"] = len(recordings)
 
+        operators._RECORDINGS_FOR_ONE_MORE = usual
+        operators.forget_replays()
         layer, x = fp8kit.nn.Linear.from_weight(torch.ones(64, 64)), torch.empty(6000, 64)
         recordings.clear()
         for rows in range(1, 6001):
             layer(x[:rows])
         sweep = {"recordings": len(recordings), "kept": len(operators._replays)}
+        recordings.clear()
+        for step in range(2000):
+            fp8kit.quantize(x[:4], scale=1.0 + step // 4)
+        sweep["for a changing number"] = len(recordings)
     print(json.dumps({"cases": report, "sweep": sweep}))
 
 

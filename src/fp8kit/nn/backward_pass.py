@@ -28,7 +28,7 @@ from fp8kit.plans.selection import current_preference, preferring
 from fp8kit.recipes import Recipe, TrainingRules
 from fp8kit.runtime import replayed
 from fp8kit.scales import Scaling
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, from_parts
 
 
 class Kept(NamedTuple):
@@ -98,7 +98,7 @@ class AttachGradients(torch.autograd.Function):
 def _wide_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x, (_, _, _, codes, scale) = None, ctx.saved_tensors
     if ctx.needs_input_grad[0]:
-        weight = QTensor.from_parts(codes, scale, ctx.setting.weight_layout)
+        weight = from_parts(codes, scale, ctx.setting.weight_layout)
         grad_x = grad @ dequantized(weight, grad.dtype)
     return grad_x, None, _bias_gradient(grad, None) if ctx.needs_input_grad[2] else None
 
@@ -171,9 +171,7 @@ def _width(kept: Kept, setting: Setting) -> int:
         if data is not None and scale is not None and layout is None:
             return data.shape[0]
     assert data is not None
-    return (data if scale is None or not layout else QTensor.from_parts(data, scale, layout)).shape[
-        -1
-    ]
+    return (data if scale is None or not layout else from_parts(data, scale, layout)).shape[-1]
 
 
 def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | None]:
@@ -185,7 +183,7 @@ def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | 
     assert source is not None
     block = weight_block_of(source, rules.backward_weight_block or recipe.weight_block)
     if setting.weight_layout is not None and scale is not None:
-        codes = QTensor.from_parts(source, scale, setting.weight_layout).unshuffle()
+        codes = from_parts(source, scale, setting.weight_layout).unshuffle()
         source, block, dtype = codes.data, codes.block, codes.dtype
     elif scale is None or rules.backward_weight_block is not None:
         codes = quantize_weight(source, rules.weight(recipe, dtype)._replace(block=block))
@@ -221,7 +219,7 @@ def _weight_gradient(
     columns = None if x_scale is None or setting.x_layout else Columns(x, x_scale)
     if columns is None:
         if x_scale is not None:
-            x = QTensor.from_parts(x, x_scale, setting.x_layout).dequantize()
+            x = from_parts(x, x_scale, setting.x_layout).dequantize()
         recipe, rules = setting[:2]
         x, scaling = as_matrix(x), rules.input(recipe, setting.dtype)
         if setting.wide_weight_gradient:

@@ -26,7 +26,7 @@ from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import m_grouped_gemm
 from fp8kit.ops.gemm.operands import as_matrix
 from fp8kit.ops.quantize.both_ways import Columns, columns_bytes, quantize_both_ways
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, parts_of
 
 Forward = tuple[Tensor, tuple[Setting, Kept] | None]  # the latter if a gradient is needed
 
@@ -51,7 +51,8 @@ def forward_pass(
     )
     a, columns = _quantized_input(x, offsets, setting, input_scale, keeps_columns)
     if offsets is None:
-        result = dense_gemm(a, codes, bias, out_dtype).view(*x.shape[:-1], codes.shape[0])
+        result = dense_gemm(a, codes, bias, out_dtype)
+        result = result if a.ndim == x.ndim else result.view(*x.shape[:-1], codes.shape[0])
     else:
         result = m_grouped_gemm(a, codes, offsets, bias, out_dtype)
     if not (is_trained or needs_gradient(x) or needs_gradient(bias)):
@@ -61,10 +62,9 @@ def forward_pass(
     kept_weight: tuple[Any, ...] = None, None, None
     if is_trained and columns is None:
         clamping = None if input_scale is None else a
-        kept_x = x.parts() if isinstance(x, QTensor) else (_input_to_keep(x, clamping), None, None)
+        kept_x = _parts(x) if isinstance(x, QTensor) else (_input_to_keep(x, clamping), None, None)
     if needs_gradient(x) and isinstance(weight, QTensor):
-        # Dynamo cannot hand on the shape of preshuffled codes.
-        kept_weight = (weight.unshuffle() if torch.compiler.is_compiling() else weight).parts()
+        kept_weight = _parts(weight)
     elif needs_gradient(x):
         # A compiler would merge the second search for scales with the first, and keep the codes.
         keeps_scales = columns is not None or torch.compiler.is_compiling()
@@ -72,6 +72,11 @@ def forward_pass(
     tensors = (offsets, *kept_x[:2], *kept_weight[:2])
     kept = Kept(*[None if each is None else each.detach() for each in tensors])
     return result, (setting._replace(x_layout=kept_x[2], weight_layout=kept_weight[2]), kept)
+
+
+def _parts(tensor: QTensor) -> tuple[Tensor, Tensor, Any]:
+    """Dynamo cannot hand the shape of preshuffled codes on to a backward pass."""
+    return parts_of(tensor.unshuffle() if torch.compiler.is_compiling() else tensor)
 
 
 def _columns_are_smaller(

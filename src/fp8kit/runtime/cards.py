@@ -30,13 +30,15 @@ class Card:
         self.release = _C._cuda_cudaCachingAllocator_raw_delete
         self._hooks = sys.modules["triton"].knobs.runtime
 
-    def stream(self) -> int | None:
+    def stream(self, is_current: bool = False) -> int | None:
         """The current one, if this is the thread's GPU and no profiler watches launches."""
         before, after = self._hooks.launch_enter_hook, self._hooks.launch_exit_hook
         # Each is a chain of functions, unless a program has put one function or None in its place.
         if getattr(before, "calls", before) or getattr(after, "calls", after):
             return None
-        is_current = _C._cuda_getDevice() == self._index and _this_thread.has_context
+        is_current = is_current or (
+            _C._cuda_getDevice() == self._index and _this_thread.has_context
+        )
         return _C._cuda_getCurrentRawStream(self._index) if is_current else None
 
     def is_capturing(self) -> bool:
@@ -57,7 +59,9 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]
     """Triton launches on the current GPU, wherever the tensors are."""
     if device.type != "cuda":
         return _NO_SWITCH
+    if device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
     if not _this_thread.has_context:
-        torch.cuda.set_device(torch.cuda.current_device())
+        torch.cuda.set_device(device)
         _this_thread.has_context = True
-    return _NO_SWITCH if device.index == torch.cuda.current_device() else torch.cuda.device(device)
+    return _NO_SWITCH

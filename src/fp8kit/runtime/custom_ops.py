@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, from_parts, parts_of
 
-_RECORDS: dict[str, Callable[..., Any]] = {"QTensor": QTensor.from_parts}
+_RECORDS: dict[str, Callable[..., Any]] = {"QTensor": from_parts}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
@@ -67,7 +67,7 @@ def pack(arguments: Sequence[Any]) -> tuple[list[Any], list[int], list[float], s
 
 def _pack(value: Any, tensors: Any, integers: Any, floats: Any, words: list[str]) -> None:
     if isinstance(value, (tuple, list, QTensor)):
-        items = value.parts() if isinstance(value, QTensor) else value
+        items = parts_of(value) if isinstance(value, QTensor) else value
         words.append(f"{type(value).__name__}:{len(items)}")
         for item in items:
             _pack(item, tensors, integers, floats, words)

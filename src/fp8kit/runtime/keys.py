@@ -25,14 +25,14 @@ def reader_of(*kinds: type) -> Reader:
     if any(issubclass(kind, (tuple, list)) for kind in kinds):
         return _read_nested
     names = [f"v{place}" for place in range(len(kinds))]
-    traits, tensors = ["reader", "mode"], []
+    traits, tensors, checks = ["reader", "mode"], [], ""
     for name, kind in zip(names, kinds, strict=True):
         if kind in PLAIN_TYPES:
             tensors.append(name)
         elif kind is QTensor:
             tensors += f"{name}.data", f"{name}.scale"
             traits += f"{name}.block", f"{name}._unpadded_shape"
-            traits += f"type({name}.data)", f"type({name}.scale)"
+            checks += f"type({name}.data) in plain and type({name}.scale) in plain or refuse(); "
         elif issubclass(kind, (Tensor, QTensor)):
             return _refuse
         elif kind in (Recipe, TrainingRules):  # whose own hash is slow
@@ -44,14 +44,14 @@ def reader_of(*kinds: type) -> Reader:
         return "".join(pattern.format(place, name) for place, name in enumerate(tensors))
 
     source = (
-        f"def reader(mode, {', '.join(names)}):\n "
+        f"def reader(mode, {', '.join(names)}):\n {checks}"
         + for_each("t{0} = {1}; a{0} = t{0}.data_ptr(); ")
         + f"return ({', '.join(traits)}, "
         + for_each("t{0}.dtype, t{0}.get_device(), a{0} & 15, t{0}.requires_grad, t{0}.is_neg(), ")
         + for_each("t{0}.shape, t{0}.stride(), ")
         + f"), ({for_each('t{0}, ')}), ({for_each('a{0}, ')})"
     )
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"plain": PLAIN_TYPES, "refuse": _refuse}
     exec(source, scope)
     reader: Reader = scope["reader"]
     return reader

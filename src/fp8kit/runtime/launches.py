@@ -67,6 +67,8 @@ def _example(value: Any, parameter: Any) -> Any:
 
 def _native_call(recording: Recording, kernel: Any, grid: Any, arguments: Sequence[Any]) -> Launch:
     """What Triton's launcher would call, or itself if it allocates scratch first."""
+    # This loads it, also if another thread has only begun to. Triton may unload one that is let go.
+    recording.source_of((kernel, kernel[1, 1, 1]))
     run, no_hooks = kernel.run, (None, None, None)
     head = *(*grid, 1, 1)[:3], recording.stream, kernel.function, kernel.packed_metadata, *no_hooks
     values = [*head, *map(_native, arguments)]
@@ -85,7 +87,11 @@ def _native(value: Any) -> Any:
         return tuple(map(_native, value))
     if isinstance(value, Tensor) or not hasattr(value, "block_shape"):
         return value
-    return _Descriptor(value.base, tuple(value.shape), tuple(value.strides), value.padding)
+    rest = {
+        name: x for name, x in vars(value).items() if name not in ("base", *_Descriptor._fields)
+    }
+    kind = type("Descriptor", (_Descriptor,), rest)
+    return kind(value.base, tuple(value.shape), tuple(value.strides))
 
 
 class _Descriptor(NamedTuple):
@@ -94,7 +100,6 @@ class _Descriptor(NamedTuple):
     address: Any
     shape: Any
     strides: Any
-    padding: str
 
     @property
     def base(self) -> _Descriptor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import typing
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -33,8 +33,9 @@ _GPU = "cuda"
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _MOST_BYTES = 2**40  # of a tensor; the address of one without memory is its offset
 _MOST_REPLAYS, _MOST_FAMILIES, _MOST_RECORDINGS = 2048, 512, 128
-# Between these counts of a family's misses, each is recorded. Later only sizes that come again are.
-_DIRECT_MISSES, _RECORDED_MISSES = 1, 64
+# A recording costs as much as ten direct calls. So a function whose recordings are many, as when a
+# number among its arguments keeps changing, waits for more misses before the next.
+_DIRECT_MISSES, _RECORDINGS_FOR_ONE_MORE, _MOST_DIRECT_MISSES = 1, 16, 64
 
 
 class Replan(Exception):
@@ -54,9 +55,10 @@ class _Family:
         return None
 
 
-# By exact sizes. None if they have come once, and False if they cannot be replayed.
-_replays: OrderedDict[Hashable, tuple[Run, Card] | bool | None] = OrderedDict()
+# By exact sizes. False if they cannot be replayed.
+_replays: OrderedDict[Hashable, tuple[Run, Card] | bool] = OrderedDict()
 _families: OrderedDict[Hashable, _Family] = OrderedDict()
+_recorded: Counter[object] = Counter()
 _lock = threading.Lock()
 
 
@@ -107,6 +109,7 @@ def forget_replays() -> None:
     """After a change to what planners know."""
     _families.clear()
     _replays.clear()
+    _recorded.clear()
 
 
 def _entry(named: Any, recorded: Any, otherwise: Any, is_traced: bool = True) -> Callable[..., Any]:
@@ -133,7 +136,7 @@ def _entry(named: Any, recorded: Any, otherwise: Any, is_traced: bool = True) ->
                 if (stream := card.stream()) is not None:
                     return run(tensors, addresses, stream)
                 with on_device(card.device):
-                    if (stream := card.stream()) is not None:
+                    if (stream := card.stream(is_current=True)) is not None:
                         return run(tensors, addresses, stream)
             except Replan:
                 pass
@@ -171,17 +174,20 @@ def _look_for_replay(key: Any, tensors: Any, call: tuple[Any, Any, Any]) -> Any:
         family = _keep(_families, name, _Family(card), _MOST_FAMILIES)
     card = family.card
     try:
-        if (run := family.bind(sizes)) is None:
-            family.misses += 1
-            if _DIRECT_MISSES < family.misses <= _RECORDED_MISSES or key in _replays:
-                with on_device(card.device):
-                    # The vendor's library cannot be tried in a capture, so its plan may not last.
-                    recorded = [] if card.is_capturing() else [record(*call, card)]
-                family.recordings = [*recorded, *family.recordings][:_MOST_RECORDINGS]
-                run = family.bind(sizes)
-    except (TypeError, ValueError):  # the direct call raises it, with sizes in its message
+        run = family.bind(sizes)
+    except ValueError:  # a planner's, which the direct call raises after its own checks
         return False
-    return _keep(_replays, key, (run, card) if callable(run) else run, _MOST_REPLAYS)
+    if run is None:
+        family.misses += 1
+        patience = _DIRECT_MISSES + _recorded[call[0]] // _RECORDINGS_FOR_ONE_MORE
+        with on_device(card.device):
+            # The vendor's library cannot be tried in a capture, so a plan made there may not last.
+            if family.misses <= min(patience, _MOST_DIRECT_MISSES) or card.is_capturing():
+                return False
+            family.recordings = [bind := record(*call, card), *family.recordings][:_MOST_RECORDINGS]
+        run, family.misses = bind(sizes) or False, 0
+        _recorded[call[0]] += 1
+    return _keep(_replays, key, callable(run) and (run, card), _MOST_REPLAYS)
 
 
 def _keep(table: OrderedDict[Hashable, Any], key: Hashable, value: _Result, most: int) -> _Result:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fp8kit.runtime.symbols import Formulas, Symbol, hint
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, from_parts, parts_of
 
 _Plan = TypeVar("_Plan")
 
@@ -43,7 +43,7 @@ class Recording:
             self.constants[name := f"constant{len(self.constants)}"] = value
             return name
         if isinstance(value, QTensor):
-            value = Call(QTensor.from_parts, *value.parts())
+            value = Call(from_parts, *parts_of(value))
         if isinstance(value, Call):
             return f"{self.source_of(value.function)}({listed(value.arguments)})"
         if type(value) in (tuple, list):
@@ -76,7 +76,7 @@ def planned(planner: Callable[..., _Plan], *arguments: Any) -> _Plan:
 
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, (Call, QTensor)):
-        value = value.arguments if isinstance(value, Call) else value.parts()
+        value = value.arguments if isinstance(value, Call) else parts_of(value)
     if isinstance(value, (tuple, list)):
         for each in value:
             yield from leaves(each)
@@ -91,8 +91,8 @@ def tensors_in(value: Any) -> list[Any]:
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """With each leaf changed. Unlike PyTorch's pytrees, it opens no type that others register."""
     if isinstance(value, QTensor):
-        data, scale, layout = value.parts()
-        return QTensor.from_parts(change(data), change(scale), layout)
+        data, scale, layout = parts_of(value)
+        return from_parts(change(data), change(scale), layout)
     if not isinstance(value, (tuple, list)):
         return change(value)
     items = [mapped(change, each) for each in value]

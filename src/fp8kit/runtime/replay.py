@@ -11,7 +11,6 @@ Each buffer is allocated just before the first step that uses it, and freed afte
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,9 +53,12 @@ def record(function: Callable[..., Any], arguments: Any, options: Any, card: Car
     unpacking = f"{[each for pair in inputs for each in pair]} = sizes"
     body, token = None, active.set(recording)
     try:
-        with contextlib.suppress(Unreplayable):
-            result = function(*arguments, **dict(zip(options, values, strict=True)))
-            body = _Writer(recording, result).body(len(inputs))
+        result = function(*arguments, **dict(zip(options, values, strict=True)))
+        body = _Writer(recording, result).body(len(inputs))
+    except Unreplayable:
+        pass
+    except (TypeError, ValueError):  # at these sizes; a check raises it again in the direct call
+        mapped(int, inputs)
     finally:
         active.reset(token)
     lines = [unpacking, *recording.formulas.fixed, *recording.formulas.statements]
@@ -83,12 +85,13 @@ class _Writer:
         self.names: dict[Buffer, str] = {}  # of its tensor, and with "_at" of its address
         self.bases: dict[Buffer, Any] = {}  # how it is allocated, if it is needed as a tensor
         self.last_use: dict[Buffer, int] = {}
-        for index, step in enumerate([*self.steps, result]):
+        # The result first, so that it is allocated as it is returned and is no view.
+        for index, step in [(len(self.steps), result), *enumerate(self.steps)]:
             for view in tensors_in(step):
                 if not issubclass(type(view), Placeholder):
                     raise Unreplayable("a tensor that is no argument")
                 buffer = view.buffer
-                self.last_use[buffer] = index
+                self.last_use[buffer] = max(index, self.last_use.get(buffer, 0))
                 name = (
                     f"t{buffer.argument}" if buffer.argument is not None else f"b{len(self.names)}"
                 )

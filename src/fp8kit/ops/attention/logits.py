@@ -16,6 +16,7 @@ from fp8kit.ops.attention.indexer_checks import Names, check_contiguous_call, ch
 from fp8kit.ops.gemm.checks import check_quantized
 from fp8kit.plans.hopper_tiles import SLAB
 from fp8kit.plans.logits import Scoring, plan_logits
+from fp8kit.plans.plan import Plan
 from fp8kit.runtime import operator, planned, replayed
 from fp8kit.tensor import QTensor
 
@@ -96,13 +97,17 @@ def _launch_on_pages(q: Tensor, pages: Pages, weights: Tensor, out: Tensor) -> N
     _launch(q, keys, weights.view(q.shape[:3]), Windows(None, pages.lengths), out)
 
 
-def _launch(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) -> None:
+def _plan_for(q: Tensor, keys: Keys, width: int) -> Plan:
     byte_loads = 1 in (grain_of(q), grain_of(keys.codes))
     suits_tma = grain_of(q) == LARGEST_GRAIN and keys.suit_tma(SLAB)
     sequences, queries, heads, depth = q.shape
-    sizes, dtypes = (sequences, queries, heads, depth, out.shape[1]), (q.dtype, keys.codes.dtype)
+    sizes, dtypes = (sequences, queries, heads, depth, width), (q.dtype, keys.codes.dtype)
     scoring = Scoring(*sizes, *dtypes, keys.table is not None, byte_loads, suits_tma)
-    plan = planned(plan_logits, scoring, architecture_of(q.device), preference_for(q.device))
+    return planned(plan_logits, scoring, architecture_of(q.device), preference_for(q.device))
+
+
+def _launch(q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor) -> None:
+    plan = _plan_for(q, keys, out.shape[1])
     backend = load_backend(plan.backend, out.device)
     if out.numel():
         backend.mqa_logits(q, keys, weights, windows, out, plan)

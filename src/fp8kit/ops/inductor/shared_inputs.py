@@ -24,7 +24,7 @@ from fp8kit.ops.inductor.fx_nodes import (
     region_of,
 )
 from fp8kit.plans.hopper import MOST_SKINNY_ROWS
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, parts_of
 
 _aten = torch.ops.aten
 _VIEWS = (*RESHAPES, _aten.alias.default, operator.getitem)
@@ -102,4 +102,4 @@ def _joinable(call: Node) -> tuple[Any, QTensor, Any] | None:
     rows, cols = math.prod(result.shape[:-1]), result.shape[-1]
     may_be_skinny = not isinstance(rows, int) or rows <= MOST_SKINNY_ROWS
     is_stored = b.data.op == b.scale.op == "placeholder" and isinstance(cols, int)
-    return (a.parts(), b, (b.block, out_dtype)) if is_stored and may_be_skinny else None
+    return (parts_of(a), b, (b.block, out_dtype)) if is_stored and may_be_skinny else None

@@ -16,7 +16,7 @@ from fp8kit.devices import format_on
 from fp8kit.recipes import check_positive_float32
 from fp8kit.runtime import operator, replayed
 from fp8kit.scales import Scaling
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, from_parts
 
 ByProducts = tuple[torch.dtype | None, torch.dtype | None]  # the types of the sums and the values
 
@@ -55,7 +55,7 @@ def quantize(
 def quantize_as(x: Tensor, scaling: Scaling, scale: Tensor | None = None) -> QTensor:
     """`quantize` on checked arguments."""
     data, scales, _, _ = quantizer(x, scaling, Given(scale))
-    return QTensor.from_parts(data, scales, (scaling.block, None))
+    return from_parts(data, scales, (scaling.block, None))
 
 
 def given_scale(name: str, scale: Tensor | float, x: Tensor, block: Block, pow2: bool) -> Tensor:
