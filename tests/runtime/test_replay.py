@@ -120,6 +120,15 @@ def test_a_frozen_layers_result_may_be_changed_in_place(device):
         assert result.requires_grad
 
 
+@pytest.mark.parametrize("shape", [(32,), (2, 32)])
+def test_autograd_sees_a_write_to_an_argument_that_a_replay_kept(replays, shape):
+    x, weight = normal(*shape), normal(16, 32).requires_grad_()
+    result = fp8kit.linear(x, weight)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
 def test_a_call_on_another_gpu_leaves_the_current_one_alone(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_device", pytest.fail)

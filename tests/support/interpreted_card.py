@@ -1,6 +1,7 @@
 """Lets replays run without a GPU: their launches go, by address, to Triton's interpreter."""
 
 import ctypes
+import functools
 import inspect
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ class HostCard:
     """Its memory comes poisoned, and scratch is poisoned again when it is released."""
 
     device = torch.device("cpu")
+    reinterpret = staticmethod(torch._C._dynamo.guards._reinterpret_tensor)
 
     def __init__(self):
         self.reserved = {}
@@ -92,6 +94,7 @@ def _card_of(device):
 def install():
     InterpretedFunction.warmup, InterpretedFunction.params = _compiled, property(_parameters)
     operators.card_of, operators._GPU = _card_of, "cpu"
+    operators.is_autocast_enabled = functools.partial(torch.is_autocast_enabled, "cpu")
 
 
 _CARD = HostCard()

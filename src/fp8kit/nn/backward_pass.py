@@ -104,10 +104,10 @@ def _wide_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _fp8_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    kept, needs = Kept(*ctx.saved_tensors), ctx.needs_input_grad
-    x_dtype, weight_dtype = [ctx.dtypes[i] if needs[i] else None for i in range(2)]
-    products = _products(grad, kept, ctx.setting, x_dtype, weight_dtype)
-    return *products, _bias_gradient(grad, kept.offsets) if needs[2] else None
+    saved, (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    dtypes = ctx.dtypes[0] if for_x else None, ctx.dtypes[1] if for_weight else None
+    products = _products(grad, ctx.setting, *dtypes, *saved)
+    return *products, _bias_gradient(grad, saved[0]) if for_bias else None
 
 
 _once_differentiable = once_differentiable(_fp8_gradients)
@@ -121,14 +121,15 @@ def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
 @replayed
 def _products(
     unfolded: Tensor,
-    kept: Kept,
     setting: Setting,
     x_dtype: torch.dtype | None,
     weight_dtype: torch.dtype | None,
+    *saved: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the input and of the weight, each in its type, or None without one."""
     grad_x = grad_weight = weight = factors = rows = columns = None
-    grad, offsets, block = as_matrix(unfolded), kept.offsets, setting.columns_block
+    kept, grad, block = Kept(*saved), as_matrix(unfolded), setting.columns_block
+    offsets = kept.offsets
     scaling = setting.rules.gradient(setting.recipe, setting.dtype)
     if x_dtype is None and weight_dtype is None:
         return None, None

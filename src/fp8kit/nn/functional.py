@@ -88,7 +88,7 @@ def project(
     rules: TrainingRules = OWN_RULES,
 ) -> Tensor:
     """`grouped_linear`, or `linear` without `offsets`."""
-    if _is_dtensor(x) or _is_dtensor(weight) or _is_dtensor(bias) or _is_dtensor(offsets):
+    if _any_dtensor(x, weight, bias, offsets):
         # Imported late: it is slow to load, and some builds of PyTorch lack it.
         from fp8kit.nn.distributed.tensor_parallel import project_shards
 
@@ -153,7 +153,7 @@ def _check_arguments(
     bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> None:
-    if _is_dtensor(x) or _is_dtensor(bias):  # a frozen layer's; others multiply their shards
+    if _any_dtensor(x, bias):  # a frozen layer's; others multiply their shards
         raise TypeError("weight must be a DTensor when another operand is; got QTensor.")
     for name, value in (("x", x), ("weight", weight)):
         if not isinstance(value, QTensor):
@@ -171,8 +171,8 @@ def _check_arguments(
         )
 
 
-def _is_dtensor(value: object) -> bool:
-    return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
+def _any_dtensor(*values: object) -> bool:
+    return "DTensor" in [type(each).__name__ for each in values if isinstance(each, Tensor)]
 
 
 def _is_transformed(value: object) -> bool:

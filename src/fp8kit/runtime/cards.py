@@ -24,8 +24,9 @@ _this_thread = _Thread()
 class Card:
     def __init__(self, device: torch.device) -> None:
         self.device, self._index = device, device.index
-        # What Inductor's own code allocates with: a third of the time of `torch.empty`.
+        # What Inductor's own code uses: a third of the time of `torch.empty` and `as_strided`.
         self.allocate = _C._dynamo.guards._empty_strided_cuda
+        self.reinterpret = _C._dynamo.guards._reinterpret_tensor
         self.reserve = _C._cuda_cudaCachingAllocator_raw_alloc
         self.release = _C._cuda_cudaCachingAllocator_raw_delete
         self._hooks = sys.modules["triton"].knobs.runtime

@@ -23,8 +23,9 @@ def define(
     name: str, hints: dict[str, Any], run: Callable[..., Any], allocate: Callable[..., Any]
 ) -> Callable[..., Any]:
     """A function that calls `fp8kit::name`. If its first argument is `out`, it writes to that."""
-    for hint in hints.values():
-        _learn_records(hint)
+    for kind in (each for hint in hints.values() for each in types_in(hint)):
+        if hasattr(kind, "_fields") and _RECORDS.setdefault(kind.__name__, kind) is not kind:
+            raise TypeError(f"Two records are named {kind.__name__}.")
     (returned,) = typing.get_args(hints["return"])
     written = len(typing.get_args(hints["out"]) or [0]) if "out" in hints else 0
     fields = getattr(returned, "_fields", None) or typing.get_args(returned)
@@ -103,9 +104,9 @@ def _unpack(words: Iterator[str], lists: dict[str, Iterator[Any]]) -> Any:
     return _RECORDS[kind](*items) if kind in _RECORDS else tuple(items)
 
 
-def _learn_records(hint: Any) -> None:
-    if hasattr(hint, "_fields"):
-        assert _RECORDS.setdefault(hint.__name__, hint) is hint
-        hint = tuple[tuple(typing.get_type_hints(hint).values())]  # type: ignore[misc]
-    for each in typing.get_args(hint):
-        _learn_records(each)
+def types_in(hint: Any) -> Iterator[Any]:
+    """Itself, its arguments and its fields, at any depth."""
+    yield hint
+    is_record = hasattr(hint, "_fields")
+    for each in typing.get_type_hints(hint).values() if is_record else typing.get_args(hint):
+        yield from types_in(each)

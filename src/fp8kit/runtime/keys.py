@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.recipes import Recipe, TrainingRules
+from fp8kit.runtime.custom_ops import types_in
 from fp8kit.tensor import QTensor
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -22,7 +23,7 @@ Reader = Callable[..., tuple[tuple[Any, ...], tuple[Tensor, ...], tuple[int, ...
 @functools.lru_cache(maxsize=1024)
 def reader_of(*kinds: type) -> Reader:
     """For arguments of these types. It is written out, since a loop would take twice as long."""
-    if any(issubclass(kind, (tuple, list)) for kind in kinds):
+    if any(_may_hold_tensors(kind) for kind in kinds):
         return _read_nested
     names = [f"v{place}" for place in range(len(kinds))]
     traits, tensors, checks = ["reader", "mode"], [], ""
@@ -57,6 +58,14 @@ def reader_of(*kinds: type) -> Reader:
     return reader
 
 
+@functools.cache
+def _may_hold_tensors(kind: Any) -> bool:
+    """A record whose fields name none is a setting, and goes into the key whole."""
+    if hasattr(kind, "_fields"):
+        return any(each in (Tensor, QTensor) for each in types_in(kind))
+    return issubclass(kind, (tuple, list))
+
+
 def _read_nested(mode: Any, *values: Any) -> Any:
     flat: list[Any] = []
     shapes: list[Any] = []
@@ -66,8 +75,9 @@ def _read_nested(mode: Any, *values: Any) -> Any:
 
 def _flatten(values: Any, flat: list[Any], shapes: list[Any]) -> None:
     for value in values:
-        if isinstance(value, (tuple, list)):
-            shapes += type(value), len(flat), len(value)
+        kind: Any = type(value)
+        if _may_hold_tensors(kind):
+            shapes += kind, len(flat), len(value)
             _flatten(value, flat, shapes)
         else:
             flat.append(value)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
@@ -120,8 +120,8 @@ def _entry(named: Any, recorded: Any, otherwise: Any, is_traced: bool = True) ->
         if is_compiled or active.get() or _dispatch_modes() or forward_ad._current_level >= 0:
             return otherwise(*arguments, **options)
         values = (*arguments, *options.values()) if options else arguments
-        autocast = torch.is_autocast_enabled(_GPU) and torch.get_autocast_dtype(_GPU)
-        mode = recorded, current_preference(), torch.is_grad_enabled(), autocast, *options
+        autocast = is_autocast_enabled() and torch.get_autocast_dtype(_GPU)
+        mode = recorded, current_preference(), is_grad_enabled(), autocast, *options
         try:
             key, tensors, addresses = reader_of(*map(type, values))(mode, *values)
             is_plain = min(addresses) >= _MOST_BYTES or _are_in_memory(tensors)

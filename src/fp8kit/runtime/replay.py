@@ -66,11 +66,10 @@ def record(function: Callable[..., Any], arguments: Any, options: Any, card: Car
         lines.append("return False")
     else:
         lines += ["def run(tensors, addresses, stream):", *_indented(body), "return run"]
-    allocators = {"allocate": card.allocate, "reserve": card.reserve, "release": card.release}
-    exec(
-        "\n".join(["def bind(sizes):", *_indented(lines)]),
-        names := recording.constants | allocators,
-    )
+    names = {
+        name: getattr(card, name) for name in ("allocate", "reinterpret", "reserve", "release")
+    }
+    exec("\n".join(["def bind(sizes):", *_indented(lines)]), names := names | recording.constants)
     bind: Bind = names["bind"]
     return bind
 
@@ -148,13 +147,12 @@ class _Writer:
         base, text = self.bases[view.buffer], self.names[view.buffer]
         if view.element_size() != base.element_size():
             raise Unreplayable("a view with another size of element")
-        start = f"{text}.storage_offset() + {view.storage_offset()!r}" if view.offset else ""
         text += ".detach()" * (base.requires_grad and not view.requires_grad)
         text += f".view({self.source(view.dtype)})" * (view.dtype != base.dtype)
-        if not start and view.axes() == base.axes():
+        if not view.offset and view.axes() == base.axes():
             return str(text)
-        if not start and view.ndim == 2 and view.T.axes() == base.axes():
-            text += ".t()"  # in half the time
-        else:
-            text += f".as_strided({self.source(view.shape)}, {self.source(view.strides)}, {start})"
-        return str(text)
+        axes, start = ", ".join(map(self.source, view.axes())), view.storage_offset()
+        if view.buffer.argument is not None and self.last_use[view.buffer] == len(self.steps):
+            # Autograd must see later writes to an argument that is kept.
+            return f"{text}.as_strided({axes}, {text}.storage_offset() + {start!r})"
+        return f"reinterpret({text}, {axes}, {start!r})"
