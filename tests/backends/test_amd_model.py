@@ -58,6 +58,7 @@ def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     assert all(each["error"] > 0.1 for each in outcomes)
 
 
+@pytest.mark.other_target
 def test_another_groups_scales_fail(tmp_path):
     outcomes = run_with_mistake(
         tmp_path,
@@ -91,6 +92,7 @@ def test_a_page_beyond_the_cache_is_caught(tmp_path):
     assert "outside every tensor" in outcome["fault"]
 
 
+@pytest.mark.other_target
 def test_a_load_beyond_an_operand_fails(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path,

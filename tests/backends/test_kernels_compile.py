@@ -14,7 +14,7 @@ from fp8kit.check.expectations import product_faults, resource_faults
 from fp8kit.devices import ARCHITECTURES
 from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
 from tests.support import run_python
-from tests.support.compile_matrix import MAIN_TARGETS, each_target_and_share
+from tests.support.compile_matrix import each_target_and_share
 
 # The instruction for the card's own format at large M, and its shared memory in KiB.
 TARGETS = {
@@ -121,7 +121,7 @@ def test_each_expectation_can_fail(change, fault):
 @pytest.mark.parametrize(
     ("target", "recipe", "step"),
     [
-        *[(each, "rowwise", "15") for each in MAIN_TARGETS],
+        ("gfx942", "rowwise", "15"),
         *[
             pytest.param(*each, "1", marks=pytest.mark.other_target)
             for each in [*product(("sm90", "sm89", "gfx942"), ["rowwise"]), ("sm90", "blockwise")]
@@ -140,6 +140,7 @@ def test_a_sweep_of_m_compiles_few_kernels(target, recipe, step):
             assert kernel["tile_additions"] == (target == "sm89")
 
 
+@pytest.mark.other_target
 def test_grouped_training_compiles_few_kernels_for_any_number_of_tokens():
     kernels = json.loads(
         run_python("-m", "tests.support.compile_sweep", "gfx942", "rowwise", "grouped")

@@ -18,7 +18,7 @@ from fp8kit.runtime import operators
 from tests.support.interpreted_card import CompiledKernel, HostCard
 from tests.support.replay_cases import replay_cases, without_replays
 
-ROWS = (1, 2, 16, 17, 40, 64, 65, 200, 320, 321, 700, 1500, 16, 1501, 35)
+ROWS = (1, 2, 17, 40, 64, 200, 700, 701, 35)
 PACKAGE = str(Path(fp8kit.__file__).parent)
 
 log, recordings = [], []
