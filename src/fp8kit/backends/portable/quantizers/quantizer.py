@@ -19,7 +19,7 @@ from fp8kit.backends.portable.parts.floats import (
     to_float32,
 )
 from fp8kit.backends.portable.parts.operands import offset
-from fp8kit.backends.portable.quantizers.batches import batch_argument, pointers
+from fp8kit.backends.portable.quantizers.batches import Batch, batch_argument, pointers
 from fp8kit.backends.portable.quantizers.prologue import (
     apply_prologue,
     find_inverse_rms,
@@ -218,6 +218,12 @@ def _divide_axis(size: int, extent: int | None, tile: int) -> _Axis:
     return _Axis(size, extent, ceil_div(size, extent) * tiles_per_block, tiles_per_block)
 
 
+def _scales_argument(scale: Tensor) -> Batch | None:
+    """The stride of a single row is arbitrary, and must not compile another variant."""
+    batch = batch_argument(scale.view(torch.uint8) if scale.element_size() == 1 else scale)
+    return batch._replace(row_stride=1) if batch and scale.shape[1] == 1 else batch
+
+
 def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue: Prologue) -> None:
     architecture, has_norm = architecture_of(x.device), prologue.weight is not None
     fmt, (_, block_rows, block_cols) = FORMATS[scaling.dtype], block_extents(scaling.block, x.shape)
@@ -246,9 +252,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
         launcher(_quantize, x.shape[0] * rows.tiles * cols.tiles)(
             batch_argument(x),
             batch_argument(out.data.view(torch.uint8)),
-            batch_argument(
-                out.scale.view(torch.uint8) if out.scale.element_size() == 1 else out.scale
-            ),
+            _scales_argument(out.scale),
             known,
             bounds,
             *rows,
