@@ -16,11 +16,11 @@ from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 from fp8kit.devices import format_on
-from fp8kit.encoding import finite_magnitudes, round_up_to_power_of_two, scale_for
+from fp8kit.encoding import finite_magnitudes
 from fp8kit.formats import Format
 from fp8kit.models.layer_kinds import product_weights
 from fp8kit.models.libraries import experts_interface
-from fp8kit.recipes import Recipe
+from fp8kit.recipes import OWN_RULES, Recipe
 
 # The largest of fewer values says too little of what an expert will meet later.
 ENOUGH_TOKENS = 64
@@ -103,8 +103,7 @@ def _scales(
 def _scale(seen: list[_Seen], recipe: Recipe, fmt: Format) -> Tensor:
     largest = max(each.amax for each in seen)
     amax = [each.amax if _is_enough(each) else largest for each in seen]
-    scale = scale_for(torch.tensor(amax, dtype=torch.float64).clamp(0, recipe.amax_limit), fmt)
-    return round_up_to_power_of_two(scale) if recipe.pow2 else scale
+    return OWN_RULES.input(recipe, fmt.dtype).scales_for(torch.tensor(amax, dtype=torch.float64))
 
 
 def _is_enough(seen: _Seen) -> bool:

@@ -67,8 +67,8 @@ def _example(value: Any, parameter: Any) -> Any:
 
 def _native_call(recording: Recording, kernel: Any, grid: Any, arguments: Sequence[Any]) -> Launch:
     """What Triton's launcher would call, or itself if it allocates scratch first."""
-    # This loads it, also if another thread has only begun to. Triton may unload one that is let go.
-    recording.source_of((kernel, kernel[1, 1, 1]))
+    kernel[1, 1, 1]  # loads it, also if another thread has only begun to
+    recording.constant(kernel)  # Triton may unload one that is let go
     run, no_hooks = kernel.run, (None, None, None)
     head = *(*grid, 1, 1)[:3], recording.stream, kernel.function, kernel.packed_metadata, *no_hooks
     values = [*head, *map(_native, arguments)]

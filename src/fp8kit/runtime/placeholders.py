@@ -40,6 +40,12 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides[: len(shape)][::-1])
 
 
+def span_of(tensor: Any) -> Any:
+    """The bytes from its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def _sizes(given: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(given[0]) if given and isinstance(given[0], (tuple, list)) else given
 
@@ -108,9 +114,7 @@ class _Layout:
         return self.buffer.misalignment + self.offset
 
     def span(self) -> Any:
-        """The bytes from its first element to the end of its last."""
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.dtype.itemsize if self.numel() else 0
+        return span_of(self)
 
     def is_contiguous(self) -> bool:
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)

@@ -28,6 +28,11 @@ class Recording:
         self.constants: dict[str, Any] = {}
         self.stream = Symbol(self.formulas, "stream", 0)  # an argument of the replay
 
+    def constant(self, value: Any) -> str:
+        """A name for it in the replay, which keeps it alive."""
+        self.constants[name := f"constant{len(self.constants)}"] = value
+        return name
+
     def source_of(self, value: Any, of_tensor: Callable[[Any], str] | None = None) -> str:
         """An expression that makes `value` anew. `of_tensor` gives those of its tensors."""
 
@@ -40,8 +45,7 @@ class Recording:
             assert of_tensor is not None
             return of_tensor(value)
         if not any(isinstance(each, (Symbol, Tensor)) for each in leaves(value)):
-            self.constants[name := f"constant{len(self.constants)}"] = value
-            return name
+            return self.constant(value)
         if isinstance(value, QTensor):
             value = Call(from_parts, *parts_of(value))
         if isinstance(value, Call):
@@ -69,8 +73,7 @@ def planned(planner: Callable[..., _Plan], *arguments: Any) -> _Plan:
         return planner(*arguments)
     plan = planner(*mapped(hint, arguments))
     asked = f"{recording.source_of(planner)}(*{recording.source_of(arguments)})"
-    recording.constants[name := f"constant{len(recording.constants)}"] = plan
-    recording.formulas.require(f"{asked} == {name}")
+    recording.formulas.require(f"{asked} == {recording.constant(plan)}")
     return plan
 
 

@@ -14,7 +14,6 @@ def teach_inductor() -> None:
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
-    quantize, gemm = QUANTIZER, DENSE_GEMM
-    steps = (quantize, reuse_earlier_call), (gemm, join_products), (quantize, fuse_gate)
+    steps = (QUANTIZER, reuse_earlier_call), (DENSE_GEMM, join_products), (QUANTIZER, fuse_gate)
     for patterns, (op, step) in zip(pass_patterns, steps, strict=False):
         register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(step)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.epilogues import Window
+from fp8kit.runtime.placeholders import span_of
 
 
 class Images(NamedTuple):
@@ -43,11 +44,7 @@ def geometry_argument(x: Tensor, out: Tensor, window: Window) -> Geometry:
 
 def needs_long_offsets(*tensors: Tensor) -> bool:
     """Those of 32 bits take half the registers. They may wrap in the padding, which is not read."""
-    for each in tensors:
-        last = sum((size - 1) * step for size, step in zip(each.shape, each.stride(), strict=True))
-        if (last + 1) * each.element_size() >= 2**31:
-            return True
-    return False
+    return any(span_of(each) >= 2**31 for each in tensors)
 
 
 @triton.jit
