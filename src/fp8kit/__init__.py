@@ -11,6 +11,7 @@ check_version("PyTorch", torch.__version__, (2, 11))
 
 # ruff: noqa: E402 (an old PyTorch should meet the check above, not an error in these)
 from fp8kit import nn
+from fp8kit.activations import Activation
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.peft.merging import merge_adapters
 from fp8kit.integrations.transformers.loading import from_pretrained
@@ -20,6 +21,7 @@ from fp8kit.models.dequantize import dequantize_model
 from fp8kit.models.report import ConversionReport, WeightReport, conversion_report
 from fp8kit.models.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
+from fp8kit.nn.moe.layer import fused_moe
 from fp8kit.ops.attention.logits import mqa_logits, paged_mqa_logits
 from fp8kit.ops.attention.paged_cache import store_paged_keys
 from fp8kit.ops.conv.conv2d import conv1d, conv2d
@@ -42,6 +44,7 @@ from fp8kit.tensor import QTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "ConversionReport",
     "Plan",
     "QTensor",
@@ -56,6 +59,7 @@ __all__ = [
     "explain",
     "fp8_dtype",
     "from_pretrained",
+    "fused_moe",
     "gated_rms_norm_quantize",
     "gemm",
     "grouped_gemm",

@@ -52,6 +52,8 @@ def test_check_passes_every_kernel(target, share):
     }
     names |= {"_grouped_gemm", "_inverse_rms", "_logits", "_store_keys"}
     names |= {"_convolve", "_max_pool", "_finish", "_attend"}
+    names |= {"_sort_slots", "_dispatch", "_combine", "_combine_gradients"}
+    names |= {"_activate", "_activation_gradients"}
     if target == "sm90":
         names |= {"_skinny_gemm", "_persistent_gemm", "_streamed_logits"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names
@@ -64,6 +66,7 @@ def test_check_passes_every_kernel(target, share):
             (
                 "gemm: row scales",
                 "grouped_gemm: row scales",
+                "fused_moe: row scales",
                 "logits: contiguous",
                 "logits: pages of 64",
             )

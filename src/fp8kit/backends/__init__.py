@@ -13,8 +13,10 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from fp8kit.activations import Activation
 from fp8kit.backends.arguments import BothWays, Factors, Given, Groups, Operand, Prologue, Quantized
 from fp8kit.backends.epilogues import Attention, Epilogue, Pair, Results, Scaled, Window
+from fp8kit.backends.experts import Activated, ActivationGradients, ExpertRows, Order, Routing
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
@@ -75,6 +77,45 @@ class Backend(Protocol):
     def sum_groups(self, x: Tensor, groups: Groups, out: Tensor) -> None:
         """Write the float32 sum of each group's rows to a row of `out`."""
 
+    def sort_slots(self, routing: Routing, out: Order) -> None:
+        """There is at least one slot."""
+
+    def dispatch(self, x: Tensor, scale: Tensor | None, routing: Routing, out: ExpertRows) -> None:
+        """Copy each token to its rows: codes with their `scale`, or floats, which a static scale
+        may encode. Floats with no expert become zeros."""
+
+    def combine(self, rows: Tensor, weights: Tensor | None, routing: Routing, out: Tensor) -> None:
+        """Sum those of each token's rows that have an expert, times their weights, in float32."""
+
+    def combine_gradients(
+        self,
+        grad: Tensor,
+        rows: Tensor | None,
+        by_expert: bool,
+        weights: Tensor | None,
+        routing: Routing,
+        out: tuple[Tensor | None, Tensor | None],
+    ) -> None:
+        """Those of `combine`'s rows and weights. With `by_expert`, each expert has one row."""
+
+    def activate(
+        self, product: Tensor, activation: Activation, routing: Routing, out: ExpertRows
+    ) -> None:
+        """`product` is contiguous, and `plan_activation` has a tile for the block."""
+
+    def activation_gradients(
+        self,
+        product: Tensor,
+        grad: Tensor,
+        activation: Activation,
+        weights: Tensor | None,
+        bias_dots: Tensor | None,
+        routing: Routing,
+        out: ActivationGradients,
+    ) -> None:
+        """`grad` is the activation's, before the router's `weights`. `bias_dots` is the part of
+        their gradient that comes from the second product's bias."""
+
     def mqa_logits(
         self, q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor, plan: Plan
     ) -> None:
@@ -110,6 +151,23 @@ class Backend(Protocol):
         """An epilogue alone, on dense tensors of the same strides."""
 
 
+class PortableBackend(Backend, Protocol):
+    def expert_gemm(
+        self,
+        a: Operand,
+        b: Operand,
+        bias: Tensor | None,
+        routing: Routing,
+        gathers: bool,
+        out: Tensor | Activated,
+        plan: Plan,
+    ) -> None:
+        """`grouped_gemm` for rows that need not be sorted, and with `gathers` lie in `a` by token.
+
+        Rows with no expert are not written. A "gated" plan writes the activation.
+        """
+
+
 class HopperBackend(Backend, Protocol):
     def joined_gemm(self, a: Operand, weights: Sequence[Operand], out: Tensor, plan: Plan) -> None:
         """The skinny products of `a` with several weights, side by side in `out`."""
@@ -141,6 +199,10 @@ def preference_for(device: torch.device) -> Preference:
 def backend_for(device: torch.device) -> Backend:
     """The whole plan of an operator that has one kernel on each backend."""
     return load_backend(select_backend(architecture_of(device), preference_for(device)), device)
+
+
+def load_portable(device: torch.device) -> PortableBackend:
+    return cast(PortableBackend, load_backend("portable", device))
 
 
 def load_hopper(device: torch.device) -> HopperBackend:

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from fp8kit.backends.experts import Routing
 from fp8kit.blocks import Extent, at_least_one
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.scales import Scaling
@@ -90,6 +91,7 @@ class Groups(NamedTuple):
 
     offsets: Tensor
     rows: int
+    zeroes: bool = True  # or a product may leave the rows that are in no group unwritten
 
 
 class Factors(NamedTuple):
@@ -109,12 +111,14 @@ class BothWays(NamedTuple):
     [groups, cols] or [blocks, cols].
 
     The block is a whole row or column of a group ("row"), the group ("tensor"), or (1, 128).
+    With `routing`, the matrix is gathered from one that has a row for each token.
     """
 
     by_row: Quantized | None
     by_column: Quantized | None
     factors: Tensor | None
     scaling: Scaling
+    routing: Routing | None = None
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -140,7 +140,8 @@ def _products(
         return grad_x, None if weight_dtype is None else grad.new_zeros(shape, dtype=weight_dtype)
 
     if x_dtype is not None:
-        weight, factors = _transposed_weight(kept, setting)
+        assert kept.weight is not None
+        weight, factors = transposed_weight(kept.weight, kept.weight_scale, setting)
     if block is not None:
         rows, columns = quantize_both_ways(
             grad,
@@ -175,13 +176,14 @@ def _width(kept: Kept, setting: Setting) -> int:
     return (data if scale is None or not layout else from_parts(data, scale, layout)).shape[-1]
 
 
-def _transposed_weight(kept: Kept, setting: Setting) -> tuple[QTensor, Tensor | None]:
+def transposed_weight(
+    source: Tensor, scale: Tensor | None, setting: Setting
+) -> tuple[QTensor, Tensor | None]:
     """The forward pass's codes as [K, N], and any scales that must go into the gradient instead.
 
     A row's scale changes along the sum here. Quantising the codes again would cost 2 dB.
     """
-    (recipe, rules, dtype, *_), source, scale = setting, kept.weight, kept.weight_scale
-    assert source is not None
+    recipe, rules, dtype, *_ = setting
     block = weight_block_of(source, rules.backward_weight_block or recipe.weight_block)
     if setting.weight_layout is not None and scale is not None:
         codes = from_parts(source, scale, setting.weight_layout).unshuffle()

@@ -62,9 +62,13 @@ def forward_pass(
     kept_weight: tuple[Any, ...] = None, None, None
     if is_trained and columns is None:
         clamping = None if input_scale is None else a
-        kept_x = _parts(x) if isinstance(x, QTensor) else (_input_to_keep(x, clamping), None, None)
+        kept_x = (
+            parts_to_keep(x)
+            if isinstance(x, QTensor)
+            else (_input_to_keep(x, clamping), None, None)
+        )
     if needs_gradient(x) and isinstance(weight, QTensor):
-        kept_weight = _parts(weight)
+        kept_weight = parts_to_keep(weight)
     elif needs_gradient(x):
         # A compiler would merge the second search for scales with the first, and keep the codes.
         keeps_scales = columns is not None or torch.compiler.is_compiling()
@@ -74,7 +78,7 @@ def forward_pass(
     return result, (setting._replace(x_layout=kept_x[2], weight_layout=kept_weight[2]), kept)
 
 
-def _parts(tensor: QTensor) -> tuple[Tensor, Tensor, Any]:
+def parts_to_keep(tensor: QTensor) -> tuple[Tensor, Tensor, Any]:
     """Dynamo cannot hand the shape of preshuffled codes on to a backward pass."""
     return parts_of(tensor.unshuffle() if torch.compiler.is_compiling() else tensor)
 

@@ -88,7 +88,7 @@ def project(
     rules: TrainingRules = OWN_RULES,
 ) -> Tensor:
     """`grouped_linear`, or `linear` without `offsets`."""
-    if _any_dtensor(x, weight, bias, offsets):
+    if any_dtensor(x, weight, bias, offsets):
         # Imported late: it is slow to load, and some builds of PyTorch lack it.
         from fp8kit.nn.distributed.tensor_parallel import project_shards
 
@@ -153,7 +153,7 @@ def _check_arguments(
     bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> None:
-    if _any_dtensor(x, bias):  # a frozen layer's; others multiply their shards
+    if any_dtensor(x, bias):  # a frozen layer's; others multiply their shards
         raise TypeError("weight must be a DTensor when another operand is; got QTensor.")
     for name, value in (("x", x), ("weight", weight)):
         if not isinstance(value, QTensor):
@@ -164,18 +164,18 @@ def _check_arguments(
         check_grouped_operands(x, weight, "x", "weight")
         check_offsets(offsets, weight.shape[0], weight.device)
     check_bias_and_out_dtype(weight, bias, out_dtype)
-    if _is_transformed(x) or _is_transformed(weight) or _is_transformed(bias):
+    if is_transformed(x) or is_transformed(weight) or is_transformed(bias):
         raise TypeError(
             "x, weight and bias must not be dual tensors or come from torch.func: there is no "
             "forward-mode gradient, and no rule for its transforms."
         )
 
 
-def _any_dtensor(*values: object) -> bool:
+def any_dtensor(*values: object) -> bool:
     return "DTensor" in [type(each).__name__ for each in values if isinstance(each, Tensor)]
 
 
-def _is_transformed(value: object) -> bool:
+def is_transformed(value: object) -> bool:
     if not isinstance(value, Tensor) or torch.compiler.is_compiling():
         return False
     if _functorch.is_gradtrackingtensor(value) or _functorch.is_batchedtensor(value):

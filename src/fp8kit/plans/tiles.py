@@ -19,6 +19,7 @@ class TileSet(NamedTuple):
     convolving: tuple[Tile, ...]  # on FP8 units; 16-bit operands take steps half as deep
     copying_a: tuple[Tile, ...] = ()  # b is decoded in registers
     copying_b: tuple[Tile, ...] = ()  # a is decoded in registers
+    gated: Tile | None = None  # on FP8 units, for a block of 128 gates and their ups
 
     @property
     def shallow(self) -> Tile:
@@ -69,6 +70,7 @@ _HOPPER = TileSet(
     ),
     copying_a=(_register_fed(256, 128, 64, 8, 4),),
     copying_b=(Tile(128, 256, 64, 8, 4, interleaved=True),),
+    gated=Tile(64, 256, 128, 8, 4),
 )
 _BLACKWELL = TileSet(
     lanes=32,
@@ -107,15 +109,22 @@ _RDNA = TileSet(
 
 TILE_SETS = {
     "ampere": _AMPERE,
-    "ada": _AMPERE,
+    "ada": _AMPERE._replace(gated=Tile(64, 256, 128, 8, 3)),
     "hopper": _HOPPER,
     "blackwell": _BLACKWELL,
     "cdna2": _CDNA,
-    "cdna3": _CDNA,
-    "cdna4": _CDNA,
+    "cdna3": _CDNA._replace(gated=Tile(128, 256, 128, 8, 2)),
+    "cdna4": _CDNA._replace(gated=Tile(128, 256, 128, 8, 2)),
     "rdna3": _RDNA,
-    "rdna4": _RDNA,
+    "rdna4": _RDNA._replace(gated=Tile(64, 256, 128, 8, 2)),
     "unknown": _RDNA,  # the smallest, which any card can hold
     # Triton's interpreter, whose time goes by the step and hardly by its size.
-    "cpu": TileSet(32, (), (Tile(128, 128, 128, 16, 2),), (), (Tile(128, 64, 256, 16, 2),)),
+    "cpu": TileSet(
+        32,
+        (),
+        (Tile(128, 128, 128, 16, 2),),
+        (),
+        (Tile(128, 64, 256, 16, 2),),
+        gated=Tile(32, 256, 128, 16, 2),
+    ),
 }

@@ -30,10 +30,10 @@ def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
 def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) -> None:
     names = kernel.arg_names  # those of constants, and of some sizes, are in capitals
     arguments = [
-        _constant(value) if name.isupper() and type(value) is not Symbol else value
+        constant(value) if name.isupper() and type(value) is not Symbol else value
         for name, value in zip(names, given, strict=False)
     ]
-    options = {name: _constant(value) for name, value in options.items()}
+    options = {name: constant(value) for name, value in options.items()}
     if (recording := active.get()) is None:
         kernel[grid](*arguments, **options)
         return
@@ -124,7 +124,8 @@ class _Record(str):
         return getattr(self._record, name)
 
 
-def _constant(value: object) -> object:
+def constant(value: object) -> object:
+    """As a kernel gets it. A tuple inside another constant needs this too, to stay one."""
     if type(value) in _PLAIN:
         return value
     return _described(mapped(lambda leaf: int(leaf) if type(leaf) is Symbol else leaf, value))

@@ -7,7 +7,10 @@ from fp8kit.backends.portable.conv.convolution import convolve
 from fp8kit.backends.portable.conv.pooling import max_pool
 from fp8kit.backends.portable.gemms.dense import gemm
 from fp8kit.backends.portable.gemms.group_rows import pad_groups, sum_groups
-from fp8kit.backends.portable.gemms.grouped import grouped_gemm
+from fp8kit.backends.portable.gemms.grouped import expert_gemm, grouped_gemm
+from fp8kit.backends.portable.moe.activating import activate, activation_gradients
+from fp8kit.backends.portable.moe.mixing import combine, combine_gradients, dispatch
+from fp8kit.backends.portable.moe.sorting import sort_slots
 from fp8kit.backends.portable.parts.epilogue import finish
 from fp8kit.backends.portable.quantizers.both_ways import quantize_both_ways
 from fp8kit.backends.portable.quantizers.dequantizer import dequantize
@@ -15,10 +18,16 @@ from fp8kit.backends.portable.quantizers.quantizer import cast, quantize
 from fp8kit.backends.portable.quantizers.transposer import transpose_codes
 
 __all__ = [
+    "activate",
+    "activation_gradients",
     "attend",
     "cast",
+    "combine",
+    "combine_gradients",
     "convolve",
     "dequantize",
+    "dispatch",
+    "expert_gemm",
     "finish",
     "gemm",
     "grouped_gemm",
@@ -27,6 +36,7 @@ __all__ = [
     "pad_groups",
     "quantize",
     "quantize_both_ways",
+    "sort_slots",
     "store_keys",
     "sum_groups",
     "transpose_codes",

@@ -6,14 +6,27 @@ from fp8kit.backends.reference.dense import gemm
 from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
 from fp8kit.backends.reference.logits import mqa_logits, store_keys
+from fp8kit.backends.reference.moe import (
+    activate,
+    activation_gradients,
+    combine,
+    combine_gradients,
+    dispatch,
+    sort_slots,
+)
 from fp8kit.backends.reference.quantizer import cast, dequantize, quantize
 from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
 
 __all__ = [
+    "activate",
+    "activation_gradients",
     "attend",
     "cast",
+    "combine",
+    "combine_gradients",
     "convolve",
     "dequantize",
+    "dispatch",
     "finish",
     "gemm",
     "grouped_gemm",
@@ -22,6 +35,7 @@ __all__ = [
     "pad_groups",
     "quantize",
     "quantize_both_ways",
+    "sort_slots",
     "store_keys",
     "sum_groups",
     "transpose_codes",

@@ -71,6 +71,8 @@ def grouped_gemm(
         a = a._replace(scale=scale, block_rows=1)
     out.zero_()
     for group, span, own in _each_group(group_bounds(groups), groups.rows):
+        if span.start == span.stop:
+            continue
         rows = a._replace(data=a.data[span], scale=None if a.scale is None else a.scale[span])
         total = float32_gemm(rows, b._replace(data=b.data[group], scale=b.scale[group]))
         if bias is not None:

@@ -16,6 +16,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "gelu": lambda x: 0.5 * x * torch.erfc(x * -math.sqrt(0.5)),
     "gelu_tanh": lambda x: x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)).sigmoid(),
+    "relu": torch.relu,
+    "relu2": lambda x: x.relu().square(),
     "identity": lambda x: x,
 }
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from fp8kit import encoding
 from fp8kit.backends.arguments import BothWays, Factors, Groups, Operand, Quantized
 from fp8kit.backends.reference.grouped import group_bounds, owners, padded_bounds, padded_rows_of
+from fp8kit.backends.reference.moe import tokens_of_rows
 from fp8kit.backends.reference.quantizer import copy_codes
 from fp8kit.blocks import block_max, spread
 from fp8kit.formats import FORMATS
@@ -15,6 +16,8 @@ from fp8kit.plans.grouped import BLOCK
 
 
 def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
+    if wanted.routing is not None:
+        x = x[tokens_of_rows(wanted.routing)]
     x = x.float()
     if groups is None:
         groups = Groups(torch.full((1,), len(x), device=x.device), len(x))

@@ -24,8 +24,10 @@ from fp8kit.check.cases.case import (
 )
 from fp8kit.check.cases.convolution import convolution_cases
 from fp8kit.check.cases.epilogue import epilogue_cases
+from fp8kit.check.cases.expert_gemms import expert_gemm_cases
 from fp8kit.check.cases.grouped import grouped_cases
 from fp8kit.check.cases.logits import logits_cases
+from fp8kit.check.cases.moe import moe_cases
 from fp8kit.check.cases.transposing import transposing_cases
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
@@ -83,6 +85,8 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
                 yield Case("gemm", name, run, PRODUCT_BOUND, variant.plan, problem)
     yield from grouped_cases(architecture)
     yield from transposing_cases(own)
+    yield from moe_cases(own)
+    yield from expert_gemm_cases(architecture)
     yield from logits_cases(architecture)
     yield from convolution_cases(architecture)
     yield from epilogue_cases(architecture)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8kit.backends import backend_for
 from fp8kit.backends.arguments import BothWays, Groups, Operand, Quantized
+from fp8kit.backends.experts import Routing
 from fp8kit.blocks import Block, at_least_one, ceil_div
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import k_grouped_gemm
@@ -44,17 +45,19 @@ def quantize_both_ways(
     rows: bool = True,
     columns: bool = True,
     factors: Tensor | None = None,
+    routing: Routing | None = None,
 ) -> tuple[QTensor | None, Columns | None]:
     """Those of the two that are asked for. If there are `offsets`, there is a group.
 
-    Rows in no group influence nothing, and what they become is undefined.
+    Rows in no group influence nothing, and what they become is undefined. With `routing`, `x` has
+    a row for each token, and stands for the matrix that has one for each slot.
     """
     block, spans_groups = scaling.block, scaling.block == "tensor" and offsets is not None
     if not (rows or columns):
         return None, None
-    if not columns and factors is None and not spans_groups:
+    if not columns and factors is None and routing is None and not spans_groups:
         return quantize_as(x, scaling), None
-    data, scale, *by_column = _both_ways(x, offsets, factors, scaling, rows, columns)
+    data, scale, *by_column = _both_ways(x, offsets, factors, scaling, rows, columns, routing)
     by_row = None
     if data is not None and scale is not None:
         is_one = block == "tensor" and not spans_groups
@@ -98,24 +101,26 @@ def _both_ways(
     scaling: Scaling,
     rows: bool,
     columns: bool,
+    routing: Routing | None,
 ) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]]:
-    (height, width), groups = x.shape, None if offsets is None else offsets.shape[0]
+    height, width = x.shape[0] if routing is None else routing.slot_count, x.shape[1]
+    groups = None if offsets is None else offsets.shape[0]
     length, by_row, by_column = padded_rows(height, groups), None, None
-    if rows and scaling.block == "tensor":  # one for each row, and one even if there is none
-        scale = x.new_empty(
-            (height if offsets is not None else at_least_one(height), 1), dtype=torch.float32
-        )
-        by_row = Quantized(x.new_empty(x.shape, dtype=scaling.dtype), scale)
-    elif rows:
-        by_row = Quantized(x.new_empty(x.shape, dtype=scaling.dtype), scaling.new_scales(x))
+    if rows:
+        codes = x.new_empty((height, width), dtype=scaling.dtype)
+        if scaling.block == "tensor":  # one for each row, and one even if there is none
+            count = height if offsets is not None else at_least_one(height)
+            by_row = Quantized(codes, x.new_empty((count, 1), dtype=torch.float32))
+        else:
+            by_row = Quantized(codes, scaling.new_scales(codes))
     if columns:
         count = _column_scale_count(length, groups, scaling.block)
         scale = x.new_empty((count, width), dtype=torch.float32)
         by_column = Quantized(x.new_empty((width, length), dtype=scaling.dtype), scale)
     yield (*(by_row or (None, None))[:2], *(by_column or (None, None))[:2])
     backend = backend_for(x.device)
-    if x.numel():
-        wanted = BothWays(by_row, by_column, factors if rows else None, scaling)
+    if height and width:
+        wanted = BothWays(by_row, by_column, factors if rows else None, scaling, routing)
         backend.quantize_both_ways(x, None if offsets is None else Groups(offsets, height), wanted)
     else:
         for each in filter(None, (by_row, by_column)):

@@ -1,4 +1,7 @@
-"""The tiled product for groups, which lie along M or along K."""
+"""The tiled product for groups, which lie along M or along K.
+
+For experts it can gather its rows from the tokens, leave them unsorted, and end in an activation.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.backends.experts import Activated, Routing
+from fp8kit.backends.portable.gemms.gated import Ending, multiply_gated_tile
 from fp8kit.backends.portable.gemms.tiled import multiply_tile, prepare_operands
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.expert_rows import target_arguments
 from fp8kit.backends.portable.parts.group_table import (
     BLOCK,
     blocks_of_group,
@@ -30,9 +36,11 @@ from fp8kit.backends.portable.parts.operands import (
     scales_argument,
     vector_argument,
 )
+from fp8kit.backends.portable.parts.reading import DOT_TYPES
+from fp8kit.backends.portable.parts.routes import Routes, expert_of, routes_argument
 from fp8kit.blocks import ceil_div
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime import launcher
+from fp8kit.runtime import constant, launcher
 
 
 class GroupStrides(NamedTuple):
@@ -78,26 +86,35 @@ def _grouped_gemm(
     b_scales,
     bias,
     out,
-    table_ptr,
+    table_ptr,  # None if each row is a slot of `routes`, and a tile of its own
     strides,
+    routes,
     M,
     N,
     K,
     ALONG_K: tl.constexpr,
+    GATHERS: tl.constexpr,
+    ENDING: tl.constexpr,
     CONFIG: tl.constexpr,
 ):
     TILE_M: tl.constexpr = CONFIG.tile_m
     TILE_N: tl.constexpr = CONFIG.tile_n
     tile_cols = (N - 1) // TILE_N + 1
     wait_for_inputs(CONFIG.dependent)
-    programs = tl.num_programs(0) if ALONG_K else tile_count(table_ptr) * tile_cols
-    if tl.program_id(0) < programs:
-        work = program_by_chiplet(programs, CONFIG.chiplets)
+    if table_ptr is None:
+        row, tile_col = tl.program_id(0) // tile_cols, tl.program_id(0) % tile_cols
+        group = expert_of(routes, row, row < M)
+        has_work = group < routes.experts
+    else:
+        programs = tl.num_programs(0) if ALONG_K else tile_count(table_ptr) * tile_cols
+        has_work = tl.program_id(0) < programs
+    if has_work:
         if ALONG_K:
+            work = program_by_chiplet(programs, CONFIG.chiplets)
             group, tile_row, tile_col, first_block, last_block = tile_in_depth_groups(
                 table_ptr, work, (M - 1) // TILE_M + 1, tile_cols
             )
-            row, end = offset(tile_row, TILE_M), M
+            start, end = offset(tile_row, TILE_M), M
             first, last = (
                 first_block * (BLOCK // CONFIG.tile_k),
                 last_block * (BLOCK // CONFIG.tile_k),
@@ -105,26 +122,55 @@ def _grouped_gemm(
             skipped = offset(offset(group, M), out.row_stride)
             own_b, own_out = b, Matrix(out.ptr + skipped, out.row_stride, out.col_stride)
         else:
-            group, row, end, tile_col = tile_in_row_groups(table_ptr, work, tile_cols, TILE_M)
-            row, first, last = row.to(tl.int64), 0, (K - 1) // CONFIG.tile_k + 1
+            if table_ptr is None:
+                end = row + 1
+            else:
+                work = program_by_chiplet(programs, CONFIG.chiplets)
+                group, row, end, tile_col = tile_in_row_groups(table_ptr, work, tile_cols, TILE_M)
+            start, first, last = row.to(tl.int64), 0, (K - 1) // CONFIG.tile_k + 1
             skipped = offset(group, strides.b // 16 * 4 if CONFIG.b.by_words else strides.b)
-            own_b, own_out = Matrix(b.ptr + skipped, b.row_stride, b.col_stride), out
+            own_b = Matrix(b.ptr + skipped, b.row_stride, b.col_stride)
+            if ENDING is None:
+                own_out = out
         # Written in place, because assigning a tuple turns its constants into run-time values.
-        multiply_tile(
-            a,
-            own_b,
-            Scales(a_scales.ptr + offset(group, strides.a_scales), *a_scales[1:])
-            if ALONG_K
-            else a_scales,
-            Scales(b_scales.ptr + offset(group, strides.b_scales), *b_scales[1:]),
-            None if bias is None else Vector(bias.ptr + offset(group, strides.bias), bias.stride),
-            own_out,
-            (row, offset(tile_col, TILE_N), first, last),
-            end,
-            N,
-            K,
-            CONFIG,
-        )
+        if ENDING is None:
+            multiply_tile(
+                a,
+                own_b,
+                Scales(a_scales.ptr + offset(group, strides.a_scales), *a_scales[1:])
+                if ALONG_K
+                else a_scales,
+                Scales(b_scales.ptr + offset(group, strides.b_scales), *b_scales[1:]),
+                None
+                if bias is None
+                else Vector(bias.ptr + offset(group, strides.bias), bias.stride),
+                own_out,
+                routes if GATHERS else None,
+                (start, offset(tile_col, TILE_N), first, last),
+                end,
+                N,
+                K,
+                CONFIG,
+            )
+        else:
+            multiply_gated_tile(
+                a,
+                own_b,
+                a_scales,
+                Scales(b_scales.ptr + offset(group, strides.b_scales), *b_scales[1:]),
+                None
+                if bias is None
+                else Vector(bias.ptr + offset(group, strides.bias), bias.stride),
+                out,
+                routes if GATHERS else None,
+                group,
+                (start, tile_col, first, last),
+                end,
+                N,
+                K,
+                CONFIG,
+                ENDING,
+            )
 
 
 def grouped_gemm(
@@ -137,26 +183,72 @@ def grouped_gemm(
     fast_accum: bool,
 ) -> None:
     assert plan.tile is not None
-    (m, n), k, along_k = out.shape[-2:], a.data.shape[1], out.ndim == 3
+    m, along_k = out.shape[-2], out.ndim == 3
     if along_k:
         table, tile_rows = table_of_groups(groups), out.shape[0] * ceil_div(m, plan.tile.m)
     else:
         table = table_of_tiles(groups, plan.tile.m, out)
         tile_rows = entry_count(table)
-    a_matrix, b_matrix, config, options = prepare_operands(a, b, out, plan, fast_accum)
+    _launch(a, b, bias, out, plan, fast_accum, table, tile_rows)
+
+
+def expert_gemm(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    routing: Routing,
+    gathers: bool,
+    out: Tensor | Activated,
+    plan: Plan,
+) -> None:
+    assert plan.tile is not None
+    table, tile_rows = None, routing.slot_count
+    if routing.order is not None:
+        table = table_of_tiles(Groups(routing.order.offsets, tile_rows), plan.tile.m, None)
+        tile_rows = entry_count(table)
+    routes = routes_argument(routing) if gathers or table is None else None
+    _launch(a, b, bias, out, plan, False, table, tile_rows, routes, gathers)
+
+
+def _launch(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor | Activated,
+    plan: Plan,
+    fast_accum: bool,
+    table: Tensor | None,
+    tile_rows: int,
+    routes: Routes | None = None,
+    gathers: bool = False,
+) -> None:
+    assert plan.tile is not None
+    if isinstance(out, Activated):
+        target, writing = target_arguments(out.out)
+        ending, result = (
+            Ending(constant(out.activation), DOT_TYPES[out.dtype], writing),
+            out.out.data,
+        )
+    else:
+        ending, result = None, out
+    n = b.data.shape[-2]
+    a_matrix, b_matrix, config, options = prepare_operands(a, b, result, plan, fast_accum)
     launcher(_grouped_gemm, tile_rows * ceil_div(n, plan.tile.n))(
         a_matrix,
         b_matrix,
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
-        matrix_argument(out),
+        matrix_argument(result) if ending is None else target,
         table,
         group_strides(a, b, bias),
-        m,
+        routes,
+        result.shape[-2],
         n,
-        k,
-        ALONG_K=along_k,
+        a.data.shape[1],
+        ALONG_K=result.ndim == 3,
+        GATHERS=gathers,
+        ENDING=ending,
         CONFIG=config,
         **options,
     )

@@ -29,6 +29,7 @@ from fp8kit.backends.portable.parts.operands import (
     vector_argument,
 )
 from fp8kit.backends.portable.parts.reading import DOT_TYPES, Reading, load_tile, prepare_reading
+from fp8kit.backends.portable.parts.routes import tokens_of
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.plan import Plan, ScaleStage
@@ -69,10 +70,13 @@ def _along_n(values, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.constexpr):
+def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.constexpr, sources=None):
     """The scales of ROWS rows at `k`; a single one if they lie in one block."""
     if scales is None:
         values = tl.full((1,), 1.0, tl.float32)
+    elif sources is not None:
+        pointers = scales.ptr + offset(sources, scales.row_stride)
+        values = tl.load(pointers if k is None else pointers + scale_offset(scales, k))
     elif k is None and scales.block_rows == 1:
         values = load_slice(scales.ptr, scales.row_stride, first, count, ROWS)
     else:
@@ -83,48 +87,61 @@ def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.conste
 
 
 @triton.jit
-def _dequantized(tile, scales, first, count, k, K):
+def _dequantized(tile, scales, first, count, k, K, sources=None):
     if scales is not None:
-        rows = scale_pointers(scales, first + tl.arange(0, tile.shape[0]), count)
+        if sources is None:
+            rows = scale_pointers(scales, first + tl.arange(0, tile.shape[0]), count)
+        else:
+            rows = scales.ptr + offset(sources, scales.row_stride)
         depth = scale_offset(scales, k + tl.minimum(tl.arange(0, tile.shape[1]), K - 1 - k))
         tile *= tl.load(rows[:, None] + depth[None, :])
     return tile
 
 
 @triton.jit
-def _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG: tl.constexpr):
+def sum_steps(
+    a, b, a_scales, b_scales, routes, row, cols, first, last, M, N, K, CONFIG: tl.constexpr
+):
+    """The sums of a tile that is made of equal strips, which start at `cols`."""
     READ_A: tl.constexpr = CONFIG.a
     READ_B: tl.constexpr = CONFIG.b
     DOT_TYPE: tl.constexpr = CONFIG.dot_type
     TILE_M: tl.constexpr = CONFIG.tile_m
-    TILE_N: tl.constexpr = CONFIG.tile_n
+    TILE_N: tl.constexpr = CONFIG.tile_n // len(cols)
     TILE_K: tl.constexpr = CONFIG.tile_k
     MASK_A: tl.constexpr = CONFIG.mask_rows or TILE_M <= 64  # M may fill little of a short tile
     MASK_B: tl.constexpr = CONFIG.mask_rows
     # With a way round the loop, ptxas waits after every matrix instruction in it.
     tl.assume(last > first)
-    total = tl.zeros((TILE_N, TILE_M) if CONFIG.swapped else (TILE_M, TILE_N), tl.float32)
+    tokens = None if routes is None else tokens_of(routes, row, M, TILE_M)
+    totals = ()
+    for _ in tl.static_range(len(cols)):
+        totals += (tl.zeros((TILE_N, TILE_M) if CONFIG.swapped else (TILE_M, TILE_N), tl.float32),)
     for step in tl.range(first, last, num_stages=None if CONFIG.persistent else CONFIG.stages):
         k = step * tl.full((), TILE_K, tl.int32)
-        a_tile = load_tile(a, row, M, k, K, READ_A, TILE_M, TILE_K, MASK_A, DOT_TYPE)
-        b_tile = load_tile(b, col, N, k, K, READ_B, TILE_N, TILE_K, MASK_B, DOT_TYPE)
-        if CONFIG.scale_stage == "element":
-            a_tile = _dequantized(a_tile, a_scales, row, M, k, K)
-            b_tile = _dequantized(b_tile, b_scales, col, N, k, K)
-        if CONFIG.swapped:
-            left, right = b_tile, a_tile.T
-        else:
-            left, right = a_tile, b_tile.T
+        a_tile = load_tile(a, row, M, k, K, READ_A, TILE_M, TILE_K, MASK_A, DOT_TYPE, tokens)
+        sums = ()
+        for i in tl.static_range(len(cols)):
+            left, total = a_tile, totals[i]
+            right = load_tile(b, cols[i], N, k, K, READ_B, TILE_N, TILE_K, MASK_B, DOT_TYPE)
+            if CONFIG.scale_stage == "element":
+                left = _dequantized(left, a_scales, row, M, k, K, tokens)
+                right = _dequantized(right, b_scales, cols[i], N, k, K)
+            if CONFIG.swapped:
+                left, right = right, left
+            right = right.T
 
-        if CONFIG.scale_stage == "step":
-            a_scale = _along_m(_scales_at(a_scales, row, M, k, TILE_M, False), CONFIG)
-            b_scale = _along_n(_scales_at(b_scales, col, N, k, TILE_N, True), CONFIG)
-            total += tl.dot(left, right, input_precision="ieee") * (a_scale * b_scale)
-        elif CONFIG.promote:
-            total += tl.dot(left, right, max_num_imprecise_acc=CONFIG.sum_limit)
-        else:
-            total = tl.dot(left, right, total, input_precision="ieee")
-    return total
+            if CONFIG.scale_stage == "step":
+                a_scale = _along_m(_scales_at(a_scales, row, M, k, TILE_M, False, tokens), CONFIG)
+                b_scale = _along_n(_scales_at(b_scales, cols[i], N, k, TILE_N, True), CONFIG)
+                total += tl.dot(left, right, input_precision="ieee") * (a_scale * b_scale)
+            elif CONFIG.promote:
+                total += tl.dot(left, right, max_num_imprecise_acc=CONFIG.sum_limit)
+            else:
+                total = tl.dot(left, right, total, input_precision="ieee")
+            sums += (total,)
+        totals = sums
+    return totals
 
 
 @triton.jit
@@ -132,6 +149,7 @@ def _epilogue_inputs(
     a_scales,
     b_scales,
     bias,
+    routes,
     row,
     col,
     M,
@@ -142,7 +160,8 @@ def _epilogue_inputs(
 ):
     a_scale, b_scale, bias_values = 1.0, 1.0, 0.0
     if CONFIG.scale_stage == "epilogue":
-        a_scale = _scales_at(a_scales, row, M, None, ROWS, False)
+        tokens = None if routes is None else tokens_of(routes, row, M, ROWS)
+        a_scale = _scales_at(a_scales, row, M, None, ROWS, False, tokens)
         b_scale = _scales_at(b_scales, col, N, None, COLS, True)
     if bias is not None:
         bias_values = to_float32(load_slice(bias.ptr, bias.stride, col, N, COLS))
@@ -150,13 +169,15 @@ def _epilogue_inputs(
 
 
 @triton.jit
-def _finish(sums, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG: tl.constexpr):
-    """Scale sums, add the bias and store them. `inputs` are loaded here if they are None."""
+def scaled_sums(
+    sums, inputs, a_scales, b_scales, bias, routes, row, col, M, N, CONFIG: tl.constexpr
+):
+    """With the bias added. `inputs` are loaded here if they are None."""
     ROWS: tl.constexpr = sums.shape[1 if CONFIG.swapped else 0]
     COLS: tl.constexpr = sums.shape[0 if CONFIG.swapped else 1]
     if inputs is None:
         a_scale, b_scale, bias_values = _epilogue_inputs(
-            a_scales, b_scales, bias, row, col, M, N, ROWS, COLS, CONFIG
+            a_scales, b_scales, bias, routes, row, col, M, N, ROWS, COLS, CONFIG
         )
     else:
         a_scale, b_scale, bias_values = inputs
@@ -164,6 +185,16 @@ def _finish(sums, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG:
         sums *= _along_m(a_scale, CONFIG) * _along_n(b_scale, CONFIG)
     if bias is not None:
         sums += _along_n(bias_values, CONFIG)
+    return sums
+
+
+@triton.jit
+def _finish(
+    sums, inputs, a_scales, b_scales, bias, out, routes, row, col, M, N, CONFIG: tl.constexpr
+):
+    ROWS: tl.constexpr = sums.shape[1 if CONFIG.swapped else 0]
+    COLS: tl.constexpr = sums.shape[0 if CONFIG.swapped else 1]
+    sums = scaled_sums(sums, inputs, a_scales, b_scales, bias, routes, row, col, M, N, CONFIG)
     rows, cols = _along_m(tl.arange(0, ROWS), CONFIG), _along_n(tl.arange(0, COLS), CONFIG)
     store_tile(from_corner(out, row, col), sums, rows, cols, room(row, M, ROWS), room(col, N, COLS))
 
@@ -178,27 +209,37 @@ def _compute_tile(
     row, col = offset(tile_row, TILE_M), offset(tile_col, TILE_N)
     first, last = steps_of_part(split, splits, K, CONFIG.tile_k)
     wait_for_inputs(CONFIG.dependent and not CONFIG.persistent)
-    multiply_tile(a, b, a_scales, b_scales, bias, out, (row, col, first, last), M, N, K, CONFIG)
+    place = (row, col, first, last)
+    multiply_tile(a, b, a_scales, b_scales, bias, out, None, place, M, N, K, CONFIG)
 
 
 @triton.jit
-def multiply_tile(a, b, a_scales, b_scales, bias, out, place, M, N, K, CONFIG: tl.constexpr):
-    """`place` is the tile's first row and column, and its range of steps, which is not empty."""
+def multiply_tile(
+    a, b, a_scales, b_scales, bias, out, routes, place, M, N, K, CONFIG: tl.constexpr
+):
+    """`place` is the tile's first row and column, and its range of steps, which is not empty.
+
+    With `routes`, `a` has a row for each token, and the tile gathers those of its own rows.
+    """
     TILE_M: tl.constexpr = CONFIG.tile_m
     TILE_N: tl.constexpr = CONFIG.tile_n
     row, col, first, last = place
     inputs = None
     if TILE_M * TILE_N <= _SMALL_TILE:
-        inputs = _epilogue_inputs(a_scales, b_scales, bias, row, col, M, N, TILE_M, TILE_N, CONFIG)
-    total = _sum_steps(a, b, a_scales, b_scales, row, col, first, last, M, N, K, CONFIG)
+        inputs = _epilogue_inputs(
+            a_scales, b_scales, bias, routes, row, col, M, N, TILE_M, TILE_N, CONFIG
+        )
+    total = sum_steps(a, b, a_scales, b_scales, routes, row, (col,), first, last, M, N, K, CONFIG)[
+        0
+    ]
     if not CONFIG.halved:
-        _finish(total, inputs, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
+        _finish(total, inputs, a_scales, b_scales, bias, out, routes, row, col, M, N, CONFIG)
     else:
         HALF: tl.constexpr = total.shape[1] // 2
         left, right = total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split()
-        _finish(left, None, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
+        _finish(left, None, a_scales, b_scales, bias, out, routes, row, col, M, N, CONFIG)
         row, col = (row + HALF, col) if CONFIG.swapped else (row, col + HALF)
-        _finish(right, None, a_scales, b_scales, bias, out, row, col, M, N, CONFIG)
+        _finish(right, None, a_scales, b_scales, bias, out, routes, row, col, M, N, CONFIG)
 
 
 @triton.jit(do_not_specialize=["M", "tiles", "splits"])

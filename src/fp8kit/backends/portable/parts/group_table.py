@@ -104,10 +104,11 @@ def _list_tiles(
             tl.store(out_ptr + places, 0, mask=places < end)
 
 
-def table_of_tiles(groups: Groups, tile: int, out: Tensor) -> Tensor:
+def table_of_tiles(groups: Groups, tile: int, out: Tensor | None) -> Tensor:
     """For tiles of this many rows. The rows of `out` that are in no group become zeros."""
     most_tiles = min(groups.rows, groups.rows // tile + groups.offsets.shape[0])
-    return _make_table(groups, most_tiles, tile, out=out.view(torch.int16))
+    zeroed = out.view(torch.int16) if out is not None and groups.zeroes else None
+    return _make_table(groups, most_tiles, tile, out=zeroed)
 
 
 def table_of_blocks(groups: Groups) -> Tensor:

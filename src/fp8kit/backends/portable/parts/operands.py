@@ -11,7 +11,7 @@ from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 
 _BAND = tl.constexpr(8)  # rows of tiles
-_constant = functools.cache(tl.constexpr)
+constant_field = functools.cache(tl.constexpr)  # for a tuple of arguments
 
 
 class Matrix(NamedTuple):
@@ -46,8 +46,8 @@ def scales_argument(operand: Operand) -> Scales | None:
         operand.scale,
         row_stride if operand.block_rows else 0,
         col_stride if operand.block_cols else 0,
-        _constant(operand.block_rows or 1),
-        _constant(operand.block_cols or 1),
+        constant_field(operand.block_rows or 1),
+        constant_field(operand.block_cols or 1),
     )
 
 

@@ -53,11 +53,12 @@ def load_tile(
     DEPTH: tl.constexpr,
     MASK_ROWS: tl.constexpr,
     DTYPE: tl.constexpr,
+    sources=None,
 ):
     """[ROWS, DEPTH] from (`first_row`, `k`), as DTYPE unless that is None, with zeros past K.
 
     Rows past the end repeat earlier ones, which costs a loop no instructions, or with MASK_ROWS
-    are zeros, which cost no memory traffic.
+    are zeros, which cost no memory traffic. With `sources`, those rows are gathered in their place.
     """
     FORMAT: tl.constexpr = HOW.format
     LOADS: tl.constexpr = 4 if HOW.by_words else 16  # loads that make 16 elements
@@ -84,8 +85,11 @@ def load_tile(
         rows, depth = tl.arange(0, ROWS), tl.arange(0, WIDTH)
         inside = (depth < width_left)[None, :]
         if MASK_ROWS:
-            corner += offset(first_row, row_stride)
             inside = inside & (rows < room(first_row, row_count, ROWS))[:, None]
+        if sources is not None:
+            rows = sources
+        elif MASK_ROWS:
+            corner += offset(first_row, row_stride)
         else:
             # Not all the same row: that line of cache would halve the speed.
             spare_rows = tl.minimum(rows % 64, row_count - 1)

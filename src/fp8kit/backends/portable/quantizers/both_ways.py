@@ -29,6 +29,7 @@ from fp8kit.backends.portable.parts.operands import (
     room,
     tile_pointers,
 )
+from fp8kit.backends.portable.parts.routes import routes_argument, tokens_of
 from fp8kit.backends.portable.quantizers.scale_rule import (
     bounds_argument,
     finite_amax,
@@ -107,6 +108,7 @@ def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
 @triton.jit
 def _quantize_tile(
     source,
+    routes,
     by_row,
     by_column,
     factors_ptr,
@@ -128,7 +130,10 @@ def _quantize_tile(
     col_amax = _measured(by_column, group, own_cols, col_inside, CONFIG)
     if factors_ptr is not None:
         factors = tl.load(factors_ptr + own_cols, col_inside, other=0.0)
-    pointers = tile_pointers(from_corner(source, row, col), rows, cols)
+    if routes is None:
+        pointers = tile_pointers(from_corner(source, row, col), rows, cols)
+    else:
+        pointers = tile_pointers(source, tokens_of(routes, row, end, TILE_ROWS), col + cols)
     x = to_float32(tl.load(pointers, inside, other=0.0))
 
     if by_row is not None:
@@ -162,7 +167,7 @@ def _quantize_tile(
 
 @triton.jit(do_not_specialize=["M"])
 def _both_ways(
-    source, by_row, by_column, factors_ptr, table_ptr, bounds, M, C, CONFIG: tl.constexpr
+    source, routes, by_row, by_column, factors_ptr, table_ptr, bounds, M, C, CONFIG: tl.constexpr
 ):
     TILE_COLS: tl.constexpr = CONFIG.tile_cols
     col_tiles = (C - 1) // TILE_COLS + 1
@@ -184,21 +189,34 @@ def _both_ways(
         if CONFIG.granularity != "block":
             place = (group, row, end, block, is_first, col_tile)
             _quantize_tile(
-                source, by_row, by_column, factors_ptr, bounds, place, C, BLOCK, TILE_COLS, CONFIG
+                source,
+                routes,
+                by_row,
+                by_column,
+                factors_ptr,
+                bounds,
+                place,
+                C,
+                BLOCK,
+                TILE_COLS,
+                CONFIG,
             )
         elif share < 2:
             place = (group, row + share * _HALF, end, block, is_first, col_tile)
             _quantize_tile(
-                source, by_row, None, factors_ptr, bounds, place, C, _HALF, BLOCK, CONFIG
+                source, routes, by_row, None, factors_ptr, bounds, place, C, _HALF, BLOCK, CONFIG
             )
         else:
             place = (group, row, end, block, is_first, 2 * col_tile + share - 2)
-            _quantize_tile(source, None, by_column, None, bounds, place, C, BLOCK, _HALF, CONFIG)
+            _quantize_tile(
+                source, routes, None, by_column, None, bounds, place, C, BLOCK, _HALF, CONFIG
+            )
 
 
 def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
-    (m, c), architecture = x.shape, architecture_of(x.device)
-    by_row, by_column, factors, scaling = wanted
+    by_row, by_column, factors, scaling, routing = wanted
+    m, c = x.shape[0] if groups is None else groups.rows, x.shape[1]
+    architecture = architecture_of(x.device)
     granularity = scaling.block if isinstance(scaling.block, str) else "block"
     count = 1 if groups is None else groups.offsets.shape[0]
     sizes = {"row": (m, count * c), "tensor": (count, count), "block": (0, 0)}[granularity]
@@ -221,6 +239,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> No
         )
         launcher(_both_ways, blocks * ceil_div(c, tile.cols) * shares)(
             matrix_argument(x),
+            None if routing is None else routes_argument(routing),
             _output(by_row, amax, 1),
             _output(by_column, amax[row_amaxes:], 0),
             None if factors is None else factors.contiguous(),

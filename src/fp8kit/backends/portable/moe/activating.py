@@ -1,0 +1,180 @@
+"""The activation between the experts' two products, and its gradients. Rows with no expert are
+neither read nor written."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.activations import Activation
+from fp8kit.backends.experts import ActivationGradients, ExpertRows, Routing
+from fp8kit.backends.portable.parts.activations import expert_activation, expert_slopes
+from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.expert_rows import store_rows, target_arguments
+from fp8kit.backends.portable.parts.floats import round_to, to_float32
+from fp8kit.backends.portable.parts.operands import offset, room
+from fp8kit.backends.portable.parts.routes import expert_of, routes_argument, slot_of, weights_of
+from fp8kit.blocks import ceil_div
+from fp8kit.devices import architecture_of
+from fp8kit.plans.moe import plan_activation
+from fp8kit.runtime import launcher, planned
+
+
+@triton.jit
+def _own_rows(routes, tile, M, ROWS: tl.constexpr):
+    """As columns: the rows, whether each exists, and their slots and experts."""
+    lanes, first = tl.arange(0, ROWS)[:, None], offset(tile, ROWS)
+    rows, exists = first + lanes, lanes < room(first, M, ROWS)
+    slots = slot_of(routes, rows, exists)
+    return rows, exists, slots, expert_of(routes, slots, exists)
+
+
+@triton.jit
+def _gate_places(rows, routed, first, C, COLS: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Of the gates for COLS columns, and a mask. Interleaved ups are among them."""
+    PER_COLUMN: tl.constexpr = 2 if ACTIVATION.interleaved else 1
+    lanes = tl.arange(0, COLS * PER_COLUMN)[None, :]
+    places = offset(rows, C) * ACTIVATION.parts + first * PER_COLUMN + lanes
+    return places, routed & (lanes < room(first, C, COLS) * PER_COLUMN)
+
+
+@triton.jit
+def _load_halves(ptr, places, inside, C, ACTIVATION: tl.constexpr):
+    gate = to_float32(tl.load(ptr + places, inside, other=0.0))
+    if ACTIVATION.interleaved:
+        gate, up = gate.reshape(gate.shape[0], gate.shape[1] // 2, 2).split()
+    elif ACTIVATION.gated:
+        up = to_float32(tl.load(ptr + places + C, inside, other=0.0))
+    else:
+        up = gate
+    return gate, up
+
+
+@triton.jit(do_not_specialize=["M"])
+def _activate(
+    product_ptr,
+    routes,
+    target,
+    M,
+    ACTIVATION: tl.constexpr,
+    HOW: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    tiles = (target.cols - 1) // COLS + 1
+    tile, lanes = tl.program_id(0) % tiles, tl.arange(0, COLS)[None, :]
+    first = offset(tile, COLS)
+    wait_for_inputs(DEPENDENT)
+    rows, _exists, _slots, experts = _own_rows(routes, tl.program_id(0) // tiles, M, ROWS)
+    routed = experts < routes.experts
+    places, inside = _gate_places(rows, routed, first, target.cols, COLS, ACTIVATION)
+    gate, up = _load_halves(product_ptr, places, inside, target.cols, ACTIVATION)
+    values = expert_activation(gate, up, product_ptr.dtype.element_ty, ACTIVATION)
+    col_inside = lanes < room(first, target.cols, COLS)
+    store_rows(target, values, rows, experts, routed, first + lanes, col_inside, tile, HOW)
+
+
+def activate(product: Tensor, activation: Activation, routing: Routing, out: ExpertRows) -> None:
+    (m, cols), architecture = out.data.shape, architecture_of(product.device)
+    is_dynamic = out.scaling is not None and out.static_scale is None
+    tile = planned(plan_activation, cols, out.scaling.block if out.scaling and is_dynamic else None)
+    assert tile is not None
+    target, writing = target_arguments(out)
+    launcher(_activate, ceil_div(m, tile.rows) * ceil_div(cols, tile.cols))(
+        product,
+        routes_argument(routing),
+        target,
+        m,
+        ACTIVATION=activation,
+        HOW=writing,
+        ROWS=tile.rows,
+        COLS=tile.cols,
+        DEPENDENT=architecture.dependent_launch,
+        num_warps=tile.warps,
+        enable_fp_fusion=False,  # the division is exact only without it
+        **launch_options(architecture.dependent_launch),
+    )
+
+
+@triton.jit
+def _store_halves(ptr, places, inside, gate, up, C, ACTIVATION: tl.constexpr):
+    gate, up = round_to(gate, ptr.dtype.element_ty), round_to(up, ptr.dtype.element_ty)
+    if ACTIVATION.interleaved:
+        gate = tl.join(gate, up).reshape(places.shape)
+    elif ACTIVATION.gated:
+        tl.store(ptr + places + C, up, inside)
+    tl.store(ptr + places, gate, inside)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _activation_gradients(
+    product_ptr,
+    grad_ptr,
+    weights_ptr,
+    bias_dots_ptr,
+    routes,
+    product_grad_ptr,
+    weighed_ptr,
+    dots_ptr,
+    M,
+    C,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    DTYPE: tl.constexpr = product_ptr.dtype.element_ty
+    lanes = tl.arange(0, COLS)[None, :]
+    wait_for_inputs(DEPENDENT)
+    rows, exists, slots, experts = _own_rows(routes, tl.program_id(0), M, ROWS)
+    routed = experts < routes.experts
+    weights = weights_of(weights_ptr, slots, routed)
+    dots = tl.zeros((ROWS, COLS), tl.float32)
+    for step in range((C - 1) // COLS + 1):
+        first = tl.cast(step, tl.int64) * COLS
+        own, own_inside = offset(rows, C) + first + lanes, routed & (lanes < room(first, C, COLS))
+        places, inside = _gate_places(rows, routed, first, C, COLS, ACTIVATION)
+        gate, up = _load_halves(product_ptr, places, inside, C, ACTIVATION)
+        grad = to_float32(tl.load(grad_ptr + own, own_inside, other=0.0))
+        values = expert_activation(gate, up, DTYPE, ACTIVATION)
+        dots += grad * values
+        by_gate, by_up = expert_slopes(gate, up, grad * weights, ACTIVATION)
+        _store_halves(product_grad_ptr, places, inside, by_gate, by_up, C, ACTIVATION)
+        if weighed_ptr is not None:
+            tl.store(weighed_ptr + own, round_to(values * weights, DTYPE), own_inside)
+    if dots_ptr is not None:
+        total = tl.sum(dots, 1, keep_dims=True)
+        if bias_dots_ptr is not None:
+            total += tl.load(bias_dots_ptr + slots, exists, other=0.0)
+        tl.store(dots_ptr + slots, total, exists)
+
+
+def activation_gradients(
+    product: Tensor,
+    grad: Tensor,
+    activation: Activation,
+    weights: Tensor | None,
+    bias_dots: Tensor | None,
+    routing: Routing,
+    out: ActivationGradients,
+) -> None:
+    (m, cols), dependent = grad.shape, architecture_of(grad.device).dependent_launch
+    tile = planned(plan_activation, cols, None)
+    assert tile is not None
+    launcher(_activation_gradients, ceil_div(m, tile.rows))(
+        product,
+        grad,
+        weights,
+        bias_dots,
+        routes_argument(routing),
+        *out,
+        m,
+        cols,
+        ACTIVATION=activation,
+        ROWS=tile.rows,
+        COLS=tile.cols,
+        DEPENDENT=dependent,
+        num_warps=tile.warps,
+        enable_fp_fusion=False,
+        **launch_options(dependent),
+    )

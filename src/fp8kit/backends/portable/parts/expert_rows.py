@@ -1,0 +1,96 @@
+"""How kernels write the input of an experts' product: as floats, or quantised on the way."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8kit.backends.experts import ExpertRows
+from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.floats import divide, nan, reciprocal_for, round_to
+from fp8kit.backends.portable.parts.operands import offset
+from fp8kit.backends.portable.quantizers.scale_rule import (
+    bounds_argument,
+    finite_amax,
+    is_usable,
+    power_of_two_above,
+    scale_for,
+)
+from fp8kit.devices import architecture_of
+from fp8kit.formats import FORMATS, Format
+
+
+class Target(NamedTuple):
+    """It serves as `Bounds` too. Triton 3.6 loses constants in nested tuples, and cannot pass on a
+    tuple's None, so another tensor stands in for one that is absent."""
+
+    ptr: Tensor
+    cols: int
+    scales_ptr: Tensor
+    static_ptr: Tensor
+    block_stride: int = 0  # of the scales, whose rows follow one another
+    static_stride: int = 0
+    amax_floor: float = 0.0
+    amax_limit: float = 0.0
+    top: float = 0.0
+
+
+@dataclass(frozen=True)
+class Writing:
+    format: Format | None = None  # None for floats
+    is_static: bool = False
+    pow2: bool = False
+    may_overflow: bool = False
+    exact_convert: bool = False
+
+
+def target_arguments(out: ExpertRows) -> tuple[Target, Writing]:
+    data, scale, scaling, static = out
+    if scale is None or scaling is None:
+        return Target(data, data.shape[1], data, data), Writing()
+    target = Target(
+        data.view(torch.uint8),
+        data.shape[1],
+        scale,
+        scale if static is None else static,
+        0 if scaling.block == "row" else scale.stride(1),
+        0 if static is None else static.stride(0),
+        *bounds_argument(scaling),
+    )
+    fmt, is_static = FORMATS[scaling.dtype], static is not None
+    may_overflow = is_static or scaling.amax_limit is not None
+    exact_convert = architecture_of(data.device).exact_convert
+    return target, Writing(fmt, is_static, scaling.pow2, may_overflow, exact_convert)
+
+
+@triton.jit
+def store_rows(
+    target, values, rows, experts, row_inside, cols, col_inside, block, HOW: tl.constexpr
+):
+    """`rows`, `experts` and `row_inside` are [R, 1], `cols` and `col_inside` [1, C].
+
+    Unless the scales are static, each row of `values` is that row's block number `block`.
+    """
+    FORMAT: tl.constexpr = HOW.format
+    pointers, inside = target.ptr + offset(rows, target.cols) + cols, row_inside & col_inside
+    if FORMAT is None:
+        tl.store(pointers, round_to(values, target.ptr.dtype.element_ty), inside)
+    else:
+        if not HOW.is_static:
+            scale = scale_for(finite_amax(tl.where(col_inside, values, 0.0), False, True), target)
+            places, writes_scale = offset(block, target.block_stride) + rows, row_inside
+        else:
+            scale = tl.load(
+                target.static_ptr + offset(experts, target.static_stride), row_inside, 1.0
+            )
+            places, writes_scale = rows, tl.where(block == 0, row_inside, False)
+        if HOW.pow2:
+            scale = power_of_two_above(scale)
+        quotient = divide(values, scale, reciprocal_for(scale), HOW.may_overflow)
+        if HOW.is_static:
+            quotient = tl.where(is_usable(scale), quotient, nan())
+        tl.store(pointers, encode(quotient, FORMAT, True, HOW.exact_convert), inside)
+        tl.store(target.scales_ptr + places, scale, writes_scale)

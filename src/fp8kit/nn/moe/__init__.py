@@ -1,0 +1,1 @@
+"""`fused_moe`: a layer of routed experts, and its gradients."""
