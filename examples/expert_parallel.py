@@ -13,6 +13,8 @@ import torch.nn.functional as F
 
 import fp8kit
 
+GELU = fp8kit.Activation("gelu", gated=False)
+
 
 class ExpertParallelLayer(torch.nn.Module):
     """Build it with the same seed in every process. Rank r keeps the r-th run of the experts."""
@@ -41,14 +43,20 @@ class ExpertParallelLayer(torch.nn.Module):
         sent_rows, received_rows = sent.sum(1).tolist(), received.sum(1).tolist()
         rows = Exchange.apply(x[order // self.top_k], sent_rows, received_rows)
 
-        # They arrive sorted by source. Groups may have any size, so nothing is padded.
+        # Each row that arrives has one expert here. Its share is applied once it is home.
         ids = torch.arange(own_experts, device=x.device).repeat(world)
-        by_expert = ids.repeat_interleave(received.flatten()).argsort(stable=True)
-        offsets = received.sum(0).cumsum(0, dtype=torch.int32)
-        rows = fp8kit.grouped_linear(rows[by_expert], self.up, offsets, recipe=self.recipe)
-        rows = fp8kit.grouped_linear(F.gelu(rows), self.down, offsets, recipe=self.recipe)
+        ids = ids.repeat_interleave(received.flatten())[:, None]
+        rows = fp8kit.fused_moe(
+            rows,
+            self.up,
+            self.down,
+            ids,
+            x.new_ones(ids.shape),
+            activation=GELU,
+            recipe=self.recipe,
+        )
 
-        rows = Exchange.apply(rows[by_expert.argsort()], received_rows, sent_rows)
+        rows = Exchange.apply(rows, received_rows, sent_rows)
         rows = rows[order.argsort()].unflatten(0, (len(x), self.top_k))
         return (rows * shares[..., None]).sum(1)
 

@@ -150,3 +150,11 @@ def test_grouped_training_compiles_few_kernels_for_any_number_of_tokens():
     )
     assert 10 <= len(kernels) <= 20
     assert not any(kernel["spills"] for kernel in kernels)
+
+
+@pytest.mark.other_target
+@pytest.mark.parametrize(("target", "recipe"), [("gfx942", "blockwise"), ("sm90", "rowwise")])
+def test_experts_compile_few_kernels_for_any_number_of_tokens(target, recipe):
+    kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe, "experts"))
+    assert 10 <= len(kernels) <= 22
+    assert not any(kernel["spills"] for kernel in kernels)

@@ -250,6 +250,16 @@ def test_weight_only_leaves_input_and_gradient_as_they_are(fast_device, block, w
     assert_decibels(step(case, recipe="weight_only"), wide_results(case), least=48)
 
 
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float16, torch.float32], ids=name_of)
+def test_weight_only_trains_groups(device, wide):
+    case = normal_case([131, 0, 9], 72, 80, device, wide, unused=2)
+    case.x[140:] = case.grad[140:] = NAN
+    results = step(case, recipe="weight_only", dtype=E4M3)
+    expected = wide_results(case._replace(weight=quantized(case.weight, "row")))
+    assert_decibels(results, expected, least=48)
+    assert not results.weight[1].any()
+
+
 def test_weight_only_trains_a_dense_weight(fast_device):
     case = normal_case(70, 72, 80, fast_device)
     results = step(case, recipe="weight_only", dtype=E4M3)

@@ -138,8 +138,3 @@ def test_offsets_of_the_wrong_type_shape_or_device(offsets, kind, message):
     for call, a, b in [(grouped_gemm, A, STACK), (grouped_linear, X, W)]:
         with pytest.raises(kind, match=message):
             call(a, b, offsets)
-
-
-def test_weight_only_cannot_train_a_grouped_weight():
-    with pytest.raises(ValueError, match=r"recipe must quantise the input.*input_block=None"):
-        grouped_linear(X, torch.nn.Parameter(W), ENDS, recipe="weight_only")

@@ -16,7 +16,7 @@ import fp8kit
 from fp8kit.runtime import operators, replay
 from fp8kit.runtime.cards import on_device
 from tests.conftest import HAS_GPU, KERNEL_DEVICE, ON_DECODED, ON_HOPPER, ON_PORTABLE
-from tests.support import assert_product, assert_same, random_operand, run_python
+from tests.support import RECIPES, assert_product, assert_same, random_operand, run_python
 from tests.support.replay_cases import replay_cases, tensors_of, without_replays
 
 CASES = list(replay_cases(1, 16, 32, "cpu"))
@@ -87,8 +87,15 @@ def test_a_repeated_step_makes_few_python_calls(launch_log):
     found = {name: each["python_calls"] for name, each in launch_log["cases"].items()}
     bounds = {"trained": 55, "frozen, both": 35, "frozen, from": 35, "scaled": 60, "": 18}
     bounds = {"quantize, into": 40, "paged_mqa_logits, into": 45, "frozen, row": 8} | bounds
+    bounds = {"experts trained": 35, "experts in steps": 220} | bounds
     for name, count in found.items():
         assert count <= next(most for start, most in bounds.items() if name.startswith(start)), name
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:3])
+def test_one_token_reaches_its_experts_unsorted(launch_log, recipe):
+    kernels = launch_log["cases"][f"experts, {recipe}"]["for one row"]
+    assert kernels == ["_quantize", "_grouped_gemm", "_activate", "_grouped_gemm", "_combine"]
 
 
 def test_new_row_counts_share_recordings_in_bounded_memory(launch_log):

@@ -1,4 +1,4 @@
-"""Run with `TARGET RECIPE STEP|grouped`, it prints the kernels that a sweep of M needs."""
+"""Run with `TARGET RECIPE STEP|grouped|experts`, it prints the kernels that a sweep of M needs."""
 
 import json
 import sys
@@ -9,6 +9,8 @@ import fp8kit
 from fp8kit.check.assembly import inspect_kernel
 from fp8kit.check.stand_in import pretend_to_be
 from fp8kit.devices import known_gpu
+from fp8kit.tensor import empty_quantized
+from tests.support.expert_layers import BLOCKS
 
 target, recipe, step = sys.argv[1:]
 kernels = {}
@@ -32,8 +34,17 @@ def sweep_grouped_training():
         torch.autograd.grad(result, (x, weight), result)
 
 
+def sweep_experts():
+    block = BLOCKS[recipe][0]
+    shapes = (16, 1536, 2048), (16, 2048, 768)
+    weights = [empty_quantized(each, block, fp8kit.fp8_dtype("cpu"), "cpu") for each in shapes]
+    x, ids = torch.empty(8192, 2048, dtype=torch.bfloat16), torch.zeros(8192, 4, dtype=torch.int64)
+    for m in (*range(1, 300), *range(300, len(x) + 1, 31)):
+        fp8kit.fused_moe(x[:m], *weights, ids[:m], x.new_empty(m, 4), recipe=recipe)
+
+
 with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
-    sweep_grouped_training() if step == "grouped" else sweep_frozen_layer()
+    {"grouped": sweep_grouped_training, "experts": sweep_experts}.get(step, sweep_frozen_layer)()
 
 report = [
     {

@@ -77,6 +77,8 @@ def main(target):
                 recordings.clear()
                 if not direct or any(launches_of(call) != direct for _ in range(2)):
                     found["differ"].append(rows)
+                if rows == 1:
+                    found["for one row"] = [each[0].split("'")[1] for each in direct]
                 found["python_calls"] = python_calls(call)
                 found["recordings"] = len(recordings)
 

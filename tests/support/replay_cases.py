@@ -8,6 +8,7 @@ import torch
 import fp8kit
 from fp8kit import QTensor
 from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Window
+from fp8kit.blocks import scale_shape
 from fp8kit.compat import aiter, vllm
 from fp8kit.compat.torch import scaled_grouped_mm
 from fp8kit.ops.attention.encoded import attend
@@ -17,6 +18,9 @@ from fp8kit.ops.gemm.joined import joined_gemm
 from fp8kit.runtime import operators
 from fp8kit.runtime.recording import leaves
 from tests.support import RECIPES, offsets_of
+from tests.support.expert_layers import BLOCKS
+
+EXPERTS = 3
 
 
 @contextlib.contextmanager
@@ -35,7 +39,7 @@ def tensors_of(result):
 
 def replay_cases(m, n, k, device):
     """For each name, a function with no arguments that calls it on new tensors."""
-    own = fp8kit.fp8_dtype(device)
+    own, inner = fp8kit.fp8_dtype(device), n // 2
 
     def normal(*shape):
         return torch.randn(shape, device=device, dtype=torch.bfloat16)
@@ -67,6 +71,25 @@ def replay_cases(m, n, k, device):
         result = fp8kit.linear(leaf := x.detach().requires_grad_(), b)
         return result, torch.autograd.grad(result, leaf, result)
 
+    def mixture(recipe, **options):
+        block = BLOCKS[recipe][0]
+        scales = [torch.rand(scale_shape(block, each.shape), device=device) for each in codes]
+        weights = [QTensor(*each, block) for each in zip(codes, scales, strict=True)]
+        return lambda: fp8kit.fused_moe(x, *weights, ids, shares, recipe=recipe, **options)
+
+    def trained_mixture(recipe, activation="silu"):
+        inputs = [x, *stacks, shares, normal(EXPERTS, 2 * inner), normal(EXPERTS, k)]
+
+        def step():
+            leaves = [each.detach().requires_grad_() for each in inputs]
+            result = fp8kit.fused_moe(
+                *leaves[:3], ids, leaves[3], gate_up_bias=leaves[4], down_bias=leaves[5],
+                recipe=recipe, activation=activation,
+            )  # fmt: skip
+            return result, torch.autograd.grad(result, leaves, other)
+
+        return step
+
     def paged(out=None):
         cache = torch.zeros(4, 64, 1, 64 + 4, dtype=torch.uint8, device=device)
         fp8kit.store_paged_keys(keys, cache, slots, own)
@@ -89,6 +112,10 @@ def replay_cases(m, n, k, device):
     heads, encoding = quantized(1, 2, m, 32, block="tensor").data, Encoding(own, 0.05, 224.0)
     pixels, turned, residual = normal(1, 16, 4, m + 1), normal(k, m).T, normal(m, n)
     shuffled = b.preshuffle()
+    stacks = [normal(EXPERTS, *shape) / 16 for shape in ((2 * inner, k), (k, inner))]
+    codes = [each.to(own) for each in stacks]
+    ids, shares = torch.randint(-1, EXPERTS, (m, 2), device=device), normal(m, 2)
+    static = {"gate_up_input_scale": scale.expand(EXPERTS), "down_input_scale": scale}
     return {
         "cast": lambda: fp8kit.cast(x, own),
         "quantize": lambda: fp8kit.quantize(x),
@@ -126,5 +153,11 @@ def replay_cases(m, n, k, device):
         "frozen, from codes": lambda: fp8kit.linear(QTensor(a.data, a.scale, "row"), b),
         **{f"trained, {recipe}": trained(recipe) for recipe in RECIPES[:3]},
         **{f"trained groups, {recipe}": trained(recipe, (2,)) for recipe in RECIPES[:3]},
+        **{f"experts, {recipe}": mixture(recipe) for recipe in RECIPES},
+        "experts, static and mapped": mixture(
+            "rowwise", expert_map=offsets_of([2, -2], device), **static
+        ),
+        **{f"experts trained, {recipe}": trained_mixture(recipe) for recipe in RECIPES[:3]},
+        "experts in steps": trained_mixture("rowwise", lambda h: h[:, :inner] * h[:, inner:]),
         "trained, other blocks": trained(fp8kit.Recipe((32, 32), (1, 32))),
     }

@@ -121,6 +121,11 @@ class BothWays(NamedTuple):
     routing: Routing | None = None
 
 
+def as_integers(tensor: Tensor) -> Tensor:
+    """For a copy that must keep every bit."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
 def memory_order(tensor: Tensor) -> list[int]:
     """Its axes, from the outermost in memory to the innermost."""
     strides = tensor.stride()

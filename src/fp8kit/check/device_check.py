@@ -12,6 +12,7 @@ from fp8kit.check.cases.defaults import user_cases
 from fp8kit.check.cases.epilogue import epilogue_cases
 from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.cases.logits import logits_cases
+from fp8kit.check.cases.moe_layers import moe_layer_cases
 from fp8kit.check.cases.training import training_cases
 from fp8kit.devices import architecture_of, fp8_dtype
 from fp8kit.runtime.cards import on_device
@@ -34,7 +35,7 @@ def cases_for(device: torch.device) -> list[Case]:
     else:
         first = [*quantizer_cases(fp8_dtype(device)), *logits_cases(architecture)]
         first += [*convolution_cases(architecture), *epilogue_cases(architecture)]
-    return [*first, *user_cases(architecture.gpu), *training_cases()]
+    return [*first, *user_cases(architecture.gpu), *training_cases(), *moe_layer_cases()]
 
 
 def run_case(case: Case, device: torch.device) -> Outcome:

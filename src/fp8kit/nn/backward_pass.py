@@ -13,7 +13,7 @@ from fp8kit.blocks import Block
 from fp8kit.nn.inputs import quantize_weight, weight_block_of, without_unused_rows
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import m_grouped_gemm
-from fp8kit.ops.gemm.groups import group_of_each_row, sum_groups
+from fp8kit.ops.gemm.groups import group_of_each_row, multiply_float_columns, sum_groups
 from fp8kit.ops.gemm.operands import as_matrix
 from fp8kit.ops.quantize.both_ways import (
     Columns,
@@ -229,6 +229,8 @@ def _weight_gradient(
             # Float16 lacks the range for a sum over tokens.
             is_bfloat16 = grad.dtype == torch.bfloat16
             wide = grad.dtype if is_bfloat16 else torch.promote_types(x.dtype, dtype)
+            if groups is not None:
+                return multiply_float_columns(grad.to(wide), x.to(wide), groups, dtype)
             return grad.T.to(wide) @ x.to(wide)
         if block is None:
             a = quantize_column_blocks(grad, offsets, rules.gradient(recipe, setting.dtype))

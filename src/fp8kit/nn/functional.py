@@ -124,11 +124,6 @@ def checked_forward(
     if recipe is None:
         recipe = recipe_for(weight.block) if isinstance(weight, QTensor) else RECIPES["rowwise"]
     setting = Setting(checked_recipe(recipe), rules, format_on(x.device, dtype).dtype, in_fp8)
-    if setting.wide_weight_gradient and offsets is not None and is_trained:
-        raise ValueError(
-            "recipe must quantise the input to train a grouped weight, as 'rowwise', 'tensorwise' "
-            f"and 'blockwise' do; got {setting.recipe}."
-        )
     rows = x[None] if isinstance(x, Tensor) and x.ndim == 1 else x  # blocks lie over matrices
     arguments = offsets, bias, setting, input_scale, out_dtype, is_trained
     result, kept = forward_pass(rows, weight, *arguments)

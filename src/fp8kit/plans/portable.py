@@ -81,6 +81,8 @@ def portable_designs(
 
     if dtype == torch.float32:
         return [plan(tiles.float32)]
+    if problem.b.dtype not in FORMATS:  # the gradient of a weight whose input was not quantised
+        return plans(tiles.sixteen_bit[:1]) or [plan(tiles.shallow)]
     aligned = problem.a.aligned and problem.b.aligned
     direct = plans(tiles.fp8 if dtype is None else tiles.decoding) if aligned else []
     shallow = tiles.shallow

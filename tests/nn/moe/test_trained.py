@@ -73,7 +73,7 @@ def assert_as_close_as_unfused(ids, leaves, activation=SILU, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("recipe", RECIPES[:3])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_all_gradients_are_as_close_to_float64_as_unfused_ones(device, recipe, dtype):
     ids, leaves = leaves_of(100, device, dtype=dtype, top_k=4)
     found = assert_as_close_as_unfused(ids, leaves, recipe=recipe)
@@ -153,7 +153,7 @@ def test_slots_with_no_expert_influence_nothing(device, function):
         assert torch.equal(each, clean[name]), name
 
 
-@pytest.mark.parametrize("recipe", RECIPES[:3])
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("empty", ["tokens", "experts", "top_k", "hidden", "inner"])
 def test_any_size_may_be_zero(device, empty, recipe):
     ids, leaves = leaves_of(device=device, **{"tokens": 3, "hidden": 16, "inner": 16, empty: 0})

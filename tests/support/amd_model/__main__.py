@@ -13,6 +13,7 @@ from fp8kit.check.cases.case import PRODUCT_BOUND, Case, random_operand
 from fp8kit.check.cases.fused import FUSED_BOUND, dynamic_error
 from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.cases.logits import LOGITS_BOUND
+from fp8kit.check.cases.moe_layers import moe_layer_cases
 from fp8kit.check.device_check import run_case
 from fp8kit.check.oracles import logits_oracle, oracle
 from fp8kit.check.stand_in import pretend_to_be
@@ -20,6 +21,7 @@ from fp8kit.compat.aiter import deepgemm_fp8_paged_mqa_logits
 from fp8kit.devices import known_gpu
 from tests.support import expected_quantization
 from tests.support.amd_model.host import Card
+from tests.support.expert_layers import layer
 from tests.support.logits_inputs import PagedCall
 
 
@@ -63,6 +65,20 @@ def _distant_training_error(device):
     return float(not all(map(torch.equal, *results)))
 
 
+def _distant_experts_error(device):
+    """The tokens and the result's gradient are gathered from afar, beside dense copies."""
+    x, gate_up, down, ids, shares = layer(18, device, hidden=32, inner=16)
+    grad, results = torch.randn(18, 32), []
+    for rows, of_result in ((x, grad), (_spread_over_4_gib(x), _spread_over_4_gib(grad))):
+        leaves = [each.requires_grad_() for each in (rows, gate_up, down, shares)]
+        result = fp8kit.fused_moe(*leaves[:3], ids, shares)
+        results.append([result, *torch.autograd.grad(result, leaves, of_result)])
+        with torch.no_grad():
+            for options in ({"recipe": "weight_only"}, {"gate_up_input_scale": torch.ones(3)}):
+                results[-1].append(fp8kit.fused_moe(*leaves[:3], ids, shares, **options))
+    return float(not all(map(torch.equal, *results)))
+
+
 def _distant_logits_error(device):
     """Distant keys are stored in distant pages, and scored into distant rows."""
     call = PagedCall([127] * 9, 64, 2, 64, 128, fp8kit.fp8_dtype(device))
@@ -87,6 +103,8 @@ def main(target, pattern=""):
         Case("quantize", "rows beyond 4 GiB", _distant_quantize_error),
         Case("quantize", "fused, rows beyond 4 GiB", _distant_fused_error, FUSED_BOUND),
         Case("grouped_gemm", "training on rows beyond 4 GiB", _distant_training_error),
+        Case("fused_moe", "tokens beyond 4 GiB", _distant_experts_error),
+        *moe_layer_cases(),
         Case("logits", "rows and pages beyond 4 GiB", _distant_logits_error, LOGITS_BOUND),
     ]
     with tempfile.TemporaryDirectory() as folder, fp8kit.use_backend("portable"):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.backends.arguments import Groups, Operand, as_integers
 from fp8kit.backends.reference.dense import float32_gemm, unshuffled
 from fp8kit.blocks import spread
 from fp8kit.plans.grouped import BLOCK
@@ -82,7 +82,7 @@ def grouped_gemm(
 
 def _columns(operand: Operand, group: int, span: slice, own: Tensor) -> Operand:
     assert operand.scale is not None
-    codes = operand.data[:, span].view(torch.uint8).masked_fill(~own, 0)
+    codes = as_integers(operand.data[:, span]).masked_fill(~own, 0)
     scale = operand.scale[group]
     if (depth := operand.block_cols) is not None:
         scale = scale[:, span.start // depth : span.stop // depth].masked_fill(~own[::depth], 1)
@@ -90,8 +90,8 @@ def _columns(operand: Operand, group: int, span: slice, own: Tensor) -> Operand:
 
 
 def pad_groups(codes: Tensor, groups: Groups, out: Tensor) -> None:
-    rows = padded_rows_of(codes.view(torch.uint8).T, group_bounds(groups), out.shape[1])
-    out.view(torch.uint8).copy_(rows.T)
+    rows = padded_rows_of(as_integers(codes).T, group_bounds(groups), out.shape[1])
+    as_integers(out).copy_(rows.T)
 
 
 def sum_groups(x: Tensor, groups: Groups, out: Tensor) -> None:

@@ -75,6 +75,7 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     )
     yield _Kind("e5m2 by e4m3, preshuffled", e5m2, own, preshuffled=True, tiles=_SMALLEST)
     yield _Kind("weight only", torch.bfloat16, own, tiles=_LARGEST)
+    yield _Kind("along K, bfloat16", torch.bfloat16, torch.bfloat16, along_k=True)
     yield _Kind("odd K", own, own, k=143)
     yield _Kind("odd N", own, own, odd_n=True, tiles=_LARGEST)
 
@@ -143,6 +144,11 @@ def _operand_along_k(
 ) -> tuple[Operand, list[Tensor]]:
     """An operand in the padded layout, and each group's values."""
     device, (_, depth) = groups.offsets.device, block_extents(kind.a_block, (rows, groups.rows))
+    if kind.a_dtype not in FP8_DTYPES:
+        floats = random_values((groups.rows, rows + 16 * seed), kind.a_dtype, device).T[:rows]
+        ones = torch.ones((), device=device).expand(_GROUPS, 1, 1)
+        operand = Operand(pad_groups(floats, groups.offsets), ones, None, None)
+        return operand, [floats[:, span].double() for span in spans]
     codes = random_operand(rows, groups.rows, kind.a_dtype, "row", device, seed).data
     length = padded_rows(groups.rows, _GROUPS)
     scale = random_operand(rows, length, kind.a_dtype, kind.a_block, device, seed, _GROUPS).scale

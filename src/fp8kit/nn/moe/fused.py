@@ -92,17 +92,20 @@ def _forward(
     if not keeps:
         return mixed.result, None, ()
     up_parts, up_setting = _to_keep(first, gate_up.weight)
-    up_parts = up_parts if needs_gradient(x) else (None, None)
     down_parts, down_setting = _to_keep(second, down.weight)
     kept = KeptForExperts(
         x if trains_gate_up else None,
         weights,
         second.bias if needs_gradient(weights) else None,
-        *up_parts,
+        up_parts[0] if needs_gradient(x) else None,
+        up_parts[1],
         *down_parts,
         routing.expert_ids,
         routing.expert_map,
-        *mixed[1:],
+        mixed.product,
+        mixed.offsets,
+        mixed.slots,
+        mixed.rows,
     )
     tensors = tuple([None if each is None else each.detach() for each in kept])
     return mixed.result, ExpertSettings(up_setting, down_setting, activation), tensors
@@ -130,7 +133,7 @@ def _product(projection: Checked) -> ExpertProduct:
     return ExpertProduct(weight, bias, scaling, scale)
 
 
-def _to_keep(projection: Checked, codes: QTensor) -> tuple[tuple[Any, Any], Setting]:
+def _to_keep(projection: Checked, codes: QTensor) -> tuple[tuple[Tensor, Tensor], Setting]:
     """A trained weight is read once more, and encoded with the scales that it had here."""
     weight, _, recipe, dtype, _ = projection
     data, scale, layout = (

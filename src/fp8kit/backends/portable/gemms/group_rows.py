@@ -1,11 +1,10 @@
 """Two small kernels over groups: the sum of each one's rows, and a copy in the padded layout."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8kit.backends.arguments import Groups
+from fp8kit.backends.arguments import Groups, as_integers
 from fp8kit.backends.portable.parts.floats import to_float32
 from fp8kit.backends.portable.parts.group_table import (
     BLOCK,
@@ -75,9 +74,9 @@ def _pad_groups(codes, table_ptr, out, R, blocks):
 def pad_groups(codes: Tensor, groups: Groups, out: Tensor) -> None:
     table = table_of_blocks(groups)
     launcher(_pad_groups, entry_count(table) * ceil_div(codes.shape[0], _WIDTH.value))(
-        matrix_argument(codes.view(torch.uint8)),
+        matrix_argument(as_integers(codes)),
         table,
-        matrix_argument(out.view(torch.uint8)),
+        matrix_argument(as_integers(out)),
         codes.shape[0],
         entry_count(table),
         num_warps=8,
