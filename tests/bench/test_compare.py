@@ -10,7 +10,7 @@ from fp8kit.cli.info import describe_device
 from fp8kit.cli.options import best_device
 
 GEMM = ("bench", "gemm", "--shape", "4x64x128")
-COMMANDS = ("gemm", "linear", "grouped", "training", "quantize", "logits", "model")
+COMMANDS = ("gemm", "linear", "grouped", "training", "quantize", "logits", "moe", "model")
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from fp8kit.bench.suites import model as model_bench
+from fp8kit.models.frozen_experts import FrozenExperts
 from fp8kit.nn import Linear, TrainingLinear
 
 SMALL = ("bench", "model", "--size", "small")
@@ -94,6 +95,37 @@ def test_generated_tokens_are_checked(run, monkeypatch, gain, status):
     assert [each["correct"] for each in result["entrants"].values()] == [not status, True]
 
 
+@pytest.mark.parametrize(("gain", "status"), [(1, 0), (-1, 1)])
+def test_generation_with_experts_is_checked(run, monkeypatch, gain, status):
+    """The fault is in the converted experts alone."""
+    right = model_bench.quantized_twin
+
+    def twin(model, recipe):
+        converted = right(model, recipe)
+        for each in converted.modules():
+            if isinstance(each, FrozenExperts):
+                each.register_forward_hook(lambda module, inputs, result: result * gain)
+        return converted
+
+    monkeypatch.setattr(model_bench, "quantized_twin", twin)
+    monkeypatch.setattr(model_bench, "_GENERATED_TOKENS", 4)
+    options = ("--size", "small-moe", "--context", 4, "--rounds", 1, "--json")
+    code, out, _ = run("bench", "model", *options)
+    one, many = json.loads(out)["results"]
+    assert (code, one["shape"], many["shape"]) == (status, [2, 128, 1, 4, 8], [2, 128, 32, 4, 8])
+    assert [each["correct"] for each in many["entrants"].values()] == [not status, True]
+
+
+def test_the_size_with_experts_is_a_sixth_of_qwen3_30b_a3b():
+    import transformers
+
+    sizes = model_bench.SIZES["qwen3-30b-a3b"]
+    with torch.device("meta"):
+        model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes))
+    in_layers = sum(each.numel() for each in model.model.layers.parameters())
+    assert round((model.num_parameters() + 5 * in_layers) / 1e9, 1) == 30.5
+
+
 def test_the_default_size_has_as_many_weights_as_llama_3_8b():
     import transformers
 
@@ -108,6 +140,7 @@ def test_the_default_size_has_as_many_weights_as_llama_3_8b():
         (("--case", "decode-0"), "a case must be decode-BATCH"),
         (("--case", "prefill-2x8"), "a case must be decode-BATCH"),
         (("--size", "70b"), "--size must be one of llama-3-8b, small"),
+        (("--size", "small-moe", "--case", "decode-1"), "of small-moe must be generate-BATCH"),
         (("--recipe", "fast"), "recipe must be"),
     ],
 )

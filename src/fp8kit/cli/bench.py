@@ -18,6 +18,7 @@ from fp8kit.bench.harness.timing import describe_method
 from fp8kit.bench.suites import gemm, grouped, linear, logits, portable, quantize, training
 from fp8kit.cli.bench_host import bench_host
 from fp8kit.cli.bench_model import bench_model
+from fp8kit.cli.bench_moe import bench_moe
 from fp8kit.cli.bench_onnx import bench_onnx
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.bench_tables import print_times
@@ -169,6 +170,7 @@ def bench_logits(
     run.judge(_race(run, logits, chosen, "BST"))
 
 
+app.command("moe")(bench_moe)
 app.command("host")(bench_host)
 app.command("model")(bench_model)
 app.command("onnx")(bench_onnx)

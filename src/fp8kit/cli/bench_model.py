@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fp8kit.bench.harness.results import Measurement, ShapeResult
+from fp8kit.bench.harness.results import Measurement, ShapeResult, our_name
 from fp8kit.bench.harness.shapes import shape_text
 from fp8kit.bench.harness.timing import ROUNDS
 from fp8kit.bench.suites import model
@@ -31,7 +31,8 @@ def bench_model(
     ] = None,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
     size: Annotated[
-        str | None, typer.Option(help="llama-3-8b, the default on a GPU, or small.")
+        str | None,
+        typer.Option(help=f"{', '.join(model.SIZES)}. Default: the first, and small on a CPU."),
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Default: the size's own.")] = None,
     context: Annotated[
@@ -44,21 +45,21 @@ def bench_model(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """Generation and training of a Llama, beside bf16.
+    """Generation and training of a language model, beside bf16.
 
     Its weights are random. On a GPU, decode and prefill are compiled and replayed as a graph, and
     eager is decode without either. On a CPU nothing is compiled. generate is the default call, for
     96 new tokens. train is both eager passes of one block after prepare_training, and lora is the
-    same with PEFT's adapters on a frozen block.
+    same with PEFT's adapters on a frozen block. The sizes with experts, qwen3-30b-a3b and
+    small-moe, run only generate.
     """
     run = Run("model", as_json, compare, noise)
     on_gpu = run.device.type == "cuda"
     size = checked_choice("--size", size or ("llama-3-8b" if on_gpu else "small"), model.SIZES)
     checked_recipe(recipe)
     sizes = model.SIZES[size] | ({"num_hidden_layers": layers} if layers else {})
-    names = case or (model.STANDARD_CASES if on_gpu else model.SMALL_CASES)
-    cases = list(dict.fromkeys(model.parse_case(name, context) for name in names))
-    ours = model.our_name(recipe)
+    cases = model.chosen_cases(case or (), size, context, on_gpu)
+    ours = our_name(recipe)
     run.check_comparable([ours], [(each.name, each.shape(sizes)) for each in cases])
     require_extra("transformers", "transformers", "fp8kit bench model")
     if any(each.kind == "lora" for each in cases):

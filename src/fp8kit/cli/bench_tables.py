@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rich.table import Table
+
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, compare
 from fp8kit.bench.harness.shapes import shape_text
 from fp8kit.cli.output import report_console, table
@@ -30,6 +32,20 @@ def print_times(
                 for name in names
             ]
             times.add_row(*map(str, result.shape), *cells)
+    console = report_console()
+    console.print(title)
+    console.print(times, ratio_table(results, pairs))
+    for name in names:
+        own = [each.entrants[name] for each in results if name in each.entrants]
+        shares = [each.outliers for each in own if each.outliers is not None]
+        if shares:
+            console.print(
+                f"{name}: at most {max(shares):.2g} of outputs outside rtol = atol = 0.01."
+            )
+    console.print("Each timed result was checked against float64. --json has errors and reasons.")
+
+
+def ratio_table(results: Sequence[ShapeResult], pairs: Sequence[Pair]) -> Table:
     ratios = table(
         "ours",
         "against",
@@ -51,17 +67,7 @@ def print_times(
             f"{each.worst:.2f}x",
             shape_text(each.worst_shape),
         )
-    console = report_console()
-    console.print(title)
-    console.print(times, ratios)
-    for name in names:
-        own = [each.entrants[name] for each in results if name in each.entrants]
-        shares = [each.outliers for each in own if each.outliers is not None]
-        if shares:
-            console.print(
-                f"{name}: at most {max(shares):.2g} of outputs outside rtol = atol = 0.01."
-            )
-    console.print("Each timed result was checked against float64. --json has errors and reasons.")
+    return ratios
 
 
 def time_cell(measurement: Measurement) -> str:

@@ -41,6 +41,10 @@ class Measurement:
         return (self.operations / 1e6, "TFLOP/s") if self.operations else (1e6, "calls/s")
 
 
+def our_name(recipe: str) -> str:
+    return f"fp8kit {recipe}"
+
+
 def is_ours(entrant: str) -> bool:
     return entrant.startswith("fp8kit")
 
@@ -51,6 +55,7 @@ class ShapeResult:
     entrants: dict[str, Measurement]
     case: str = ""  # where a benchmark runs a shape in several ways
     eager: bool = False  # timed by the wall clock, on a GPU too
+    floor: float | None = None  # an estimate of the fewest microseconds that an H100 needs
 
     def speedup(self, ours: str, peer: str) -> float | None:
         """None unless both ran and were right."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fp8kit
 from fp8kit.bench.harness.timing import both_passes
-from fp8kit.bench.suites import llama
+from fp8kit.bench.suites import causal_lm
 from fp8kit.bench.suites.grouped import normal_values
 from fp8kit.check.cases.case import worst_of
 from fp8kit.check.oracles import oracle
@@ -42,7 +42,7 @@ class BlockStep:
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         self.run()
-        return llama.weight_bytes(self.block) + torch.cuda.max_memory_allocated() - before
+        return causal_lm.weight_bytes(self.block) + torch.cuda.max_memory_allocated() - before
 
 
 class Blocks:
@@ -76,7 +76,7 @@ class Blocks:
 
     def _model(self, recipe: str | None) -> Any:
         """A model of one block, so that the converters and PEFT are called as users call them."""
-        model = llama.random_llama(self.sizes, self.device).requires_grad_().train()
+        model = causal_lm.random_model(self.sizes, self.device).requires_grad_().train()
         if recipe is not None:
             (fp8kit.quantize_model if self.lora else fp8kit.prepare_training)(model, recipe=recipe)
         if self.lora:

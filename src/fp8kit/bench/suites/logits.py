@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.keys import SCALE_BYTES
+from fp8kit.bench.harness.memory import spare_bytes
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import Call, input_copies, race
@@ -69,7 +70,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
             error <= (LOGITS_BOUND if ours else _BF16_BOUND),
             operations=2 * cells * _HEADS * _DEPTH,
             moved_bytes=key_bytes if ours and sequences > 1 else None,
-            spare_bytes=_spare_bytes(calls[name][0], device) if ours else None,
+            spare_bytes=spare_bytes(calls[name][0], device) if ours else None,
         )
     return ShapeResult(shape, found)
 
@@ -137,13 +138,3 @@ def _error(result: Tensor, inputs: _Inputs) -> float:
         end = inputs.ends[query, None]
         expected.append(logits_oracle.logits(q, k, inputs.weights[row, None], 0 * end, end))
     return logits_oracle.error(result[rows], torch.cat(expected))
-
-
-def _spare_bytes(call: Call, device: torch.device) -> int | None:
-    """What one call asks the allocator for beyond its result."""
-    if device.type != "cuda":
-        return None
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
-    result_bytes = call().nbytes
-    return int(torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before - result_bytes)

@@ -1,18 +1,18 @@
-"""`fp8kit bench model`: a Llama in FP8, or one block of it, beside the same in bf16."""
+"""`fp8kit bench model`: a language model in FP8, or one block of it, beside the same in bf16."""
 
 from __future__ import annotations
 
 import functools
 import gc
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8kit.bench.harness.results import Measurement, ShapeResult
+from fp8kit.bench.harness.results import Measurement, ShapeResult, our_name
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import Timed, race, race_eager
 from fp8kit.check.oracles import oracle
@@ -35,12 +35,35 @@ SIZES = {
         "num_key_value_heads": 1,
         "vocab_size": 1024,
     },
+    "qwen3-30b-a3b": {
+        "num_hidden_layers": 8,  # of 48, which take 92 GB in both types together
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
+    "small-moe": {
+        "num_hidden_layers": 2,
+        "hidden_size": 128,
+        "moe_intermediate_size": 128,
+        "num_experts": 16,
+        "num_experts_per_tok": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "vocab_size": 1024,
+    },
 }
 # The blocks come first, while the whole model does not yet take up the device's memory.
 STANDARD_CASES = (
     "train-2048", "train-8192", "decode-1", "decode-32", "prefill-4096", "eager-1", "generate-1"
 )  # fmt: skip
 SMALL_CASES = ("train-128", "decode-1", "prefill-128", "eager-1", "generate-1")
+EXPERT_CASES = ("generate-1", "generate-32")
 CASE_FORMS = (
     "decode-BATCH, eager-BATCH, generate-BATCH, prefill-TOKENS, train-[BATCHx]TOKENS or "
     "lora-[BATCHx]TOKENS"
@@ -50,6 +73,7 @@ EAGER_ROUNDS = {"eager": 9, "generate": 5, "train": 15, "lora": 15}
 
 # For FP8 and for bf16. Logits are held against the bf16 model's own forward pass.
 _LOGIT_BOUNDS, _TOKEN_BOUNDS, _BLOCK_BOUNDS = (0.15, 0.05), (0.25, 0.1), (0.16, 0.05)
+_ROUTED_TOKEN_BOUNDS = 0.3, 0.2  # rounding also changes which experts a token goes to
 _EAGER_STEPS = 4
 _GENERATED_TOKENS = 96
 
@@ -73,7 +97,7 @@ class Case(NamedTuple):
         return (1 if self.is_block else sizes["num_hidden_layers"], sizes["hidden_size"], *self[1:])
 
 
-def parse_case(text: str, context: int) -> Case:
+def _parse_case(text: str, context: int) -> Case:
     name = text.strip().lower()
     if match := re.fullmatch(r"(decode|eager|generate)-([1-9]\d*)", name):
         if match[1] == "generate":
@@ -84,8 +108,19 @@ def parse_case(text: str, context: int) -> Case:
     raise ValueError(f"a case must be {CASE_FORMS}, such as decode-32; got {text!r}.")
 
 
-def our_name(recipe: str) -> str:
-    return f"fp8kit {recipe}"
+def chosen_cases(names: Sequence[str], size: str, context: int, on_gpu: bool) -> list[Case]:
+    """Without `names`, the size's default ones."""
+    has_experts = _has_experts(SIZES[size])
+    defaults = EXPERT_CASES if has_experts else STANDARD_CASES if on_gpu else SMALL_CASES
+    cases = list(dict.fromkeys(_parse_case(name, context) for name in names or defaults))
+    # The other cases' bounds do not allow for a changed choice of experts.
+    if has_experts and (others := [each.name for each in cases if each.kind != "generate"]):
+        raise ValueError(f"a case of {size} must be generate-BATCH; got {others[0]!r}.")
+    return cases
+
+
+def _has_experts(sizes: Mapping[str, int]) -> bool:
+    return "num_experts" in sizes
 
 
 class Rivals:
@@ -97,15 +132,15 @@ class Rivals:
     @functools.cached_property
     def models(self) -> dict[str, Any]:
         """Built once, and not for the cases that need only a block."""
-        from fp8kit.bench.suites import llama  # imports transformers
+        from fp8kit.bench.suites import causal_lm  # imports transformers
 
-        original = llama.random_llama(self.sizes, self.device)
+        original = causal_lm.random_model(self.sizes, self.device)
         return {our_name(self.recipe): quantized_twin(original, self.recipe), PEER: original}
 
     def weight_bytes(self) -> dict[str, int]:
-        from fp8kit.bench.suites import llama
+        from fp8kit.bench.suites import causal_lm
 
-        return {name: llama.weight_bytes(model) for name, model in self.models.items()}
+        return {name: causal_lm.weight_bytes(model) for name, model in self.models.items()}
 
     def measure(self, case: Case, rounds: int | None = None) -> ShapeResult:
         """`rounds` is for the eager cases."""
@@ -119,15 +154,15 @@ class Rivals:
 
     @torch.no_grad()
     def _compiled(self, case: Case) -> dict[str, Measurement]:
-        from fp8kit.bench.suites import llama
+        from fp8kit.bench.suites import causal_lm
 
         past, new, expected = self._step_inputs(case)
         torch.compiler.reset()  # Dynamo keeps only eight versions of a function
         gc.collect()  # an earlier case's graph must not be freed in the middle of a capture
         calls = {}
         for name, model in self.models.items():
-            cache = llama.static_cache(self.models[PEER], past, case.new_tokens)
-            calls[name] = [llama.compiled_step(model, new, cache)]
+            cache = causal_lm.static_cache(self.models[PEER], past, case.new_tokens)
+            calls[name] = [causal_lm.compiled_step(model, new, cache)]
         found = {}
         for name, (microseconds, logits) in race(calls, self.device).items():
             error = oracle.relative_error(logits, expected)
@@ -137,18 +172,18 @@ class Rivals:
 
     @torch.no_grad()
     def _eager(self, case: Case, rounds: int) -> dict[str, Measurement]:
-        from fp8kit.bench.suites import llama
+        from fp8kit.bench.suites import causal_lm
 
         past, new, expected = self._step_inputs(case)
         calls = {}
         for name, model in self.models.items():
-            cache = llama.dynamic_cache(self.models[PEER], past)
-            calls[name] = [llama.eager_step(model, new, cache)] * _EAGER_STEPS
+            cache = causal_lm.dynamic_cache(self.models[PEER], past)
+            calls[name] = [causal_lm.eager_step(model, new, cache)] * _EAGER_STEPS
         error_of = functools.partial(oracle.relative_error, expected=expected)
         return _checked(case, race_eager(calls, self.device, rounds), error_of, _LOGIT_BOUNDS)
 
     def _generate(self, case: Case, rounds: int) -> dict[str, Measurement]:
-        from fp8kit.bench.suites import llama
+        from fp8kit.bench.suites import causal_lm
 
         prompt = self._tokens(case.batch, case.context - case.new_tokens)
         options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": case.new_tokens}
@@ -158,9 +193,10 @@ class Rivals:
         }
         times = race_eager(calls, self.device, rounds)
         error_of = functools.partial(
-            llama.generation_error, self.models[PEER], prompt, case.new_tokens
+            causal_lm.generation_error, self.models[PEER], prompt, case.new_tokens
         )
-        return _checked(case, times, error_of, _TOKEN_BOUNDS)
+        bounds = _ROUTED_TOKEN_BOUNDS if _has_experts(self.sizes) else _TOKEN_BOUNDS
+        return _checked(case, times, error_of, bounds)
 
     def _block(self, case: Case, rounds: int) -> dict[str, Measurement]:
         from fp8kit.bench.suites.decoder_block import Blocks
@@ -175,10 +211,10 @@ class Rivals:
 
     def _step_inputs(self, case: Case) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens in the cache, the new ones, and the logits to expect."""
-        from fp8kit.bench.suites import llama
+        from fp8kit.bench.suites import causal_lm
 
         tokens = self._tokens(case.batch, case.context)
-        expected = llama.last_logits(self.models[PEER], tokens).double()
+        expected = causal_lm.last_logits(self.models[PEER], tokens).double()
         return tokens[:, : -case.new_tokens], tokens[:, -case.new_tokens :].contiguous(), expected
 
     def _tokens(self, *shape: int) -> Tensor:

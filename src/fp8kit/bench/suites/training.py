@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.bench.harness.gemm_race import refusal_of
+from fp8kit.bench.harness.memory import kept_bytes
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
@@ -45,7 +46,7 @@ def measure(shape: Shape, device: torch.device) -> ShapeResult:
         del calls["bf16"]
     for name, (microseconds, results) in race(calls, device).items():
         error = worst_error(results, inputs[-1], offsets)
-        kept = _kept_bytes(layers[name], *inputs[0][:2]) if device.type == "cuda" else None
+        kept = kept_bytes(layers[name], *inputs[0][:2])
         found[name] = Measurement(microseconds, error, error <= TRAINING_BOUND, kept_bytes=kept)
     return ShapeResult(shape, {name: found[name] for name in layers})
 
@@ -65,13 +66,6 @@ def _both_passes(layer: _Layer, x: Tensor, weight: Tensor, grad: Tensor) -> _Thr
     result = layer(x, weight)
     grad_x, grad_weight = torch.autograd.grad(result, (x, weight), grad)
     return result.detach(), grad_x, grad_weight
-
-
-def _kept_bytes(layer: _Layer, x: Tensor, weight: Tensor) -> int:
-    """What the forward pass leaves allocated besides its result, for an input made just for it."""
-    before = torch.cuda.memory_allocated()
-    result = layer(x.detach().requires_grad_().clone(), weight.detach().requires_grad_())
-    return torch.cuda.memory_allocated() - before - result.nbytes
 
 
 def worst_error(results: _Three, inputs: list[Tensor], offsets: Tensor) -> float:

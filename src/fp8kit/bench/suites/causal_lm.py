@@ -1,4 +1,4 @@
-"""A transformers Llama with random weights, and the steps of generation that are timed on it."""
+"""A transformers Llama or Qwen3-MoE with random weights, and the timed steps of generation."""
 
 from __future__ import annotations
 
@@ -18,12 +18,17 @@ _CACHE_ALIGNMENT = 64  # attention kernels pad a mask of another length on every
 _ATTENTION_GAIN = 1.5
 
 
-def random_llama(sizes: Mapping[str, int], device: torch.device) -> Any:
+def random_model(sizes: Mapping[str, int], device: torch.device) -> Any:
     """In bfloat16, scaled so that an error in the logits does not depend on width or depth.
 
     With transformers' own initialisation, 32 layers amplify rounding until no check is possible.
     """
-    config = transformers.LlamaConfig(**sizes, attn_implementation="sdpa")
+    options: dict[str, Any] = {**sizes, "attn_implementation": "sdpa", "eos_token_id": 2}
+    config: Any = (
+        transformers.Qwen3MoeConfig(**options, norm_topk_prob=True)
+        if "num_experts" in sizes
+        else transformers.LlamaConfig(**options)
+    )
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # All layers together add about as much to the residual stream as the embedding does.
@@ -31,15 +36,19 @@ def random_llama(sizes: Mapping[str, int], device: torch.device) -> Any:
     gains = {
         "q_proj": _ATTENTION_GAIN,  # so that attention is not an even average, which hides faults
         "o_proj": 3 * residual_gain,
-        "down_proj": residual_gain,
+        # Experts are averaged, which would leave them too small a part for a fault to show.
+        "down_proj": residual_gain * math.sqrt(sizes.get("num_experts_per_tok", 1)),
     }
     generator = torch.Generator(device).manual_seed(0)
     model.requires_grad_(False).eval()
     model.get_input_embeddings().weight.normal_(generator=generator)
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            gain = gains.get(name.rpartition(".")[2], 1)
-            module.weight.normal_(std=gain / math.sqrt(module.in_features), generator=generator)
+    for name, weight in model.named_parameters():
+        layer = name.removesuffix(".weight").rpartition(".")[2]
+        if layer == "q_norm":  # which would undo the gain of q_proj
+            weight.fill_(_ATTENTION_GAIN)
+        elif weight.ndim > 1 and layer != "embed_tokens":
+            gain = gains.get(layer, 1)
+            weight.normal_(std=gain / math.sqrt(weight.shape[-1]), generator=generator)
     # The end of text never has the top logit, so `generate` gives all the tokens it is asked for.
     model.lm_head.weight[config.eos_token_id] = 0
     model.generation_config.pad_token_id = config.eos_token_id
