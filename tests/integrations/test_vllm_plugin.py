@@ -5,11 +5,9 @@ import torch
 
 import fp8kit
 from fp8kit.check.oracles import oracle
-from fp8kit.integrations.vllm.experts import routed_experts
 from fp8kit.integrations.vllm.layer_plans import LayerPlan, LayerPlans
 from fp8kit.integrations.vllm.parts import Share
 from fp8kit.integrations.vllm.weight import LayerWeight
-from fp8kit.nn.mixture import Projection
 from fp8kit.recipes import RECIPES
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
@@ -84,50 +82,27 @@ def test_a_weight_that_is_smaller_than_its_block_loads():
     assert torch.equal(weight.quantized(layer).dequantize(), torch.full((48, 64), 0.25))
 
 
-def two_experts(device, recipe, static):
-    scale = torch.tensor([0.01, 0.02], device=device) if static else None
-    return [
-        Projection(
-            fp8kit.quantize(
-                torch.randn(2, rows, 128, device=device) / 11, block=recipe.weight_block
-            ),
-            recipe,
-            scale,
-        )
-        for rows in (256, 128)
-    ]
-
-
-def test_other_ranks_experts_and_padding_add_nothing(default_device):
-    gate_up, down = two_experts(default_device, RECIPES["weight_only"], static=False)
-    x = torch.randn(3, 128, device=default_device)
-    ids = torch.tensor([[0, 2], [-1, -1], [1, 2]], dtype=torch.int32, device=default_device)
-    local_ids = torch.tensor([-1, 0, 1], dtype=torch.int32, device=default_device)
-    weights = torch.full((3, 2), 0.5, device=default_device)
-
-    def expert(index, row):
-        gate, up = (gate_up.weight.dequantize(torch.float64)[index] @ row.double()).chunk(2)
-        return down.weight.dequantize(torch.float64)[index] @ (gate * gate.sigmoid() * up) / 2
-
-    expected = torch.stack([expert(1, x[0]), x[1] * 0.0, expert(0, x[2]) + expert(1, x[2])])
-    actual = routed_experts(x, ids, weights, gate_up, down, "silu", local_ids)
-    torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("recipe", "static"), [("rowwise", False), ("rowwise", True), ("blockwise", False)]
 )
 def test_a_captured_mixture_follows_new_tokens_and_routes(recipe, static):
-    gate_up, down = two_experts("cuda", RECIPES[recipe], static)
+    weights = [
+        fp8kit.quantize(
+            torch.randn(2, rows, 128, device="cuda") / 11, block=RECIPES[recipe].weight_block
+        )
+        for rows in (256, 128)
+    ]
+    scale = torch.tensor([0.01, 0.02], device="cuda") if static else None
     x = torch.randn(5, 128, dtype=torch.bfloat16, device="cuda")
     ids = torch.zeros(5, 1, dtype=torch.int32, device="cuda")
-    arguments = (x, ids, torch.ones(5, 1, device="cuda"), gate_up, down, "silu")
-    routed_experts(*arguments)
+    arguments = x, *weights, ids, torch.ones(5, 1, device="cuda")
+    options = {"gate_up_input_scale": scale, "down_input_scale": scale}
+    fp8kit.fused_moe(*arguments, **options)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        replayed = routed_experts(*arguments)
+        replayed = fp8kit.fused_moe(*arguments, **options)
     x.normal_()
     ids[::2] = 1
     graph.replay()
-    assert torch.equal(replayed, routed_experts(*arguments))
+    assert torch.equal(replayed, fp8kit.fused_moe(*arguments, **options))

@@ -28,11 +28,6 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-ACTIVATIONS = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 ONE_OF_EACH_KIND = ["fp8 static", "fp8 block", "16 bits"]
 
 
@@ -51,7 +46,7 @@ def check_dense(layers, checkpoint):
     assert_matches(layers.down_proj(inner), expected)
 
 
-def check_moe(run, checkpoint, cuts=1, top_k=2, activation="silu", weigh_input=False):
+def check_moe(run, checkpoint, cuts=1, top_k=2, weigh_input=False):
     x, logits = torch.randn(TOKENS, HIDDEN), torch.randn(TOKENS, EXPERTS)
     logits[:, 1] -= 100  # an expert with no tokens
     weights, ids = route(x, logits, top_k, False)
@@ -60,7 +55,7 @@ def check_moe(run, checkpoint, cuts=1, top_k=2, activation="silu", weigh_input=F
         weight, name = (weights * (ids == expert)).sum(1, keepdim=True), f"m.experts.{expert}"
         rows = x * weight.clamp(min=1e-3) if weigh_input else x
         gate, up = checkpoint.product(rows, [f"{name}.gate_proj", f"{name}.up_proj"]).chunk(2, 1)
-        result = checkpoint.product(ACTIVATIONS[activation](gate) * up, [f"{name}.down_proj"], cuts)
+        result = checkpoint.product(functional.silu(gate) * up, [f"{name}.down_proj"], cuts)
         expected += result * (weight > 0 if weigh_input else weight)
     assert_matches(run(x, logits), expected)
 
@@ -82,10 +77,8 @@ def moe_matches(convention, expert_parallel=False, top_k=2, **options):
         experts = model.load(checkpoint.tensors).experts
         held = EXPERTS // rank_count() if expert_parallel else EXPERTS
         assert len(experts.routed_experts.w13_weight) == held
-        check_moe(
-            experts, checkpoint, 1 if expert_parallel else rank_count(), top_k,
-            options.get("activation", "silu"), options.get("apply_router_weight_on_input", False),
-        )  # fmt: skip
+        weigh_input = options.get("apply_router_weight_on_input", False)
+        check_moe(experts, checkpoint, 1 if expert_parallel else rank_count(), top_k, weigh_input)
     return experts.routed_experts
 
 
@@ -103,15 +96,33 @@ def test_experts_match_the_oracle_under_expert_parallel(two_ranks, convention):
 @pytest.mark.parametrize(
     "options",
     [
-        {"activation": "gelu"},
-        {"activation": "gelu_tanh"},
         {"has_bias": True},
         {"apply_router_weight_on_input": True, "top_k": 1},
+        {"apply_router_weight_on_input": True, "has_bias": True, "expert_parallel": True},
     ],
     ids=str,
 )
 def test_the_options_of_experts_are_applied(two_ranks, options):
     two_ranks(moe_matches, "compressed-tensors", **options)
+
+
+def padding_adds_nothing(id_dtype):
+    checkpoint = moe_checkpoint("fp8 static")
+    with in_vllm():
+        model = moe_model(quant_config(checkpoint.convention.config))
+        experts = model.load(checkpoint.tensors).experts.routed_experts
+
+        def run(x, logits):
+            weights, ids = route(x, logits, 2, False)
+            ids = functional.pad(ids, (0, 1), value=-1).to(id_dtype)
+            return experts.forward_modular(x, functional.pad(weights, (0, 1), value=1), ids)
+
+        check_moe(run, checkpoint)
+
+
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64, torch.uint32], ids=str)
+def test_ids_may_have_any_routers_type_and_be_padded(one_rank, id_dtype):
+    one_rank(padding_adds_nothing, id_dtype)
 
 
 def matches_in_fnuz(convention):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,18 +11,16 @@ from torch import Tensor
 from torch.nn import Parameter
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from fp8kit.integrations.vllm.experts import ACTIVATIONS, routed_experts
+from fp8kit.checks import INDEX_DTYPES
+from fp8kit.integrations.vllm.activations import activation_of, describe_activation
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.linear import loads_dummy_weights
 from fp8kit.integrations.vllm.parts import Share
 from fp8kit.integrations.vllm.weight import LayerWeight, Receive
-from fp8kit.nn.mixture import Projection
+from fp8kit.nn.moe.layer import fused_moe
 
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _UNSUPPORTED_FIELDS = (
-    "swiglu_limit",
-    "swiglu_alpha",
-    "swiglu_beta",
     "qat_activation_key",
     "intermediate_pad",
     "tp_shard_with_padding",
@@ -32,9 +31,12 @@ _UNSUPPORTED_FIELDS = (
 class Fp8KitMoEMethod(FusedMoEMethodBase):
     def __init__(self, layer: Any, gate_up: LayerPlan, down: LayerPlan) -> None:
         super().__init__(layer.moe_config)
-        if options := _unsupported_options(layer, gate_up):
+        activation, options = activation_of(self.moe), _unsupported_options(layer, gate_up)
+        if activation is None:
+            options.insert(0, describe_activation(self.moe))
+        if activation is None or options:
             raise ValueError(f"fp8kit cannot run {layer.layer_name} with {', '.join(options)}.")
-        self.plans = gate_up, down
+        self.plans, self._activation = (gate_up, down), activation
         self.uses_meta_device = down.quantizes_on_load  # to vLLM, "takes 16-bit weights"
         self._is_dummy = loads_dummy_weights()
 
@@ -47,9 +49,12 @@ class Fp8KitMoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        inner = intermediate_size_per_partition
+        inner, parts = intermediate_size_per_partition, 2 if self.moe.is_act_and_mul else 1
+        is_whole = parts == 1 and inner == self.moe.intermediate_size
         shares = {
-            "w13_": Share((num_experts, 2 * inner, hidden_size), hidden_size, [inner]),
+            "w13_": Share(
+                (num_experts, parts * inner, hidden_size), hidden_size, [] if is_whole else [inner]
+            ),
             "w2_": Share((num_experts, hidden_size, inner), self.moe.intermediate_size, []),
         }
         self.weights = {}
@@ -60,6 +65,8 @@ class Fp8KitMoEMethod(FusedMoEMethodBase):
                 bias.weight_loader = attributes["weight_loader"]
                 layer.register_parameter(f"{stem}bias", bias)
         layer.quantizes_on_load = True  # vLLM must call our loaders, not replay their copies
+        if _is_interleaved(self.moe):
+            layer.load_weights = partial(_load_interleaved, layer.load_weights, layer.layer_name)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for weight in self.weights.values():
@@ -77,28 +84,30 @@ class Fp8KitMoEMethod(FusedMoEMethodBase):
         shared_experts: object = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        if layer.apply_router_weight_on_input:
-            x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
-        gate_up, down = [
-            Projection(
-                weight.quantized(layer),
-                weight.recipe,
-                weight.input_scale(layer),
-                getattr(layer, f"{stem}bias", None),
-            )
-            for stem, weight in self.weights.items()
-        ]
-        activation = layer.activation.value
-        return routed_experts(
-            x, topk_ids, topk_weights, gate_up, down, activation, layer.expert_map
+        gate_up, down = self.weights["w13_"], self.weights["w2_"]
+        return fused_moe(
+            x,
+            gate_up.quantized(layer),
+            down.quantized(layer),
+            topk_ids if topk_ids.dtype in INDEX_DTYPES else topk_ids.long(),  # a model's own router
+            topk_weights,
+            gate_up_bias=getattr(layer, "w13_bias", None),
+            down_bias=getattr(layer, "w2_bias", None),
+            activation=self._activation,
+            recipe=(gate_up.recipe, down.recipe),
+            expert_map=layer.expert_map,
+            gate_up_input_scale=gate_up.input_scale(layer),
+            down_input_scale=down.input_scale(layer),
+            weigh_input=layer.apply_router_weight_on_input,
         )
 
 
 def _unsupported_options(layer: Any, gate_up: LayerPlan) -> list[str]:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     options = [f"{name}={getattr(moe, name)}" for name in _UNSUPPORTED_FIELDS if getattr(moe, name)]
-    if moe.activation.value not in ACTIVATIONS:
-        options.append(f"activation={moe.activation.value}")
+    if _is_interleaved(moe) and parallel.tp_size > 1:
+        # vLLM cuts each half of the rows for itself, which parts them from their columns of down.
+        options.append("activation=swigluoai under tensor parallel without expert parallel")
     if moe.moe_backend != "auto":
         options.append(f"moe_backend={moe.moe_backend}")
     has_own_exchange = parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
@@ -106,14 +115,33 @@ def _unsupported_options(layer: Any, gate_up: LayerPlan) -> list[str]:
         options.append(f"all2all_backend={parallel.all2all_backend}")
     if layer.expert_map_manager.num_fused_shared_experts:
         options.append("fused shared experts")
-    if layer.apply_router_weight_on_input and moe.experts_per_token != 1:
-        options.append(f"apply_router_weight_on_input and top_k={moe.experts_per_token}")
     block = gate_up.recipe.weight_block
     is_ragged = isinstance(block, tuple) and moe.intermediate_size % block[0]
-    if is_ragged and not gate_up.quantizes_on_load:
+    if is_ragged and moe.is_act_and_mul and not gate_up.quantizes_on_load:
         # vLLM halves the scales of a gate and up that are stored as one, wherever a block ends.
         options.append(f"blocks of {block} on an intermediate size of {moe.intermediate_size}")
     return options
+
+
+def _is_interleaved(moe: Any) -> bool:
+    return bool(moe.activation.value == "swigluoai")
+
+
+def _load_interleaved(
+    load: Callable[..., Any], layer_name: str, weights: Iterable[tuple[str, Tensor]]
+) -> Any:
+    """Only their names tell a gate and an up from the two halves of one interleaved matrix."""
+
+    def checked() -> Iterator[tuple[str, Tensor]]:
+        for name, weight in weights:
+            if {"gate_proj", "up_proj", "w1", "w3"} & set(name.split(".")):
+                raise ValueError(
+                    f"{layer_name} has activation=swigluoai, so its gate and up must be stored as "
+                    f"one matrix with their rows in turn; got {name}."
+                )
+            yield name, weight
+
+    return load(checked())
 
 
 class _ExpertsLayout:
@@ -128,6 +156,11 @@ class _ExpertsLayout:
             expert_id: int,
             return_success: bool = False,
         ) -> bool:
+            if shard_id not in _PROJECTIONS:
+                raise ValueError(
+                    f"{layer.layer_name} is loaded in a way that fp8kit cannot follow, as "
+                    f"shard {shard_id!r}."
+                )
             is_local: bool = layer.expert_map_manager.map_global_to_local(expert_id) >= 0
             if is_local:
                 receive(param, loaded_weight, (expert_id, shard_id))
@@ -144,5 +177,6 @@ class _ExpertsLayout:
         layer.weight_loader(view, source, kind, shard_id=key[1], expert_id=key[0])
 
     def describe(self, layer: Any, key: Any = None) -> str:
-        part = "" if key is None else f" (expert {key[0]}, {_PROJECTIONS[key[1]]})"
+        names = _PROJECTIONS if layer.moe_config.is_act_and_mul else _PROJECTIONS | {"w1": "up"}
+        part = "" if key is None else f" (expert {key[0]}, {names[key[1]]})"
         return f"{layer.layer_name}{part}"
