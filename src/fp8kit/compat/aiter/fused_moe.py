@@ -1,0 +1,169 @@
+"""AITER's layer of experts, for FP8 weights. This module's name is that of AITER's own."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8kit.activations import ACTIVATIONS, Activation
+from fp8kit.checks import (
+    INDEX_DTYPES,
+    OUTPUT_DTYPES,
+    check_dtype,
+    check_shape,
+    check_tensor_on,
+    checked_number,
+)
+from fp8kit.compat.aiter.enums import ActivationType, QuantType, checked_member
+from fp8kit.compat.aiter.expert_operands import BLOCKS, expert_tokens, expert_weights, static_scale
+from fp8kit.compat.arguments import FP8_OR_WIDER, check_matrix
+from fp8kit.nn.moe import layer
+
+_ACTIVATIONS = {
+    ActivationType.Silu: ACTIVATIONS["silu"],
+    ActivationType.Gelu: ACTIVATIONS["gelu"],
+    ActivationType.Swiglu: ACTIVATIONS[
+        "gpt_oss"
+    ],  # but with all the gates first, as for the others,
+}
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weight: Tensor,
+    topk_ids: Tensor,
+    expert_mask: Tensor | None = None,
+    activation: ActivationType = ActivationType.Silu,
+    quant_type: QuantType = QuantType.No,
+    doweight_stage1: bool = False,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    block_size_M: int | None = None,
+    num_local_tokens: Tensor | None = None,
+    moe_sorting_dispatch_policy: int = 0,
+    dtype: torch.dtype | None = None,
+    hidden_pad: int = 0,
+    intermediate_pad: int = 0,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    splitk: int = 0,
+    swiglu_limit: float | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    gate_mode: str | None = "separated",
+    shared_w1: Tensor | None = None,
+    shared_w2: Tensor | None = None,
+    shared_w1_scale: Tensor | None = None,
+    shared_w2_scale: Tensor | None = None,
+    shared_expert_id: int = -1,
+    stage2_scatter: object = None,
+) -> Tensor:
+    """`fp8kit.fused_moe` for FP8 `w1` [E, 2I, H] or [E, I, H] and `w2` [E, H, I].
+
+    Both must be marked `is_shuffled`, True or False. The default `quant_type` raises.
+    `block_size_M`, `moe_sorting_dispatch_policy` and `splitk` are ignored: the plan picks those.
+    So are `hidden_pad` and `intermediate_pad`: as in AITER's FP8 kernels, padding is multiplied.
+    """
+    for name, value, default in (
+        ("beta", beta, None),
+        ("linear_beta", linear_beta, None),
+        ("gate_mode", gate_mode, "separated"),
+        ("shared_w1", shared_w1, None),
+        ("shared_w2", shared_w2, None),
+        ("shared_w1_scale", shared_w1_scale, None),
+        ("shared_w2_scale", shared_w2_scale, None),
+        ("shared_expert_id", shared_expert_id, -1),
+        ("stage2_scatter", stage2_scatter, None),
+    ):
+        if value is not None if default is None else value != default:
+            raise ValueError(f"{name} must be {default!r}: no other value is supported with FP8.")
+    x, quant_type = hidden_states, checked_member("quant_type", quant_type, list(BLOCKS))
+    check_matrix("hidden_states", x, FP8_OR_WIDER)
+    dtype = x.dtype if dtype is None else dtype
+    check_dtype("dtype", dtype, OUTPUT_DTYPES)
+    gate_up, down = expert_weights(w1, w2, (w1_scale, w2_scale), quant_type, x)
+    for name, bias, weight in (("bias1", bias1, w1), ("bias2", bias2, w2)):
+        if bias is not None:
+            check_tensor_on(name, bias, OUTPUT_DTYPES, "hidden_states", x.device)
+            check_shape(name, bias, weight.shape[:2], "a row for each expert")
+    _check_routing(x, topk_weight, topk_ids)
+    if num_local_tokens is not None:
+        if quant_type == QuantType.per_Tensor and a1_scale is None:
+            raise ValueError(
+                "num_local_tokens must be None with QuantType.per_Tensor and no a1_scale, because "
+                "the rows past it would set the scale."
+            )
+        topk_ids = _without_spare_rows(topk_ids, num_local_tokens)
+
+    with torch.no_grad():
+        x, a1_scale, quantizes = expert_tokens(
+            x, a1_scale, quant_type, w1.dtype, dtype, doweight_stage1
+        )
+        recipe = "blockwise" if isinstance(down.block, tuple) else "rowwise"
+        result = layer.fused_moe(
+            x,
+            gate_up,
+            down,
+            topk_ids,
+            topk_weight,
+            gate_up_bias=bias1,
+            down_bias=bias2,
+            activation=_activation(activation, w1.shape[1] != w2.shape[2], swiglu_limit),
+            recipe=(recipe if quantizes else "weight_only", recipe),
+            expert_map=None if expert_mask is None else _expert_map(expert_mask, x.device),
+            gate_up_input_scale=a1_scale,
+            down_input_scale=static_scale("a2_scale", a2_scale, quant_type, x.device),
+            weigh_input=bool(doweight_stage1),
+        )
+    return result.to(dtype)
+
+
+def _activation(kind: ActivationType, gated: bool, limit: float | None) -> Activation:
+    kind = checked_member("activation", kind, list(_ACTIVATIONS))
+    limit = 0.0 if limit is None else checked_number("swiglu_limit", limit)  # vLLM's none is 0
+    if not limit >= 0:
+        raise ValueError(f"swiglu_limit must be positive, or None or 0 for none; got {limit}.")
+    function, _, _, own_limit, alpha, shift = _ACTIVATIONS[kind]
+    if gated:
+        return Activation(function, True, False, limit or own_limit, alpha, shift)
+    if limit or kind == ActivationType.Swiglu:
+        raise ValueError(
+            "activation must be Silu or Gelu, and swiglu_limit None, when w1 has no gate; "
+            f"got {kind.name} and {limit or None}."
+        )
+    return Activation(function, gated=False)
+
+
+def _check_routing(x: Tensor, weights: Tensor, ids: Tensor) -> None:
+    check_tensor_on("topk_ids", ids, INDEX_DTYPES, "hidden_states", x.device)
+    check_tensor_on("topk_weight", weights, OUTPUT_DTYPES, "hidden_states", x.device)
+    if ids.ndim != 2 or ids.shape[0] != x.shape[0]:
+        raise ValueError(
+            f"topk_ids must have shape ({x.shape[0]}, topk), a row for each of hidden_states; "
+            f"got {tuple(ids.shape)}."
+        )
+    check_shape("topk_weight", weights, ids.shape, "as topk_ids has")
+
+
+def _without_spare_rows(ids: Tensor, count: Tensor) -> Tensor:
+    check_tensor_on("num_local_tokens", count, INDEX_DTYPES, "hidden_states", ids.device)
+    if count.numel() != 1:
+        raise ValueError(f"num_local_tokens must have one element; got shape {tuple(count.shape)}.")
+    rows = torch.arange(ids.shape[0], device=ids.device)
+    return ids.masked_fill(rows[:, None] >= count.reshape(()), -1)
+
+
+def _expert_map(mask: Tensor, device: torch.device) -> Tensor:
+    """This rank's experts lie in the order of their ids."""
+    check_tensor_on("expert_mask", mask, (*INDEX_DTYPES, torch.bool), "hidden_states", device)
+    if mask.ndim != 1:
+        raise ValueError(
+            "expert_mask must have one dimension, with 1 for each expert of this rank and 0 for "
+            f"the others; got shape {tuple(mask.shape)}."
+        )
+    is_local = mask != 0
+    return is_local.cumsum(0) * is_local - 1
