@@ -62,4 +62,6 @@ def checked_activation(activation: Activation | str) -> Activation:
         fault = "gated must be True if it is interleaved or has a shift"
     if fault is not None:
         raise ValueError(f"activation.{fault}; got {activation}.")
-    return Activation(function, bool(gated), bool(interleaved), limit, alpha, shift)
+    # Dynamo keeps a comparison of sizes symbolic through `bool`, but not through a branch.
+    gated, interleaved = [True if each else False for each in (gated, interleaved)]  # noqa: SIM210
+    return Activation(function, gated, interleaved, limit, alpha, shift)

@@ -253,6 +253,17 @@ def test_one_compiled_graph_serves_any_number_of_tokens(default_device, kind):
             assert_same(found[name], each)
 
 
+def test_a_compiled_caller_may_tell_a_gate_by_the_shapes():
+    def function(ids, **leaves):
+        gated = leaves["gate_up"].shape[1] != leaves["down"].shape[2]
+        return fused(ids, **leaves, activation=fp8kit.Activation(gated=gated))
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    for parts in (1, 2):
+        ids, leaves = leaves_of(5, "cpu", hidden=48, inner=32, parts=parts)
+        assert_same(compiled(ids, **leaves).detach(), function(ids, **leaves).detach())
+
+
 def test_inductor_gives_the_eager_bits(default_device):
     torch.compiler.reset()
     ids, leaves = leaves_of(20, default_device, hidden=48, inner=32)

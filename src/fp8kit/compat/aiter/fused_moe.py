@@ -22,9 +22,7 @@ from fp8kit.nn.moe import layer
 _ACTIVATIONS = {
     ActivationType.Silu: ACTIVATIONS["silu"],
     ActivationType.Gelu: ACTIVATIONS["gelu"],
-    ActivationType.Swiglu: ACTIVATIONS[
-        "gpt_oss"
-    ],  # but with all the gates first, as for the others,
+    ActivationType.Swiglu: ACTIVATIONS["gpt_oss"]._replace(interleaved=False),
 }
 
 
@@ -127,15 +125,15 @@ def _activation(kind: ActivationType, gated: bool, limit: float | None) -> Activ
     limit = 0.0 if limit is None else checked_number("swiglu_limit", limit)  # vLLM's none is 0
     if not limit >= 0:
         raise ValueError(f"swiglu_limit must be positive, or None or 0 for none; got {limit}.")
-    function, _, _, own_limit, alpha, shift = _ACTIVATIONS[kind]
+    activation = _ACTIVATIONS[kind]
     if gated:
-        return Activation(function, True, False, limit or own_limit, alpha, shift)
+        return activation._replace(limit=limit or activation.limit)
     if limit or kind == ActivationType.Swiglu:
         raise ValueError(
             "activation must be Silu or Gelu, and swiglu_limit None, when w1 has no gate; "
             f"got {kind.name} and {limit or None}."
         )
-    return Activation(function, gated=False)
+    return activation._replace(gated=False)
 
 
 def _check_routing(x: Tensor, weights: Tensor, ids: Tensor) -> None:
