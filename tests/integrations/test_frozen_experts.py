@@ -9,8 +9,8 @@ from transformers.integrations import moe
 
 from fp8kit import Recipe, conversion_report, quantize_model
 from fp8kit.check.oracles import oracle
-from fp8kit.integrations.transformers.experts import freeze_experts, quantized_stacks
-from fp8kit.models.frozen_experts import StackLayout
+from fp8kit.models.expert_freezing import freeze_experts, quantized_stacks
+from fp8kit.models.stack_layout import StackLayout
 from fp8kit.recipes import checked_recipe
 from tests.support import (
     E4M3,

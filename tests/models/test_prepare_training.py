@@ -126,15 +126,18 @@ def test_weights_stored_as_k_by_n_are_scaled_for_each_output(name):
         torch.testing.assert_close(actual, fp8kit.linear(hidden, experts.down_proj[1].T))
 
 
-def make_experts(flags):
-    """Five experts in any of the interface's layouts. Their own `forward` is the oracle."""
+def make_experts(flags, act_fn=nn.Sigmoid):
+    """Five experts in any of the interface's layouts. Their own `forward` is the oracle.
+
+    A sigmoid takes separate steps. It is not zero at zero, so a stray row shows.
+    """
     has_gate, is_transposed = flags.get("has_gate", True), flags.get("is_transposed", False)
     up = "gate_up_proj" if has_gate else "up_proj"
 
     class Experts(nn.Module):
         def __init__(self, config):
             super().__init__()
-            self.act_fn = nn.Sigmoid()  # not zero at zero, so that a stray row shows
+            self.act_fn = act_fn()
             for name, (n, k) in {up: (24 * (1 + has_gate), 32), "down_proj": (32, 24)}.items():
                 shape = (5, k, n) if is_transposed else (5, n, k)
                 setattr(self, name, nn.Parameter(torch.randn(shape) / k**0.5))
@@ -183,13 +186,19 @@ def experts_results(experts, x, ids, weights, grad):
     return [y.detach(), *torch.autograd.grad(y, [x, weights, *experts.parameters()], grad)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "act_fn"),
+    [
+        *((layout, nn.Sigmoid) for layout in LAYOUTS),
+        *((layout, nn.SiLU) for layout in LAYOUTS if layout != "normed"),  # a norm is never fused
+    ],
+)
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
-def test_experts_of_every_layout_match_a_plain_loop(default_device, layout, recipe):
+def test_experts_of_every_layout_match_a_plain_loop(default_device, layout, recipe, act_fn):
     if LAYOUTS[layout].keys() - use_experts_implementation.__kwdefaults__.keys():
         pytest.skip("this transformers has no such layout")
     experts, inputs = (
-        make_experts(LAYOUTS[layout]).to(default_device),
+        make_experts(LAYOUTS[layout], act_fn).to(default_device),
         routed_tokens(default_device),
     )
     expected = experts_results(experts, *inputs)
@@ -215,7 +224,8 @@ def test_experts_take_no_tokens_and_a_nan_stays_in_its_token(default_device):
         assert rows.isnan().any(1).nonzero().tolist() == [[7]]
 
 
-def test_experts_neither_wait_for_the_device_nor_sum_by_scattering():
+@pytest.mark.parametrize("act_fn", [nn.Sigmoid, nn.SiLU])
+def test_experts_neither_wait_for_the_device_nor_sum_by_scattering(act_fn):
     """The compiled graphs hold all but fp8kit's own operators, and fix every shape."""
     called = set()
 
@@ -223,18 +233,20 @@ def test_experts_neither_wait_for_the_device_nor_sum_by_scattering():
         called.update(str(node.target) for node in graph.graph.nodes)
         return make_boxed_func(graph.forward)
 
-    experts = prepare_training(make_experts(LAYOUTS["gpt_oss"]))
+    experts = prepare_training(make_experts(LAYOUTS["gpt_oss"], act_fn))
     inputs = routed_tokens("cpu")
     compiled = torch.compile(experts, fullgraph=True, backend=aot_autograd(fw_compiler=record))
     assert_all_same(experts_results(compiled, *inputs), experts_results(experts, *inputs))
-    assert "aten.index_select.default" in called
+    assert ("fp8kit.mix_experts.default" in called) == (act_fn is nn.SiLU)
+    assert ("aten.sigmoid.default" in called) == (act_fn is nn.Sigmoid)
     for word in ("index_add", "index_put", "scatter_add", "scatter_reduce", "scalar_dense"):
         assert not [name for name in called if word in name]
 
 
 @pytest.mark.gpu
-def test_experts_give_the_same_bits_each_time_without_a_sync():
-    experts = prepare_training(make_experts(LAYOUTS["gpt_oss"]).cuda())
+@pytest.mark.parametrize("act_fn", [nn.Sigmoid, nn.SiLU])
+def test_experts_give_the_same_bits_each_time_without_a_sync(act_fn):
+    experts = prepare_training(make_experts(LAYOUTS["gpt_oss"], act_fn).cuda())
     inputs = [each.repeat(100, 1) for each in routed_tokens("cuda")]
     expected = experts_results(experts, *inputs)
     torch.cuda.set_sync_debug_mode("error")
@@ -400,6 +412,21 @@ def test_sharded_layers_are_converted_but_not_frozen_or_gathered_in_fp8(mesh):
     assert converted_names(model) == []
     assert_same(prepare_training(model)(x), expected)
     assert isinstance(model[1], FSDPModule)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("gather", [False, True])
+def test_sharded_experts_train_as_whole_ones_do(mesh, name, gather):
+    model, tokens = build(name), torch.randint(96, (2, 12))
+    expected = results(prepare_training(copy.deepcopy(model)), tokens)
+    prepare_training(model, fp8_all_gather=gather)
+    for module in (
+        *(each for key, each in model.named_modules() if key.endswith("experts")),
+        model,
+    ):
+        fully_shard(module, mesh=mesh)
+    logits, *gradients = results(model, tokens)
+    assert_all_same([logits, *(each.full_tensor() for each in gradients)], expected)
 
 
 class Constant(nn.Linear):

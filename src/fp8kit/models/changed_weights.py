@@ -100,7 +100,7 @@ def round_into(
             continue
         if isinstance(frozen, FrozenExperts):
             layout = frozen.stored_layout(name)
-            for expert, weight in enumerate(values.mT if frozen.is_transposed else values):
+            for expert, weight in enumerate(values.mT if frozen.was_transposed else values):
                 for part, matrix in enumerate(weight.chunk(layout.parts)):
                     rounded = rounding(layout.read(stored, expert, part), matrix.float())
                     layout.write(stored, expert, part, rounded)

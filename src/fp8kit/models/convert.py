@@ -15,6 +15,7 @@ from fp8kit.formats import check_format_or_none
 from fp8kit.models import changed_weights, libraries, report
 from fp8kit.models.calibration import Calibrated, calibrate, check_batches
 from fp8kit.models.changed_weights import keep_change
+from fp8kit.models.expert_freezing import freeze_experts, quantized_stacks
 from fp8kit.models.layer_kinds import is_transposed_linear, product_weights
 from fp8kit.models.layer_selection import (
     Model,
@@ -134,8 +135,9 @@ def _freeze(
     dtype: torch.dtype | None,
     input_scales: dict[str, Tensor],
 ) -> FrozenModule:
-    if experts := libraries.experts_interface(module):
-        return experts.freeze(module, recipe, dtype, input_scales)
+    if libraries.experts_interface(module):
+        stacks = quantized_stacks(module, recipe, dtype)
+        return freeze_experts(module, stacks, recipe=recipe, input_scales=input_scales)
     layer = Linear.from_weight(_float_weights(module)["weight"], recipe=recipe, dtype=dtype)
     layer.bias = module.bias  # the same parameter, so that its ties hold
     layer.input_scale = input_scales.get("weight")

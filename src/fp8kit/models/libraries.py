@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fp8kit.models.stack_layout import StackLayout
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import Recipe
+from fp8kit.tensor import QTensor
 
 
 class Experts(NamedTuple):
@@ -20,9 +22,13 @@ class Experts(NamedTuple):
     can_convert: Callable[[Module], bool]
     weight_names: Callable[[Module], tuple[str, ...]]
     is_transposed: Callable[[Any], bool]  # its weights are [E, K, N]
+    layout: Callable[[Module, str, Recipe], StackLayout]  # for the weight of this name
     # From the module and the arguments of its `forward`: a weight's name, an expert and its rows.
     product_inputs: Callable[..., Iterable[tuple[str, int, Tensor]]]
-    freeze: Callable[[Module, Recipe, torch.dtype | None, Mapping[str, Tensor]], FrozenModule]
+    # It takes the codes, the recipe and any static input scale of each weight, by name.
+    freeze: Callable[
+        [Module, Mapping[str, QTensor], dict[str, Recipe], Mapping[str, Tensor]], FrozenModule
+    ]
     train: Callable[[Module, Recipe, torch.dtype | None], None]
 
 
@@ -41,7 +47,7 @@ class Library:
     # Linear layers with a `forward` of their own, named as by `class_name`.
     linear_classes: tuple[str, ...] = ()
     transposed_classes: tuple[str, ...] = ()  # those made by `kind(N, K)` with a weight of [K, N]
-    experts: Experts | None = None
+    experts: tuple[Experts, ...] = ()
     heads: Callable[[Module], Iterable[Module]] = _nothing
     # Whether a parent multiplies by the weight of its child of this name, and never calls it.
     bypasses: Callable[[Module, str], bool] = _never
@@ -78,7 +84,7 @@ def is_instance(value: object, name: str) -> bool:
 
 def experts_interface(module: Module) -> Experts | None:
     """That of the library which can convert these float experts, if they are such."""
-    found = (each.experts for each in LIBRARIES if each.experts)
+    found = (experts for each in LIBRARIES for experts in each.experts)
     return next((experts for experts in found if experts.can_convert(module)), None)
 
 

@@ -92,7 +92,7 @@ def _activate(
         return original(wrapper, active_adapters)
     adapters = [name for name in active_adapters if name in wrapper.lora_A]
     if isinstance(base, FrozenExperts):
-        products = [_LowRank.of(wrapper, name, base.is_transposed).multiply for name in adapters]
+        products = [_LowRank.of(wrapper, name, base.was_transposed).multiply for name in adapters]
         return base.adding(wrapper.parameter_name, products)
 
     def add_products(_: Module, inputs: tuple[Tensor], result: Tensor) -> Tensor:

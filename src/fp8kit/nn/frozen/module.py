@@ -37,7 +37,7 @@ class FrozenModule(Module):
     """
 
     weight_names: tuple[str, ...] = ()
-    is_transposed = False  # the float weights were [..., K, N], and still read so
+    was_transposed = False  # the float weights were [..., K, N], and still read so
     compute_dtype: torch.dtype
 
     def qweight_of(self, name: str) -> QTensor:
@@ -55,7 +55,7 @@ class FrozenModule(Module):
 
     def dequantized(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         values = self.qweight_of(name).dequantize(dtype or self.compute_dtype).detach()
-        return values.mT.contiguous() if self.is_transposed else values
+        return values.mT.contiguous() if self.was_transposed else values
 
     def record_of(self, name: str) -> Record:
         is_static = self.input_scale_of(name) is not None
@@ -105,7 +105,7 @@ class FrozenModule(Module):
             traced: Tensor = TracedWeight(self.dequantized(name))
             return traced
         codes = getattr(self, keys_of(name).data)
-        shape = codes.mT.shape if self.is_transposed else codes.shape
+        shape = codes.mT.shape if self.was_transposed else codes.shape
         read = partial(self.dequantized, name)
         return ReadOnlyWeight.create(
             read, project, (self, name), shape, self.compute_dtype, codes.device

@@ -14,17 +14,14 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8kit.blocks import Block
 from fp8kit.checkpoints import Checkpoint
-from fp8kit.integrations.transformers.experts import (
-    freeze_experts,
-    layout_of,
-    uses_experts_interface,
-    weight_names,
-)
+from fp8kit.integrations.transformers.experts.stacks import is_transposed, layout_of, weight_names
 from fp8kit.integrations.transformers.pretrained.fit import check_places, matches_any
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes, numbered_rows
 from fp8kit.integrations.transformers.pretrained.stored_weight import Source, StoredWeight
+from fp8kit.models.expert_freezing import freeze_experts
 from fp8kit.models.layer_kinds import is_plain_linear
 from fp8kit.models.layer_swap import replace_layer
+from fp8kit.models.libraries import experts_interface
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.state import Keys, keys_of
 from fp8kit.recipes import RECIPES
@@ -73,7 +70,7 @@ class Placement:
         for name, module in list(model.named_modules()):
             if is_plain_linear(module):
                 self._freeze_linear(name, module)
-            elif uses_experts_interface(module):
+            elif experts_interface(module):
                 self._freeze_experts(name, module)
         for target, route in self._routes.items():
             self.dequantized.append(target)
@@ -118,7 +115,7 @@ class Placement:
     def _freeze_experts(self, prefix: str, experts: Any) -> None:
         stacks, recipes, input_scales, found = {}, {}, {}, {}
         for name in weight_names(experts):
-            stored = self._stored_weight(f"{prefix}.{name}", experts.is_transposed)
+            stored = self._stored_weight(f"{prefix}.{name}", is_transposed(experts))
             if stored is None:
                 return
             recipes[name] = stored.recipe(layout_of(experts, name, RECIPES["rowwise"]).parts)
@@ -130,7 +127,7 @@ class Placement:
         for name, stored in found.items():
             self._expect(prefix, name, stored, stacks[name].block)
 
-    def _stored_weight(self, target: str, is_transposed: bool = False) -> StoredWeight | None:
+    def _stored_weight(self, target: str, transposed: bool = False) -> StoredWeight | None:
         """None unless `target` is made of whole rows of FP8 layers that are scaled alike."""
         route = self._routes.get(target)
         if route is None or not route.sources.keys() <= self._modules.keys():
@@ -140,10 +137,10 @@ class Placement:
             return None
         transposes = route.transposes(self._shapes)
         if transposes is not None:
-            source = Source(self._checkpoint, modules[0], transposes != is_transposed)
+            source = Source(self._checkpoint, modules[0], transposes != transposed)
             rows = numbered_rows({target: source.outline().shape})[target][..., 0]
             return StoredWeight([source], rows)
-        moved = None if is_transposed else route.source_rows(target, self._shapes)
+        moved = None if transposed else route.source_rows(target, self._shapes)
         sources = [Source(self._checkpoint, module) for module in modules]
         return None if moved is None else StoredWeight(sources, moved)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints import QuantizedLayer
-from fp8kit.integrations.transformers.experts import layout_of
+from fp8kit.integrations.transformers.experts.stacks import layout_of
 from fp8kit.integrations.transformers.pretrained.routes import (
     as_slice,
     as_stored,
@@ -89,7 +89,7 @@ def _matrix(weight: FrozenWeight, index: int) -> QuantizedLayer:
 def _whole(weight: FrozenWeight) -> QuantizedLayer:
     module, name = weight
     qweight = module.qweight_of(name)
-    qweight = qweight.mT if getattr(module, "is_transposed", False) else qweight
+    qweight = qweight.mT if module.was_transposed else qweight
     return QuantizedLayer(qweight, module.recipe_of(name), module.input_scale_of(name))
 
 

@@ -1,0 +1,1 @@
+"""transformers' stacked experts, frozen or training in FP8."""
