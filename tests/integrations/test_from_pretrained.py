@@ -116,20 +116,6 @@ def test_experts_may_be_stacked_on_disk(tmp_path, name):
     assert_same_weights(model, twin)
 
 
-def test_llama_4_has_a_layer_for_each_expert(tmp_path):
-    written = Written(tmp_path, "llama4", "compressed-weights")
-    twin, prefix = written.twin(), "model.layers.0.feed_forward.experts"
-    experts = twin.get_submodule(prefix)
-    del written.tensors[f"{prefix}.gate_up_proj"], written.tensors[f"{prefix}.down_proj"]
-    for index, (gate_up, down) in enumerate(zip(*experts.parameters(), strict=True)):
-        for name, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
-            module = f"{prefix}.{index}.{name}_proj"
-            tensors, values = random_layer(module, weight.T.shape, written.form)
-            written.tensors.update(tensors)
-            weight.data.copy_(values.T)
-    assert_close(logits(from_pretrained(written.write())), logits(twin), 1e-5)
-
-
 @pytest.mark.parametrize("form", ["fp8-static", "compressed-weights"])
 def test_a_fused_layer_is_split_without_loss(tmp_path, form):
     form = FORMS[form]

@@ -10,7 +10,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from fp8kit import Recipe, from_pretrained, quantize_model, save_pretrained
 from tests.support import assert_close, assert_same
 from tests.support.checkpoint_files import stored_config
-from tests.support.pretrained import TOKENS, Written, build, logits, weight_at
+from tests.support.pretrained import TOKENS, build, logits, weight_at
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:(Plain transformers does not|Only fp8kit) load")
@@ -56,7 +56,7 @@ def unplaced_scales(model_class, folder, monkeypatch):
         ("gpt_oss", {}, {"convention": "fp8", "recipe": "blockwise"}),
         ("gpt_oss", {}, {}),
         ("granitemoe", {}, {}),
-        ("llama4", {}, {}),
+        ("llama4", {}, {"convention": "fp8", "recipe": "blockwise"}),
         ("gpt2", {}, {"skip": ["c_attn", "mlp"]}),  # what is left is square, and so would load
     ],
     ids=str,
@@ -123,20 +123,6 @@ def test_on_a_gpu_it_finds_a_layer_for_each_scale(write, monkeypatch, name, skip
     folder = write(model, "fp8", "blockwise", skip)
     for each in (model_class, transformers.AutoModel):
         assert unplaced_scales(each, folder, monkeypatch) == []
-
-
-def test_llama4s_separate_experts_are_not_written_where_they_would_be_missed(tmp_path, run):
-    written = Written(tmp_path, "llama4", "fp8-dynamic", layers=r"q_proj\.weight")
-    for key in [key for key in written.tensors if ".experts." in key]:
-        parent, _, leaf = key.rpartition(".")
-        parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-        for expert, stack in enumerate(written.tensors.pop(key)):
-            for part, matrix in zip(parts, stack.T.chunk(len(parts)), strict=True):
-                module = f"{parent}.{expert}.{part}"
-                written.tensors[f"{module}.weight"] = matrix.contiguous().to(torch.float8_e4m3fn)
-                written.tensors[f"{module}.weight_scale"] = torch.ones(1)
-    status, _, errors = run("quantize", written.write(), tmp_path / "wide", "--to", "bf16")
-    assert (status, "a layer for each expert" in errors) == (1, True)
 
 
 @pytest.mark.parametrize("name", ["t5", "whisper"])

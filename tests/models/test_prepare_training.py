@@ -19,7 +19,8 @@ import fp8kit
 from fp8kit import prepare_training
 from fp8kit.check.oracles import oracle
 from fp8kit.nn import TrainingLinear
-from tests.support import assert_same
+from tests.support import assert_same, llama4
+from tests.support.moe import OtherExperts
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 MOE = SIZES | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 16}
@@ -283,9 +284,8 @@ def test_unpickled_experts_register_themselves(monkeypatch):
 
 
 def test_experts_outside_the_interface_warn():
-    config = transformers.Llama4TextConfig(**MOE, num_local_experts=2, intermediate_size_mlp=24)
-    model = transformers.Llama4ForCausalLM(config)
-    with pytest.warns(UserWarning, match=r"high precision: model.layers.0.feed_forward.experts\."):
+    model = nn.ModuleDict({"layer": nn.Linear(4, 4), "experts": OtherExperts()})
+    with pytest.warns(UserWarning, match=r"high precision: experts\."):
         prepare_training(model)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -414,10 +414,10 @@ def test_sharded_layers_are_converted_but_not_frozen_or_gathered_in_fp8(mesh):
     assert isinstance(model[1], FSDPModule)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4"])
 @pytest.mark.parametrize("gather", [False, True])
 def test_sharded_experts_train_as_whole_ones_do(mesh, name, gather):
-    model, tokens = build(name), torch.randint(96, (2, 12))
+    model, tokens = llama4.build() if name == "llama4" else build(name), torch.randint(96, (2, 12))
     expected = results(prepare_training(copy.deepcopy(model)), tokens)
     prepare_training(model, fp8_all_gather=gather)
     for module in (

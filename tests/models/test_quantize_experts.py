@@ -13,7 +13,7 @@ import fp8kit
 from fp8kit import conversion_report, dequantize_model, prepare_training, quantize_model
 from fp8kit.check.oracles import oracle
 from tests.support import E4M3, RECIPES, assert_same
-from tests.support.moe import SIZES, build, experts_of, logits
+from tests.support.moe import OtherExperts, build, experts_of, logits
 
 
 def reasons(model):
@@ -107,10 +107,9 @@ def test_the_report_gives_each_weight_with_its_reason():
 
 
 def test_the_report_names_every_other_reason():
-    config = transformers.Llama4TextConfig(**SIZES, num_local_experts=2)
     model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("tied", "normed", "plain")})
     model["embed"], model["lazy"] = nn.Embedding(4, 4), nn.LazyLinear(4)
-    model["experts"] = transformers.models.llama4.modeling_llama4.Llama4TextExperts(config)
+    model["experts"] = OtherExperts()
     model["tied"].weight = model["embed"].weight
     nn.utils.parametrizations.weight_norm(model["normed"])
     assert reasons(model)["plain"] == "not converted"

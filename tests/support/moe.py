@@ -25,6 +25,14 @@ CONFIGS = {
 }
 
 
+class OtherExperts(torch.nn.Module):
+    """Outside transformers' experts interface, as DBRX's are."""
+
+    def __init__(self):
+        super().__init__()
+        self.w1 = torch.nn.Parameter(torch.ones(2, 4, 4))
+
+
 def build(name, device="cpu"):
     return transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).to(device).eval()
 

@@ -80,6 +80,7 @@ class CheckpointWriter:
         self.nbytes = 0
         self.convention, self._max_shard_bytes = convention, max_shard_bytes
         self.contents, self.refusals = Contents(), Refusals()
+        self.own_settings: dict[str, Any] = {}  # for `quantization_config`; only fp8kit reads them
         self._unnamed = folder / ".shards"  # until their number, and so their names, are known
         self._unnamed.mkdir(parents=True)
         self._shard, self._shard_number = ShardWriter(self._unnamed), 1
@@ -155,6 +156,7 @@ class CheckpointWriter:
         if self.convention is not None and self.contents.layers:
             self.contents.ignored = sorted(set(self.contents.ignored))
             config["quantization_config"] = WRITERS[self.convention].describe(self.contents)
+            config["quantization_config"] |= self.own_settings
             self.refusals.write_into(config)
         write_json(self.folder / CONFIG, config)
         Checkpoint(self.folder)  # what would not load must not replace what does

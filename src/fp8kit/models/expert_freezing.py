@@ -53,7 +53,8 @@ def freeze_experts(
 def _kind_of(experts: Module) -> Experts:
     if (kind := experts_interface(experts)) is None:
         raise TypeError(
-            "experts must have float weights and use transformers' experts interface; "
+            "experts must have float weights, and use transformers' experts interface or be "
+            "Llama 4's; "
             f"got {type(experts).__name__}."
         )
     return kind

@@ -110,17 +110,21 @@ class FrozenExperts(FrozenModule):
             self.register_parameter(name, Parameter(weight, requires_grad=False))
         return self
 
-    def mix(self, x: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
+    def mix(
+        self, x: Tensor, ids: Tensor, weights: Tensor | None, weigh_input: bool = False
+    ) -> Tensor:
         """`fused_moe` with these weights."""
         (up, down), steps, blocks = self.weight_names, self.fp8_steps, self.stack_blocks
         first, second, activation = self._fields(up), self._fields(down), steps.activation
         if activation and not (torch.is_grad_enabled() or self.added_products or steps.has_norm):
-            return _infer(x, ids, weights, activation, blocks, *first, *second)
+            return _infer(x, ids, weights, activation, weigh_input, blocks, *first, *second)
         projections = (
             _projection(blocks.up, *first, self._amendment(up, False)),
             _projection(blocks.down, *second, self._amendment(down, steps.has_norm)),
         )
-        return run_experts(x, *projections, ids, weights, activation or self._activate)
+        return run_experts(
+            x, *projections, ids, weights, activation or self._activate, None, weigh_input
+        )
 
     @contextmanager
     def adding(self, name: str, products: Sequence[AddedProduct]) -> Iterator[None]:
@@ -206,6 +210,9 @@ class FrozenExperts(FrozenModule):
         pow2 = self.recipes[name].pow2
         stack = self.stored_layout(name).quantize(weights, current.dtype, pow2, device)
         state[keys.data], state[keys.scale] = stack.data, stack.scale
+        # Float experts have no static scale to load, even into a layer that was calibrated.
+        record = self.record_of(name)._replace(has_input_scale=keys.input_scale in state)
+        state[key] = record.to_tensor()
 
 
 def _projection(
@@ -226,9 +233,10 @@ def _infer(
     ids: Tensor,
     weights: Tensor | None,
     activation: Activation,
+    weigh_input: bool,
     blocks: _Blocks,
     *fields: Any,
 ) -> Tensor:
     """Without gradients the whole call is one replay, which makes no QTensor."""
     up, down = _projection(blocks.up, *fields[:5]), _projection(blocks.down, *fields[5:])
-    return run_experts(x, up, down, ids, weights, activation)
+    return run_experts(x, up, down, ids, weights, activation, None, weigh_input)

@@ -61,6 +61,8 @@ class Library:
     # The old layer, the new one, and each parent with its name for the layer.
     after_replacing: Callable[[Module, Module, list[tuple[Module, str]]], object] = _nothing
     after_changing_class: Callable[[Module], object] = _nothing
+    # For modules of this model that call their experts in another way once those are converted.
+    adapt_callers: Callable[[Module], object] = _nothing
     # Keeps the library from misreading a model whose layers were just frozen or dequantised.
     guard: Callable[[Module], object] = _nothing
 
@@ -96,7 +98,13 @@ def has_device_hook(module: Module) -> bool:
     return any(each.has_device_hook(module) for each in LIBRARIES)
 
 
+def adapt_callers(model: Module) -> None:
+    for each in LIBRARIES:
+        each.adapt_callers(model)
+
+
 def guard(model: Module) -> None:
+    adapt_callers(model)
     for each in LIBRARIES:
         each.guard(model)
 

@@ -24,7 +24,7 @@ from fp8kit.models.layer_selection import (
     skip_rule,
 )
 from fp8kit.models.layer_swap import change_class, close_fast_paths, combined_class
-from fp8kit.models.libraries import Experts, experts_interface, is_instance
+from fp8kit.models.libraries import Experts, adapt_callers, experts_interface, is_instance
 from fp8kit.models.report import first_few
 from fp8kit.nn import TrainingLinear
 from fp8kit.nn.all_gather import gather_in_fp8, keep_state_plain
@@ -111,6 +111,7 @@ def convert_chosen(
         _train_in_fp8(layer, recipe, dtype, rules, linear_class)
     for stack, experts in stacks.items():
         experts.train(stack, recipe, dtype)
+    adapt_callers(model)
     close_fast_paths(model, layers)
 
 

@@ -11,7 +11,7 @@ from fp8kit.checkpoints import Checkpoint, open_checkpoint
 from fp8kit.checkpoints.file_names import tokenizer_files
 from fp8kit.integrations.transformers.loading import load_model
 from fp8kit.integrations.transformers.pretrained import configs, fit
-from fp8kit.integrations.transformers.pretrained.placement import unstack_experts
+from fp8kit.integrations.transformers.pretrained.llama4_layers import unstack_experts
 from fp8kit.integrations.transformers.pretrained.preprocessors import load_preprocessor
 
 

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
+from torch.nn import Module
+
 from fp8kit.checkpoints import Checkpoint
+from fp8kit.integrations.transformers.experts import stacks
+from fp8kit.integrations.transformers.experts.llama4 import is_llama4_stack
 from fp8kit.models.layer_kinds import (
     holds_experts,
     is_linear,
@@ -41,15 +45,19 @@ class _Place(NamedTuple):
 class RoleFinder:
     """It chooses the layers that `quantize_model` would, if the config fits the weights."""
 
-    def __init__(self, checkpoint: Checkpoint, skip: Skip, trust_remote_code: bool) -> None:
-        from fp8kit.integrations.transformers.pretrained import configs, fit, placement, routes
+    def __init__(
+        self, checkpoint: Checkpoint, skip: Skip, trust_remote_code: bool, stacks_experts: bool
+    ) -> None:
+        from fp8kit.integrations.transformers.pretrained import configs, fit, llama4_layers, routes
 
         self.model = configs.empty_model(checkpoint, trust_remote_code)
-        self.has_unstacked_experts = placement.unstack_experts(self.model, checkpoint)
+        if not stacks_experts:
+            llama4_layers.unstack_experts(self.model, checkpoint)
         self._keys = set(self.model.state_dict())
         self._tensors = checkpoint.tensors
         shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-        self._places = _places_of(fit.checked_routes(self.model, checkpoint), shapes)
+        self.routes = fit.checked_routes(self.model, checkpoint)
+        self._places = _places_of(self.routes, shapes)
         self._places_of_parts = _places_of(routes.find_routes(self.model, self._possible_parts()))
         self._is_skipped, self._reasons = skip_rule(skip, self.model), ReasonsToLeave(self.model)
 
@@ -71,10 +79,11 @@ class RoleFinder:
         if leaf not in product_weights(module):
             return Role("other")
         if is_experts and ndim == 3 and steps <= {"Transpose"}:
-            is_transposed = transposes != module.is_transposed
-            parts = () if steps or is_transposed else self._part_names(name, leaf)
+            is_transposed = transposes != stacks.is_transposed(module)
+            is_whole = steps or (is_transposed and not is_llama4_stack(module))
+            parts = () if is_whole else self._part_names(name, leaf, _joining_steps(module))
             return Role("stack", is_transposed=is_transposed, parts=parts)
-        if is_matrix and steps <= (_STACKING if is_experts else set()):
+        if is_matrix and steps <= _joining_steps(module):
             return Role("matrix", is_transposed=is_transposed_linear(module))
         return Role("left", "transformers rearranges it on loading")
 
@@ -95,14 +104,21 @@ class RoleFinder:
             for part in _first_experts(name, parts)
         ]
 
-    def _part_names(self, name: str, leaf: str) -> tuple[str, ...]:
+    def _part_names(self, name: str, leaf: str, steps: set[str]) -> tuple[str, ...]:
         """Those under which loading would put this stack together again, if there are any."""
         key = self._places[name].key
         for parts in _EXPERT_PARTS[leaf]:
             places = [self._places_of_parts[part] for part in _first_experts(name, parts)]
-            if all(place.key == key and place.steps <= _STACKING for place in places):
+            if all(place.key == key and place.steps <= steps for place in places):
                 return parts
         return ()
+
+
+def _joining_steps(module: Module) -> set[str]:
+    """Those by which loading may make the module's weight of stored matrices."""
+    if is_llama4_stack(module):
+        return {*_STACKING, "Transpose"}
+    return _STACKING if holds_experts(module) else set()
 
 
 def _first_experts(stack: str, parts: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ from torch.nn import Module
 from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
 from fp8kit.integrations.patching import wrap
 from fp8kit.integrations.transformers.experts.interface import INTERFACE
+from fp8kit.integrations.transformers.experts.llama4 import LLAMA4, adapt_blocks
 from fp8kit.models.libraries import Library, class_name, is_instance
 from fp8kit.nn.frozen.read_only import ReadOnlyWeight
 
@@ -78,10 +79,11 @@ def _was_dequantized(model: Module) -> bool:
 LIBRARY = Library(
     linear_classes=("transformers.Conv1D", "transformers.FalconLinear"),
     transposed_classes=("transformers.Conv1D",),
-    experts=(INTERFACE,),
+    experts=(INTERFACE, LLAMA4),
     heads=_heads,
     bypasses=_bypasses,
     is_from_fp8_checkpoint=lambda module: bool(getattr(module, "hf_quantizer", None)),
+    adapt_callers=adapt_blocks,
     guard=_guard,
     mark_dequantized=_mark_dequantized,
     unmark_dequantized=_unmark_dequantized,

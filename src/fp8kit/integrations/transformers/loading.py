@@ -10,6 +10,7 @@ from typing import Any
 from fp8kit.checkpoints import Checkpoint, open_checkpoint
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG
 from fp8kit.checkpoints.hub import download_more, hub_files
+from fp8kit.integrations.transformers.experts.interface import IMPLEMENTATION
 from fp8kit.models.report import first_few
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
@@ -61,6 +62,8 @@ def load_model(
     older_dtype = options.pop("torch_dtype", None)
     dtype = options.pop("dtype", None) or older_dtype or "auto"
     request = quantizer.Request(checkpoint, options.pop("key_mapping", None))
+    if options.get("experts_implementation") == IMPLEMENTATION:  # float experts cannot run on it
+        request.stacks_experts = bool(options.pop("experts_implementation"))
     config, options = configs.model_config(checkpoint, trusted, options)
     found_class = configs.find_model_class(checkpoint, config, model_class, trusted)
     dtype = configs.stored_dtype(checkpoint, config) if dtype == "auto" else dtype
@@ -112,6 +115,11 @@ def _report(request: Any) -> None:
         notes.append(
             f"The model has no FP8 layer for {first_few(sorted(request.dequantized))}. Those "
             "weights were dequantised, and their inputs are not quantised."
+        )
+    if request.has_unstacked_experts:
+        notes.append(
+            "This Llama 4 has a module for each expert, and each multiplies every token. To stack "
+            f"them and multiply only routed tokens, pass experts_implementation={IMPLEMENTATION!r}."
         )
     if checkpoint.kv_scales:
         unused = first_few(sorted(checkpoint.kv_scales))

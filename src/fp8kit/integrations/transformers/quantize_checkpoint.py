@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from fp8kit.checkpoints import Checkpoint, CheckpointWriter, QuantizedLayer, write_checkpoint
 from fp8kit.checkpoints.conventions import WRITERS
@@ -55,6 +57,7 @@ def quantize_checkpoint(
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> CheckpointReport:
     """A source that is FP8 already keeps its codes and scales, so it takes no recipe."""
+    from fp8kit.integrations.transformers.pretrained.llama4_layers import ExpertsForm
     from fp8kit.integrations.transformers.pretrained.plain_loading import describe_layers
 
     _check_request(source, to, recipe, skip)
@@ -62,17 +65,12 @@ def quantize_checkpoint(
     chosen = None if source.layers else checked_recipe(recipe or DEFAULT_RECIPES[to])
     if chosen is not None:
         WRITERS[to].stored_as(chosen, False)
-    finder = RoleFinder(source, skip, trust_remote_code)
+    finder = RoleFinder(source, skip, trust_remote_code, stacks_experts=to == BF16)
     roles = {} if chosen is None else _roles(source, finder)
     layers = {layer.weight: module for module, layer in source.layers.items()}
     quantized = sorted([*layers, *(name for name, role in roles.items() if role.kind != "left")])
     if not quantized:
         raise ValueError(f"{source.folder} has no linear layer to quantise.")
-    if to == BF16 and finder.has_unstacked_experts:
-        raise ValueError(
-            f"{source.folder} has a layer for each expert, which transformers finds only in FP8. "
-            "Keep it in FP8, or start from the original model."
-        )
     config = dict(source.config)
     if to == BF16:
         config[DEQUANTIZED_KEY] = True
@@ -91,12 +89,16 @@ def quantize_checkpoint(
         files_left=side_files.left,
     )
     owners = {module: finder.owner(name) for name, module in layers.items()}
+    form = ExpertsForm(finder.model, finder.routes, convention, quantized)
     with write_checkpoint(folder, config, convention, max_shard_bytes, overwrite=overwrite) as out:
         _add_side_files(out, side_files)
         for name in source.kv_scales if convention else []:
             out.add_kv_scale(name, source.read(name))
         for name in progress(sorted([*source.plain, *layers])):
-            if name in layers and convention:
+            if name in form.changed:
+                for key, weight in form.weights(name, partial(_read_float, source, layers)).items():
+                    out.add(key, weight)
+            elif name in layers and convention:
                 out.add_layer(layers[name], source.read_layer(layers[name]))
             elif name in layers:
                 _add_dequantized(out, source, layers[name], finder)
@@ -184,6 +186,12 @@ def _quantized(
             name, matrix, recipe.weight_block, recipe.pow2, torch.device(device), rounding
         )
         yield module, codes.mT if role.is_transposed and codes.ndim == 3 else codes
+
+
+def _read_float(source: Checkpoint, layers: dict[str, str], name: str) -> Tensor:
+    if name not in layers:
+        return source.read(name)
+    return dequantize_in_pieces(source.read_layer(layers[name]).weight, torch.bfloat16)
 
 
 def _add_dequantized(

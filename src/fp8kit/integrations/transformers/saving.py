@@ -96,11 +96,16 @@ def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
     from transformers.integrations.accelerate import load_offloaded_parameter
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+    from fp8kit.integrations.transformers.pretrained.llama4_layers import (
+        stack_keys,
+        weights_of,
+        writes_layers,
+    )
     from fp8kit.integrations.transformers.pretrained.routes import as_stored
     from fp8kit.integrations.transformers.pretrained.stored_layers import frozen_weights
 
-    not_saved = set(model._keys_to_ignore_on_save or ())
-    for key, (_, name) in frozen_weights(model).items():
+    not_saved, frozen = set(model._keys_to_ignore_on_save or ()), frozen_weights(model)
+    for key, (_, name) in frozen.items():
         not_saved.update([key, *keys_of(name, key.removesuffix(name))])
     every: dict[str, Tensor] = {
         key: tensor
@@ -114,6 +119,10 @@ def _add_float_tensors(writer: CheckpointWriter, model: Any) -> None:
         is_twice = {key, source} <= state.keys() and every[key].is_meta
         if is_twice and state[key].cpu().equal(state[source].cpu()):
             del state[key]
+    stacks = stack_keys(model)
+    if writes_layers(writer.convention, not frozen.keys().isdisjoint(stacks)):
+        for key in [key for key in stacks if key in state]:
+            state |= weights_of(key, state.pop(key).mT)
     for name, tensor in as_stored(model, state).items():
         writer.add(name, tensor)
 

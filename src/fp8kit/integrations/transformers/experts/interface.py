@@ -23,7 +23,7 @@ from fp8kit.models.libraries import Experts
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
-_IMPLEMENTATION = "fp8kit"
+IMPLEMENTATION = "fp8kit"
 
 
 def uses_experts_interface(module: Module) -> bool:
@@ -39,7 +39,7 @@ def _only_dispatches(forward: Callable[..., Any]) -> bool:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     stand_in = SimpleNamespace()
-    name = f"{_IMPLEMENTATION} trial {id(stand_in)}"
+    name = f"{IMPLEMENTATION} trial {id(stand_in)}"
     stand_in.config = SimpleNamespace(_experts_implementation=name)
     ALL_EXPERTS_FUNCTIONS[name] = lambda experts: experts
     try:
@@ -66,7 +66,7 @@ def _registered_settings(
 ) -> ExpertsSettings:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, mix_trained)
+    ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, mix_trained)
     return _RegisteredSettings(recipe, dtype, activation)
 
 
@@ -74,7 +74,7 @@ def _train(experts: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
     experts.fp8_settings = _registered_settings(recipe, dtype, find_activation(experts))
     # The model's config also steers skipped experts, and any other model that was built from it.
     experts.config = copy.copy(experts.config)
-    experts.config._experts_implementation_internal = _IMPLEMENTATION
+    experts.config._experts_implementation_internal = IMPLEMENTATION
 
 
 def _freeze(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.nn import Module, functional
@@ -23,8 +23,8 @@ def has_float_weights(module: Module) -> bool:
 
 
 def is_transposed(experts: Any) -> bool:
-    """Whether its float weights are [E, K, N]."""
-    return bool(experts.is_transposed)
+    """Whether its float weights are [E, K, N]. Only Llama 4's have no flag for it."""
+    return bool(getattr(experts, "is_transposed", True))
 
 
 def float_stack(experts: Module, name: str) -> Tensor:
@@ -50,9 +50,12 @@ def bias_of(experts: Module, name: str) -> Tensor | None:
 
 def activate(experts: Any, rows: Tensor) -> Tensor:
     """By the module's own code."""
-    has_gate = getattr(experts, "has_gate", True)
-    activated: Tensor = experts._apply_gate(rows) if has_gate else experts.act_fn(rows)
-    return activated
+    if not getattr(experts, "has_gate", True):
+        return cast(Tensor, experts.act_fn(rows))
+    if hasattr(experts, "_apply_gate"):
+        return cast(Tensor, experts._apply_gate(rows))
+    gate, up = rows.chunk(2, -1)  # Llama 4 has this inside its `forward`
+    return cast(Tensor, up * experts.act_fn(gate))
 
 
 def has_norm(experts: Module) -> bool:

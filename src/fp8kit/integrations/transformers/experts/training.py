@@ -26,7 +26,11 @@ class ExpertsSettings:
 
 
 def mix_trained(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor | None,
+    weigh_input: bool = False,
 ) -> Tensor:
     settings = experts.fp8_settings
     up, down = [
@@ -41,7 +45,9 @@ def mix_trained(
     norm = partial(_normalize, experts) if stacks.has_norm(experts) else None
     activation = settings.activation or partial(stacks.activate, experts)
     projections = Projection(*up), Projection(*down, amend=norm)
-    return run_experts(hidden_states, *projections, top_k_index, top_k_weights, activation)
+    return run_experts(
+        hidden_states, *projections, top_k_index, top_k_weights, activation, None, weigh_input
+    )
 
 
 def _normalize(experts: Any, _rows: Tensor, result: Tensor, ids: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8kit.blocks import Block
 from fp8kit.checkpoints import Checkpoint
@@ -26,8 +25,6 @@ from fp8kit.nn import Linear
 from fp8kit.nn.frozen.state import Keys, keys_of
 from fp8kit.recipes import RECIPES
 from fp8kit.tensor import empty_quantized
-
-_LLAMA4_STACK = "Llama4TextExperts"
 
 
 class LazyTensor:
@@ -58,7 +55,6 @@ class Placement:
         self._modules = {layer.weight: module for module, layer in checkpoint.layers.items()}
         self._shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
 
-        unstack_experts(model, checkpoint)
         self._float_state = model.state_dict()
         in_fp8 = []
         for route in find_routes(model, [*checkpoint.plain, *self._modules], key_mapping):
@@ -140,7 +136,7 @@ class Placement:
             source = Source(self._checkpoint, modules[0], transposes != transposed)
             rows = numbered_rows({target: source.outline().shape})[target][..., 0]
             return StoredWeight([source], rows)
-        moved = None if transposed else route.source_rows(target, self._shapes)
+        moved = route.source_rows(target, self._shapes, transposed)
         sources = [Source(self._checkpoint, module) for module in modules]
         return None if moved is None else StoredWeight(sources, moved)
 
@@ -190,15 +186,3 @@ def _untie(model: Any, key: str) -> None:
 
 def _meta_scale(shape: tuple[int, ...]) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="meta")
-
-
-def unstack_experts(model: Any, checkpoint: Checkpoint) -> bool:
-    """Llama 4's FP8 checkpoints have a layer for each expert, and transformers a class for that."""
-    if not any(".experts.0." in module for module in checkpoint.layers):
-        return False
-    stacks = [name for name, each in model.named_modules() if type(each).__name__ == _LLAMA4_STACK]
-    for name in stacks:
-        separate = MODULES_TO_PATCH_FOR_QUANTIZATION[_LLAMA4_STACK]["module_name"]
-        with torch.device("meta"):
-            model.set_submodule(name, separate(model.config.get_text_config()))
-    return bool(stacks)

@@ -11,12 +11,22 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fp8kit.checkpoints import CheckpointWriter
 from fp8kit.checkpoints.file_names import MODULES
+from fp8kit.integrations.transformers.experts.llama4 import is_llama4_stack
+from fp8kit.integrations.transformers.pretrained.llama4_layers import (
+    STACKED_KEY,
+    layer_names,
+    writes_layers,
+)
 from fp8kit.models.layer_kinds import (
     holds_experts,
     is_linear,
     replaced_class,
     was_transposed_linear,
 )
+from fp8kit.models.libraries import is_instance
+
+_SEPARATE_EXPERTS = "transformers.SequentialLlama4TextExperts"
+_ATTENTION = "transformers.Llama4TextAttention"
 
 
 def describe_layers(writer: CheckpointWriter, model: Any, owners: Mapping[str, str]) -> None:
@@ -28,15 +38,23 @@ def describe_layers(writer: CheckpointWriter, model: Any, owners: Mapping[str, s
         for name, module in modules.items()
         if name not in quantized and (is_linear(module) or holds_experts(module))
     ]
+    has_fp8_stacks = any(map(is_llama4_stack, quantized.values()))
+    if writes_layers(writer.convention, has_fp8_stacks):
+        stacks = [name for name in left if is_llama4_stack(modules[name])]
+        left += [layer for name in stacks for layer in layer_names(name, modules[name])]
     for name in left:
         writer.leave(name)
     roots = [f"{name}." for name, each in modules.items() if isinstance(each, PreTrainedModel)]
     for stored, name in [*owners.items(), *zip(left, left, strict=True)]:
+        if name in quantized and is_llama4_stack(quantized[name]):  # others have a module for each
+            name = ".".join([name, *stored.split(".")[-2:]])
         writer.add_aliases(stored, _names_in_other_classes(name, roots, model.base_model_prefix))
 
     if any(map(was_transposed_linear, quantized.values())):
         writer.refusals.stop_all("no convention covers Conv1D")
-    writer.refusals.stop_transformers(_misreading_of_experts(modules.values(), writer.convention))
+    if _is_permuted_apart(writer, modules, owners):
+        writer.refusals.stop_all("vLLM would part Llama 4's queries and keys from their scales")
+    _describe_llama4(writer, modules.values(), has_fp8_stacks)
     if writer.convention == "fp8":
         must_decode = not all(_has_fp8_layer(model, *each) for each in quantized.items())
     else:
@@ -50,13 +68,35 @@ def _names_in_other_classes(name: str, roots: list[str], base_prefix: str) -> se
     return bare | {f"{base_prefix}.{each}" for each in bare if not each.startswith(base_prefix)}
 
 
-def _misreading_of_experts(modules: Iterable[Module], convention: str | None) -> str | None:
-    """It gives Llama 4 a layer for each expert under compressed-tensors, and stacks otherwise."""
-    is_split = convention == "compressed-tensors"
-    wrong_form = "Llama4TextExperts" if is_split else "SequentialLlama4TextExperts"
-    if any(type(module).__name__ == wrong_form for module in modules):
-        return f"under {convention}, it looks for Llama 4's experts in another form"
-    return None
+def _describe_llama4(
+    writer: CheckpointWriter, modules: Iterable[Module], has_fp8_stacks: bool
+) -> None:
+    if has_fp8_stacks:
+        writer.own_settings[STACKED_KEY] = True
+    is_separate = any(is_instance(each, _SEPARATE_EXPERTS) for each in modules)
+    if (has_fp8_stacks or is_separate) and writer.convention != "compressed-tensors":
+        writer.refusals.stop_transformers(
+            "it finds Llama 4's FP8 experts only under compressed-tensors"
+        )
+
+
+def _is_permuted_apart(
+    writer: CheckpointWriter, modules: Mapping[str, Any], owners: Mapping[str, str]
+) -> bool:
+    """vLLM reorders the rows in each head of Llama 4's queries and keys.
+
+    Their scales follow only if each row has its own, under compressed-tensors' name for them.
+    """
+    for scheme, layers in writer.contents.layers.items():
+        block = scheme.recipe.weight_block
+        if isinstance(block, tuple) and (block[0], writer.convention) != (1, "compressed-tensors"):
+            for layer in layers:
+                path, _, name = owners.get(layer, "").rpartition(".")
+                parent = modules.get(path)
+                is_reordered = name in ("q_proj", "k_proj") and is_instance(parent, _ATTENTION)
+                if is_reordered and block[0] % modules[path].head_dim:
+                    return True
+    return False
 
 
 def _is_called_in_parts(model: Any) -> bool:

@@ -15,6 +15,7 @@ from fp8kit.checkpoints import Checkpoint
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.accelerate import device_hook
 from fp8kit.integrations.transformers.library import QUANT_METHOD
+from fp8kit.integrations.transformers.pretrained.llama4_layers import unstack_experts
 from fp8kit.integrations.transformers.pretrained.placement import LazyTensor, Placement
 from fp8kit.integrations.transformers.pretrained.stored_layers import frozen_weights
 from fp8kit.models import libraries
@@ -28,6 +29,8 @@ class Request:
 
     checkpoint: Checkpoint
     key_mapping: Any = None
+    stacks_experts: bool = False  # even if the checkpoint was saved from a module for each
+    has_unstacked_experts: bool = False
     state: dict[str, LazyTensor] = field(default_factory=dict)
     dequantized: list[str] = field(default_factory=list)
 
@@ -72,6 +75,8 @@ class Fp8kitQuantizer(HfQuantizer):
         self, model: Any, device_map: Any = None, **_: object
     ) -> None:
         request, dtype = self._request, fp8_dtype(_main_device(device_map))
+        if not request.stacks_experts:
+            request.has_unstacked_experts = unstack_experts(model, request.checkpoint)
         with torch.device("cpu"):  # transformers has made meta the default
             placement = Placement(model, request.checkpoint, dtype, request.key_mapping)
         request.state.update(placement.state)

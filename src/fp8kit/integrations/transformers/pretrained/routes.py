@@ -25,6 +25,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from fp8kit.integrations.transformers.pretrained.llama4_layers import stacking_steps
+
 Shapes = Mapping[str, Sequence[int]]
 _PROBE_WIDTH = 2  # not 1, which some steps squeeze away
 
@@ -72,18 +74,22 @@ class Route:
         probe = torch.empty(shapes[name], device="meta")
         return self.convert(lambda _: probe)[self.first_target] is not probe
 
-    def source_rows(self, target: str, shapes: Shapes) -> Tensor | None:
-        """For each row of `target`, its number among the sources' rows. None if rows are cut up."""
+    def source_rows(self, target: str, shapes: Shapes, transposed: bool) -> Tensor | None:
+        """For each row of `target`, its number among the sources' rows. None if rows are cut up.
+
+        A `transposed` target is [..., K, N], so its columns are meant.
+        """
         probes = numbered_rows({name: shapes[name] for name in self.sources})
         try:
-            return row_numbers(self.convert(probes.__getitem__)[target])
+            made = self.convert(probes.__getitem__)[target]
+            return row_numbers(made.mT if transposed else made)
         except (RuntimeError, ValueError):
             return None
 
 
 def find_routes(model: Any, names: Iterable[str], key_mapping: Any = None) -> list[Route]:
     """`model` still has its float layers. A tensor that it has no place for keeps its new name."""
-    table = get_model_conversion_mapping(model, key_mapping)
+    table = [*get_model_conversion_mapping(model, key_mapping), *stacking_steps(model)]
     renamings = [each for each in table if isinstance(each, WeightRenaming)]
     converters = [each for each in table if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}

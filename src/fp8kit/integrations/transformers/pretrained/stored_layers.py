@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints import QuantizedLayer
+from fp8kit.integrations.transformers.experts.llama4 import is_llama4_stack
 from fp8kit.integrations.transformers.experts.stacks import layout_of
+from fp8kit.integrations.transformers.pretrained.llama4_layers import weights_of
 from fp8kit.integrations.transformers.pretrained.routes import (
     as_slice,
     as_stored,
@@ -53,7 +55,11 @@ def stored_layers(model: Any) -> Iterator[tuple[str, str, QuantizedLayer]]:
     """
     weights = frozen_weights(model)
     probes = numbered_rows({key: weight.shape for key, weight in weights.items()})
-    names = _names_by_rows(as_stored(model, probes))
+    pieces = dict(probes)
+    for key, weight in weights.items():
+        if is_llama4_stack(weight.module):
+            pieces |= weights_of(key, pieces.pop(key))
+    names = _names_by_rows(as_stored(model, pieces))
     for key, weight in weights.items():
         matrices = probes[key][..., 0].reshape(-1, weight.shape[-2] // weight.parts)
         found = [names.get((first, matrices.shape[1])) for first in matrices[:, 0].tolist()]
