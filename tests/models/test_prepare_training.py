@@ -194,7 +194,7 @@ def experts_results(experts, x, ids, weights, grad):
         *((layout, nn.SiLU) for layout in LAYOUTS if layout != "normed"),  # a norm is never fused
     ],
 )
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise", "weight_only"])
 def test_experts_of_every_layout_match_a_plain_loop(default_device, layout, recipe, act_fn):
     if LAYOUTS[layout].keys() - use_experts_implementation.__kwdefaults__.keys():
         pytest.skip("this transformers has no such layout")
@@ -498,13 +498,6 @@ def test_a_weight_that_cannot_be_marked_is_refused_before_any_is():
     y.backward()
     model[0].requires_grad_(False)
     assert converted_names(prepare_training(model, fp8_all_gather=True)) == ["0", "1"]
-
-
-def test_experts_refuse_a_recipe_that_leaves_the_input_alone():
-    model = build("mixtral")
-    with pytest.raises(ValueError, match="recipe must quantise the input to train experts"):
-        prepare_training(model, recipe="weight_only")
-    assert converted_names(model) == []
 
 
 def test_mambas_time_step_projection_is_not_claimed():

@@ -93,12 +93,6 @@ def convert_chosen(
     weights = list(_weights(chosen, layers, stacks))
     for weight in weights:
         check_tensor(weight.name, weight.parameter, OUTPUT_DTYPES)
-    if stacks and recipe.input_block is None:
-        first = chosen[next(iter(stacks))][0]
-        raise ValueError(
-            f"recipe must quantise the input to train experts such as {first!r}; "
-            f"got {recipe}. Choose another, or skip them."
-        )
     gathered = _gathered(model, weights, fp8_all_gather)
     _warn_of([names[0] or "model" for each, names in chosen.items() if each not in converted])
     if not converted:
