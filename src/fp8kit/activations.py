@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from fp8kit.checks import checked_number
+from fp8kit.formats import LARGEST_SCALE
 
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
@@ -46,15 +47,17 @@ def checked_activation(activation: Activation | str) -> Activation:
             f"got {activation!r}."
         )
     function, gated, interleaved, limit, alpha, shift = activation
-    limit = None if limit is None else checked_number("activation.limit", limit)
+    limit = (
+        None if limit is None or limit == math.inf else checked_number("activation.limit", limit)
+    )
     alpha = checked_number("activation.alpha", alpha)
     shift = checked_number("activation.shift", shift)
     fault = None
     if function not in FUNCTIONS:
         fault = f"function must be one of {', '.join(FUNCTIONS)}"
-    elif limit is not None and not limit > 0:
-        fault = "limit must be positive or None"
-    elif not (0 < alpha < math.inf and -math.inf < shift < math.inf):
+    elif limit is not None and not 0 < limit <= LARGEST_SCALE:
+        fault = "limit must be None, or positive and finite in float32"
+    elif not (0 < alpha <= LARGEST_SCALE and abs(shift) <= LARGEST_SCALE):
         fault = "alpha must be positive and finite, and its shift finite"
     elif alpha != 1 and function != "silu":
         fault = "alpha must be 1 unless its function is silu"

@@ -159,5 +159,6 @@ def replay_cases(m, n, k, device):
         ),
         **{f"experts trained, {recipe}": trained_mixture(recipe) for recipe in RECIPES[:3]},
         "experts in steps": trained_mixture("rowwise", lambda h: h[:, :inner] * h[:, inner:]),
+        "experts in steps, own activation": trained_mixture(fp8kit.Recipe(amax_limit=2.0)),
         "trained, other blocks": trained(fp8kit.Recipe((32, 32), (1, 32))),
     }

@@ -24,7 +24,7 @@ class Order(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Its tensors are contiguous. Without an order, each slot's row has the slot's own number."""
+    """Without an order, each slot's row has the slot's own number."""
 
     expert_ids: Tensor  # [tokens, top_k]
     expert_map: Tensor | None

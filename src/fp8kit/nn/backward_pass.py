@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fp8kit.backends.arguments import Groups
 from fp8kit.blocks import Block
+from fp8kit.nn.attaching import on_forward_backend, remember_backend
 from fp8kit.nn.inputs import quantize_weight, weight_block_of, without_unused_rows
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import m_grouped_gemm
@@ -24,7 +24,6 @@ from fp8kit.ops.quantize.both_ways import (
 from fp8kit.ops.quantize.column_blocks import multiply_column_blocks, quantize_column_blocks
 from fp8kit.ops.quantize.plain import quantize_as
 from fp8kit.ops.quantize.transpose import dequantized, transpose, transposer
-from fp8kit.plans.selection import current_preference, preferring
 from fp8kit.recipes import Recipe, TrainingRules
 from fp8kit.runtime import replayed
 from fp8kit.scales import Scaling
@@ -61,8 +60,6 @@ class Setting(NamedTuple):
 
 
 class AttachGradients(torch.autograd.Function):
-    """The result is made outside, because Dynamo in PyTorch 2.11 fails on its dynamic shapes."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -76,22 +73,14 @@ class AttachGradients(torch.autograd.Function):
         ctx.save_for_backward(*kept)
         ctx.setting = setting
         ctx.dtypes = [None if each is None else each.dtype for each in (x, weight)]
-        is_compiling = torch.compiler.is_compiling()
-        # A GPU's backward pass runs on another thread, which `use_backend` does not reach.
-        ctx.preference = None if is_compiling else current_preference()
-        # A new tensor, so that it may be changed in place. Inductor drops the copy.
-        return result.clone() if is_compiling else result.detach()
+        return remember_backend(ctx, result)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        find: Any = _fp8_gradients if ctx.setting.in_fp8 else _wide_gradients
-        if ctx.setting.in_fp8 and torch.is_grad_enabled():
-            find = _once_differentiable
-        if ctx.preference is None or ctx.preference == current_preference():
-            gradients = find(ctx, grad)
+        if ctx.setting.in_fp8:
+            gradients = on_forward_backend(_fp8_gradients, ctx, grad)
         else:
-            with preferring(ctx.preference):
-                gradients = find(ctx, grad)
+            gradients = on_forward_backend(_wide_gradients, ctx, grad, is_differentiable=True)
         return *gradients, *[None] * (2 + len(Kept._fields))
 
 
@@ -108,9 +97,6 @@ def _fp8_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     dtypes = ctx.dtypes[0] if for_x else None, ctx.dtypes[1] if for_weight else None
     products = _products(grad, ctx.setting, *dtypes, *saved)
     return *products, _bias_gradient(grad, saved[0]) if for_bias else None
-
-
-_once_differentiable = once_differentiable(_fp8_gradients)
 
 
 def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:

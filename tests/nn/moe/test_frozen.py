@@ -5,6 +5,7 @@ import torch.nn.functional as F
 import fp8kit
 from fp8kit import Activation, Recipe
 from fp8kit.check.oracles import oracle
+from tests.conftest import HAS_GPU
 from tests.support import INF, NAN, RECIPES, assert_same, each_format, strided
 from tests.support.expert_layers import (
     ACTIVATIONS,
@@ -18,8 +19,8 @@ from tests.support.expert_layers import (
 )
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
-# Left unsorted, sorted, and with enough rows for a product that ends in the activation.
-each_path = pytest.mark.parametrize("tokens", [1, 7, 70])
+MANY = 2200 if HAS_GPU else 70  # so that the first product ends in the activation
+each_path = pytest.mark.parametrize("tokens", [1, 7, MANY])  # one token is left unsorted
 
 
 def frozen_layer(tokens, device, block="row", fmt=None, **sizes):
@@ -31,7 +32,7 @@ def frozen_layer(tokens, device, block="row", fmt=None, **sizes):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_rounds_where_it_says(device, recipe, tokens):
     weight_block, input_block = BLOCKS[recipe]
-    arguments = frozen_layer(tokens, device, weight_block, inner=256 if tokens == 70 else 160)
+    arguments = frozen_layer(tokens, device, weight_block, inner=256 if tokens == MANY else 160)
     biases = biases_for(*arguments[1:3])
     result = fp8kit.fused_moe(*arguments, recipe=recipe, **biases)
     assert_mixture(result, expected(*arguments, input_block, **biases))
@@ -71,7 +72,7 @@ def test_dtype_names_another_format_for_the_inputs(device):
     assert_mixture(result, expected(*arguments, "row", dtype=torch.float8_e5m2))
 
 
-@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("tokens", [1, MANY])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(device, name, tokens):
     activation = ACTIVATIONS[name]
@@ -227,7 +228,7 @@ def test_strided_and_preshuffled_arguments(device, recipe, tokens):
     assert_mixture(result, expected(*arguments, BLOCKS[recipe][1], **biases))
 
 
-@pytest.mark.parametrize("tokens", [7, 70])
+@pytest.mark.parametrize("tokens", [7, MANY])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_nan_spoils_only_what_depends_on_it(device, recipe, tokens):
     x, gate_up, down, ids, shares = frozen_layer(tokens, device, BLOCKS[recipe][0], inner=128)
@@ -244,6 +245,17 @@ def test_float_weights_without_gradients_are_quantised_for_the_call(device):
     x, gate_up, down, ids, shares = layer(5, device)
     result = fp8kit.fused_moe(x, gate_up, down, ids, shares)
     assert_same(result, fp8kit.fused_moe(x, frozen(gate_up), frozen(down), ids, shares))
+
+
+class Layer(torch.nn.Module):
+    def forward(self, x, gate_up, down, ids, shares, expert_map):
+        return fp8kit.fused_moe(x, gate_up, down, ids, shares, expert_map=expert_map)
+
+
+def test_an_exported_program_takes_other_strides(device):
+    arguments = *layer(6, device, hidden=32, inner=16), torch.arange(3, device=device)
+    program = torch.export.export(Layer(), arguments).module()
+    assert_same(program(*arguments[:3], *map(strided, arguments[3:])), Layer()(*arguments))
 
 
 def _arguments(**changes):
@@ -279,6 +291,8 @@ def _arguments(**changes):
         ({"activation": Activation(limit=NAN)}, ValueError, "activation.limit"),
         ({"activation": Activation("gelu", alpha=2)}, ValueError, "activation.alpha"),
         ({"activation": Activation(gated=False, shift=1)}, ValueError, "activation.gated"),
+        ({"activation": Activation(limit=1e300)}, ValueError, "activation.limit"),
+        ({"activation": lambda h: h[:, :8].double()}, TypeError, "type that activation gives"),
         ({"activation": F.silu}, ValueError, r"activation must give a tensor of shape \(8, 8\)"),
     ],
 )

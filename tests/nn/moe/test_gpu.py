@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fp8kit
+from fp8kit.check.cases.case import worst_of
 from fp8kit.check.oracles import moe_oracle, oracle
 from tests.conftest import HAS_HOPPER
 from tests.support import NAN, RECIPES
@@ -79,7 +80,7 @@ def test_training_at_real_sizes_gives_the_same_bits_on_every_run(backend, recipe
     layer = skewed_layer(tokens)
     found, exact = trained(recipe, *layer), in_float64(*layer)
     assert_each_row_is_close(found[1], exact[1])
-    assert max(map(oracle.relative_error, found, exact)) < FP8_NOISE
+    assert worst_of(map(oracle.relative_error, found, exact)) < FP8_NOISE
     for _ in range(3):
         assert all(map(torch.equal, trained(recipe, *layer), found))
 
@@ -126,7 +127,7 @@ def assert_last_expert_is_right(hidden, inner):
     result, of_x, of_gate_up, of_down, of_shares = trained("rowwise", *layer)
     found = result[-200:], of_x[-200:], of_gate_up[2], of_down[2], of_shares[-200:]
     exact[2:4] = exact[2][2], exact[3][2]
-    assert max(map(oracle.relative_error, found, exact)) < 1.25 * FP8_NOISE
+    assert worst_of(map(oracle.relative_error, found, exact)) < 1.25 * FP8_NOISE
 
 
 def test_more_than_2_to_the_31_elements():

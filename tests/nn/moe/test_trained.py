@@ -142,10 +142,20 @@ def test_a_function_as_activation_gets_its_own_gradient(device):
     assert float(of_slope) == pytest.approx(float((grad * without_bias).sum()), rel=0.1)
 
 
-@pytest.mark.parametrize("function", [False, True], ids=["fused", "steps"])
-def test_slots_with_no_expert_influence_nothing(device, function):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"recipe": "weight_only"},
+        {"activation": lambda h: F.silu(h[:, :32]) * h[:, 32:]},
+        {"weigh_input": True},
+    ],
+    ids=["fused", "steps", "function", "weighed input"],
+)
+@pytest.mark.parametrize("trains_x", [True, False])
+def test_slots_with_no_expert_influence_nothing(device, options, trains_x):
     ids, leaves = leaves_of(12, device, hidden=48, inner=32)
-    options = {"activation": lambda h: F.silu(h[:, :32]) * h[:, 32:]} if function else {}
+    leaves["x"].requires_grad_(trains_x)
     ids[3], grad = -1, torch.randn_like(leaves["x"])
     clean = both_passes(fused, ids, leaves, grad, **options)
     leaves["x"].data[3], leaves["shares"].data[ids < 0], grad[3] = NAN, NAN, NAN
@@ -161,6 +171,14 @@ def test_any_size_may_be_zero(device, empty, recipe):
     for name in ("x", "gate_up", "down", "gate_up_bias"):
         assert_same(found[name], torch.zeros_like(leaves[name]))
     assert all(each.isfinite().all() for each in found.values())
+
+
+def test_float16_gradients_have_the_range_of_unfused_ones(device):
+    ids, leaves = leaves_of(6, device, dtype=torch.float16, hidden=256, inner=16)
+    leaves["shares"].data.fill_(2**-8)
+    grad = 2**14 * torch.randn_like(leaves["x"]).sign()
+    errors = errors_of(both_passes(fused, ids, leaves, grad), in_float64(ids, leaves, grad))
+    assert all(error < 0.15 for error in errors.values())
 
 
 def test_one_token(device):
@@ -227,10 +245,12 @@ def test_little_more_than_the_first_product_is_kept(recipe):
     )
 
 
-@pytest.mark.parametrize("kind", ["trained", "frozen", "no gradient", "function"])
+@pytest.mark.parametrize("kind", ["trained", "frozen", "no gradient", "function", "steps"])
 def test_one_compiled_graph_serves_any_number_of_tokens(default_device, kind):
     torch.compiler.reset()
     options = {"activation": ACTIVATIONS["clamped-interleaved"]}
+    if kind == "steps":
+        options["recipe"] = "weight_only"
     if kind == "function":
         options = {"activation": lambda h: h[:, :32] * h[:, 32:]}
 
@@ -240,7 +260,7 @@ def test_one_compiled_graph_serves_any_number_of_tokens(default_device, kind):
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (7, 2, 40):
         ids, leaves = leaves_of(tokens, default_device, experts=20, top_k=3, hidden=48, inner=32)
-        if kind != "trained":
+        if kind not in ("trained", "steps"):
             leaves |= {name: frozen(leaves[name].detach()) for name in ("gate_up", "down")}
         grad = torch.randn_like(leaves["x"])
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):

@@ -34,7 +34,7 @@ def dispatch(x: Tensor, scale: Tensor | None, routing: Routing, out: ExpertRows)
 def combine(rows: Tensor, weights: Tensor | None, routing: Routing, out: Tensor) -> None:
     terms = rows[_order(routing).rows].float()
     if weights is not None:
-        terms = terms * weights.view(-1, 1)
+        terms = terms * weights.reshape(-1, 1)
     out.copy_(terms.where(is_routed(routing), 0).unflatten(0, routing.expert_ids.shape).sum(1))
 
 
@@ -49,7 +49,7 @@ def combine_gradients(
     order, routed = _order(routing), is_routed(routing)
     own = grad.float().repeat_interleave(routing.expert_ids.shape[1], 0)
     if out[0] is not None:
-        weighed = own if weights is None else own * weights.view(-1, 1)
+        weighed = own if weights is None else own * weights.reshape(-1, 1)
         out[0].copy_(weighed.where(routed, 0)[order.slots])
     if out[1] is not None and rows is not None:
         other = rows[_experts(routing).clamp(max=routing.experts - 1) if by_expert else order.rows]
@@ -70,7 +70,7 @@ def activation_gradients(
     out: ActivationGradients,
 ) -> None:
     order, values = _order(routing), activated(product, activation).float()
-    own = 1.0 if weights is None else weights.view(-1, 1)[order.slots].float()
+    own = 1.0 if weights is None else weights.reshape(-1, 1)[order.slots].float()
     gate, up = _halves(product.float(), activation)
     limit, weighed = activation.limit or math.inf, grad.float() * own
     clamped = gate.clamp(max=limit)

@@ -14,7 +14,7 @@ from fp8kit.backends.experts import ExpertRows, Order, Routing
 from fp8kit.blocks import Block
 from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong, worst_of
 from fp8kit.check.oracles import moe_oracle, oracle
-from fp8kit.ops.moe.gradients import activation_gradients
+from fp8kit.ops.moe.activation import activation_gradients
 from fp8kit.ops.moe.routing import combine, combine_gradients, dispatch, sort_slots
 from fp8kit.ops.quantize.both_ways import quantize_both_ways
 from fp8kit.scales import Scaling

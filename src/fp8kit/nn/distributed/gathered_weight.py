@@ -72,8 +72,8 @@ class GatheredWeight(Tensor):
             return result
         raise RuntimeError(
             f"{func} needs the values of a weight that FSDP2 gathered in FP8, which only "
-            "fp8kit.linear and fp8kit.grouped_linear can use. Leave this layer out with skip, "
-            "or convert the model with fp8_all_gather=False."
+            "fp8kit's linear, grouped_linear and fused_moe can use. Leave this layer out with "
+            "skip, or convert the model with fp8_all_gather=False."
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:

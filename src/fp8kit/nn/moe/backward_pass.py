@@ -6,24 +6,22 @@ activation instead. Quantisers gather the tokens, and the result's gradient, as 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fp8kit.activations import Activation
 from fp8kit.backends.arguments import Groups
 from fp8kit.backends.experts import Order, Routing
 from fp8kit.blocks import Block
+from fp8kit.nn.attaching import on_forward_backend, remember_backend
 from fp8kit.nn.backward_pass import Setting, transposed_weight
 from fp8kit.ops.gemm.grouped import m_grouped_gemm
 from fp8kit.ops.gemm.groups import sum_groups
-from fp8kit.ops.moe.gradients import activation_gradients
+from fp8kit.ops.moe.activation import activation_gradients
 from fp8kit.ops.moe.routing import combine, combine_gradients
 from fp8kit.ops.quantize.both_ways import Columns, multiply_columns, quantize_both_ways
-from fp8kit.plans.selection import current_preference, preferring
 from fp8kit.runtime import replayed
 
 
@@ -62,23 +60,6 @@ class _Leaves(NamedTuple):
     down_bias: Any
 
 
-def remember_backend(ctx: Any, result: Tensor) -> Tensor:
-    """The result as a new tensor, so that it may be changed in place. Inductor drops the copy."""
-    is_compiling = torch.compiler.is_compiling()
-    ctx.preference = None if is_compiling else current_preference()
-    return result.clone() if is_compiling else result.detach()
-
-
-def on_forward_backend(find: Callable[[Any, Tensor], Any], ctx: Any, grad: Tensor) -> Any:
-    """A GPU's backward pass runs on another thread, which `use_backend` does not reach."""
-    if torch.is_grad_enabled():
-        find = once_differentiable(find)
-    if ctx.preference is None or ctx.preference == current_preference():
-        return find(ctx, grad)
-    with preferring(ctx.preference):
-        return find(ctx, grad)
-
-
 class AttachExpertGradients(torch.autograd.Function):
     """Its arguments are the `_Leaves`, the result, the settings and what is kept."""
 
@@ -112,7 +93,9 @@ def _gradients(grad: Tensor, settings: ExpertSettings, *rest: Any) -> tuple[Tens
     of_down_bias, bias_dots = _through_down_bias(grad, kept, routing, dtypes.down_bias is not None)
 
     down = _Side(settings.down, routing, dtypes.down)
-    inner, columns = down.input_gradient(grad, True, kept.down, kept.down_scale, dtype)
+    # Without the router's weights it is larger than the true one, and float16 might not hold it.
+    wide = torch.bfloat16 if dtype == torch.float16 else dtype
+    inner, columns = down.input_gradient(grad, True, kept.down, kept.down_scale, wide)
     assert inner is not None
     wanted = dtypes.down is not None, dtypes.weights is not None
     of_product, weighed, of_weights = activation_gradients(

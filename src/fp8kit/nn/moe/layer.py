@@ -94,7 +94,7 @@ def _with_weighed_input(
 ) -> Tensor:
     """Each slot becomes a token with one expert."""
     check_routing(x, ids, weights, expert_map)
-    if needs_gradient(x):  # or the weight of a slot with no expert could spoil it
+    if needs_gradient(x) or needs_gradient(weights):  # a slot with no expert must spoil neither
         parts = None if callable(activation) else checked_activation(activation).parts
         experts = checked_projections(x, gate_up, down, parts)[0].weight.shape[0]
         weights = weights.where(is_routed(Routing(ids, expert_map, experts)).view(ids.shape), 0)

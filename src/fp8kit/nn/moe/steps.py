@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fp8kit.activations import Activation, checked_activation
 from fp8kit.backends.experts import Order, Routing
-from fp8kit.backends.reference.moe import activated
+from fp8kit.checks import OUTPUT_DTYPES, check_dtype
+from fp8kit.nn.attaching import on_forward_backend, remember_backend
 from fp8kit.nn.functional import grouped_linear
 from fp8kit.nn.inputs import needs_gradient
 from fp8kit.nn.moe.arguments import (
@@ -21,8 +22,8 @@ from fp8kit.nn.moe.arguments import (
     check_routing,
     checked_projections,
 )
-from fp8kit.nn.moe.backward_pass import on_forward_backend, remember_backend
 from fp8kit.ops.gemm.groups import group_of_each_row
+from fp8kit.ops.moe.activation import activate, activation_gradients
 from fp8kit.ops.moe.routing import combine, combine_gradients, dispatch, routing_of, sort_slots
 
 
@@ -48,7 +49,10 @@ def separate_steps(
         rows = _AttachDispatch.apply(x, rows, *saved)
     rows = _multiply(rows, first, gate_up.amend, order)
     if isinstance(activation, Activation):
-        rows = activated(rows, activation)
+        product, rows = rows, activate(rows, activation, routing)
+        if needs_gradient(product):
+            rows = _AttachActivation.apply(product, rows, activation, *saved)
+        del product
     else:
         rows = _checked_rows(activation(rows), (rows.shape[0], second.weight.shape[2]))
     rows = _multiply(rows, second, down.amend, order)
@@ -77,6 +81,7 @@ def _checked_rows(rows: Tensor, shape: tuple[int, int]) -> Tensor:
     if not isinstance(rows, Tensor) or rows.shape != shape:
         found = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
         raise ValueError(f"activation must give a tensor of shape {shape}, for down; got {found}.")
+    check_dtype("The type that activation gives", rows.dtype, OUTPUT_DTYPES)
     return rows
 
 
@@ -99,6 +104,26 @@ class _AttachDispatch(torch.autograd.Function):
 
 def _dispatch_gradient(ctx: Any, grad: Tensor) -> Tensor:
     return combine(grad, None, _routing(*ctx.saved_tensors), grad.dtype)
+
+
+class _AttachActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, product: Tensor, rows: Tensor, activation: Activation, *routing: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(product, *routing)
+        ctx.activation = activation
+        return remember_backend(ctx, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return on_forward_backend(_activation_gradient, ctx, grad), *[None] * 7
+
+
+def _activation_gradient(ctx: Any, grad: Tensor) -> Tensor:
+    product, *saved = ctx.saved_tensors
+    arguments = ctx.activation, None, None, _routing(*saved), (False, False)
+    return activation_gradients(product, grad, *arguments, True).product
 
 
 class _AttachCombine(torch.autograd.Function):

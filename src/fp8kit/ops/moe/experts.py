@@ -178,13 +178,15 @@ def _activations(
         quantizes = plan.tile is not None and block == (1, plan.tile.n // 2)
     else:
         quantizes = planned(plan_activation, inner, block) is not None
-    rows = new_rows(x, inner, None if quantizes else dtype, down, routing)
+    layout = inner, None if quantizes else dtype, down, routing
     if plan.kernel == "gated":
+        rows = new_rows(x, *layout)
         multiply_rows(plan, a, gate_up, routing, Activated(activation, dtype, rows), gathers)
     else:
         if product is None:
             product = x.new_empty((routing.slot_count, gate_up.weight.shape[1]), dtype=dtype)
         multiply_rows(plan, a, gate_up, routing, product, gathers)
+        rows = new_rows(x, *layout)  # only now that a copy of the tokens is freed
         backend_for(x.device).activate(product, activation, routing, rows)
     return as_input(rows, down, routing)
 

@@ -15,6 +15,7 @@ _MOST_SLOTS = 2**30  # rows are counted in 32 bits
 
 
 def routing_of(ids: Tensor, expert_map: Tensor | None, experts: int) -> Routing:
+    """Strided ids are copied here once, and not by each launch."""
     return Routing(
         ids.contiguous(), None if expert_map is None else expert_map.contiguous(), experts
     )

@@ -59,7 +59,7 @@ def _copy_block(codes, out, row, col, block, rows, length):
     tl.store(target.ptr + offset(indices, target.row_stride) + depth, values, indices < rows)
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["blocks"])
 def _pad_groups(codes, table_ptr, out, R, blocks):
     block, row = tl.program_id(0) % blocks, offset(tl.program_id(0) // blocks, _WIDTH)
     if block < tile_count(table_ptr):

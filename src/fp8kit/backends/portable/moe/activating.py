@@ -12,7 +12,13 @@ from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait
 from fp8kit.backends.portable.parts.expert_rows import store_rows, target_arguments
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.operands import offset, room
-from fp8kit.backends.portable.parts.routes import expert_of, routes_argument, slot_of, weights_of
+from fp8kit.backends.portable.parts.routes import (
+    expert_of,
+    routes_argument,
+    slot_of,
+    weights_argument,
+    weights_of,
+)
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.moe import plan_activation
@@ -164,7 +170,7 @@ def activation_gradients(
     launcher(_activation_gradients, ceil_div(m, tile.rows))(
         product,
         grad,
-        weights,
+        weights_argument(weights),
         bias_dots,
         routes_argument(routing),
         *out,

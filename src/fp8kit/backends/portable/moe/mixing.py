@@ -13,7 +13,13 @@ from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait
 from fp8kit.backends.portable.parts.expert_rows import store_rows, target_arguments
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.operands import matrix_argument, offset, room
-from fp8kit.backends.portable.parts.routes import expert_of, routes_argument, row_of, weights_of
+from fp8kit.backends.portable.parts.routes import (
+    expert_of,
+    routes_argument,
+    row_of,
+    weights_argument,
+    weights_of,
+)
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.moe import plan_mixing
@@ -127,7 +133,7 @@ def combine(rows: Tensor, weights: Tensor | None, routing: Routing, out: Tensor)
     )
     launcher(_combine, out.shape[0] * ceil_div(out.shape[1], tile.cols))(
         matrix_argument(rows),
-        weights,
+        weights_argument(weights),
         routes_argument(routing),
         out,
         out.shape[1],
@@ -192,7 +198,7 @@ def combine_gradients(
     launcher(_combine_gradients, grad.shape[0])(
         matrix_argument(grad),
         None if rows is None else matrix_argument(rows),
-        weights,
+        weights_argument(weights),
         routes_argument(routing),
         *out,
         grad.shape[1],

@@ -26,11 +26,17 @@ class Routes(NamedTuple):
 
 
 def routes_argument(routing: Routing) -> Routes:
-    ids, expert_map, experts, order = routing
-    table, length = (ids, 0) if expert_map is None else (expert_map, expert_map.shape[0])
+    (_, expert_map, experts, order), ids = routing, routing.expert_ids.contiguous()
+    table, length = (
+        (ids, 0) if expert_map is None else (expert_map.contiguous(), expert_map.shape[0])
+    )
     has_map, is_sorted = (constant_field(each is not None) for each in (expert_map, order))
     _, slots, rows = order or (ids, ids, ids)
     return Routes(ids, ids.shape[1], experts, has_map, table, length, is_sorted, slots, rows)
+
+
+def weights_argument(weights: Tensor | None) -> Tensor | None:
+    return None if weights is None else weights.contiguous()
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""All that a layer of experts computes between the products of its backward pass."""
+"""The activation between the experts' products as a step of its own, and its gradients."""
 
 from __future__ import annotations
 
@@ -9,8 +9,16 @@ from torch import Tensor
 
 from fp8kit.activations import Activation
 from fp8kit.backends import backend_for
-from fp8kit.backends.experts import ActivationGradients, Routing
+from fp8kit.backends.experts import ActivationGradients, ExpertRows, Routing
 from fp8kit.runtime import operator
+
+
+@operator
+def activate(product: Tensor, activation: Activation, routing: Routing) -> Iterator[Tensor]:
+    """Rows with no expert are finite."""
+    yield (out := product.new_zeros((product.shape[0], product.shape[1] // activation.parts)))
+    if out.numel():
+        backend_for(out.device).activate(product.contiguous(), activation, routing, ExpertRows(out))
 
 
 @operator
@@ -22,14 +30,16 @@ def activation_gradients(
     bias_dots: Tensor | None,
     routing: Routing,
     wanted: tuple[bool, bool],
+    zeroes: bool = False,
 ) -> Iterator[ActivationGradients]:
     """`grad` is the activation's, before the router's `weights`. Its dot product with the
     activation is theirs, so the second product's result need not be kept.
 
-    `wanted` says which of the last two results are made. Rows with no expert are undefined.
+    `wanted` says which of the last two results are made. Rows with no expert are undefined,
+    but with `zeroes` those of the first are zeros, as those of `grad` must then be.
     """
     out = ActivationGradients(
-        product.new_empty(product.shape),
+        (product.new_zeros if zeroes else product.new_empty)(product.shape),
         product.new_empty(grad.shape) if wanted[0] else None,
         product.new_empty(routing.expert_ids.shape, dtype=torch.float32) if wanted[1] else None,
     )
