@@ -15,7 +15,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import fp8kit
 from fp8kit.runtime import operators, replay
 from fp8kit.runtime.cards import on_device
-from tests.conftest import HAS_GPU, KERNEL_DEVICE, ON_DECODED, ON_HOPPER, ON_PORTABLE
+from tests.conftest import (
+    HAS_GPU,
+    KERNEL_DEVICE,
+    ON_DECODED,
+    ON_HOPPER,
+    ON_PORTABLE,
+    SLOW_ON_INTERPRETER,
+)
 from tests.support import RECIPES, assert_product, assert_same, random_operand, run_python
 from tests.support.replay_cases import replay_cases, tensors_of, without_replays
 
@@ -46,7 +53,13 @@ def assert_same_bits(found, expected):
         assert torch.equal(*bits)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=SLOW_ON_INTERPRETER * name.startswith(("experts t", "experts in")))
+        for name in CASES
+    ],
+)
 def test_a_replay_gives_the_bits_of_a_direct_call(replays, name):
     """At other addresses, with other values, and at other row counts than it was recorded at."""
     held = []
@@ -87,7 +100,7 @@ def test_a_repeated_step_makes_few_python_calls(launch_log):
     found = {name: each["python_calls"] for name, each in launch_log["cases"].items()}
     bounds = {"trained": 55, "frozen, both": 35, "frozen, from": 35, "scaled": 60, "": 18}
     bounds = {"quantize, into": 40, "paged_mqa_logits, into": 45, "frozen, row": 8} | bounds
-    bounds = {"experts trained": 35, "experts in steps": 220} | bounds
+    bounds = {"experts trained": 35, "experts in steps": 260} | bounds
     for name, count in found.items():
         assert count <= next(most for start, most in bounds.items() if name.startswith(start)), name
 

@@ -18,6 +18,9 @@ _RARER_OPERANDS = (
     "^gemm: (?!row scales, preshuffled)"
     ".*(preshuffled|float32 out|, block scales|odd N|tensor scales|on both)"
 )
+_RARER_OPERANDS += (
+    "|^fused_moe: (?!sorting$|dispatching codes|combining 2|silu|block scales, (gated|unsorted, g))"
+)
 # gfx942 has the portable product's other variants.
 _RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*portable backend"
 
@@ -56,4 +59,5 @@ def quick_cases(target):
                 kind += (plan.backend, plan.kernel, bool(plan.copied), plan.splits, tile)
             kept.setdefault(kind, case.label)
     spared = {case.label for case in cases} - set(kept.values())
-    return f"^(?!({'|'.join(map(re.escape, sorted(spared)))})$)"
+    slowest = "fused_moe, whole|fused_moe: tokens beyond"  # of the CPU model's own cases
+    return f"^(?!{slowest}|({'|'.join(map(re.escape, sorted(spared)))})$)"
