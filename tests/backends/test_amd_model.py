@@ -66,8 +66,8 @@ def test_another_groups_scales_fail(tmp_path):
         "gfx942",
         "grouped_gemm: (along K, )?row scales.*tile 64x64x",
         "backends/portable/gemms/grouped.py",
-        right="offset(group, strides.b_scales)",
-        wrong="offset(group * 0, strides.b_scales)",
+        right="else a_scales,\n                Scales(b_scales.ptr + offset(group,",
+        wrong="else a_scales,\n                Scales(b_scales.ptr + offset(group * 0,",
     )
     assert [each["error"] > 0.1 for each in outcomes] == [True, True]
 

@@ -71,7 +71,11 @@ def test_resnet50():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("bert", torch.float8_e4m3fn), ("distilgpt2", torch.float8_e4m3fnuz)]
+    ("name", "dtype"),
+    [
+        pytest.param("bert", torch.float8_e4m3fn, marks=pytest.mark.other_target),
+        ("distilgpt2", torch.float8_e4m3fnuz),
+    ],
 )
 def test_a_language_model(name, dtype):
     model, feeds = published(name), text(name, 2, 32)

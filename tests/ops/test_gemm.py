@@ -4,6 +4,7 @@ import torch
 import fp8kit
 from fp8kit import QTensor
 from fp8kit.check.oracles import oracle
+from tests.conftest import SLOW_ON_INTERPRETER
 from tests.support import (
     BLOCKS,
     BLOCKWISE,
@@ -42,7 +43,11 @@ def product(a, b, **options):
 
 
 @pytest.mark.parametrize("a_block", BLOCKS, ids=name_of)
-@pytest.mark.parametrize("b_block", BLOCKS, ids=name_of)
+@pytest.mark.parametrize(
+    "b_block",
+    [pytest.param(each, marks=SLOW_ON_INTERPRETER * (each != "row")) for each in BLOCKS],
+    ids=name_of,
+)
 def test_every_pair_of_blocks(device, a_block, b_block):
     a, b = operands(133, 144, 272, device, (a_block, b_block))
     assert_product(product(a, b), a, b)

@@ -99,6 +99,7 @@ def test_small_causal_shapes(device, queries, keys, heads, depth, dtype):
 @pytest.mark.parametrize(
     ("queries", "keys"), [(61, 113), (61, 1024), (128, 1024), (1024, 1024), (1024, 1560)]
 )
+@pytest.mark.other_target
 def test_larger_causal_shapes(fast_device, queries, keys, heads, depth, dtype):
     ends = range(keys - queries, keys)
     assert_call(contiguous_call([0] * queries, ends, keys, heads, depth, dtype, fast_device))

@@ -71,7 +71,7 @@ def mix_experts(
     dtype: torch.dtype,
     keeps: bool,
 ) -> Iterator[Mixed]:
-    """Only the tokens may be none. Both products, and the activation, are rounded to `dtype`."""
+    """No size but the number of tokens is 0. Both products and the activation round to `dtype`."""
     result, product, order = x.new_empty(x.shape), None, None
     if keeps:
         product = x.new_empty((routing.slot_count, gate_up.weight.shape[1]), dtype=dtype)
