@@ -1,4 +1,4 @@
-"""What every `autograd.Function` here does. Each is given a result that was made outside it,
+"""What the layers' `autograd.Function`s share. Each is given a result that was made outside it,
 because Dynamo in PyTorch 2.11 fails on that result's dynamic shapes."""
 
 from __future__ import annotations

@@ -94,15 +94,32 @@ def project(
 
         local = partial(project, recipe=recipe, dtype=dtype, out_dtype=out_dtype, rules=rules)
         return project_shards(local, x, weight, offsets, bias, input_scale)
-    if isinstance(weight, MasterWeight):
-        weight = weight.expand_as(weight)  # a plain view, for which kernels skip the dispatcher
-    operand, in_fp8 = weight, offsets is not None or not isinstance(weight, QTensor)
-    if isinstance(weight, GatheredWeight):
-        dtype, recipe = format_on(weight.device, dtype).dtype, checked_recipe(recipe or "rowwise")
-        operand = gathered_codes(weight, recipe, dtype, rules)
+    weight, operand, recipe = unwrapped(weight, recipe, dtype, rules)
+    in_fp8 = offsets is not None or not isinstance(weight, QTensor)
     settings = recipe, dtype, out_dtype, rules, in_fp8, needs_gradient(weight)
     forward = _replayed_forward(x, operand, offsets, bias, input_scale, *settings)
     return with_gradients(forward, x, weight, bias)
+
+
+def unwrapped(
+    weight: Tensor | QTensor,
+    recipe: Recipe | str | None,
+    dtype: torch.dtype | None,
+    rules: TrainingRules = OWN_RULES,
+) -> tuple[Tensor | QTensor, Tensor | QTensor, Recipe | str | None]:
+    """What gets the gradient, what kernels read, and the recipe, for a weight under FSDP2."""
+    if isinstance(weight, MasterWeight):
+        weight = weight.expand_as(weight)  # a plain view, for which kernels skip the dispatcher
+    if not isinstance(weight, GatheredWeight):
+        return weight, weight, recipe
+    dtype, recipe = format_on(weight.device, dtype).dtype, checked_recipe(recipe or "rowwise")
+    return weight, gathered_codes(weight, recipe, dtype, rules), recipe
+
+
+def recipe_or_default(recipe: Recipe | str | None, weight: Tensor | QTensor) -> Recipe:
+    if recipe is None:
+        recipe = recipe_for(weight.block) if isinstance(weight, QTensor) else RECIPES["rowwise"]
+    return checked_recipe(recipe)
 
 
 def checked_forward(
@@ -121,9 +138,8 @@ def checked_forward(
     if out_dtype is None:
         out_dtype = working_dtype(x) if isinstance(x, Tensor) else torch.bfloat16
     _check_arguments(x, weight, offsets, bias, out_dtype)
-    if recipe is None:
-        recipe = recipe_for(weight.block) if isinstance(weight, QTensor) else RECIPES["rowwise"]
-    setting = Setting(checked_recipe(recipe), rules, format_on(x.device, dtype).dtype, in_fp8)
+    recipe = recipe_or_default(recipe, weight)
+    setting = Setting(recipe, rules, format_on(x.device, dtype).dtype, in_fp8)
     rows = x[None] if isinstance(x, Tensor) and x.ndim == 1 else x  # blocks lie over matrices
     arguments = offsets, bias, setting, input_scale, out_dtype, is_trained
     result, kept = forward_pass(rows, weight, *arguments)
@@ -159,10 +175,14 @@ def _check_arguments(
         check_grouped_operands(x, weight, "x", "weight")
         check_offsets(offsets, weight.shape[0], weight.device)
     check_bias_and_out_dtype(weight, bias, out_dtype)
-    if is_transformed(x) or is_transformed(weight) or is_transformed(bias):
+    check_untransformed("x, weight and bias", x, weight, bias)
+
+
+def check_untransformed(names: str, *values: object) -> None:
+    if any([_is_transformed(each) for each in values]):  # noqa: C419 (for Dynamo)
         raise TypeError(
-            "x, weight and bias must not be dual tensors or come from torch.func: there is no "
-            "forward-mode gradient, and no rule for its transforms."
+            f"{names} must not be dual tensors or come from torch.func: there is no forward-mode "
+            "gradient, and no rule for its transforms."
         )
 
 
@@ -170,7 +190,7 @@ def any_dtensor(*values: object) -> bool:
     return "DTensor" in [type(each).__name__ for each in values if isinstance(each, Tensor)]
 
 
-def is_transformed(value: object) -> bool:
+def _is_transformed(value: object) -> bool:
     if not isinstance(value, Tensor) or torch.compiler.is_compiling():
         return False
     if _functorch.is_gradtrackingtensor(value) or _functorch.is_batchedtensor(value):

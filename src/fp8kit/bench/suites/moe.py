@@ -96,7 +96,9 @@ def chosen_cases(
     """What is empty takes its default. Cases with the same sizes follow one another."""
     kinds = kinds or list(PEERS)
     if "train" in kinds and (others := [each for each in recipes if each not in TRAINING_RECIPES]):
-        raise ValueError(f"--recipe {others[0]} cannot train experts, so it needs --case frozen.")
+        raise ValueError(
+            f"--recipe {others[0]} is not timed in training, so it needs --case frozen."
+        )
 
     def default_tokens(kind: str, sizes: Sizes) -> Sequence[int]:
         if on_gpu and kind == "train" and not layers:

@@ -17,9 +17,9 @@ from fp8kit.checks import (
     check_tensor_on,
 )
 from fp8kit.devices import format_on
-from fp8kit.nn.functional import any_dtensor, is_transformed
+from fp8kit.nn.functional import any_dtensor, check_untransformed, recipe_or_default
 from fp8kit.ops.quantize.plain import given_scale
-from fp8kit.recipes import RECIPES, Recipe, checked_recipe, recipe_for
+from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
 # From a product's input and result, sorted by expert, and each row's expert, to its new result.
@@ -99,11 +99,9 @@ def _checked(name: str, projection: Projection, x: Tensor) -> Checked:
     if bias is not None:
         check_tensor_on(f"{name}_bias", bias, OUTPUT_DTYPES, "x", x.device)
         check_shape(f"{name}_bias", bias, weight.shape[:2], "a row for each expert")
-    if recipe is None:
-        recipe = recipe_for(weight.block) if isinstance(weight, QTensor) else RECIPES["rowwise"]
     if dtype is None and isinstance(weight, QTensor):
         dtype = weight.dtype
-    recipe, dtype = checked_recipe(recipe), format_on(x.device, dtype).dtype
+    recipe, dtype = recipe_or_default(recipe, weight), format_on(x.device, dtype).dtype
     if scale is None:
         return Checked(weight, bias, recipe, dtype, None)
     name = f"{name}_input_scale"
@@ -119,8 +117,4 @@ def _checked(name: str, projection: Projection, x: Tensor) -> Checked:
 def _check_plain(names: str, *values: object) -> None:
     if any_dtensor(*values):
         raise TypeError(f"{names} must not be DTensors. Pass each rank's own, from to_local().")
-    if any([is_transformed(each) for each in values]):  # noqa: C419 (for Dynamo)
-        raise TypeError(
-            f"{names} must not be dual tensors or come from torch.func: there is no forward-mode "
-            "gradient, and no rule for its transforms."
-        )
+    check_untransformed(names, *values)

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from fp8kit.activations import Activation
 from fp8kit.backends.arguments import Groups
-from fp8kit.backends.experts import Order, Routing
+from fp8kit.backends.experts import Routing
 from fp8kit.blocks import Block
 from fp8kit.nn.attaching import on_forward_backend, remember_backend
 from fp8kit.nn.backward_pass import Setting, transposed_weight
 from fp8kit.ops.gemm.grouped import m_grouped_gemm
 from fp8kit.ops.gemm.groups import sum_groups
 from fp8kit.ops.moe.activation import activation_gradients
-from fp8kit.ops.moe.routing import combine, combine_gradients
+from fp8kit.ops.moe.routing import combine, combine_gradients, sorted_routing
 from fp8kit.ops.quantize.both_ways import Columns, multiply_columns, quantize_both_ways
 from fp8kit.runtime import replayed
 
@@ -88,8 +88,8 @@ def _gradients(grad: Tensor, settings: ExpertSettings, *rest: Any) -> tuple[Tens
     """`rest` is the type of each leaf's gradient, or None for no gradient, and what is kept."""
     count = len(_Leaves._fields)
     dtypes, kept = _Leaves(*rest[:count]), KeptForExperts(*rest[count:])
-    order, dtype = Order(kept.offsets, kept.slots, kept.rows), kept.product.dtype
-    routing = Routing(kept.expert_ids, kept.expert_map, order.offsets.shape[0], order)
+    routing = sorted_routing(kept.expert_ids, kept.expert_map, kept.offsets, kept.slots, kept.rows)
+    dtype = kept.product.dtype
     of_down_bias, bias_dots = _through_down_bias(grad, kept, routing, dtypes.down_bias is not None)
 
     down = _Side(settings.down, routing, dtypes.down)
@@ -109,7 +109,7 @@ def _gradients(grad: Tensor, settings: ExpertSettings, *rest: Any) -> tuple[Tens
         of_product, False, kept.gate_up, kept.gate_up_scale, dtype
     )
     of_x = None if rows is None or dtypes.x is None else combine(rows, None, routing, dtypes.x)
-    of_bias = None if dtypes.gate_up_bias is None else sum_groups(of_product, order.offsets)
+    of_bias = None if dtypes.gate_up_bias is None else sum_groups(of_product, kept.offsets)
     del rows, of_product
     of_gate_up = gate_up.weight_gradient(columns, kept.x, True)
     return of_x, of_weights, of_gate_up, of_bias, of_down, of_down_bias

@@ -11,18 +11,16 @@ from typing import Any
 from torch import Tensor
 
 from fp8kit.activations import Activation, checked_activation
-from fp8kit.devices import format_on
 from fp8kit.nn.backward_pass import Setting
-from fp8kit.nn.distributed.gathered_weight import GatheredWeight, gathered_codes
-from fp8kit.nn.distributed.master_weight import MasterWeight
 from fp8kit.nn.forward_pass import parts_to_keep
+from fp8kit.nn.functional import unwrapped
 from fp8kit.nn.inputs import needs_gradient, quantize_weight, working_dtype
 from fp8kit.nn.moe.arguments import Checked, Projection, check_routing, checked_projections
 from fp8kit.nn.moe.backward_pass import AttachExpertGradients, ExpertSettings, KeptForExperts
 from fp8kit.ops.moe.experts import ExpertProduct, mix_experts
 from fp8kit.ops.moe.routing import routing_of
 from fp8kit.ops.quantize.both_ways import both_ways_block
-from fp8kit.recipes import OWN_RULES, checked_recipe
+from fp8kit.recipes import OWN_RULES
 from fp8kit.runtime import replayed
 from fp8kit.tensor import QTensor
 
@@ -40,7 +38,7 @@ def fused_passes(
     trained = needs_gradient(gate_up.weight), needs_gradient(down.weight)
     (first_leaf, first), (second_leaf, second) = _unwrapped(gate_up), _unwrapped(down)
     result, settings, kept = _forward(
-        x, ids, weights, expert_map, activation, *trained, *first[:5], *second[:5]
+        x, ids, weights, expert_map, activation, *trained, *first, *second
     )
     if settings is None:
         return result
@@ -49,18 +47,11 @@ def fused_passes(
     return attached
 
 
-def _unwrapped(projection: Projection) -> tuple[Tensor | None, Projection]:
-    """What gets the weight's gradient, and the projection as kernels can read it."""
-    weight = projection.weight
-    if isinstance(weight, MasterWeight):
-        weight = weight.expand_as(weight)
-        return weight, projection._replace(weight=weight)
-    if isinstance(weight, GatheredWeight):
-        recipe = checked_recipe(projection.recipe or "rowwise")
-        dtype = format_on(weight.device, projection.dtype).dtype
-        codes = gathered_codes(weight, recipe, dtype, OWN_RULES)
-        return weight, projection._replace(weight=codes, recipe=recipe)
-    return weight if isinstance(weight, Tensor) else None, projection
+def _unwrapped(projection: Projection) -> tuple[Tensor | None, tuple[Any, ...]]:
+    """What gets the weight's gradient, and the projection's fields as kernels can read them."""
+    weight, bias, recipe, dtype, input_scale, _ = projection
+    leaf, operand, recipe = unwrapped(weight, recipe, dtype)
+    return leaf if isinstance(leaf, Tensor) else None, (operand, bias, recipe, dtype, input_scale)
 
 
 @replayed
@@ -86,7 +77,6 @@ def _forward(
         return None, None, ()
 
     routing = routing_of(ids, expert_map, first.weight.shape[0])
-    weights = None if weights is None else weights.contiguous()
     gate_up, down = _product(first), _product(second)
     mixed = mix_experts(x, gate_up, down, routing, weights, activation, working_dtype(x), keeps)
     if not keeps:

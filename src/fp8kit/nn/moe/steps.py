@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.activations import Activation, checked_activation
-from fp8kit.backends.experts import Order, Routing
+from fp8kit.backends.experts import Order
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype
 from fp8kit.nn.attaching import on_forward_backend, remember_backend
 from fp8kit.nn.functional import grouped_linear
@@ -24,7 +24,14 @@ from fp8kit.nn.moe.arguments import (
 )
 from fp8kit.ops.gemm.groups import group_of_each_row
 from fp8kit.ops.moe.activation import activate, activation_gradients
-from fp8kit.ops.moe.routing import combine, combine_gradients, dispatch, routing_of, sort_slots
+from fp8kit.ops.moe.routing import (
+    combine,
+    combine_gradients,
+    dispatch,
+    routing_of,
+    sort_slots,
+    sorted_routing,
+)
 
 
 def separate_steps(
@@ -56,7 +63,6 @@ def separate_steps(
     else:
         rows = _checked_rows(activation(rows), (rows.shape[0], second.weight.shape[2]))
     rows = _multiply(rows, second, down.amend, order)
-    weights = None if weights is None else weights.contiguous()
     result = combine(rows, weights, routing, x.dtype)
     if needs_gradient(rows) or needs_gradient(weights):
         result = _AttachCombine.apply(rows, weights, result, *saved)
@@ -85,10 +91,6 @@ def _checked_rows(rows: Tensor, shape: tuple[int, int]) -> Tensor:
     return rows
 
 
-def _routing(ids: Tensor, expert_map: Tensor | None, *order: Tensor) -> Routing:
-    return Routing(ids, expert_map, order[0].shape[0], Order(*order))
-
-
 class _AttachDispatch(torch.autograd.Function):
     """Indexing's own gradient is a scatter, whose atomic sums vary between runs."""
 
@@ -103,7 +105,7 @@ class _AttachDispatch(torch.autograd.Function):
 
 
 def _dispatch_gradient(ctx: Any, grad: Tensor) -> Tensor:
-    return combine(grad, None, _routing(*ctx.saved_tensors), grad.dtype)
+    return combine(grad, None, sorted_routing(*ctx.saved_tensors), grad.dtype)
 
 
 class _AttachActivation(torch.autograd.Function):
@@ -122,7 +124,7 @@ class _AttachActivation(torch.autograd.Function):
 
 def _activation_gradient(ctx: Any, grad: Tensor) -> Tensor:
     product, *saved = ctx.saved_tensors
-    arguments = ctx.activation, None, None, _routing(*saved), (False, False)
+    arguments = ctx.activation, None, None, sorted_routing(*saved), (False, False)
     return activation_gradients(product, grad, *arguments, True).product
 
 
@@ -142,4 +144,4 @@ class _AttachCombine(torch.autograd.Function):
 
 def _combine_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     rows, weights, *routing = ctx.saved_tensors
-    return combine_gradients(grad, rows, weights, _routing(*routing), ctx.rows_dtype)
+    return combine_gradients(grad, rows, weights, sorted_routing(*routing), ctx.rows_dtype)

@@ -115,7 +115,7 @@ def multiply_rows(
     launch_grouped_gemm(plan, as_operand(a), b, groups, product.bias, out)
 
 
-def new_rows(
+def _new_rows(
     like: Tensor, cols: int, dtype: torch.dtype | None, product: ExpertProduct, routing: Routing
 ) -> ExpertRows:
     """For the input of `product`: as floats of `dtype`, or without one as it is multiplied."""
@@ -127,7 +127,7 @@ def new_rows(
     return ExpertRows(codes, scaling.new_scales(codes), scaling, static)
 
 
-def as_input(rows: ExpertRows, product: ExpertProduct, routing: Routing) -> QTensor | Tensor:
+def _as_input(rows: ExpertRows, product: ExpertProduct, routing: Routing) -> QTensor | Tensor:
     """Quantised now, if that was not done as they were written."""
     if product.scaling is None:
         return rows.data
@@ -180,15 +180,15 @@ def _activations(
         quantizes = planned(plan_activation, inner, block) is not None
     layout = inner, None if quantizes else dtype, down, routing
     if plan.kernel == "gated":
-        rows = new_rows(x, *layout)
+        rows = _new_rows(x, *layout)
         multiply_rows(plan, a, gate_up, routing, Activated(activation, dtype, rows), gathers)
     else:
         if product is None:
             product = x.new_empty((routing.slot_count, gate_up.weight.shape[1]), dtype=dtype)
         multiply_rows(plan, a, gate_up, routing, product, gathers)
-        rows = new_rows(x, *layout)  # only now that a copy of the tokens is freed
+        rows = _new_rows(x, *layout)  # only now that a copy of the tokens is freed
         backend_for(x.device).activate(product, activation, routing, rows)
-    return as_input(rows, down, routing)
+    return _as_input(rows, down, routing)
 
 
 def _quantized_tokens(
@@ -204,9 +204,9 @@ def _quantized_tokens(
         return quantize_as(
             x, scaling, None if static is None else static.expand(x.shape[0], 1)
         ), True
-    rows = new_rows(x, x.shape[1], None, product, routing)
+    rows = _new_rows(x, x.shape[1], None, product, routing)
     backend_for(x.device).dispatch(x, None, routing, rows)
-    return as_input(rows, product, routing), False
+    return _as_input(rows, product, routing), False
 
 
 def _by_expert(x: Tensor, scaling: Scaling, routing: Routing, gathers: bool) -> QTensor:
@@ -219,6 +219,6 @@ def _by_expert(x: Tensor, scaling: Scaling, routing: Routing, gathers: bool) -> 
 
 def _dispatched(a: QTensor | Tensor, product: ExpertProduct, routing: Routing) -> QTensor | Tensor:
     data, scale = (a.data, a.scale) if isinstance(a, QTensor) else (a, None)
-    rows = new_rows(data, data.shape[1], None, product._replace(static_scale=None), routing)
+    rows = _new_rows(data, data.shape[1], None, product._replace(static_scale=None), routing)
     backend_for(data.device).dispatch(data, scale, routing, rows)
-    return as_input(rows, product, routing)
+    return _as_input(rows, product, routing)

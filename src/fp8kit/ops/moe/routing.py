@@ -21,6 +21,11 @@ def routing_of(ids: Tensor, expert_map: Tensor | None, experts: int) -> Routing:
     )
 
 
+def sorted_routing(ids: Tensor, expert_map: Tensor | None, *order: Tensor) -> Routing:
+    """From the tensors that a forward pass kept."""
+    return Routing(ids, expert_map, order[0].shape[0], Order(*order))
+
+
 def new_order(routing: Routing) -> Order:
     sizes = routing.experts, routing.slot_count, routing.slot_count
     return Order(*[routing.expert_ids.new_empty((size,), dtype=torch.int32) for size in sizes])
