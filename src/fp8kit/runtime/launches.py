@@ -79,7 +79,32 @@ def _native_call(recording: Recording, kernel: Any, grid: Any, arguments: Sequen
     listener = copy.copy(run)
     listener.launch = lambda *passed: seen.extend(passed)
     listener(*values)
-    return Launch(run.launch, *seen)
+    return _with_tensor_maps(run.launch, seen)
+
+
+def _with_tensor_maps(launch: Any, values: list[Any]) -> Launch:
+    """Triton 3.6 wraps its launch in Python that encodes each descriptor anew, which takes three
+    times as long as the launch. Addresses recur, so a replay looks the encoded ones up."""
+    has_maps = any(isinstance(value, _Descriptor) for value in values)
+    if not has_maps or "tensordesc_meta" not in launch.__code__.co_freevars:
+        return Launch(launch, *values)
+    cells = dict(zip(launch.__code__.co_freevars, launch.__closure__, strict=True))
+    layouts = iter(cells["tensordesc_meta"].cell_contents)
+    expanded: list[Any] = []
+    for value in values:
+        if isinstance(value, _Descriptor):
+            encode = functools.partial(
+                launch.__globals__["make_tensordesc_arg"], metadata=next(layouts)
+            )
+            expanded += Call(_tensor_map, encode, type(value), *value), *value.shape, *value.strides
+        else:
+            expanded.append(value)
+    return Launch(cells["launcher"].cell_contents, *expanded)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(encode: Callable[[Any], Any], kind: type, *fields: Any) -> Any:
+    return encode(kind(*fields))[0]
 
 
 def _native(value: Any) -> Any:

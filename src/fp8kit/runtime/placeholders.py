@@ -24,7 +24,6 @@ class Buffer:
 
     argument: int | None = None  # which of the call's tensors
     misalignment: int = 0  # its address, modulo 16
-    zeroed: bool = False
     whole: Any = None  # the placeholder that it came as
 
 
@@ -185,9 +184,7 @@ class _Layout:
         return placeholder(Buffer(), shape, strides, dtype or self.dtype, self.device)
 
     def new_zeros(self, shape: Any, dtype: Any = None) -> Any:
-        zeros = self.new_empty(shape, dtype)
-        zeros.buffer.zeroed = True
-        return zeros
+        return self.new_empty(shape, dtype).fill_(0)
 
     def copy_(self, source: Any) -> Any:
         step(Tensor.copy_, self.tensor(), source.detach())

@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fp8kit.blocks import ceil_div
@@ -27,7 +26,7 @@ from fp8kit.runtime.symbols import Symbol, Unreplayable
 Run = Callable[[Sequence[Tensor], Sequence[int], int], Any]
 Bind = Callable[[Sequence[Sequence[int]]], Run | bool | None]  # False: they cannot be replayed
 
-_MOST_POOLED_BYTES = 1 << 20  # smaller scratch shares one allocation, and zeros another
+_MOST_POOLED_BYTES = 1 << 20  # smaller scratch shares one allocation
 _ALIGNMENT = 512  # bytes, as PyTorch's allocator has it
 
 
@@ -96,32 +95,25 @@ class _Writer:
                 )
                 self.names.setdefault(buffer, name)
                 if not isinstance(step, Launch) and buffer not in self.bases:
-                    is_plain = buffer.argument is None and not buffer.zeroed
-                    is_all = is_plain and view.span() == buffer.whole.span()
+                    is_all = buffer.argument is None and view.span() == buffer.whole.span()
                     self.bases[buffer] = view if is_all else buffer.whole
 
     def body(self, input_count: int) -> list[str]:
         lines = ["".join(f"t{i}_at, " for i in range(input_count)) + "= addresses"]
-        pools: dict[str, Any] = {"scratch": 0, "zeros": 0}
+        pool_bytes: Any = 0
         pooled, waiting = [], {}
         for buffer, name in self.names.items():
             if buffer.argument is not None:
                 lines += [f"{name} = tensors[{buffer.argument}]"] * (buffer in self.bases)
             elif buffer not in self.bases and buffer.whole.span() <= _MOST_POOLED_BYTES:
-                pool = "zeros" if buffer.zeroed else "scratch"
-                pooled.append(f"{name}_at = {pool}_at + {pools[pool]!r}")
-                pools[pool] += ceil_div(buffer.whole.span(), _ALIGNMENT) * _ALIGNMENT
+                pooled.append(f"{name}_at = scratch_at + {pool_bytes!r}")
+                pool_bytes += ceil_div(buffer.whole.span(), _ALIGNMENT) * _ALIGNMENT
             else:
                 waiting[buffer] = name
-        if pools["zeros"]:
-            size = self.source(((pools["zeros"],), (1,), torch.uint8))
-            lines.append(f"zeros = allocate(*{size}).zero_(); zeros_at = zeros.data_ptr()")
-        else:
-            lines.append("zeros_at = 0")
         work = [*pooled, *self._work(waiting)]
-        if not pools["scratch"]:
+        if not pool_bytes:
             return [*lines, "scratch_at = 0", *work]
-        lines.append(f"scratch_at = reserve({pools['scratch']!r}, stream)")
+        lines.append(f"scratch_at = reserve({pool_bytes!r}, stream)")
         return [*lines, "try:", *_indented(work), "finally: release(scratch_at)"]
 
     def _work(self, waiting: dict[Buffer, str]) -> list[str]:
@@ -132,7 +124,7 @@ class _Writer:
                     name = held[buffer] = waiting.pop(buffer)
                     base = self.bases.get(buffer, buffer.whole)
                     layout = ", ".join(map(self.source, (base.shape, base.strides, base.dtype)))
-                    lines.append(f"{name} = allocate({layout}){'.zero_()' * buffer.zeroed}")
+                    lines.append(f"{name} = allocate({layout})")
                     lines.append(f"{name}_at = {name}.data_ptr()")
             if index == len(self.steps):
                 return [*lines, f"return {self.source(step, self._tensor)}"]

@@ -35,7 +35,7 @@ def transposer(
     """
     stack = source[None] if source.ndim == 2 else source
     codes = source.new_empty(source.mT.shape, dtype=dtype)
-    rows = stack.new_zeros(stack.shape[:2], dtype=torch.float32) if finds_factors else None
+    rows = stack.new_empty(stack.shape[:2], dtype=torch.float32) if finds_factors else None
     one = stack.new_empty((), dtype=torch.float32) if finds_factors else None
     yield codes, rows, one
     scales = scale.expand(stack.shape[0], *(scale.shape[-2:] or (1, 1)))

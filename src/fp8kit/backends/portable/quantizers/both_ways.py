@@ -30,6 +30,7 @@ from fp8kit.backends.portable.parts.operands import (
     tile_pointers,
 )
 from fp8kit.backends.portable.parts.routes import routes_argument, tokens_of
+from fp8kit.backends.portable.parts.zeros import zeroed
 from fp8kit.backends.portable.quantizers.scale_rule import (
     bounds_argument,
     finite_amax,
@@ -221,7 +222,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> No
     count = 1 if groups is None else groups.offsets.shape[0]
     sizes = {"row": (m, count * c), "tensor": (count, count), "block": (0, 0)}[granularity]
     row_amaxes = ceil_div(sizes[0], 16) * 16  # so that both parts are aligned for any M
-    amax = x.new_zeros((row_amaxes + sizes[1],), dtype=torch.float32)
+    amax = zeroed(x.new_empty((row_amaxes + sizes[1],), dtype=torch.float32))
     table = None if groups is None else table_of_blocks(groups)
     blocks = ceil_div(m, BLOCK.value) if table is None else entry_count(table)
     shares = _SHARES.value if granularity == "block" else 1

@@ -19,6 +19,7 @@ from fp8kit.backends.portable.parts.floats import (
     to_float32,
 )
 from fp8kit.backends.portable.parts.operands import offset
+from fp8kit.backends.portable.parts.zeros import zeroed
 from fp8kit.backends.portable.quantizers.batches import Batch, batch_argument, pointers
 from fp8kit.backends.portable.quantizers.prologue import (
     apply_prologue,
@@ -243,7 +244,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
     elif tile.holds_block:
         stages, known = ("whole",), None
     else:
-        amax = x.new_zeros(out.scale.shape, dtype=torch.float32)
+        amax = zeroed(x.new_empty(out.scale.shape, dtype=torch.float32))
         stages, known = ("measure", "measured"), batch_argument(amax)
     bounds, may_overflow = bounds_argument(scaling), given.may_overflow(scaling)
     saturates_early = may_overflow and (scaling.top or fmt.max_value) < fmt.max_value

@@ -18,6 +18,7 @@ from fp8kit.backends.portable.parts.operands import (
     scale_pointers,
     scales_argument,
 )
+from fp8kit.backends.portable.parts.zeros import zeroed
 from fp8kit.backends.portable.quantizers.scale_rule import finite_amax
 from fp8kit.blocks import Extent, ceil_div
 from fp8kit.devices import architecture_of
@@ -86,6 +87,8 @@ def transpose_codes(source: Operand, out: Tensor, factors: Factors | None) -> No
     tile = plan_transpose(architecture)
     assert source.scale is not None
     data = source.data.view(torch.uint8) if source.data.dtype == out.dtype else source.data
+    if factors is not None:
+        zeroed(factors.rows)
     launcher(_transpose, batch * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols))(
         matrix_argument(data),
         scales_argument(source),
