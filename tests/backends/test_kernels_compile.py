@@ -53,9 +53,10 @@ def test_check_passes_every_kernel(target, share):
     names |= {"_grouped_gemm", "_inverse_rms", "_logits", "_store_keys"}
     names |= {"_convolve", "_max_pool", "_finish", "_attend"}
     names |= {"_sort_slots", "_dispatch", "_combine", "_combine_gradients"}
-    names |= {"_activate", "_activation_gradients"}
+    names |= {"_activate", "_activation_gradients", "_count_slots", "_fill_zeros"}
+    names |= {"_activating_gemv", "_combining_gemv"}
     if target == "sm90":
-        names |= {"_skinny_gemm", "_persistent_gemm", "_streamed_logits"}
+        names |= {"_skinny_gemm", "_persistent_gemm", "_streamed_logits", "_gemv"}
     assert {kernel["facts"]["name"] for kernel in kernels} == names
     for kernel in kernels:
         facts = kernel["facts"]

@@ -62,9 +62,10 @@ def test_amd_decodes_groups_of_e5m2_by_e4m3(target):
 
 def test_a_grouped_tile_follows_the_mean_size_of_a_group():
     tiles = [grouped_plan(*shape, "sm90").tile[:2] for shape in STANDARD_GROUPS]
-    assert tiles == [(128, 192)] * 4 + [(128, 128)] * 2
+    assert tiles == [(128, 192)] * 4 + [(64, 128)] * 2
     assert grouped_plan(8, 32768, 1024, 4096, "sm90").tile[:2] == (192, 128)  # wastes no columns
-    assert grouped_plan(8, 2, 4096, 4096, "sm90").tile.n == 64  # or most SMs would be idle
+    assert grouped_plan(8, 1024, 4096, 4096, "sm90").tile[:2] == (192, 128)  # holds 128 and a few
+    assert grouped_plan(8, 2, 1024, 4096, "sm90").tile.n == 64  # or most SMs would be idle
     on_amd = [grouped_plan(*shape, "gfx950").tile.m for shape in STANDARD_GROUPS]
     assert min(on_amd[:4]) >= 128
     assert max(on_amd[4:]) <= 64

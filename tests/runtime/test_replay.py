@@ -108,7 +108,7 @@ def test_a_repeated_step_makes_few_python_calls(launch_log):
 @pytest.mark.parametrize("recipe", RECIPES[:3])
 def test_one_token_reaches_its_experts_unsorted(launch_log, recipe):
     kernels = launch_log["cases"][f"experts, {recipe}"]["for one row"]
-    assert kernels == ["_quantize", "_grouped_gemm", "_activate", "_grouped_gemm", "_combine"]
+    assert kernels == ["_activating_gemv", "_combining_gemv"]
 
 
 def test_new_row_counts_share_recordings_in_bounded_memory(launch_log):

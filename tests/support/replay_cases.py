@@ -149,6 +149,7 @@ def replay_cases(m, n, k, device):
         "paged_mqa_logits": paged,
         "paged_mqa_logits, into": lambda: paged(torch.empty(m, 128, device=device)),
         **{f"frozen, {recipe}": frozen(recipe) for recipe in RECIPES},
+        "frozen, one row": lambda: fp8kit.linear(x[:1], b, bias),
         "frozen, both passes": through_frozen,
         "frozen, from codes": lambda: fp8kit.linear(QTensor(a.data, a.scale, "row"), b),
         **{f"trained, {recipe}": trained(recipe) for recipe in RECIPES[:3]},

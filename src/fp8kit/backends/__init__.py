@@ -14,13 +14,23 @@ import torch
 from torch import Tensor
 
 from fp8kit.activations import Activation
-from fp8kit.backends.arguments import BothWays, Factors, Given, Groups, Operand, Prologue, Quantized
+from fp8kit.backends.arguments import (
+    BothWays,
+    Factors,
+    Given,
+    Groups,
+    Operand,
+    Prologue,
+    Quantized,
+    QuantizingProduct,
+)
 from fp8kit.backends.epilogues import Attention, Epilogue, Pair, Results, Scaled, Window
-from fp8kit.backends.experts import Activated, ActivationGradients, ExpertRows, Order, Routing
+from fp8kit.backends.experts import Activated, ActivationGradients, ExpertRows, Routing
 from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
+from fp8kit.plans.gemv import GemvTile
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import Preference, current_preference, select_backend
 from fp8kit.scales import Scaling
@@ -67,8 +77,8 @@ class Backend(Protocol):
     def transpose_codes(self, source: Operand, out: Tensor, factors: Factors | None) -> None:
         """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].
 
-        Floats are encoded with their scales. `factors.rows`, [batch, rows], comes as zeros and gets
-        the scale of each row that has a finite element other than zero, and `factors.one` gets 1.
+        Floats are encoded with their scales. `factors.rows`, [batch, rows], gets the scale of each
+        row that has a finite element other than zero, or else 0. `factors.one` gets 1.
         """
 
     def pad_groups(self, codes: Tensor, groups: Groups, out: Tensor) -> None:
@@ -77,8 +87,8 @@ class Backend(Protocol):
     def sum_groups(self, x: Tensor, groups: Groups, out: Tensor) -> None:
         """Write the float32 sum of each group's rows to a row of `out`."""
 
-    def sort_slots(self, routing: Routing, out: Order) -> None:
-        """There is at least one slot."""
+    def sort_slots(self, routing: Routing) -> None:
+        """Write its order, and its table if it has one. There is at least one slot."""
 
     def dispatch(self, x: Tensor, scale: Tensor | None, routing: Routing, out: ExpertRows) -> None:
         """Copy each token to its rows: codes with their `scale`, or floats, which a static scale
@@ -151,7 +161,7 @@ class Backend(Protocol):
         """An epilogue alone, on dense tensors of the same strides."""
 
 
-class PortableBackend(Backend, Protocol):
+class KernelBackend(Backend, Protocol):
     def expert_gemm(
         self,
         a: Operand,
@@ -162,13 +172,40 @@ class PortableBackend(Backend, Protocol):
         out: Tensor | Activated,
         plan: Plan,
     ) -> None:
-        """`grouped_gemm` for rows that need not be sorted, and with `gathers` lie in `a` by token.
+        """`grouped_gemm` for rows that, with `gathers`, lie in `a` by token.
 
         Rows with no expert are not written. A "gated" plan writes the activation.
         """
 
 
-class HopperBackend(Backend, Protocol):
+class PortableBackend(KernelBackend, Protocol):
+    def gemv(self, x: Tensor, product: QuantizingProduct, out: Tensor, tile: GemvTile) -> None:
+        """The product of one row of floats. Both it and `out` are contiguous, here and below."""
+
+    def activating_gemv(
+        self,
+        x: Tensor,
+        product: QuantizingProduct,
+        activation: Activation,
+        routing: Routing,
+        out: Tensor,
+        tile: GemvTile,
+    ) -> None:
+        """From tokens to a row for each slot that has an expert. The routing needs no order."""
+
+    def combining_gemv(
+        self,
+        x: Tensor,
+        product: QuantizingProduct,
+        weights: Tensor | None,
+        routing: Routing,
+        out: Tensor,
+        tile: GemvTile,
+    ) -> None:
+        """From those rows to tokens, as `combine` sums them."""
+
+
+class HopperBackend(KernelBackend, Protocol):
     def joined_gemm(self, a: Operand, weights: Sequence[Operand], out: Tensor, plan: Plan) -> None:
         """The skinny products of `a` with several weights, side by side in `out`."""
 
@@ -199,6 +236,10 @@ def preference_for(device: torch.device) -> Preference:
 def backend_for(device: torch.device) -> Backend:
     """The whole plan of an operator that has one kernel on each backend."""
     return load_backend(select_backend(architecture_of(device), preference_for(device)), device)
+
+
+def load_kernels(name: str, device: torch.device) -> KernelBackend:
+    return cast(KernelBackend, load_backend(name, device))
 
 
 def load_portable(device: torch.device) -> PortableBackend:

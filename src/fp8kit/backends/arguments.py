@@ -47,6 +47,15 @@ def problem_of(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dty
     return Problem(m, b.data.shape[-2], k, left, right, out_dtype, bias_dtype, dense)
 
 
+class QuantizingProduct(NamedTuple):
+    """A weight, and how its input is quantised: by "row", in blocks of (1, c), or not at all."""
+
+    b: Operand
+    bias: Tensor | None
+    scaling: Scaling | None
+    static_scale: Tensor | None = None  # [], or one for each group; with the block "row"
+
+
 class Given(NamedTuple):
     """What a quantiser is given in tensors, which only the device reads."""
 
@@ -91,7 +100,6 @@ class Groups(NamedTuple):
 
     offsets: Tensor
     rows: int
-    zeroes: bool = True  # or a product may leave the rows that are in no group unwritten
 
 
 class Factors(NamedTuple):

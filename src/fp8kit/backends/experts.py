@@ -24,12 +24,13 @@ class Order(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Without an order, each slot's row has the slot's own number."""
-
     expert_ids: Tensor  # [tokens, top_k]
     expert_map: Tensor | None
     experts: int
     order: Order | None = None
+    # The sort can list the tiles of this many rows too, for the products that have that height.
+    table: Tensor | None = None
+    tile_rows: int = 0
 
     @property
     def slot_count(self) -> int:
@@ -39,6 +40,11 @@ class Routing(NamedTuple):
     def offsets(self) -> Tensor:
         assert self.order is not None
         return self.order.offsets
+
+    @property
+    def slots(self) -> Tensor:
+        assert self.order is not None
+        return self.order.slots
 
 
 class ExpertRows(NamedTuple):

@@ -16,6 +16,7 @@ from fp8kit.blocks import Block, block_extents, spread
 from fp8kit.formats import FORMATS
 from fp8kit.nn.backward_pass import Kept, Setting
 from fp8kit.nn.inputs import (
+    input_scaling,
     needs_gradient,
     quantize_input,
     quantize_weight,
@@ -25,6 +26,7 @@ from fp8kit.nn.inputs import (
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import m_grouped_gemm
 from fp8kit.ops.gemm.operands import as_matrix
+from fp8kit.ops.gemm.quantizing import quantizing_gemm
 from fp8kit.ops.quantize.both_ways import Columns, columns_bytes, quantize_both_ways
 from fp8kit.tensor import QTensor, parts_of
 
@@ -49,12 +51,17 @@ def forward_pass(
         and not setting.wide_weight_gradient
         and _columns_are_smaller(x, offsets, setting.columns_block, codes)
     )
-    a, columns = _quantized_input(x, offsets, setting, input_scale, keeps_columns)
-    if offsets is None:
-        result = dense_gemm(a, codes, bias, out_dtype)
-        result = result if a.ndim == x.ndim else result.view(*x.shape[:-1], codes.shape[0])
+    a = columns = None
+    if isinstance(x, Tensor) and not setting.in_fp8 and _is_one_row(x):
+        how = input_scaling(x, setting.recipe, setting.dtype, input_scale, setting.rules)
+        result = quantizing_gemm(x, *how, codes, bias, out_dtype)
     else:
-        result = m_grouped_gemm(a, codes, offsets, bias, out_dtype)
+        a, columns = _quantized_input(x, offsets, setting, input_scale, keeps_columns)
+        if offsets is None:
+            result = dense_gemm(a, codes, bias, out_dtype)
+            result = result if a.ndim == x.ndim else result.view(*x.shape[:-1], codes.shape[0])
+        else:
+            result = m_grouped_gemm(a, codes, offsets, bias, out_dtype)
     if not (is_trained or needs_gradient(x) or needs_gradient(bias)):
         return result, None
 
@@ -81,6 +88,11 @@ def forward_pass(
 def parts_to_keep(tensor: QTensor) -> tuple[Tensor, Tensor, Any]:
     """Dynamo cannot hand the shape of preshuffled codes on to a backward pass."""
     return parts_of(tensor.unshuffle() if torch.compiler.is_compiling() else tensor)
+
+
+def _is_one_row(x: Tensor) -> bool:
+    """A compiled graph keeps its quantisers apart, so that layers can share them."""
+    return not torch.compiler.is_compiling() and math.prod(x.shape[:-1]) == 1
 
 
 def _columns_are_smaller(

@@ -35,17 +35,29 @@ def quantize_input(
     rules: TrainingRules = OWN_RULES,
 ) -> Tensor | QTensor:
     """The left operand that `linear` makes of `x`."""
+    scaling, scale = input_scaling(x, recipe, dtype, input_scale, rules)
+    return x if scaling is None or isinstance(x, QTensor) else quantize_as(x, scaling, scale)
+
+
+def input_scaling(
+    x: Tensor | QTensor,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    input_scale: Tensor | float | None,
+    rules: TrainingRules,
+) -> tuple[Scaling | None, Tensor | None]:
+    """How `x` is quantised, if it is, and its static scales."""
     block = recipe.input_block
     if isinstance(x, QTensor) or block is None:
         if input_scale is not None:
             cause = "x is quantised already" if isinstance(x, QTensor) else "x is not quantised"
             raise ValueError(f"input_scale must be None when {cause}.")
-        return x
+        return None, None
     dtype = dtype or fp8_dtype(x.device)
     if input_scale is None:
-        return quantize_as(x, rules.input(recipe, dtype))
+        return rules.input(recipe, dtype), None
     scale = given_scale("input_scale", input_scale, x, block, recipe.pow2)
-    return quantize_as(x, Scaling(dtype, block, bool(recipe.pow2)), scale)
+    return Scaling(dtype, block, bool(recipe.pow2)), scale
 
 
 def without_unused_rows(x: Tensor, offsets: Tensor | None, block: Block) -> Tensor:

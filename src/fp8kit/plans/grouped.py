@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,11 @@ def padded_rows(rows: int, groups: int | None) -> int:
     if groups is None:
         return ceil_div(rows, _ALIGNMENT) * _ALIGNMENT
     return (rows // BLOCK + groups) * BLOCK
+
+
+def most_tiles(rows: int, groups: int, tile: int) -> int:
+    """Of `tile` rows, whatever the offsets are."""
+    return min(rows, rows // tile + groups)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -74,15 +80,25 @@ def grouped_plans(grouped: GroupedProblem, context: PlanContext) -> list[Plan]:
 def _choose_on_hopper(
     grouped: GroupedProblem, architecture: Architecture, plans: list[Plan]
 ) -> Plan:
-    """Rows past a group's end cost almost nothing there, so a tile is as large as fills the SMs."""
+    """Rows past a group's end cost almost nothing there, but a second tile reads the weights again.
+    So a tile holds a group with room to spare, or is as large as fills the SMs."""
     problem, groups = grouped.problem, max(1, grouped.groups)
     if grouped.axis == "m":
         groups = max(1, min(groups, problem.m))
     rows = problem.m // groups if grouped.axis == "m" else problem.m
-    tiles = groups * ceil_div(rows, BLOCK) * ceil_div(problem.n, BLOCK)
-    if tiles < architecture.processors:
-        return plans[0]
-    return plans[1] if rows <= BLOCK or tiles < 2 * architecture.processors else plans[-1]
+    needed = rows * 4 // 3 if grouped.axis == "m" else rows
+    for smaller, larger in itertools.pairwise(plans):
+        assert smaller.tile is not None
+        assert larger.tile is not None
+        tiles = groups * ceil_div(rows, larger.tile.m) * ceil_div(problem.n, larger.tile.n)
+        is_largest = larger.tile.m * larger.tile.n > BLOCK * BLOCK
+        if tiles < architecture.processors * (1.5 if is_largest else 1):
+            return smaller
+        if smaller is not plans[0] and needed <= smaller.tile.m:
+            return smaller
+        if is_largest and grouped.axis == "m" and problem.k <= 2 * BLOCK:  # mostly storing
+            return smaller
+    return plans[-1]
 
 
 def _cost(grouped: GroupedProblem, architecture: Architecture, plan: Plan) -> float:

@@ -12,6 +12,7 @@ from fp8kit.devices import Architecture
 from fp8kit.plans.hopper_tiles import (
     CANDIDATES,
     FOR_FEW_GROUPS,
+    FOR_SHORT_GROUPS,
     FOR_WIDE_GROUPS,
     STEP,
     WITH_COLUMN_SCALES,
@@ -74,12 +75,11 @@ def hopper_designs(problem: Problem) -> list[Plan]:
 def grouped_designs(problem: Problem, along_m: bool) -> list[Plan]:
     """From the smallest tile to the largest."""
     by_size = {each.tile[:2]: each for each in _candidates(problem)}
-    chosen = [FOR_FEW_GROUPS, by_size[128, 128]]
+    chosen = [FOR_FEW_GROUPS, *[FOR_SHORT_GROUPS] * along_m, by_size[128, 128]]
     if problem.n % 16 == 0:  # with unaligned rows of results, a larger tile would spill
-        # The wide tile wastes fewer rows at a group's end, but it must not waste many columns.
-        fits = -problem.n % FOR_WIDE_GROUPS.tile.n <= problem.n // 25
-        wide = along_m and fits and _scale_stage(problem) == "epilogue"
-        chosen.append(FOR_WIDE_GROUPS if wide else by_size[192, 128])
+        chosen.append(by_size[192, 128])
+        fits = -problem.n % FOR_WIDE_GROUPS.tile.n <= problem.n // 25  # it wastes few columns
+        chosen += [FOR_WIDE_GROUPS] * (along_m and fits and _scale_stage(problem) == "epilogue")
     return [_plan(problem, candidate, 1) for candidate in chosen]
 
 

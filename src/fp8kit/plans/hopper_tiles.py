@@ -67,7 +67,9 @@ WITH_COLUMN_SCALES = (
     _persistent(192, 128, 4, 0.76),
 )
 FOR_FEW_GROUPS = _persistent(64, 64, 12)  # with fewer stages it cannot keep the memory busy
+FOR_SHORT_GROUPS = _persistent(64, 128, 8)
 FOR_WIDE_GROUPS = _persistent(128, 192, 4)
+GATED = _persistent(128, 256, 4).tile
 
 _START_US = {"skinny": 1.50, "persistent": 2.21}
 _MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.68e6, 13.5e6

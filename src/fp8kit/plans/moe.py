@@ -1,7 +1,4 @@
-"""Plans for a layer of experts: whether to sort its rows, and what its products take in.
-
-None of these rules has been timed.
-"""
+"""Plans for a layer of experts: whether to sort its rows, and what its products take in."""
 
 from __future__ import annotations
 
@@ -11,52 +8,81 @@ from dataclasses import replace
 from fp8kit.blocks import Block, ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import PlanContext
-from fp8kit.plans.grouped import GroupedProblem, grouped_plans, plan_grouped
+from fp8kit.plans.gemv import GemvTile, plan_gemv
+from fp8kit.plans.grouped import GroupedProblem, plan_grouped
+from fp8kit.plans.hopper_tiles import GATED, SLAB
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.quantize import QuantizeTile
 from fp8kit.plans.tiles import TILE_SETS
 
-_EXPERTS_FOR_A_SLOT = 4
-_SHORT_K, _STAGES_FOR_SHORT_K = 1024, 4
+_MOST_UNSORTED_SLOTS = 32
+_MOST_GATHERS = 6  # of a row
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 2048, 16384  # of a tile of activations
 _WARPS, _THREADS = 4, 128
 
 
-def are_few(tokens: int, top_k: int, experts: int) -> bool:
-    """Whether slots so seldom share an expert that sorting costs more than reading one twice."""
-    return tokens == 1 or tokens * top_k * _EXPERTS_FOR_A_SLOT <= experts
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_unsorted(grouped: GroupedProblem, context: PlanContext) -> Plan:
-    """Each row is a tile of its own, so the shortest serves."""
-    plan_grouped(grouped, context)  # which refuses what no kernel of ours may run
-    plan = grouped_plans(grouped._replace(stacked=False), context)[0]
-    assert plan.tile is not None
-    if grouped.problem.k > _SHORT_K:
-        return plan
-    # Stages that a short loop cannot fill would keep other programs off the processor.
-    return replace(plan, tile=plan.tile._replace(stages=min(plan.tile.stages, _STAGES_FOR_SHORT_K)))
+@functools.lru_cache(maxsize=8192)
+def plan_few_tokens(
+    problems: tuple[GroupedProblem, GroupedProblem],
+    blocks: tuple[Block | None, ...],
+    tokens: int,
+    context: PlanContext,
+) -> tuple[GemvTile, GemvTile] | None:
+    """GEMVs, if slots so seldom share an expert that sorting costs more than reading one twice."""
+    (first, experts, *_), (second, *_) = problems
+    are_few = tokens == 1 or first.m <= min(experts // 2, _MOST_UNSORTED_SLOTS)
+    if not are_few or "tensor" in blocks or plan_grouped(problems[0], context).tile is None:
+        return None
+    activating = plan_gemv(context.architecture, first, blocks[0], 1)
+    combining = plan_gemv(context.architecture, second, blocks[1], first.m // tokens)
+    return (activating, combining) if activating and combining else None
 
 
 @functools.lru_cache(maxsize=8192)
-def plan_gated(grouped: GroupedProblem, context: PlanContext) -> Plan:
-    """For gates followed by ups. If its kernel is "gated", that applies the activation too.
+def plan_gate_up(
+    grouped: GroupedProblem, may_gate: bool, block: Block | None, context: PlanContext
+) -> Plan:
+    """With `may_gate` its gates are followed by its ups, and a "gated" kernel can activate them.
 
-    This spares writing and reading the product, which counts only when experts get many rows.
+    That spares writing and reading the product, which counts only when experts get many rows.
     """
     plan, (m, n, *_) = plan_grouped(grouped, context), grouped.problem
-    gated = gated_design(grouped, context, plan)
-    if gated is None or gated.tile is None or m < grouped.groups * gated.tile.m:
-        return plan
-    tiles = m // gated.tile.m * ceil_div(n, gated.tile.n)
-    return gated if tiles >= context.architecture.processors else plan
+    gated = gated_design(grouped, block, context, plan) if may_gate else None
+    if gated is not None and gated.tile is not None and plan.tile is not None:
+        least_rows = gated.tile.m
+        if plan.backend == "hopper":  # whose plain tiles waste less at a group's end
+            spares_a_copy = plan.tile.m > SLAB and _gains_by_gathering(gated, n)
+            least_rows = 0 if spares_a_copy else 2 * gated.tile.m
+        tiles = m // gated.tile.m * ceil_div(n, gated.tile.n)
+        if m >= grouped.groups * least_rows and tiles >= context.architecture.processors:
+            plan = gated
+    return replace(plan, gathers=_gains_by_gathering(plan, n))
 
 
-def gated_design(grouped: GroupedProblem, context: PlanContext, plain: Plan) -> Plan | None:
-    """Half of its tile's columns are gates, and half are their ups."""
+def can_gather(plan: Plan) -> bool:
+    """With three consumers, or two wide ones, Hopper's feeder has too few registers."""
+    if plan.backend != "hopper" or plan.tile is None:
+        return plan.backend == "portable"
+    return plan.kernel == "gated" or max(plan.tile[:2]) <= 2 * SLAB
+
+
+def _gains_by_gathering(plan: Plan, n: int) -> bool:
+    """On Hopper it is slower than TMA, and each column of tiles pays for it again. A copy is paid
+    for once. Short tiles wait for their weights anyway."""
+    if plan.backend != "hopper" or plan.tile is None or not can_gather(plan):
+        return can_gather(plan)
+    return plan.tile.m == SLAB or n <= _MOST_GATHERS * plan.tile.n
+
+
+def gated_design(
+    grouped: GroupedProblem, block: Block | None, context: PlanContext, plain: Plan
+) -> Plan | None:
+    """Half of its tile's columns are gates, and half are their ups. `block` is the result's."""
     problem, tile = grouped.problem, TILE_SETS[context.architecture.family].gated
-    is_native = plain.backend == "portable" and plain.fp8_units == context.architecture.fp8_units
+    if plain.backend == "hopper":  # which has no shared memory for floats beside step scales
+        has_room = block == (1, GATED.n // 2) or not problem.block_depths
+        tile = GATED if has_room and problem.out_dtype.itemsize == 2 else None
+    is_native = plain.tile is not None and plain.fp8_units == context.architecture.fp8_units
     if tile is None or not is_native or not (problem.a.aligned and problem.b.aligned):
         return None
     half, inner, height = tile.n // 2, problem.n // 2, problem.b.block_rows or 1

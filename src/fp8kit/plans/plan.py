@@ -69,6 +69,7 @@ class Plan:
     operand_dtype: torch.dtype | None = None  # what operands are decoded to, if they are
     copied: str = ""  # which of "a" and "b" are decoded once, into memory
     unsplit_rows: int = 0  # leading rows whose tiles fill whole waves, and so need no split
+    gathers: bool = False  # an experts' product reads its rows from the tokens, and needs no copy
 
     def __str__(self) -> str:
         return f"{self.summary}: {self.reason}"
@@ -90,6 +91,8 @@ class Plan:
             text += f", tile {self.tile.m}x{self.tile.n}x{self.tile.k}"
         if self.copied:
             text += f", {' and '.join(self.copied)} copied"
+        if self.gathers:
+            text += ", gathering"
         if self.splits > 1:
             text += f", K split {self.splits} ways"
         if self.unsplit_rows:

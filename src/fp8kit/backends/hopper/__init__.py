@@ -1,8 +1,9 @@
 """The portable backend, plus faster products and logits for sm90."""
 
 from fp8kit.backends.hopper.dense import gemm, joined_gemm
+from fp8kit.backends.hopper.grouped import expert_gemm, grouped_gemm
 from fp8kit.backends.hopper.logits import mqa_logits
-from fp8kit.backends.hopper.persistent import encoding_gemm, grouped_gemm
+from fp8kit.backends.hopper.persistent import encoding_gemm
 from fp8kit.backends.portable import (
     activate,
     activation_gradients,
@@ -35,6 +36,7 @@ __all__ = [
     "dequantize",
     "dispatch",
     "encoding_gemm",
+    "expert_gemm",
     "finish",
     "gemm",
     "grouped_gemm",

@@ -6,9 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fp8kit.backends.hopper.gluon_names import barrier, tma_store
 from fp8kit.backends.hopper.pipeline import sums_layout
-from fp8kit.backends.hopper.schedule import SLAB
+from fp8kit.backends.hopper.schedule import SLAB, tokens_in_rows
 from fp8kit.backends.portable.gemms.split_sums import part_of
+from fp8kit.backends.portable.parts.activations import expert_activation
 from fp8kit.backends.portable.parts.epilogue import activated, codes_of_sums
+from fp8kit.backends.portable.parts.expert_rows import encode_rows, store_scales
 from fp8kit.backends.portable.parts.operands import (
     Matrix,
     Vector,
@@ -17,6 +19,7 @@ from fp8kit.backends.portable.parts.operands import (
     scale_pointers,
     store_tile,
 )
+from fp8kit.backends.portable.quantizers.scale_rule import finite_amax
 
 
 @gluon.jit
@@ -31,10 +34,12 @@ def load_inputs(
     scales, biases = (), ()
     if not CONFIG.scale_steps:
         rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, sums_layout(WIDTH)))
-        by_row, by_col = (
-            scale_pointers(a_scales, rows, work.end_row),
-            scale_pointers(b_scales, cols, N),
-        )
+        if CONFIG.gathers:
+            tokens = tokens_in_rows(groups, rows, work.end_row)
+            by_row = a_scales.ptr + offset(tokens, a_scales.row_stride)
+        else:
+            by_row = scale_pointers(a_scales, rows, work.end_row)
+        by_col = scale_pointers(b_scales, cols, N)
         if groups is not None:
             by_row += offset(work.part, groups.a_scales)
             by_col += offset(work.part, groups.b_scales)
@@ -53,10 +58,44 @@ def finish_sums(sums, inputs, numbers, CONFIG: gl.constexpr):
         sums *= scales[0][:, None] * gl.convert_layout(scales[1], BY_COL)[None, :]
     if len(biases):
         sums += gl.convert_layout(biases[0], BY_COL)[None, :]
-    if numbers is not None:
+    if CONFIG.ending is not None:
         ENDING: gl.constexpr = CONFIG.ending
         sums = codes_of_sums(activated(sums, None, numbers, ENDING), numbers, ENDING)
     return sums
+
+
+@gluon.jit
+def _rounded(x, DTYPE: gl.constexpr):
+    """Still as float32. The conversion of a pair is four times as fast as that of one."""
+    if gl.bfloat16 == DTYPE:
+        x = gl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $1, 0.0;", "=r,r", [x], x.dtype, True, 1
+        )
+    else:
+        x = x.to(DTYPE).to(gl.float32)
+    return x
+
+
+@gluon.jit
+def activate_strips(results, target, row, work, CONFIG: gl.constexpr):
+    """From gates and ups to the input of the experts' second product. It stores any scales."""
+    GATE: gl.constexpr = CONFIG.gate
+    ACTIVATION: gl.constexpr = GATE.activation
+    DTYPE: gl.constexpr = GATE.dtype
+    HOW: gl.constexpr = GATE.writing
+    LAYOUT: gl.constexpr = results[0].type.layout
+    gate, up = _rounded(results[0], DTYPE), _rounded(results[1], DTYPE)
+    values = expert_activation(gate, up, gl.float32, ACTIVATION)
+    if HOW.format is not None:
+        values = _rounded(values, DTYPE)
+        rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))
+        cols = work.cols[0] + gl.arange(0, CONFIG.wide, gl.SliceLayout(0, LAYOUT))[None, :]
+        amax = finite_amax(gl.where(cols < target.cols, values, 0.0), False, True)
+        amax = gl.convert_layout(amax.reshape(SLAB), rows.type.layout)
+        experts, block = work.part + gl.zeros_like(rows), work.cols[0] // CONFIG.wide
+        scale = store_scales(target, amax, rows, experts, rows < work.end_row, block, HOW)
+        values = encode_rows(values, scale[:, None], HOW)
+    return values
 
 
 @gluon.jit
@@ -64,7 +103,7 @@ def store_by_tma(
     out, staging, results, row, work, sizes, groups, WHO: gl.constexpr, CONFIG: gl.constexpr
 ):
     """`out`, `staging` and `results` have an entry for each strip."""
-    M, N, rows_left = sizes[0], sizes[1], work.end_row - row
+    M, N, rows_left = sizes[0], sizes[1] // (1 if CONFIG.gate is None else 2), work.end_row - row
     rounded = ()
     for i in gl.static_range(len(out)):
         rounded += (results[i].to(out[i].dtype),)

@@ -1,10 +1,10 @@
 """The product for larger M and for groups: one program on each SM walks over tiles.
 
 Its warps are specialised, and this file deals out their roles. `schedule` has the order of tiles,
-`pipeline` the main loop, and `epilogue` what follows it.
+`feeders` and `pipeline` the main loop, and `epilogue` what follows it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,26 +13,35 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fp8kit.backends.arguments import Groups, Operand
+from fp8kit.backends.arguments import Operand
 from fp8kit.backends.epilogues import Epilogue
-from fp8kit.backends.hopper.epilogue import finish_sums, load_inputs, store_by_tma, store_directly
+from fp8kit.backends.hopper.epilogue import (
+    activate_strips,
+    finish_sums,
+    load_inputs,
+    store_by_tma,
+    store_directly,
+)
+from fp8kit.backends.hopper.feeders import (
+    feed_gathered,
+    feed_operands,
+    feed_scales,
+)
 from fp8kit.backends.hopper.pipeline import (
+    GATHER_WARPS,
     SCALE_WARPS,
     Config,
     Ring,
     allocate_ring,
     consume_tile,
-    feed_operands,
-    feed_scales,
     pass_turn,
     skip_tile,
     wait_for_turn,
 )
-from fp8kit.backends.hopper.schedule import SLAB, locate_work, work_count
-from fp8kit.backends.portable.gemms.grouped import group_strides
+from fp8kit.backends.hopper.schedule import SLAB, locate_work, next_work, start_schedule, work_count
+from fp8kit.backends.portable.gemms import gated
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.parts.epilogue import epilogue_arguments
-from fp8kit.backends.portable.parts.group_table import entry_count, table_of_groups, table_of_tiles
+from fp8kit.backends.portable.parts.epilogue import Ending, epilogue_arguments
 from fp8kit.backends.portable.parts.operands import (
     matrix_argument,
     scales_argument,
@@ -50,15 +59,14 @@ from fp8kit.runtime import launcher
 _REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
 
 
-class _GroupLayout(NamedTuple):
-    """Flat, because Triton 3.6 loses constants in nested tuples. The rest are as `GroupStrides`."""
+class Options(NamedTuple):
+    """The last fields of `Config`."""
 
-    table_ptr: Tensor
-    out_ptr: Tensor
-    b_rows: int  # from one group's matrix to the next
-    a_scales: int
-    b_scales: int
-    bias: int
+    fast_accum: bool = False
+    grouped: str = ""
+    ending: Ending | None = None
+    gathers: bool = False
+    gate: gated.Ending | None = None
 
 
 @gluon.jit
@@ -76,10 +84,14 @@ def _consume(
     CONFIG: gl.constexpr,
 ):
     stage, phase = 0, 0
+    lane, held = start_schedule()
     if WHO == CONFIG.consumers - 1:
         pass_turn(WHO, CONFIG)
     for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-        work = locate_work(index, sizes, groups, CONFIG)
+        if CONFIG.looks_ahead:
+            work, lane, held = next_work(index, lane, held, sizes, groups, CONFIG)
+        else:
+            work = locate_work(index, sizes, groups, CONFIG)
         row, depth = work.row + WHO * SLAB, work.last_k - work.first_k
         if CONFIG.grouped != "" and WHO > 0 and row >= work.end_row:
             stage, phase = skip_tile(ring, stage, phase, depth, WHO, CONFIG)
@@ -97,6 +109,8 @@ def _consume(
             results = ()
             for i in gl.static_range(len(sums)):
                 results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
+            if CONFIG.gate is not None:
+                results = (activate_strips(results, numbers, row, work, CONFIG),)
             if len(staging):
                 store_by_tma(out, staging, results, row, work, sizes, groups, WHO, CONFIG)
             else:
@@ -119,7 +133,7 @@ def _persistent_gemm(
     out_wide,
     out_narrow,
     groups,
-    numbers,
+    numbers,  # of CONFIG's ending, or the target of its gate
     M,
     N,
     K,
@@ -130,7 +144,7 @@ def _persistent_gemm(
     CONFIG: gl.constexpr,
 ):
     b = (b_wide, b_narrow) if CONFIG.narrow else (b_wide,)
-    out = (out_wide, out_narrow) if CONFIG.narrow and TMA_STORE else (out_wide,)
+    out = (out_wide, out_narrow) if out_narrow is not None else (out_wide,)
     a_tiles, b_tiles, a_steps, b_steps, filled, drained = allocate_ring(a, b, CONFIG)
     ring = Ring(a_tiles, b_tiles, a_steps, b_steps, filled, drained)
     staging = ()
@@ -144,28 +158,107 @@ def _persistent_gemm(
     sizes = (M, N, K, parts)
     wait_for_inputs(True)
 
-    # Written in place, because assigning a tuple turns its constants into run-time values.
-    WORKERS: gl.constexpr = 1 + CONFIG.consumers
-    gl.warp_specialize(
-        [
-            (
-                _consume,
-                (a_scales, b_scales, bias, out, staging, ring, sizes, groups, numbers, 0, CONFIG),
-            ),
-            (feed_operands, (a, b, ring, sizes, groups, CONFIG)),
-            (feed_scales, (a_scales, b_scales, ring, sizes, groups, CONFIG)),
-            (
-                _consume,
-                (a_scales, b_scales, bias, out, staging, ring, sizes, groups, numbers, 1, CONFIG),
-            ),
-            (
-                _consume,
-                (a_scales, b_scales, bias, out, staging, ring, sizes, groups, numbers, 2, CONFIG),
-            ),
-        ][: 1 + WORKERS],
-        [1, SCALE_WARPS, 4, 4][:WORKERS],
-        [FEEDER_REGISTERS, FEEDER_REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS][:WORKERS],
-    )
+    # Written in place, because assigning or joining tuples turns constants into run-time values.
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    if CONFIG.gathers:
+        gl.warp_specialize(
+            [
+                (
+                    _consume,
+                    (
+                        a_scales,
+                        b_scales,
+                        bias,
+                        out,
+                        staging,
+                        ring,
+                        sizes,
+                        groups,
+                        numbers,
+                        0,
+                        CONFIG,
+                    ),
+                ),
+                (feed_gathered, (a, b, a_scales, b_scales, ring, sizes, groups, CONFIG)),
+                (
+                    _consume,
+                    (
+                        a_scales,
+                        b_scales,
+                        bias,
+                        out,
+                        staging,
+                        ring,
+                        sizes,
+                        groups,
+                        numbers,
+                        1,
+                        CONFIG,
+                    ),
+                ),
+            ][: 1 + CONSUMERS],
+            [GATHER_WARPS, 4][:CONSUMERS],
+            [FEEDER_REGISTERS, CONSUMER_REGISTERS][:CONSUMERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    _consume,
+                    (
+                        a_scales,
+                        b_scales,
+                        bias,
+                        out,
+                        staging,
+                        ring,
+                        sizes,
+                        groups,
+                        numbers,
+                        0,
+                        CONFIG,
+                    ),
+                ),
+                (feed_operands, (a, b, ring, sizes, groups, CONFIG)),
+                (feed_scales, (a_scales, b_scales, ring, sizes, groups, CONFIG)),
+                (
+                    _consume,
+                    (
+                        a_scales,
+                        b_scales,
+                        bias,
+                        out,
+                        staging,
+                        ring,
+                        sizes,
+                        groups,
+                        numbers,
+                        1,
+                        CONFIG,
+                    ),
+                ),
+                (
+                    _consume,
+                    (
+                        a_scales,
+                        b_scales,
+                        bias,
+                        out,
+                        staging,
+                        ring,
+                        sizes,
+                        groups,
+                        numbers,
+                        2,
+                        CONFIG,
+                    ),
+                ),
+            ][: 2 + CONSUMERS],
+            [1, SCALE_WARPS, 4, 4][: 1 + CONSUMERS],
+            [FEEDER_REGISTERS, FEEDER_REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS][
+                : 1 + CONSUMERS
+            ],
+        )
 
 
 def persistent_gemm(
@@ -174,7 +267,7 @@ def persistent_gemm(
     """`out` has the parts of a split product one below the other."""
     assert plan.tile is not None
     tile_rows = ceil_div(a.data.shape[0], plan.tile.m) * plan.splits
-    _launch(a, b, b.data, bias, out, plan, fast_accum, plan.splits, tile_rows)
+    launch(a, b, bias, out, plan, plan.splits, tile_rows, Options(fast_accum))
 
 
 def encoding_gemm(
@@ -182,82 +275,48 @@ def encoding_gemm(
 ) -> None:
     assert plan.tile is not None
     tile_rows, codes = ceil_div(a.data.shape[0], plan.tile.m), out.view(torch.uint8)
-    _launch(a, b, b.data, bias, codes, plan, False, 1, tile_rows, epilogue=epilogue)
+    numbers, ending = epilogue_arguments(epilogue, architecture_of(out.device))
+    launch(a, b, bias, codes, plan, 1, tile_rows, Options(ending=ending), numbers=numbers)
 
 
-def grouped_gemm(
+def launch(
     a: Operand,
     b: Operand,
-    groups: Groups,
     bias: Tensor | None,
     out: Tensor,
     plan: Plan,
-    fast_accum: bool,
-) -> None:
-    """TMA sees the groups' matrices as one, in which they lie below one another."""
-    assert plan.tile is not None
-    count, (m, n), k = groups.offsets.shape[0], out.shape[-2:], a.data.shape[1]
-    if out.ndim == 3:
-        axis, table, b_rows, b_matrix = "k", table_of_groups(groups), 0, b.data
-        tile_rows = ceil_div(m, plan.tile.m) * count
-    else:
-        axis, table = "m", table_of_tiles(groups, plan.tile.m, out)
-        tile_rows, b_rows = entry_count(table), b.data.stride(0) // b.data.stride(1)
-        b_matrix = b.data.as_strided(((count - 1) * b_rows + n, k), b.data.stride()[1:])
-    out = out.view(-1, n)
-    layout = _GroupLayout(table, out, b_rows, *group_strides(a, b, bias)[1:])
-    _launch(a, b, b_matrix, bias, out, plan, fast_accum, count, tile_rows, axis, layout)
-
-
-def _launch(
-    a: Operand,
-    b: Operand,
-    b_matrix: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    plan: Plan,
-    fast_accum: bool,
     parts: int,
     tile_rows: int,
-    grouped: str = "",
-    groups: _GroupLayout | None = None,
-    epilogue: Epilogue | None = None,
+    options: Options,
+    groups: Any = None,
+    numbers: Any = None,
 ) -> None:
     assert plan.tile is not None
     (m, k), n, tile = a.data.shape, b.data.shape[-2], plan.tile
     consumers, scale_steps = tile.m // hopper_tiles.SLAB, plan.scale_stage == "step"
     column_scales = scale_steps and scales_each_column(b.block_rows)
-    fast_accum = fast_accum and not scale_steps
-    architecture = architecture_of(out.device)
-    numbers, ending = epilogue_arguments(epilogue, architecture) if epilogue else (None, None)
-    wide = 1 << (tile.n.bit_length() - 1)
+    wide = tile.n // 2 if options.gate else 1 << (tile.n.bit_length() - 1)
     narrow = tile.n - wide
-    assert not (narrow and scale_steps)
-    config = Config(
-        consumers,
-        wide,
-        narrow,
-        tile.stages,
-        scale_steps,
-        column_scales,
-        fast_accum,
-        grouped,
-        ending,
-    )
+    options = options._replace(fast_accum=options.fast_accum and not scale_steps)
+    config = Config(consumers, wide, narrow, tile.stages, scale_steps, column_scales, *options)
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
-    if tile.n > 160:  # its sums leave a consumer too few, and it has no scales to feed
+    if tile.n > 160 and not options.gate:  # its sums leave too few, and it has no scales to feed
         consumer_registers, feeder_registers = 240, 24
-    by_tma = _suits_tma_store(out)
+    by_tma, b_matrix = _suits_tma_store(out), _as_one_matrix(b.data)
     work = tile_rows * ceil_div(n, tile.n)
-    launcher(_persistent_gemm, min(work, architecture.processors))(
-        _descriptor(a.data, hopper_tiles.SLAB, hopper_tiles.STEP),
+    launcher(_persistent_gemm, min(work, architecture_of(out.device).processors))(
+        matrix_argument(a.data)
+        if options.gathers
+        else _descriptor(a.data, hopper_tiles.SLAB, hopper_tiles.STEP),
         _descriptor(b_matrix, wide, hopper_tiles.STEP),
         _descriptor(b_matrix, narrow, hopper_tiles.STEP) if narrow else None,
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
         _descriptor(out, hopper_tiles.SLAB, wide) if by_tma else matrix_argument(out),
-        _descriptor(out, hopper_tiles.SLAB, narrow) if by_tma and narrow else None,
+        _descriptor(out, hopper_tiles.SLAB, narrow)
+        if by_tma and narrow and not options.gate
+        else None,
         groups,
         numbers,
         m,
@@ -273,6 +332,14 @@ def _launch(
         launch_pdl=True,
         enable_fp_fusion=True,
     )
+
+
+def _as_one_matrix(codes: Tensor) -> Tensor:
+    """TMA sees the groups' matrices as one, in which they lie below one another."""
+    if codes.ndim == 2:
+        return codes
+    (count, n, k), (group_stride, *strides) = codes.shape, codes.stride()
+    return codes.as_strided(((count - 1) * (group_stride // strides[0]) + n, k), strides)
 
 
 def _descriptor(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor:

@@ -1,8 +1,7 @@
-"""The main loop of the persistent product: a ring of shared-memory stages and who uses it.
+"""The main loop of the persistent product: a ring of shared-memory stages and its consumers.
 
-One warp feeds operands into the ring by TMA. With block scales, two more copy each step's scales
-beside them. Each consumer, a group of four warps, owns 64 rows of the tile. It multiplies 128 of
-K into a scratch accumulator and adds that to a float32 total, while another consumer multiplies.
+Each consumer, a group of four warps, owns 64 rows of the tile. It multiplies 128 of K into a
+scratch accumulator and adds that to a float32 total, while another consumer multiplies.
 """
 
 from dataclasses import dataclass
@@ -11,19 +10,18 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
     fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from fp8kit.backends.hopper.gluon_names import async_load, barrier, tma_load
-from fp8kit.backends.hopper.schedule import SLAB, STEP, locate_work, work_count
+from fp8kit.backends.hopper.gluon_names import barrier
+from fp8kit.backends.hopper.schedule import SLAB, STEP
+from fp8kit.backends.portable.gemms import gated
 from fp8kit.backends.portable.parts.epilogue import Ending
-from fp8kit.backends.portable.parts.operands import offset, scale_offset, scale_pointers
 
-SCALE_WARPS = gl.constexpr(2)
+SCALE_WARPS, GATHER_WARPS = gl.constexpr(2), gl.constexpr(4)
 _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers from 0
 
 
@@ -31,17 +29,24 @@ _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers f
 class Config:
     consumers: int
     wide: int
-    narrow: int  # 0 for a tile of one strip, as all are that have `scale_steps`
+    narrow: int  # 0 for a tile of one strip, as all are with `scale_steps` and no `gate`
     stages: int
     scale_steps: bool
     column_scales: bool  # at each step, and not one for the whole tile
     fast_accum: bool
     grouped: str  # the axis along which the groups lie, or ""
     ending: Ending | None = None  # of a product that writes codes
+    gathers: bool = False  # `a` has a row for each token, and not for each of the groups' rows
+    gate: gated.Ending | None = None  # the two strips are gates and their ups
 
     @property
     def tile_n(self) -> int:
         return self.wide + self.narrow
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a consumer has the registers to locate its next pieces of work at once."""
+        return not (self.column_scales and self.consumers == 3)
 
     @property
     def in_flight(self) -> int:
@@ -61,7 +66,8 @@ class Ring(NamedTuple):
 @gluon.jit
 def allocate_ring(a, b, CONFIG: gl.constexpr):
     STAGES: gl.constexpr = CONFIG.stages
-    a_tiles = gl.allocate_shared_memory(a.dtype, [STAGES * CONFIG.consumers, SLAB, STEP], a.layout)
+    DTYPE: gl.constexpr = a.ptr.dtype.element_ty if CONFIG.gathers else a.dtype
+    a_tiles = gl.allocate_shared_memory(DTYPE, [STAGES * CONFIG.consumers, SLAB, STEP], b[0].layout)
     b_tiles = ()
     for i in gl.static_range(len(b)):
         b_tiles += (
@@ -72,9 +78,9 @@ def allocate_ring(a, b, CONFIG: gl.constexpr):
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         B_SCALES: gl.constexpr = CONFIG.tile_n if CONFIG.column_scales else SLAB
         a_scales = gl.allocate_shared_memory(gl.float32, [STAGES * CONFIG.consumers, SLAB], PLAIN)
-        b_scales = gl.allocate_shared_memory(gl.float32, [STAGES, B_SCALES], PLAIN)
-    FEEDERS: gl.constexpr = 1 + 32 * SCALE_WARPS if CONFIG.scale_steps else 1
-    filled, drained = allocate_barriers(FEEDERS, CONFIG)
+        b_scales = gl.allocate_shared_memory(gl.float32, [STAGES * len(b), B_SCALES], PLAIN)
+    COPYING: gl.constexpr = GATHER_WARPS if CONFIG.gathers else SCALE_WARPS * CONFIG.scale_steps
+    filled, drained = allocate_barriers(1 + 32 * COPYING, CONFIG)
     return a_tiles, b_tiles, a_scales, b_scales, filled, drained
 
 
@@ -95,59 +101,6 @@ def allocate_barriers(FEEDERS: gl.constexpr, CONFIG: gl.constexpr):
 def advance(stage, phase, CONFIG: gl.constexpr):
     wraps = stage == CONFIG.stages - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
-
-
-@gluon.jit
-def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    stage, phase = 0, 1  # the ring starts drained
-    for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-        row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
-        # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
-        if CONFIG.narrow:
-            cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
-        spare_row = row if CONFIG.grouped != "" else 0  # the last tile's own slab may be short too
-        b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
-        for k in range(first_k, last_k, STEP):
-            filled = ring.filled.index(stage)
-            mbarrier.wait(ring.drained.index(stage), phase)
-            mbarrier.expect(filled, (CONSUMERS * SLAB + CONFIG.tile_n) * STEP)
-            for i in gl.static_range(len(b)):
-                tma_load(b[i], [b_start + cols[i], k], filled, ring.b[i].index(stage))
-            for who in gl.static_range(CONSUMERS):
-                slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, spare_row)
-                tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
-            stage, phase = advance(stage, phase, CONFIG)
-
-
-@gluon.jit
-def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    if CONFIG.scale_steps:
-        LANES: gl.constexpr = gl.BlockedLayout([1], [32], [SCALE_WARPS], [0])
-        lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales.shape[1], LANES)
-        stage, phase = 0, 1
-        for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-            row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
-            # These hints, and rows that follow from the last, keep Triton 3.9 from spilling here.
-            gl.assume(row >= 0)
-            gl.assume(cols[0] >= 0)
-            gl.assume(first_k >= 0)
-            a_rows, rows = (), row + lanes
-            for _ in gl.static_range(CONSUMERS):
-                a_rows += (scale_pointers(a_scales, rows, end_row),)
-                rows = gl.minimum(rows, end_row) + SLAB
-            b_rows = scale_pointers(b_scales, cols[0] + b_lanes, sizes[1])
-            if groups is not None:  # only b has scales of each group's own that change along K
-                b_rows += offset(part, groups.b_scales)
-            for k in range(first_k, last_k, STEP):
-                a_offset, b_offset = scale_offset(a_scales, k), scale_offset(b_scales, k)
-                mbarrier.wait(ring.drained.index(stage), phase)
-                for who in gl.static_range(CONSUMERS):
-                    async_load(ring.a_scales.index(stage * CONSUMERS + who), a_rows[who] + a_offset)
-                async_load(ring.b_scales.index(stage), b_rows + b_offset)
-                async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
-                stage, phase = advance(stage, phase, CONFIG)
 
 
 @gluon.jit
@@ -225,6 +178,37 @@ def _consume_steps(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFI
     return totals, scratch if CONFIG.fast_accum else ended, stage, phase
 
 
+@gluon.jit
+def _add_now(total, product, scale):
+    """Left to the compiler, this is put off until after the next product has begun, and spills."""
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=r,r,r,r", [product, scale, total], gl.float32, False, 1
+    )
+
+
+@gluon.jit
+def _consume_gated(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """One step, strip after strip: beside both totals there are registers for one product."""
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, scratch.type.layout)
+    slab, sums = stage * CONFIG.consumers + WHO, ()
+    mbarrier.wait(ring.filled.index(stage), phase)
+    for i in gl.static_range(2):
+        b = ring.b[i].index(stage).permute((1, 0))
+        wait_for_turn(WHO, CONFIG)
+        pending = warpgroup_mma(ring.a.index(slab), b, scratch, use_acc=False, is_async=True)
+        pass_turn(WHO, CONFIG)
+        if CONFIG.scale_steps:
+            scale = ring.a_scales.index(slab).load(BY_ROW)
+            scale *= ring.b_scales.index(2 * stage + i).load(BY_ROW)
+        scratch = warpgroup_mma_wait(0, deps=(pending,))
+        if i == 1:
+            barrier()
+            mbarrier.arrive(ring.drained.index(stage))
+        sums += (_add_now(totals[i], scratch, scale[:, None] if CONFIG.scale_steps else 1.0),)
+    stage, phase = advance(stage, phase, CONFIG)
+    return sums, scratch, stage, phase
+
+
 @gluon.constexpr_function
 def sums_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])
@@ -238,11 +222,10 @@ def consume_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.conste
     if CONFIG.narrow:
         totals += (gl.full((SLAB, CONFIG.narrow), 0.0, gl.float32, sums_layout(CONFIG.narrow)),)
     # Carried through the loop, so that ptxas keeps each in the same registers and does not spill.
-    scratch = totals * IN_FLIGHT
+    scratch = totals * IN_FLIGHT if CONFIG.gate is None else totals[0]
+    STEPS: gl.constexpr = _consume_steps if CONFIG.gate is None else _consume_gated
     for _ in range(depth // (STEP * IN_FLIGHT)):
-        totals, scratch, stage, phase = _consume_steps(
-            totals, scratch, ring, stage, phase, WHO, CONFIG
-        )
+        totals, scratch, stage, phase = STEPS(totals, scratch, ring, stage, phase, WHO, CONFIG)
     if IN_FLIGHT == 2:  # noqa: SIM102 (the first test is made at compile time)
         if depth // STEP % 2 == 1:
             totals, _last, stage, phase = _consume_steps(
@@ -257,8 +240,9 @@ def skip_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr
     for step in range(depth // STEP):
         mbarrier.wait(ring.filled.index(stage), phase)
         if step % CONFIG.in_flight == 0:
-            wait_for_turn(WHO, CONFIG)
-            pass_turn(WHO, CONFIG)
+            for _ in gl.static_range(1 if CONFIG.gate is None else 2):
+                wait_for_turn(WHO, CONFIG)
+                pass_turn(WHO, CONFIG)
         barrier()
         mbarrier.arrive(ring.drained.index(stage))
         stage, phase = advance(stage, phase, CONFIG)

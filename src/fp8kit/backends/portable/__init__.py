@@ -6,9 +6,11 @@ from fp8kit.backends.portable.attention.logits import mqa_logits
 from fp8kit.backends.portable.conv.convolution import convolve
 from fp8kit.backends.portable.conv.pooling import max_pool
 from fp8kit.backends.portable.gemms.dense import gemm
+from fp8kit.backends.portable.gemms.gemv import gemv
 from fp8kit.backends.portable.gemms.group_rows import pad_groups, sum_groups
 from fp8kit.backends.portable.gemms.grouped import expert_gemm, grouped_gemm
 from fp8kit.backends.portable.moe.activating import activate, activation_gradients
+from fp8kit.backends.portable.moe.few_tokens import activating_gemv, combining_gemv
 from fp8kit.backends.portable.moe.mixing import combine, combine_gradients, dispatch
 from fp8kit.backends.portable.moe.sorting import sort_slots
 from fp8kit.backends.portable.parts.epilogue import finish
@@ -19,17 +21,20 @@ from fp8kit.backends.portable.quantizers.transposer import transpose_codes
 
 __all__ = [
     "activate",
+    "activating_gemv",
     "activation_gradients",
     "attend",
     "cast",
     "combine",
     "combine_gradients",
+    "combining_gemv",
     "convolve",
     "dequantize",
     "dispatch",
     "expert_gemm",
     "finish",
     "gemm",
+    "gemv",
     "grouped_gemm",
     "max_pool",
     "mqa_logits",

@@ -14,8 +14,8 @@ from fp8kit.backends.reference.prologue import ACTIVATIONS
 from fp8kit.backends.reference.quantizer import copy_codes, quantize
 
 
-def sort_slots(routing: Routing, out: Order) -> None:
-    experts, slots = _experts(routing).sort(stable=True)
+def sort_slots(routing: Routing) -> None:
+    out, (experts, slots) = _order(routing), _experts(routing).sort(stable=True)
     out.slots.copy_(slots)
     out.rows.copy_(slots.argsort())
     every_id = torch.arange(routing.experts, device=slots.device)
@@ -92,7 +92,7 @@ def tokens_of_rows(routing: Routing) -> Tensor:
 
 
 def _order(routing: Routing) -> Order:
-    assert routing.order is not None  # only kernels gain by leaving rows unsorted
+    assert routing.order is not None
     return routing.order
 
 

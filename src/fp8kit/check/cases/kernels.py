@@ -25,6 +25,7 @@ from fp8kit.check.cases.case import (
 from fp8kit.check.cases.convolution import convolution_cases
 from fp8kit.check.cases.epilogue import epilogue_cases
 from fp8kit.check.cases.expert_gemms import expert_gemm_cases
+from fp8kit.check.cases.gemv import gemv_cases
 from fp8kit.check.cases.grouped import grouped_cases
 from fp8kit.check.cases.logits import logits_cases
 from fp8kit.check.cases.moe import moe_cases
@@ -87,6 +88,7 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     yield from transposing_cases(own)
     yield from moe_cases(own)
     yield from expert_gemm_cases(architecture)
+    yield from gemv_cases(architecture)
     yield from logits_cases(architecture)
     yield from convolution_cases(architecture)
     yield from epilogue_cases(architecture)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -15,8 +16,9 @@ from fp8kit.blocks import Block
 from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong, worst_of
 from fp8kit.check.oracles import moe_oracle, oracle
 from fp8kit.ops.moe.activation import activation_gradients
-from fp8kit.ops.moe.routing import combine, combine_gradients, dispatch, sort_slots
+from fp8kit.ops.moe.routing import combine, combine_gradients, dispatch, new_order, sort_into
 from fp8kit.ops.quantize.both_ways import quantize_both_ways
+from fp8kit.plans.plan import Tile
 from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
@@ -37,8 +39,8 @@ def moe_cases(own: torch.dtype) -> Iterator[Case]:
     ) -> Case:
         return Case("fused_moe", name, functools.partial(error, *arguments), bound)
 
-    yield case("sorting", _sorting_error, 150, 4)
-    yield case("sorting in chunks", _sorting_error, 301, 8)
+    yield case("sorting", _sorting_error, 75, 4, 16)
+    yield case("sorting after counting", _sorting_error, 131, 8, 300)
     yield case("dispatching floats", _dispatch_error)
     yield case("dispatching codes", _dispatched_codes_error, own)
     yield case("dispatching under static scales", _static_dispatch_error, own)
@@ -52,13 +54,13 @@ def moe_cases(own: torch.dtype) -> Iterator[Case]:
         yield case(f"both ways, gathered, block {block}", _gathered_error, own, block)
 
 
-def routed(ids: Tensor, device: torch.device, sorts: bool = True) -> tuple[Routing, Tensor, Tensor]:
+def routed(ids: Tensor, device: torch.device) -> tuple[Routing, Tensor, Tensor]:
     """A routing that is made without fp8kit's kernels; then the slot and the expert of each row
     that has one, in the order of those rows."""
     experts = ids.flatten().masked_fill(ids.flatten() < 0, EXPERTS)
     slots = experts.argsort(stable=True)
     order = experts.bincount(minlength=EXPERTS)[:EXPERTS].cumsum(0), slots, slots.argsort()
-    on_device = Order(*[each.to(device, torch.int32) for each in order]) if sorts else None
+    on_device = Order(*[each.to(device, torch.int32) for each in order])
     slots = slots[experts[slots] < EXPERTS]
     return Routing(ids.to(device), None, EXPERTS, on_device), slots, experts[slots]
 
@@ -100,16 +102,23 @@ def _static_scales(dtype: torch.dtype) -> Tensor:
     return torch.tensor([0.7, 1.0, 3.0]) / oracle.top_of(dtype)
 
 
-def _sorting_error(tokens: int, top_k: int, device: torch.device) -> float:
-    ids = (8 * random_values((tokens, top_k), torch.float32, device) + 8).long()
-    table, experts = [(7 * each) % 20 - 2 for each in range(20)], 16
-    chosen = [table[each] if 0 <= each < 20 else -1 for each in ids.flatten().tolist()]
+def _sorting_error(tokens: int, top_k: int, experts: int, device: torch.device) -> float:
+    ids = (experts // 2 * (random_values((tokens, top_k), torch.float32, device) + 1)).long()
+    table, height = [(7 * each) % (experts + 4) - 2 for each in range(experts + 4)], 3
+    chosen = [table[each] if 0 <= each < len(table) else -1 for each in ids.flatten().tolist()]
     chosen = [each if 0 <= each < experts else experts for each in chosen]
     slots = sorted(range(len(chosen)), key=chosen.__getitem__)
     rows = sorted(range(len(chosen)), key=slots.__getitem__)
     offsets = [sum(each <= expert for each in chosen) for expert in range(experts)]
-    order = sort_slots(Routing(ids, torch.tensor(table, device=device).int(), experts))
-    return float([each.tolist() for each in order] != [offsets, slots, rows])
+    tiles: list[list[int]] = []
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets])):
+        tiles += [[expert, start, end, len(tiles)]] * len(range(start, end, height))
+    routing = Routing(ids, torch.tensor(table, device=device).int(), experts)
+    *_, order, listed, _ = sort_into(new_order(routing), routing, Tile(height, 0, 0, 0, 0))
+    assert order is not None
+    assert listed is not None
+    found = [each.tolist() for each in (*order, listed[1 : 1 + int(listed[0, 0])])]
+    return float(found != [offsets, slots, rows, tiles])
 
 
 def _dispatch_error(device: torch.device) -> float:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fp8kit.backends import backend_for
 from fp8kit.backends.experts import ExpertRows, Order, Routing
+from fp8kit.plans.grouped import most_tiles
+from fp8kit.plans.plan import Tile
 from fp8kit.runtime import operator
 
 _MOST_SLOTS = 2**30  # rows are counted in 32 bits
@@ -31,14 +33,19 @@ def new_order(routing: Routing) -> Order:
     return Order(*[routing.expert_ids.new_empty((size,), dtype=torch.int32) for size in sizes])
 
 
-def sort_into(out: Order, routing: Routing) -> Routing:
+def sort_into(out: Order, routing: Routing, tile: Tile | None = None) -> Routing:
+    """With a product's `tile`, the sort lists the tiles of that height."""
     if routing.slot_count > _MOST_SLOTS:
         raise ValueError(f"expert_ids must have at most 2^30 elements; got {routing.slot_count}.")
+    routing = routing._replace(order=out)
+    if tile is not None:
+        entries = most_tiles(routing.slot_count, routing.experts, tile.m)
+        routing = routing._replace(table=out.offsets.new_empty((1 + entries, 4)), tile_rows=tile.m)
     if routing.slot_count:
-        backend_for(out.slots.device).sort_slots(routing, out)
+        backend_for(out.slots.device).sort_slots(routing)
     else:
         out.offsets.fill_(0)
-    return routing._replace(order=out)
+    return routing
 
 
 @operator

@@ -5,12 +5,16 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from fp8kit.backends.experts import Activated
 from fp8kit.backends.portable.gemms.tiled import scaled_sums, sum_steps
 from fp8kit.backends.portable.parts.activations import expert_activation
-from fp8kit.backends.portable.parts.expert_rows import Writing, store_rows
+from fp8kit.backends.portable.parts.expert_rows import Target, Writing, store_rows, target_arguments
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.operands import room
+from fp8kit.backends.portable.parts.reading import DOT_TYPES
+from fp8kit.runtime import constant
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,14 @@ class Ending:
     activation: Any  # an `Activation`, as a constant
     dtype: Any  # Triton's, to which the product and its activation are rounded
     writing: Writing
+
+
+def result_arguments(out: Tensor | Activated) -> tuple[Target | None, Ending | None, Tensor]:
+    """The first two are None for a product that is written as it is."""
+    if not isinstance(out, Activated):
+        return None, None, out
+    target, writing = target_arguments(out.out)
+    return target, Ending(constant(out.activation), DOT_TYPES[out.dtype], writing), target.ptr
 
 
 @triton.jit

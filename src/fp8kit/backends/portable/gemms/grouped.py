@@ -1,6 +1,6 @@
 """The tiled product for groups, which lie along M or along K.
 
-For experts it can gather its rows from the tokens, leave them unsorted, and end in an activation.
+For experts it can gather its rows from the tokens, and end in an activation.
 """
 
 from typing import NamedTuple
@@ -11,15 +11,15 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
 from fp8kit.backends.experts import Activated, Routing
-from fp8kit.backends.portable.gemms.gated import Ending, multiply_gated_tile
+from fp8kit.backends.portable.gemms.gated import multiply_gated_tile, result_arguments
 from fp8kit.backends.portable.gemms.tiled import multiply_tile, prepare_operands
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.parts.expert_rows import target_arguments
 from fp8kit.backends.portable.parts.group_table import (
     BLOCK,
     blocks_of_group,
     entry_count,
     table_entry,
+    table_for_experts,
     table_of_groups,
     table_of_tiles,
     tile_count,
@@ -36,11 +36,10 @@ from fp8kit.backends.portable.parts.operands import (
     scales_argument,
     vector_argument,
 )
-from fp8kit.backends.portable.parts.reading import DOT_TYPES
-from fp8kit.backends.portable.parts.routes import Routes, expert_of, routes_argument
+from fp8kit.backends.portable.parts.routes import Routes, routes_argument
 from fp8kit.blocks import ceil_div
 from fp8kit.plans.plan import Plan
-from fp8kit.runtime import constant, launcher
+from fp8kit.runtime import launcher
 
 
 class GroupStrides(NamedTuple):
@@ -86,14 +85,13 @@ def _grouped_gemm(
     b_scales,
     bias,
     out,
-    table_ptr,  # None if each row is a slot of `routes`, and a tile of its own
+    table_ptr,
     strides,
-    routes,
+    routes,  # if it gathers
     M,
     N,
     K,
     ALONG_K: tl.constexpr,
-    GATHERS: tl.constexpr,
     ENDING: tl.constexpr,
     CONFIG: tl.constexpr,
 ):
@@ -101,16 +99,10 @@ def _grouped_gemm(
     TILE_N: tl.constexpr = CONFIG.tile_n
     tile_cols = (N - 1) // TILE_N + 1
     wait_for_inputs(CONFIG.dependent)
-    if table_ptr is None:
-        row, tile_col = tl.program_id(0) // tile_cols, tl.program_id(0) % tile_cols
-        group = expert_of(routes, row, row < M)
-        has_work = group < routes.experts
-    else:
-        programs = tl.num_programs(0) if ALONG_K else tile_count(table_ptr) * tile_cols
-        has_work = tl.program_id(0) < programs
-    if has_work:
+    programs = tl.num_programs(0) if ALONG_K else tile_count(table_ptr) * tile_cols
+    if tl.program_id(0) < programs:
+        work = program_by_chiplet(programs, CONFIG.chiplets)
         if ALONG_K:
-            work = program_by_chiplet(programs, CONFIG.chiplets)
             group, tile_row, tile_col, first_block, last_block = tile_in_depth_groups(
                 table_ptr, work, (M - 1) // TILE_M + 1, tile_cols
             )
@@ -122,11 +114,7 @@ def _grouped_gemm(
             skipped = offset(offset(group, M), out.row_stride)
             own_b, own_out = b, Matrix(out.ptr + skipped, out.row_stride, out.col_stride)
         else:
-            if table_ptr is None:
-                end = row + 1
-            else:
-                work = program_by_chiplet(programs, CONFIG.chiplets)
-                group, row, end, tile_col = tile_in_row_groups(table_ptr, work, tile_cols, TILE_M)
+            group, row, end, tile_col = tile_in_row_groups(table_ptr, work, tile_cols, TILE_M)
             start, first, last = row.to(tl.int64), 0, (K - 1) // CONFIG.tile_k + 1
             skipped = offset(group, strides.b // 16 * 4 if CONFIG.b.by_words else strides.b)
             own_b = Matrix(b.ptr + skipped, b.row_stride, b.col_stride)
@@ -145,7 +133,7 @@ def _grouped_gemm(
                 if bias is None
                 else Vector(bias.ptr + offset(group, strides.bias), bias.stride),
                 own_out,
-                routes if GATHERS else None,
+                routes,
                 (start, offset(tile_col, TILE_N), first, last),
                 end,
                 N,
@@ -162,7 +150,7 @@ def _grouped_gemm(
                 if bias is None
                 else Vector(bias.ptr + offset(group, strides.bias), bias.stride),
                 out,
-                routes if GATHERS else None,
+                routes,
                 group,
                 (start, tile_col, first, last),
                 end,
@@ -202,12 +190,8 @@ def expert_gemm(
     plan: Plan,
 ) -> None:
     assert plan.tile is not None
-    table, tile_rows = None, routing.slot_count
-    if routing.order is not None:
-        table = table_of_tiles(Groups(routing.order.offsets, tile_rows), plan.tile.m, None)
-        tile_rows = entry_count(table)
-    routes = routes_argument(routing) if gathers or table is None else None
-    _launch(a, b, bias, out, plan, False, table, tile_rows, routes, gathers)
+    table, routes = table_for_experts(routing, plan.tile.m), routes_argument(routing)
+    _launch(a, b, bias, out, plan, False, table, entry_count(table), routes if gathers else None)
 
 
 def _launch(
@@ -217,21 +201,12 @@ def _launch(
     out: Tensor | Activated,
     plan: Plan,
     fast_accum: bool,
-    table: Tensor | None,
+    table: Tensor,
     tile_rows: int,
     routes: Routes | None = None,
-    gathers: bool = False,
 ) -> None:
     assert plan.tile is not None
-    if isinstance(out, Activated):
-        target, writing = target_arguments(out.out)
-        ending, result = (
-            Ending(constant(out.activation), DOT_TYPES[out.dtype], writing),
-            out.out.data,
-        )
-    else:
-        ending, result = None, out
-    n = b.data.shape[-2]
+    (target, ending, result), n = result_arguments(out), b.data.shape[-2]
     a_matrix, b_matrix, config, options = prepare_operands(a, b, result, plan, fast_accum)
     launcher(_grouped_gemm, tile_rows * ceil_div(n, plan.tile.n))(
         a_matrix,
@@ -247,7 +222,6 @@ def _launch(
         n,
         a.data.shape[1],
         ALONG_K=result.ndim == 3,
-        GATHERS=gathers,
         ENDING=ending,
         CONFIG=config,
         **options,

@@ -118,10 +118,17 @@ def _combine(
     total = tl.zeros((1, COLS), tl.float32)
     wait_for_inputs(DEPENDENT)
     for first in range(0, routes.top_k, CHOICES):
-        _, slots, experts, rows = _choices(routes, token, first, CHOICES)
-        routed = experts < routes.experts
-        values = to_float32(_load_token(source, rows, cols, routed & col_inside))
-        total += tl.sum(values * weights_of(weights_ptr, slots, routed), 0, keep_dims=True)
+        # As scalars, which take fewer registers, and in stages, so that the loads overlap.
+        rows, routed, weights, terms = (), (), (), ()
+        for i in tl.static_range(CHOICES):
+            slot, exists = token * routes.top_k + first + i, first + i < routes.top_k
+            rows += (row_of(routes, slot, exists),)
+            weights += (weights_of(weights_ptr, slot, exists),)
+            routed += (expert_of(routes, slot, exists) < routes.experts,)
+        for i in tl.static_range(CHOICES):
+            terms += (_load_token(source, rows[i], cols, tl.where(routed[i], col_inside, False)),)
+        for i in tl.static_range(CHOICES):
+            total += to_float32(terms[i]) * tl.where(routed[i], weights[i], 0.0)
     result = round_to(total, out_ptr.dtype.element_ty)
     tl.store(out_ptr + offset(token, C) + cols, result, col_inside)
 

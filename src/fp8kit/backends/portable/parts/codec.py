@@ -99,6 +99,22 @@ def decode_words(words, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def decode_words_natively(words, FORMAT: tl.constexpr, EXACT_CONVERT: tl.constexpr):
+    """As `decode_words`, by the card's own instruction if it has one."""
+    if EXACT_CONVERT and not FORMAT.fnuz and not FORMAT.has_infinity:
+        a, b, c, d = tl.inline_asm_elementwise(
+            "{ .reg .b16 low, high; .reg .b32 pair; mov.b32 {low, high}, $4; "
+            "cvt.rn.f16x2.e4m3x2 pair, low; mov.b32 {$0, $1}, pair; "
+            "cvt.rn.f16x2.e4m3x2 pair, high; mov.b32 {$2, $3}, pair; }",
+            "=h,=h,=h,=h,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 1,
+        )  # fmt: skip
+        values = tl.join(tl.join(a, c), tl.join(b, d)).reshape(words.shape[0], 4 * words.shape[1])
+    else:
+        values = decode_words(words, FORMAT)
+    return values
+
+
+@triton.jit
 def _e4m3_values(pairs, FORMAT: tl.constexpr):
     values = _halves(pairs) * 2.0 ** (15 - FORMAT.bias)
     if not FORMAT.fnuz:

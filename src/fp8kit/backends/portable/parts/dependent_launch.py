@@ -29,7 +29,11 @@ def prefetch(ptr, row_length, rows):
     LINE: tl.constexpr = _LINE_BITS // ptr.dtype.element_ty.primitive_bitwidth
     count, first = tl.cast(rows, tl.int64) * row_length, tl.program_id(0).to(tl.int64) * _LINES
     if first * LINE < count:
-        lines = ptr + tl.minimum((first + tl.arange(0, _LINES)) * LINE, count - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0 is unused", "=r,l", [lines], tl.int32, False, 1
-        )
+        prefetch_lines(ptr + tl.minimum((first + tl.arange(0, _LINES)) * LINE, count - 1))
+
+
+@triton.jit
+def prefetch_lines(pointers):
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0 is unused", "=r,l", [pointers], tl.int32, False, 1
+    )

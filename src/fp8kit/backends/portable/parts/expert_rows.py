@@ -21,6 +21,7 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
 )
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS, Format
+from fp8kit.scales import Scaling
 
 
 class Target(NamedTuple):
@@ -60,10 +61,24 @@ def target_arguments(out: ExpertRows) -> tuple[Target, Writing]:
         0 if static is None else static.stride(0),
         *bounds_argument(scaling),
     )
-    fmt, is_static = FORMATS[scaling.dtype], static is not None
+    return target, writing_of(scaling, static is not None, data.device)
+
+
+def writing_of(scaling: Scaling | None, is_static: bool, device: torch.device) -> Writing:
+    exact_convert = architecture_of(device).exact_convert
+    if scaling is None:
+        return Writing(exact_convert=exact_convert)
     may_overflow = is_static or scaling.amax_limit is not None
-    exact_convert = architecture_of(data.device).exact_convert
-    return target, Writing(fmt, is_static, scaling.pow2, may_overflow, exact_convert)
+    return Writing(FORMATS[scaling.dtype], is_static, scaling.pow2, may_overflow, exact_convert)
+
+
+@triton.jit
+def encode_rows(values, scale, HOW: tl.constexpr):
+    FORMAT: tl.constexpr = HOW.format
+    quotient = divide(values, scale, reciprocal_for(scale), HOW.may_overflow)
+    if HOW.is_static:
+        quotient = tl.where(is_usable(scale), quotient, nan())
+    return encode(quotient, FORMAT, True, HOW.exact_convert)
 
 
 @triton.jit
@@ -79,18 +94,21 @@ def store_rows(
     if FORMAT is None:
         tl.store(pointers, round_to(values, target.ptr.dtype.element_ty), inside)
     else:
-        if not HOW.is_static:
-            scale = scale_for(finite_amax(tl.where(col_inside, values, 0.0), False, True), target)
-            places, writes_scale = offset(block, target.block_stride) + rows, row_inside
-        else:
-            scale = tl.load(
-                target.static_ptr + offset(experts, target.static_stride), row_inside, 1.0
-            )
-            places, writes_scale = rows, tl.where(block == 0, row_inside, False)
-        if HOW.pow2:
-            scale = power_of_two_above(scale)
-        quotient = divide(values, scale, reciprocal_for(scale), HOW.may_overflow)
-        if HOW.is_static:
-            quotient = tl.where(is_usable(scale), quotient, nan())
-        tl.store(pointers, encode(quotient, FORMAT, True, HOW.exact_convert), inside)
-        tl.store(target.scales_ptr + places, scale, writes_scale)
+        amax = finite_amax(tl.where(col_inside, values, 0.0), False, True)
+        scale = store_scales(target, amax, rows, experts, row_inside, block, HOW)
+        tl.store(pointers, encode_rows(values, scale, HOW), inside)
+
+
+@triton.jit
+def store_scales(target, amax, rows, experts, row_inside, block, HOW: tl.constexpr):
+    """It returns them too."""
+    if not HOW.is_static:
+        scale = scale_for(amax, target)
+        places, writes_scale = offset(block, target.block_stride) + rows, row_inside
+    else:
+        scale = tl.load(target.static_ptr + offset(experts, target.static_stride), row_inside, 1.0)
+        places, writes_scale = rows, tl.where(block == 0, row_inside, False)
+    if HOW.pow2:
+        scale = power_of_two_above(scale)
+    tl.store(target.scales_ptr + places, scale, writes_scale)
+    return scale

@@ -24,7 +24,7 @@ def to_bits(x):
 @triton.jit
 def nan():
     # From bits, because Triton checks that a global constant still equals itself.
-    return from_bits(tl.full((), 0x7FFFFFFF, tl.int32))
+    return from_bits(tl.cast(0x7FFFFFFF, tl.int32))
 
 
 @triton.jit
@@ -75,7 +75,7 @@ def _shift_for(scale):
 
 @triton.jit
 def reciprocal_for(scale):
-    return tl.div_rn(tl.full(scale.shape, -1.0, tl.float32), scale * _shift_for(scale))
+    return tl.div_rn(-1.0, scale * _shift_for(scale))
 
 
 @triton.jit

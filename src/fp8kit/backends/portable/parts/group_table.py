@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.arguments import Groups
+from fp8kit.backends.experts import Routing
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.operands import offset, vector_argument
 from fp8kit.blocks import ceil_div
@@ -34,6 +35,15 @@ def tile_count(table_ptr):
 def table_entry(table_ptr, index):
     entry = table_ptr + 4 * (index + 1)
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def store_entries(table_ptr, index, group, start, end, first_tile, mask):
+    entries = table_ptr + 4 * (index + 1)
+    tl.store(entries, group, mask)
+    tl.store(entries + 1, start, mask)
+    tl.store(entries + 2, end, mask)
+    tl.store(entries + 3, first_tile, mask)
 
 
 @triton.jit
@@ -76,7 +86,7 @@ def _list_tiles(
 ):
     program = tl.program_id(0)
     index = (program * _ENTRIES + tl.arange(0, _ENTRIES))[:, None]
-    entries = tl.broadcast_to(table_ptr + 4 * (index + 1), _ENTRIES, _GROUPS)
+    entries = tl.broadcast_to(index, _ENTRIES, _GROUPS)
     last_end, tiles = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     wait_for_inputs(DEPENDENT)
     for first_group in range(0, groups, _GROUPS):
@@ -90,10 +100,7 @@ def _list_tiles(
         first_index = tl.where(by_group != 0, group, firsts)[None, :]
         indices = tl.where(by_group != 0, (group < groups).to(tl.int32), counts)[None, :]
         owns = (index >= first_index) & (index < first_index + indices)
-        tl.store(entries, group[None, :], mask=owns)
-        tl.store(entries + 1, starts[None, :], mask=owns)
-        tl.store(entries + 2, ends[None, :], mask=owns)
-        tl.store(entries + 3, firsts[None, :], mask=owns)
+        store_entries(table_ptr, entries, group, starts, ends, firsts, owns)
         last_end, tiles = tl.max(ends, 0), tiles + tl.sum(counts, 0)
     tl.store(table_ptr, tiles, mask=program == 0)
 
@@ -106,9 +113,15 @@ def _list_tiles(
 
 def table_of_tiles(groups: Groups, tile: int, out: Tensor | None) -> Tensor:
     """For tiles of this many rows. The rows of `out` that are in no group become zeros."""
-    most_tiles = min(groups.rows, groups.rows // tile + groups.offsets.shape[0])
-    zeroed = out.view(torch.int16) if out is not None and groups.zeroes else None
+    most_tiles = grouped.most_tiles(groups.rows, groups.offsets.shape[0], tile)
+    zeroed = out.view(torch.int16) if out is not None else None
     return _make_table(groups, most_tiles, tile, out=zeroed)
+
+
+def table_for_experts(routing: Routing, tile: int) -> Tensor:
+    if routing.table is not None and routing.tile_rows == tile:
+        return routing.table
+    return table_of_tiles(Groups(routing.offsets, routing.slot_count), tile, None)
 
 
 def table_of_blocks(groups: Groups) -> Tensor:

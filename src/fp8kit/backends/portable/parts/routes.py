@@ -20,19 +20,18 @@ class Routes(NamedTuple):
     has_map: tl.constexpr
     map_ptr: Tensor
     map_length: int
-    is_sorted: tl.constexpr
     slots_ptr: Tensor
     rows_ptr: Tensor
 
 
 def routes_argument(routing: Routing) -> Routes:
-    (_, expert_map, experts, order), ids = routing, routing.expert_ids.contiguous()
+    (_, expert_map, experts, order, *_), ids = routing, routing.expert_ids.contiguous()
     table, length = (
         (ids, 0) if expert_map is None else (expert_map.contiguous(), expert_map.shape[0])
     )
-    has_map, is_sorted = (constant_field(each is not None) for each in (expert_map, order))
+    has_map = constant_field(expert_map is not None)
     _, slots, rows = order or (ids, ids, ids)
-    return Routes(ids, ids.shape[1], experts, has_map, table, length, is_sorted, slots, rows)
+    return Routes(ids, ids.shape[1], experts, has_map, table, length, slots, rows)
 
 
 def weights_argument(weights: Tensor | None) -> Tensor | None:
@@ -57,12 +56,12 @@ def weights_of(weights_ptr, slots, routed):
 
 @triton.jit
 def row_of(routes, slots, inside):
-    return tl.load(routes.rows_ptr + slots, inside, other=0) if routes.is_sorted else slots
+    return tl.load(routes.rows_ptr + slots, inside, other=0)
 
 
 @triton.jit
 def slot_of(routes, rows, inside):
-    return tl.load(routes.slots_ptr + rows, inside, other=0) if routes.is_sorted else rows
+    return tl.load(routes.slots_ptr + rows, inside, other=0)
 
 
 @triton.jit

@@ -57,8 +57,7 @@ def raise_amax(pointers, amax, mask):
 @triton.jit
 def scale_for(amax, bounds):
     amax = tl.minimum(tl.maximum(amax, bounds.amax_floor), bounds.amax_limit)
-    top = tl.full(amax.shape, bounds.top, tl.float32)
-    return tl.where(amax == 0, 1.0, tl.maximum(tl.div_rn(amax, top), SMALLEST_NORMAL))
+    return tl.where(amax == 0, 1.0, tl.maximum(tl.div_rn(amax, bounds.top), SMALLEST_NORMAL))
 
 
 @triton.jit

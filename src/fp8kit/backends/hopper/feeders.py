@@ -1,0 +1,126 @@
+"""The warps that fill the persistent product's ring.
+
+One feeds operands by TMA, and with block scales two more copy each step's scales beside them.
+TMA cannot gather, so for a product that does, four warps take the place of those three.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from fp8kit.backends.hopper.gluon_names import async_load, tma_load
+from fp8kit.backends.hopper.pipeline import GATHER_WARPS, SCALE_WARPS, advance
+from fp8kit.backends.hopper.schedule import (
+    SLAB,
+    STEP,
+    locate_work,
+    tokens_in_rows,
+    work_count,
+)
+from fp8kit.backends.portable.parts.operands import offset, scale_offset, scale_pointers
+
+
+@gluon.jit
+def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    stage, phase = 0, 1  # the ring starts drained
+    for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+        row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+        # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
+        if CONFIG.narrow:
+            cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
+        spare_row = row if CONFIG.grouped != "" else 0  # the last tile's own slab may be short too
+        b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
+        for k in range(first_k, last_k, STEP):
+            filled = ring.filled.index(stage)
+            mbarrier.wait(ring.drained.index(stage), phase)
+            mbarrier.expect(filled, (CONSUMERS * SLAB + CONFIG.tile_n) * STEP)
+            for i in gl.static_range(len(b)):
+                tma_load(b[i], [b_start + cols[i], k], filled, ring.b[i].index(stage))
+            for who in gl.static_range(CONSUMERS):
+                slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, spare_row)
+                tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
+            stage, phase = advance(stage, phase, CONFIG)
+
+
+@gluon.jit
+def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    STRIPS: gl.constexpr = len(ring.b)
+    if CONFIG.scale_steps:
+        LANES: gl.constexpr = gl.BlockedLayout([1], [32], [SCALE_WARPS], [0])
+        lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales.shape[1], LANES)
+        stage, phase = 0, 1
+        for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+            row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+            # These hints, and rows that follow from the last, keep Triton 3.9 from spilling here.
+            gl.assume(row >= 0)
+            gl.assume(cols[0] >= 0)
+            gl.assume(first_k >= 0)
+            a_rows, b_rows, rows = (), (), row + lanes
+            for _ in gl.static_range(CONSUMERS):
+                a_rows += (scale_pointers(a_scales, rows, end_row),)
+                rows = gl.minimum(rows, end_row) + SLAB
+            for i in gl.static_range(STRIPS):
+                pointers = scale_pointers(b_scales, cols[i] + b_lanes, sizes[1])
+                if groups is not None:  # only b has scales of each group's own that change along K
+                    pointers += offset(part, groups.b_scales)
+                b_rows += (pointers,)
+            for k in range(first_k, last_k, STEP):
+                a_offset, b_offset = scale_offset(a_scales, k), scale_offset(b_scales, k)
+                mbarrier.wait(ring.drained.index(stage), phase)
+                for who in gl.static_range(CONSUMERS):
+                    async_load(ring.a_scales.index(stage * CONSUMERS + who), a_rows[who] + a_offset)
+                for i in gl.static_range(STRIPS):
+                    async_load(ring.b_scales.index(stage * STRIPS + i), b_rows[i] + b_offset)
+                async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+                stage, phase = advance(stage, phase, CONFIG)
+
+
+@gluon.jit
+def feed_gathered(a, b, a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    CHUNKS: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [GATHER_WARPS, 1], [1, 0])
+    LANES: gl.constexpr = gl.BlockedLayout([1], [32], [GATHER_WARPS], [0])
+    slab, lanes = gl.arange(0, SLAB, gl.SliceLayout(1, CHUNKS)), gl.arange(0, SLAB, LANES)
+    depth = gl.arange(0, STEP, gl.SliceLayout(0, CHUNKS))[None, :]
+    stage, phase = 0, 1
+    for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+        row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+        tokens, scaled = (), ()
+        for who in gl.static_range(CONSUMERS):
+            tokens += (tokens_in_rows(groups, row + who * SLAB + slab, end_row),)
+            if CONFIG.scale_steps:
+                scaled += (tokens_in_rows(groups, row + who * SLAB + lanes, end_row),)
+        for k in range(first_k, last_k, STEP):
+            filled = ring.filled.index(stage)
+            mbarrier.wait(ring.drained.index(stage), phase)
+            mbarrier.expect(filled, CONFIG.tile_n * STEP)
+            for i in gl.static_range(len(b)):
+                tma_load(b[i], [part * groups.b_rows + cols[i], k], filled, ring.b[i].index(stage))
+            rows_left = gl.where(depth < sizes[2] - k, end_row - row, 0)
+            for who in gl.static_range(CONSUMERS):
+                async_load(
+                    ring.a.index(stage * CONSUMERS + who),
+                    a.ptr + k + depth + _offsets_now(tokens[who], a.row_stride // 16)[:, None] * 16,
+                    who * SLAB + slab[:, None] < rows_left,
+                )
+            if CONFIG.scale_steps:
+                for who in gl.static_range(CONSUMERS):
+                    pointers = a_scales.ptr + scale_offset(a_scales, k)
+                    pointers += offset(scaled[who], a_scales.row_stride)
+                    async_load(ring.a_scales.index(stage * CONSUMERS + who), pointers)
+                for i in gl.static_range(len(b)):
+                    pointers = scale_pointers(b_scales, cols[i], sizes[1]) + gl.zeros_like(lanes)
+                    pointers += offset(part, groups.b_scales) + scale_offset(b_scales, k)
+                    async_load(ring.b_scales.index(stage * len(b) + i), pointers)
+            async_copy.mbarrier_arrive(filled, increment_count=False)
+            stage, phase = advance(stage, phase, CONFIG)
+
+
+@gluon.jit
+def _offsets_now(rows, stride):
+    """Worked out at each step, since a feeder has no registers to keep them in."""
+    return gl.inline_asm_elementwise(
+        "mul.wide.u32 $0, $1, $2;", "=l,r,r", [rows, stride], gl.int64, False, 1
+    )

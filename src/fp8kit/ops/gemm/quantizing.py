@@ -1,0 +1,46 @@
+"""The product of one row of floats with a frozen weight, in one launch where that is faster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fp8kit.backends import load_portable, preference_for
+from fp8kit.backends.arguments import QuantizingProduct, problem_of
+from fp8kit.devices import architecture_of
+from fp8kit.ops.gemm.dense import launch_gemm
+from fp8kit.ops.gemm.operands import as_operand
+from fp8kit.ops.quantize.plain import quantize_as
+from fp8kit.plans.gemm import PlanContext
+from fp8kit.plans.gemv import plan_dense_gemv
+from fp8kit.runtime import operator, planned
+from fp8kit.scales import Scaling
+from fp8kit.tensor import QTensor
+
+
+@operator
+def quantizing_gemm(
+    x: Tensor,
+    scaling: Scaling | None,
+    static_scale: Tensor | None,
+    weight: QTensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Iterator[Tensor]:
+    """Without `scaling`, `x` is not quantised."""
+    yield (out := x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype))
+    b, context = (
+        as_operand(weight),
+        PlanContext(architecture_of(x.device), preference_for(x.device)),
+    )
+    problem = problem_of(b, b, None, out_dtype)
+    tile = planned(plan_dense_gemv, problem, scaling, static_scale is not None, context)
+    if tile is None:
+        a = x if scaling is None else quantize_as(x, scaling, static_scale)
+        launch_gemm(None, as_operand(a), b, bias, out)
+    else:
+        static = None if static_scale is None else static_scale.reshape(())
+        product = QuantizingProduct(b, bias, scaling, static)
+        load_portable(x.device).gemv(x.contiguous(), product, out, tile)
