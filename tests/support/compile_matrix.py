@@ -19,7 +19,7 @@ _RARER_OPERANDS = (
     ".*(preshuffled|float32 out|, block scales|odd N|tensor scales|on both)"
 )
 _RARER_OPERANDS += (
-    "|^fused_moe: (?!sorting|dispatching codes|combining 2|silu|block scales, (gated|few))"
+    "|^fused_moe: (?!sorting|dispatching codes|combining 2|silu, b|block scales, (gated|few))"
 )
 # gfx942 has the portable product's other variants.
 _RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*portable backend"

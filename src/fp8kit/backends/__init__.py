@@ -120,11 +120,13 @@ class Backend(Protocol):
         activation: Activation,
         weights: Tensor | None,
         bias_dots: Tensor | None,
+        factors: Tensor | None,
         routing: Routing,
         out: ActivationGradients,
     ) -> None:
         """`grad` is the activation's, before the router's `weights`. `bias_dots` is the part of
-        their gradient that comes from the second product's bias."""
+        their gradient that comes from the second product's bias. `factors` are those of
+        `BothWays` for the first result, and come only if `out` has room for maxima."""
 
     def mqa_logits(
         self, q: Tensor, keys: Keys, weights: Tensor, windows: Windows, out: Tensor, plan: Plan

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fp8kit.backends.experts import Routing
+from fp8kit.backends.experts import Maxima, Routing
 from fp8kit.blocks import Extent, at_least_one
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.scales import Scaling
@@ -127,6 +127,7 @@ class BothWays(NamedTuple):
     factors: Tensor | None
     scaling: Scaling
     routing: Routing | None = None
+    maxima: Maxima | None = None  # for the block "row", if they are known
 
 
 def as_integers(tensor: Tensor) -> Tensor:

@@ -67,7 +67,27 @@ class Activated(NamedTuple):
     out: ExpertRows
 
 
+class Maxima(NamedTuple):
+    """The largest finite magnitude in each row, times its factors, and in each group's columns."""
+
+    rows: Tensor
+    columns: Tensor
+
+
 class ActivationGradients(NamedTuple):
     product: Tensor  # the gradient of the activation's input
     weighed: Tensor | None  # the activation times its slot's weight, for the next weight's gradient
     weights: Tensor | None  # float32 [tokens, top_k], the gradient of the router's weights
+    # The `Maxima` of the first two. A backend whose quantiser has no use for them writes none.
+    product_rows: Tensor | None = None
+    product_columns: Tensor | None = None
+    weighed_columns: Tensor | None = None
+
+    @property
+    def maxima(self) -> tuple[Maxima | None, Maxima | None]:
+        """Of the second, only the columns are known."""
+        rows, *columns = self[3:]
+        first, second = [
+            None if rows is None or each is None else Maxima(rows, each) for each in columns
+        ]
+        return first, second

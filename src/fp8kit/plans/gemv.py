@@ -30,12 +30,17 @@ class GemvTile(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def plan_gemv(
-    architecture: Architecture, problem: Problem, block: Block | None, inputs: int
+    architecture: Architecture,
+    problem: Problem,
+    block: Block | None,
+    inputs: int,
+    is_crowded: bool = False,
 ) -> GemvTile | None:
     """For `inputs` rows in `block`s whose products are added up. None if no tile takes them."""
     b, segments = problem.b, min(next_power_of_two(inputs), _MOST_SEGMENTS)
-    # A single step would not pay for adding up the threads' sums.
-    threads = _THREADS // (2 if segments == 1 and problem.k <= _THREADS * RUN else segments)
+    # Fewer threads have fewer sums to add up, which counts if they take few steps or are busy.
+    is_narrow = segments == 1 and (is_crowded or problem.k <= _THREADS * RUN)
+    threads = _THREADS // (2 if is_narrow else segments)
     depth = block[1] if isinstance(block, tuple) else RUN
     if (b.block_cols or RUN) % RUN or depth % RUN or threads * RUN % depth:
         return None
@@ -56,7 +61,7 @@ def plan_dense_gemv(
         return None
     if block == "column" or (is_static and isinstance(block, tuple)):
         return None
-    tile = plan_gemv(architecture, problem, block, 1)
-    # With more programs, one multiplies while another waits for its weights.
-    are_few = problem.n <= _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
-    return tile and tile._replace(loads_ahead=are_few)
+    # Then one program multiplies while another waits for its weights.
+    is_crowded = problem.n > _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
+    tile = plan_gemv(architecture, problem, block, 1, is_crowded)
+    return tile and tile._replace(loads_ahead=not is_crowded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from fp8kit.activations import Activation
 from fp8kit.blocks import Block, ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import PlanContext
@@ -106,6 +107,15 @@ def plan_activation(cols: int, block: Block | None) -> QuantizeTile | None:
         return None
     rows = min(64, max(1, _USUAL_ELEMENTS // width))
     return QuantizeTile(rows, width, min(16, max(_WARPS, width // 512)), block is not None)
+
+
+def plan_measuring_gradients(architecture: Architecture, activation: Activation) -> QuantizeTile:
+    """One warp, so that the maxima of its rows and its columns need no barrier."""
+    is_light = (
+        architecture.measured and activation.function != "gelu" and not activation.interleaved
+    )
+    has_registers = is_light or TILE_SETS[architecture.family].lanes == 64
+    return QuantizeTile(16, 64 if has_registers else 32, 1, False, stages=1 + architecture.measured)
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,6 +23,8 @@ class QuantizeTile(NamedTuple):
     holds_block: bool  # if not, a first pass over the input has to find each block's maximum
     holds_rows: bool = False  # if not, a first pass has to find each row's norm, if there is one
     group: int | None = None  # the length of the blocks along a row, if the tile holds several
+    steps: int = 1  # tiles along the columns that one program takes
+    stages: int = 1  # of the loop over them
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,10 +75,15 @@ def plan_inverse_rms(cols: int) -> QuantizeTile:
     return _tile(_rows_for(tile_cols), tile_cols, holds_block=False)
 
 
-def plan_both_ways(architecture: Architecture, measures: bool, in_blocks: bool) -> QuantizeTile:
+def plan_both_ways(
+    architecture: Architecture, measures: bool, in_blocks: bool, gathers: bool
+) -> QuantizeTile:
     """A tile is one block of rows, and holds a block of columns too where those share a scale."""
     wide = in_blocks or (measures and architecture.exact_convert)
-    return QuantizeTile(128, 128 if wide else 64, _transposing_warps(architecture), in_blocks)
+    tile = QuantizeTile(128, 128 if wide else 64, _transposing_warps(architecture), in_blocks)
+    if gathers and architecture.measured and not in_blocks:  # it then finds its tokens once
+        return tile._replace(steps=4, stages=2 if measures else 1)
+    return tile
 
 
 def plan_transpose(architecture: Architecture) -> QuantizeTile:

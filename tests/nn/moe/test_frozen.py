@@ -19,7 +19,7 @@ from tests.support.expert_layers import (
 )
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
-MANY = 2200 if HAS_GPU else 70  # so that the first product ends in the activation
+MANY = 4400 if HAS_GPU else 70  # so that the first product ends in the activation
 each_path = pytest.mark.parametrize("tokens", [1, 7, MANY])  # one token is left unsorted
 
 

@@ -66,9 +66,11 @@ def assert_each_row_is_close(found, exact):
 
 
 @each_recipe
-@pytest.mark.parametrize("tokens", [1, 3, 40, 300, 9000])
-def test_serving_at_real_sizes(backend, recipe, tokens):
-    layer = skewed_layer(tokens, experts=64, hidden=1024, inner=768)
+@pytest.mark.parametrize(
+    ("tokens", "inner"), [(1, 768), (3, 768), (40, 768), (300, 768), (9000, 768), (5000, 1152)]
+)
+def test_serving_at_real_sizes(backend, recipe, tokens, inner):
+    layer = skewed_layer(tokens, experts=64, hidden=1024, inner=inner)
     wide = [each.double() if each.is_floating_point() else each for each in layer]
     exact = moe_oracle.mixture(wide[0], wide[1:3], *wide[3:], SILU)
     assert_each_row_is_close(served(recipe, *layer)[0], exact)

@@ -66,6 +66,7 @@ def activation_gradients(
     activation: Activation,
     weights: Tensor | None,
     bias_dots: Tensor | None,
+    factors: Tensor | None,
     routing: Routing,
     out: ActivationGradients,
 ) -> None:

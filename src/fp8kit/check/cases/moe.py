@@ -50,6 +50,8 @@ def moe_cases(own: torch.dtype) -> Iterator[Case]:
         yield case(f"{name}, both passes", _activation_error, activation, bound=ROUNDING_BOUND)
     for block, cols in (("row", 768), ("row", 14336), ((1, 128), 272), ("static", 272)):
         yield case(f"activating {cols}, scales {block}", _quantized_error, own, block, cols)
+    for name, activation in _ACTIVATIONS.items():
+        yield case(f"{name}, measured", _measured_error, own, activation)
     for block in ("row", (1, 128)):
         yield case(f"both ways, gathered, block {block}", _gathered_error, own, block)
 
@@ -182,7 +184,7 @@ def _activation_error(activation: Activation, device: torch.device) -> float:
     weights, dots = random_values((2, 4, 2), torch.float32, device)
     out = empty_rows(routing, _COLS, torch.bfloat16, None)
     backend_for(device).activate(product, activation, routing, out)
-    of_product, weighed, of_weights = activation_gradients(
+    of_product, weighed, of_weights, *_ = activation_gradients(
         product, grad, activation, weights, dots, routing, (True, True)
     )
     assert weighed is not None
@@ -204,10 +206,40 @@ def _quantized_error(dtype: torch.dtype, block: Block, cols: int, device: torch.
     return share_of_wrong_codes(codes, floats.data, experts)
 
 
+def _measured_error(dtype: torch.dtype, activation: Activation, device: torch.device) -> float:
+    """With the gradients' own maxima, the quantiser finds the scales that it would have found."""
+    (routing, slots, _), scaling = routed(some_ids(20, 2), device), Scaling(dtype)
+    width = 144 * activation.parts
+    product, grad = (random_values((40, each), torch.bfloat16, device) for each in (width, 144))
+    weights = random_values((20, 2), torch.float32, device)
+    factors = random_values((EXPERTS, width), torch.float32, device).exp()
+    grad[0, 0], grad[1, 1], grad[len(slots) :] = torch.inf, torch.nan, 1e6
+    arguments = product, grad, activation, weights, None, routing, (True, True), False
+    found, plain = activation_gradients(*arguments, factors), activation_gradients(*arguments)
+    assert found.weights is not None
+    assert plain.weights is not None
+    errors = [float(not torch.allclose(found.weights, plain.weights, 1e-3, 1e-3, True))]
+    for x, same, maxima, own in zip(
+        found[:2], plain[:2], found.maxima, (factors, None), strict=True
+    ):
+        assert x is not None
+        assert same is not None
+        errors.append(share_wrong(x[: len(slots)], same[: len(slots)]))
+        scales = []
+        for given in (maxima, None):
+            rows, columns = quantize_both_ways(
+                x, routing.offsets, scaling, rows=own is not None, factors=own, maxima=given
+            )
+            assert columns is not None
+            scales.append([columns.scale, *([rows.scale[: len(slots)]] if rows else [])])
+        errors += map(share_wrong, *scales)
+    return worst_of(errors)
+
+
 def _gathered_error(dtype: torch.dtype, block: Block, device: torch.device) -> float:
     """Against the same quantiser on rows that PyTorch has gathered."""
     routing, slots, experts = routed(some_ids(100, 2), device)
-    x, scaling = random_values((100, 144), torch.bfloat16, device), Scaling(dtype, block)
+    x, scaling = random_values((100, 592), torch.bfloat16, device), Scaling(dtype, block)
     found = quantize_both_ways(x, routing.offsets, scaling, routing=routing)
     expected = quantize_both_ways(x[slots // 2], routing.offsets, scaling)
     length = 128 * sum(max(1, -(-size // 128)) for size in experts.bincount().tolist())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8kit.activations import Activation
 from fp8kit.backends.arguments import Groups
-from fp8kit.backends.experts import Routing
+from fp8kit.backends.experts import Maxima, Routing
 from fp8kit.blocks import Block
 from fp8kit.nn.attaching import on_forward_backend, remember_backend
 from fp8kit.nn.backward_pass import Setting, transposed_weight
@@ -23,6 +23,7 @@ from fp8kit.ops.moe.activation import activation_gradients
 from fp8kit.ops.moe.routing import combine, combine_gradients, sorted_routing
 from fp8kit.ops.quantize.both_ways import Columns, multiply_columns, quantize_both_ways
 from fp8kit.runtime import replayed
+from fp8kit.tensor import QTensor
 
 
 class KeptForExperts(NamedTuple):
@@ -93,21 +94,26 @@ def _gradients(grad: Tensor, settings: ExpertSettings, *rest: Any) -> tuple[Tens
     of_down_bias, bias_dots = _through_down_bias(grad, kept, routing, dtypes.down_bias is not None)
 
     down = _Side(settings.down, routing, dtypes.down)
+    gate_up = _Side(settings.gate_up, routing, dtypes.gate_up)
     # Without the router's weights it is larger than the true one, and float16 might not hold it.
     wide = torch.bfloat16 if dtype == torch.float16 else dtype
-    inner, columns = down.input_gradient(grad, True, kept.down, kept.down_scale, wide)
+    inner, columns = down.input_gradient(
+        grad, True, *down.transposed(kept.down, kept.down_scale), wide
+    )
     assert inner is not None
-    wanted = dtypes.down is not None, dtypes.weights is not None
-    of_product, weighed, of_weights = activation_gradients(
-        kept.product, inner, settings.activation, kept.weights, bias_dots, routing, wanted
-    )
-    of_down = down.weight_gradient(columns, weighed, False)
-    del inner, columns, weighed
 
-    gate_up = _Side(settings.gate_up, routing, dtypes.gate_up)
-    rows, columns = gate_up.input_gradient(
-        of_product, False, kept.gate_up, kept.gate_up_scale, dtype
-    )
+    weight, factors = gate_up.transposed(kept.gate_up, kept.gate_up_scale)
+    wanted = dtypes.down is not None, dtypes.weights is not None
+    measured = factors if down.needs_column_maxima and gate_up.needs_column_maxima else None
+    arguments = settings.activation, kept.weights, bias_dots, routing, wanted, False, measured
+    found = activation_gradients(kept.product, inner, *arguments)
+    (of_product, weighed, of_weights), maxima = found[:3], found.maxima
+    del inner, found
+    of_down = down.weight_gradient(columns, weighed, False, maxima[1])
+    del columns, weighed
+
+    rows, columns = gate_up.input_gradient(of_product, False, weight, factors, dtype, maxima[0])
+    del weight
     of_x = None if rows is None or dtypes.x is None else combine(rows, None, routing, dtypes.x)
     of_bias = None if dtypes.gate_up_bias is None else sum_groups(of_product, kept.offsets)
     del rows, of_product
@@ -138,29 +144,42 @@ class _Side(NamedTuple):
         assert self.setting.columns_block is not None
         return self.setting.columns_block
 
+    @property
+    def needs_column_maxima(self) -> bool:
+        return self.block == "row" and self.weight_dtype is not None
+
+    def transposed(
+        self, weight: Tensor | None, scale: Tensor
+    ) -> tuple[QTensor | None, Tensor | None]:
+        return (None, None) if weight is None else transposed_weight(weight, scale, self.setting)
+
     def input_gradient(
-        self, grad: Tensor, gathers: bool, weight: Tensor | None, scale: Tensor, dtype: torch.dtype
+        self,
+        grad: Tensor,
+        gathers: bool,
+        transposed: QTensor | None,
+        factors: Tensor | None,
+        dtype: torch.dtype,
+        maxima: Maxima | None = None,
     ) -> tuple[Tensor | None, Columns | None]:
         """If the weight was kept; and from the same read of `grad`, its columns."""
-        transposed = factors = None
-        if weight is not None:
-            transposed, factors = transposed_weight(weight, scale, self.setting)
         recipe, rules, codes_dtype, *_ = self.setting
         rows, columns = quantize_both_ways(
             grad,
             self.routing.offsets,
             rules.gradient(recipe, codes_dtype)._replace(block=self.block),
-            rows=weight is not None,
+            rows=transposed is not None,
             columns=self.weight_dtype is not None,
             factors=factors,
             routing=self.routing if gathers else None,
+            maxima=maxima,
         )
         if rows is None or transposed is None:
             return None, columns
         return m_grouped_gemm(rows, transposed, self.routing.offsets, None, dtype), columns
 
     def weight_gradient(
-        self, grad: Columns | None, x: Tensor | None, gathers: bool
+        self, grad: Columns | None, x: Tensor | None, gathers: bool, maxima: Maxima | None = None
     ) -> Tensor | None:
         if grad is None or x is None or self.weight_dtype is None:
             return None
@@ -168,7 +187,12 @@ class _Side(NamedTuple):
         block, groups = self.block, Groups(routing.offsets, routing.slot_count)
         scaling = rules.input(recipe, codes_dtype)._replace(block=block)
         _, columns = quantize_both_ways(
-            x, groups.offsets, scaling, rows=False, routing=routing if gathers else None
+            x,
+            groups.offsets,
+            scaling,
+            rows=False,
+            routing=routing if gathers else None,
+            maxima=maxima,
         )
         assert columns is not None
         return multiply_columns(grad, columns, groups, block, self.weight_dtype)

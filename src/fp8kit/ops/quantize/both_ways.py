@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8kit.backends import backend_for
 from fp8kit.backends.arguments import BothWays, Groups, Operand, Quantized
-from fp8kit.backends.experts import Routing
+from fp8kit.backends.experts import Maxima, Routing
 from fp8kit.blocks import Block, at_least_one, ceil_div
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import k_grouped_gemm
@@ -46,6 +46,7 @@ def quantize_both_ways(
     columns: bool = True,
     factors: Tensor | None = None,
     routing: Routing | None = None,
+    maxima: Maxima | None = None,
 ) -> tuple[QTensor | None, Columns | None]:
     """Those of the two that are asked for. If there are `offsets`, there is a group.
 
@@ -57,7 +58,9 @@ def quantize_both_ways(
         return None, None
     if not columns and factors is None and routing is None and not spans_groups:
         return quantize_as(x, scaling), None
-    data, scale, *by_column = _both_ways(x, offsets, factors, scaling, rows, columns, routing)
+    data, scale, *by_column = _both_ways(
+        x, offsets, factors, scaling, rows, columns, routing, maxima
+    )
     by_row = None
     if data is not None and scale is not None:
         is_one = block == "tensor" and not spans_groups
@@ -102,6 +105,7 @@ def _both_ways(
     rows: bool,
     columns: bool,
     routing: Routing | None,
+    maxima: Maxima | None,
 ) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]]:
     height, width = x.shape[0] if routing is None else routing.slot_count, x.shape[1]
     groups = None if offsets is None else offsets.shape[0]
@@ -120,7 +124,7 @@ def _both_ways(
     yield (*(by_row or (None, None))[:2], *(by_column or (None, None))[:2])
     backend = backend_for(x.device)
     if height and width:
-        wanted = BothWays(by_row, by_column, factors if rows else None, scaling, routing)
+        wanted = BothWays(by_row, by_column, factors if rows else None, scaling, routing, maxima)
         backend.quantize_both_ways(x, None if offsets is None else Groups(offsets, height), wanted)
     else:
         for each in filter(None, (by_row, by_column)):

@@ -21,6 +21,7 @@ from fp8kit.backends.portable.parts.dependent_launch import (
 )
 from fp8kit.backends.portable.parts.expert_rows import Writing, encode_rows, writing_of
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
+from fp8kit.backends.portable.parts.matrix_units import register_limit
 from fp8kit.backends.portable.parts.operands import (
     offset,
     scale_offset,
@@ -44,6 +45,7 @@ from fp8kit.runtime import launcher
 RUN = tl.constexpr(plans.RUN)
 _WORDS = tl.constexpr(plans.RUN // 4)
 _LINE = tl.constexpr(128)  # bytes of the cache
+_REGISTERS = 168
 _MEASURED_AT_ONCE = 4  # steps
 
 
@@ -245,7 +247,8 @@ def gemv_arguments(
         b.scale if static is None else static,
         group_stride(static, 1),
     )
-    dependent = architecture_of(b.data.device).dependent_launch
+    architecture = architecture_of(b.data.device)
+    dependent = architecture.dependent_launch
     steps = ceil_div(b.data.shape[-1], tile.threads * plans.RUN)
     height, length = tile.rows // strips, b.data.shape[-2] // strips
     shares_scales = (b.block_rows or height) % height == 0 and (strips == 1 or length % height == 0)
@@ -265,4 +268,6 @@ def gemv_arguments(
     )
     bounds = Bounds(0.0, 0.0, 0.0) if scaling is None else bounds_argument(scaling)
     options = {"CONFIG": config, "num_warps": tile.warps, "enable_fp_fusion": True}
-    return (weight, scales_argument(b), bounds), options | launch_options(dependent)
+    return (weight, scales_argument(b), bounds), options | register_limit(
+        architecture, _REGISTERS
+    ) | launch_options(dependent)

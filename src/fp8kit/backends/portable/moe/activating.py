@@ -11,6 +11,12 @@ from fp8kit.backends.portable.parts.activations import expert_activation, expert
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.expert_rows import store_rows, target_arguments
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
+from fp8kit.backends.portable.parts.group_table import (
+    entry_count,
+    table_entry,
+    table_for_experts,
+    tile_count,
+)
 from fp8kit.backends.portable.parts.operands import offset, room
 from fp8kit.backends.portable.parts.routes import (
     expert_of,
@@ -19,9 +25,11 @@ from fp8kit.backends.portable.parts.routes import (
     weights_argument,
     weights_of,
 )
+from fp8kit.backends.portable.parts.zeros import zeroed
+from fp8kit.backends.portable.quantizers.scale_rule import finite_amax, raise_amax
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
-from fp8kit.plans.moe import plan_activation
+from fp8kit.plans.moe import plan_activation, plan_measuring_gradients
 from fp8kit.runtime import launcher, planned
 
 
@@ -103,13 +111,16 @@ def activate(product: Tensor, activation: Activation, routing: Routing, out: Exp
 
 
 @triton.jit
-def _store_halves(ptr, places, inside, gate, up, C, ACTIVATION: tl.constexpr):
-    gate, up = round_to(gate, ptr.dtype.element_ty), round_to(up, ptr.dtype.element_ty)
+def _as_stored(gate, up, DTYPE: tl.constexpr, ACTIVATION: tl.constexpr):
+    """The strips of columns, each of which lies the activation's width after the last."""
+    gate, up = round_to(gate, DTYPE), round_to(up, DTYPE)
     if ACTIVATION.interleaved:
-        gate = tl.join(gate, up).reshape(places.shape)
+        strips = (tl.join(gate, up).reshape(gate.shape[0], 2 * gate.shape[1]),)
     elif ACTIVATION.gated:
-        tl.store(ptr + places + C, up, inside)
-    tl.store(ptr + places, gate, inside)
+        strips = (gate, up)
+    else:
+        strips = (gate,)
+    return strips
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -118,36 +129,66 @@ def _activation_gradients(
     grad_ptr,
     weights_ptr,
     bias_dots_ptr,
+    factors_ptr,
+    table_ptr,  # with factors, since a tile's columns must then be one expert's
     routes,
     product_grad_ptr,
     weighed_ptr,
     dots_ptr,
+    row_amax_ptr,
+    col_amax_ptr,
+    weighed_amax_ptr,
     M,
     C,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     DTYPE: tl.constexpr = product_ptr.dtype.element_ty
-    lanes = tl.arange(0, COLS)[None, :]
+    RUN: tl.constexpr = min(8, COLS)  # columns in a thread, whose sum needs no other thread
+    lanes, tile = tl.arange(0, COLS)[None, :], tl.program_id(0)
     wait_for_inputs(DEPENDENT)
-    rows, exists, slots, experts = _own_rows(routes, tl.program_id(0), M, ROWS)
-    routed = experts < routes.experts
+    if table_ptr is None:
+        rows, exists, slots, experts = _own_rows(routes, tile, M, ROWS)
+        routed = experts < routes.experts
+    else:
+        if tile >= tile_count(table_ptr):
+            return
+        expert, start, end, first_tile = table_entry(table_ptr, tile)
+        rows = start + (tile - first_tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        exists = rows < end
+        slots, routed = slot_of(routes, rows, exists), exists
     weights = weights_of(weights_ptr, slots, routed)
-    dots = tl.zeros((ROWS, COLS), tl.float32)
-    for step in range((C - 1) // COLS + 1):
+    dots, row_amax = tl.zeros((ROWS, COLS // RUN), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    for step in tl.range((C - 1) // COLS + 1, num_stages=STAGES):
         first = tl.cast(step, tl.int64) * COLS
-        own, own_inside = offset(rows, C) + first + lanes, routed & (lanes < room(first, C, COLS))
+        col_inside = lanes < room(first, C, COLS)
+        own, own_inside = offset(rows, C) + first + lanes, routed & col_inside
         places, inside = _gate_places(rows, routed, first, C, COLS, ACTIVATION)
         gate, up = _load_halves(product_ptr, places, inside, C, ACTIVATION)
         grad = to_float32(tl.load(grad_ptr + own, own_inside, other=0.0))
         values = expert_activation(gate, up, DTYPE, ACTIVATION)
-        dots += grad * values
+        dots += tl.sum((grad * values).reshape(ROWS, COLS // RUN, RUN), 2)
         by_gate, by_up = expert_slopes(gate, up, grad * weights, ACTIVATION)
-        _store_halves(product_grad_ptr, places, inside, by_gate, by_up, C, ACTIVATION)
+        strips = _as_stored(by_gate, by_up, DTYPE, ACTIVATION)
+        for i in tl.static_range(len(strips)):
+            tl.store(product_grad_ptr + places + i * C, strips[i], inside)
+            if table_ptr is not None:
+                cols, in_row = _gate_places(expert, True, first, C, COLS, ACTIVATION)
+                stored = to_float32(strips[i])
+                factors = tl.load(factors_ptr + cols + i * C, in_row, other=0.0)
+                row_amax = tl.maximum(row_amax, finite_amax(stored * factors, False, True))
+                raise_amax(col_amax_ptr + cols + i * C, finite_amax(stored, True, False), in_row)
         if weighed_ptr is not None:
-            tl.store(weighed_ptr + own, round_to(values * weights, DTYPE), own_inside)
+            weighed = round_to(values * weights, DTYPE)
+            tl.store(weighed_ptr + own, weighed, own_inside)
+            if table_ptr is not None:
+                amax = finite_amax(to_float32(weighed), True, False)
+                raise_amax(weighed_amax_ptr + offset(expert, C) + first + lanes, amax, col_inside)
+    if table_ptr is not None:
+        tl.store(row_amax_ptr + rows, row_amax, exists)
     if dots_ptr is not None:
         total = tl.sum(dots, 1, keep_dims=True)
         if bias_dots_ptr is not None:
@@ -161,17 +202,30 @@ def activation_gradients(
     activation: Activation,
     weights: Tensor | None,
     bias_dots: Tensor | None,
+    factors: Tensor | None,
     routing: Routing,
     out: ActivationGradients,
 ) -> None:
-    (m, cols), dependent = grad.shape, architecture_of(grad.device).dependent_launch
-    tile = planned(plan_activation, cols, None)
-    assert tile is not None
-    launcher(_activation_gradients, ceil_div(m, tile.rows))(
+    (m, cols), architecture = grad.shape, architecture_of(grad.device)
+    dependent, table = architecture.dependent_launch, None
+    if factors is None:
+        tile = planned(plan_activation, cols, None)
+        assert tile is not None
+    else:
+        tile = plan_measuring_gradients(architecture, activation)
+        table = table_for_experts(routing, tile.rows)
+        for each in (out.weights, out.product_columns, out.weighed_columns):
+            if each is not None:  # the first for the slots with no expert, which are in no tile
+                zeroed(each)
+    launcher(
+        _activation_gradients, ceil_div(m, tile.rows) if table is None else entry_count(table)
+    )(
         product,
         grad,
         weights_argument(weights),
         bias_dots,
+        factors,
+        table,
         routes_argument(routing),
         *out,
         m,
@@ -179,6 +233,7 @@ def activation_gradients(
         ACTIVATION=activation,
         ROWS=tile.rows,
         COLS=tile.cols,
+        STAGES=tile.stages,
         DEPENDENT=dependent,
         num_warps=tile.warps,
         enable_fp_fusion=False,

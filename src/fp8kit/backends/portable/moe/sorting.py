@@ -10,6 +10,7 @@ import triton.language as tl
 from fp8kit.backends.experts import Routing
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.group_table import store_entries, tiles_in
+from fp8kit.backends.portable.parts.matrix_units import register_limit
 from fp8kit.backends.portable.parts.routes import expert_of, routes_argument
 from fp8kit.blocks import ceil_div, next_power_of_two
 from fp8kit.devices import architecture_of
@@ -134,12 +135,13 @@ def _sort_slots(
 
 def sort_slots(routing: Routing) -> None:
     slots, routes = routing.slot_count, routes_argument(routing)
-    dependent = architecture_of(routing.offsets.device).dependent_launch
+    architecture = architecture_of(routing.offsets.device)
+    dependent = architecture.dependent_launch
     length = ceil_div(slots, _PLACED.value * _MOST_CHUNKS) * _PLACED.value
     chunks, counts = ceil_div(slots, length), None
     bins = min(max(next_power_of_two(int(routing.experts)), _FEWEST_BINS), _MOST_BINS)
     options = {"BINS": bins, "DEPENDENT": dependent, "enable_fp_fusion": False}
-    options |= launch_options(dependent)
+    options |= launch_options(dependent) | register_limit(architecture, 255)
     if slots > _COUNTED.value:
         counts = routing.offsets.new_empty((chunks, routing.experts))
         launcher(_count_slots, chunks)(routes, counts, slots, length, **options)

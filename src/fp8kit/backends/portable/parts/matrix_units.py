@@ -17,6 +17,11 @@ def sum_limit(architecture: Architecture, depth: int) -> int | None:
     return None if architecture.family == "hopper" else depth
 
 
+def register_limit(architecture: Architecture, registers: int) -> dict[str, Any]:
+    """Without one, ptxas may spill a few bytes to fit one more program on a processor."""
+    return {} if architecture.is_amd or not architecture.gpu else {"maxnreg": registers}
+
+
 def gemm_options(tile: Tile, architecture: Architecture, crowded: bool = False) -> dict[str, Any]:
     """A `crowded` kernel needs as many registers for any tile as a product does for a large one."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}

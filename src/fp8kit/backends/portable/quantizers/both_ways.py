@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.arguments import BothWays, Groups, Quantized
+from fp8kit.backends.experts import Maxima
 from fp8kit.backends.portable.parts.codec import encode
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
@@ -58,6 +59,8 @@ class _Config(NamedTuple):
     tile_cols: int
     exact_convert: bool
     dependent: bool
+    steps: int
+    stages: int
 
 
 class _Output(NamedTuple):
@@ -107,7 +110,37 @@ def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def _quantize_tile(
+def _write_rows(x, amax, out, bounds, row, row_inside, col_tile, inside, CONFIG: tl.constexpr):
+    rows, cols = tl.arange(0, x.shape[0]), tl.arange(0, x.shape[1])
+    codes, scale = _encode(x, amax, bounds, 1, CONFIG)
+    matrix = from_corner(
+        Matrix(out.codes_ptr, out.codes_stride, 1), row, offset(col_tile, x.shape[1])
+    )
+    tl.store(tile_pointers(matrix, rows, cols), codes, inside)
+    if CONFIG.granularity == "block":
+        places = offset(col_tile, out.scales_stride) + row + rows
+        tl.store(out.scales_ptr + places, scale, row_inside)
+    else:
+        tl.store(out.scales_ptr + row + rows, scale, _only_if(col_tile == 0, row_inside))
+
+
+@triton.jit
+def _write_columns(x, amax, out, bounds, owner, col, col_inside, C, CONFIG: tl.constexpr):
+    block, own_cols, starts_group = owner
+    rows, cols = tl.arange(0, x.shape[0]), tl.arange(0, x.shape[1])
+    codes, scale = _encode(x, amax, bounds, 0, CONFIG)
+    depth, length = offset(block, BLOCK), out.codes_stride
+    matrix = from_corner(Matrix(out.codes_ptr, 1, length), depth, col)
+    padded = (rows < room(depth, length, BLOCK))[:, None] & col_inside[None, :]
+    tl.store(tile_pointers(matrix, rows, cols), codes, padded)
+    if CONFIG.granularity == "block":
+        tl.store(out.scales_ptr + offset(block, C) + col + cols, scale, col_inside)
+    else:
+        tl.store(out.scales_ptr + own_cols, scale, _only_if(starts_group, col_inside))
+
+
+@triton.jit
+def _quantize_tiles(
     source,
     routes,
     by_row,
@@ -120,50 +153,46 @@ def _quantize_tile(
     TILE_COLS: tl.constexpr,
     CONFIG: tl.constexpr,
 ):
-    group, row, end, block, starts_group, col_tile = place
-    col = offset(col_tile, TILE_COLS)
+    group, row, end, block, starts_group, first_tile = place
     rows, cols = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLS)
-    row_inside, col_inside = rows < room(row, end, TILE_ROWS), cols < room(col, C, TILE_COLS)
-    inside, own_cols = row_inside[:, None] & col_inside[None, :], offset(group, C) + col + cols
-
+    row_inside = rows < room(row, end, TILE_ROWS)
     # The small loads go first, so that they return while the tile is on its way.
     row_amax = _measured(by_row, group, row + rows, row_inside, CONFIG)
-    col_amax = _measured(by_column, group, own_cols, col_inside, CONFIG)
-    if factors_ptr is not None:
-        factors = tl.load(factors_ptr + own_cols, col_inside, other=0.0)
-    if routes is None:
-        pointers = tile_pointers(from_corner(source, row, col), rows, cols)
-    else:
-        pointers = tile_pointers(source, tokens_of(routes, row, end, TILE_ROWS), col + cols)
-    x = to_float32(tl.load(pointers, inside, other=0.0))
-
-    if by_row is not None:
-        values = x if factors_ptr is None else x * factors[None, :]
-        if CONFIG.measures:
-            _measure(values, by_row, group, row + rows, row_inside, 1, CONFIG)
+    if routes is not None:
+        tokens = tokens_of(routes, row, end, TILE_ROWS)
+    STAGES: tl.constexpr = CONFIG.stages
+    count = (
+        1 if CONFIG.steps == 1 else tl.minimum(CONFIG.steps, (C - 1) // TILE_COLS + 1 - first_tile)
+    )
+    for step in tl.range(count, num_stages=STAGES):
+        col_tile = first_tile + step
+        col = offset(col_tile, TILE_COLS)
+        col_inside = cols < room(col, C, TILE_COLS)
+        inside, own_cols = row_inside[:, None] & col_inside[None, :], offset(group, C) + col + cols
+        col_amax = _measured(by_column, group, own_cols, col_inside, CONFIG)
+        if factors_ptr is not None:
+            factors = tl.load(factors_ptr + own_cols, col_inside, other=0.0)
+        if routes is None:
+            pointers = tile_pointers(from_corner(source, row, col), rows, cols)
         else:
-            codes, scale = _encode(values, row_amax, bounds, 1, CONFIG)
-            out = from_corner(Matrix(by_row.codes_ptr, by_row.codes_stride, 1), row, col)
-            tl.store(tile_pointers(out, rows, cols), codes, inside)
-            if CONFIG.granularity == "block":
-                places = offset(col_tile, by_row.scales_stride) + row + rows
-                tl.store(by_row.scales_ptr + places, scale, row_inside)
-            else:
-                tl.store(by_row.scales_ptr + row + rows, scale, _only_if(col_tile == 0, row_inside))
+            pointers = tile_pointers(source, tokens, col + cols)
+        x = to_float32(tl.load(pointers, inside, other=0.0))
 
-    if by_column is not None:
-        if CONFIG.measures:
-            _measure(x, by_column, group, own_cols, col_inside, 0, CONFIG)
-        else:
-            codes, scale = _encode(x, col_amax, bounds, 0, CONFIG)
-            depth, length = offset(block, BLOCK), by_column.codes_stride
-            out = from_corner(Matrix(by_column.codes_ptr, 1, length), depth, col)
-            padded = (rows < room(depth, length, BLOCK))[:, None] & col_inside[None, :]
-            tl.store(tile_pointers(out, rows, cols), codes, padded)
-            if CONFIG.granularity == "block":
-                tl.store(by_column.scales_ptr + offset(block, C) + col + cols, scale, col_inside)
+        if by_row is not None:
+            values = x if factors_ptr is None else x * factors[None, :]
+            if CONFIG.measures:
+                _measure(values, by_row, group, row + rows, row_inside, 1, CONFIG)
             else:
-                tl.store(by_column.scales_ptr + own_cols, scale, _only_if(starts_group, col_inside))
+                _write_rows(
+                    values, row_amax, by_row, bounds, row, row_inside, col_tile, inside, CONFIG
+                )
+
+        if by_column is not None:
+            if CONFIG.measures:
+                _measure(x, by_column, group, own_cols, col_inside, 0, CONFIG)
+            else:
+                owner = (block, own_cols, starts_group)
+                _write_columns(x, col_amax, by_column, bounds, owner, col, col_inside, C, CONFIG)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -171,13 +200,16 @@ def _both_ways(
     source, routes, by_row, by_column, factors_ptr, table_ptr, bounds, M, C, CONFIG: tl.constexpr
 ):
     TILE_COLS: tl.constexpr = CONFIG.tile_cols
-    col_tiles = (C - 1) // TILE_COLS + 1
+    col_tiles = (C - 1) // (TILE_COLS * CONFIG.steps) + 1
     program = tl.program_id(0)
     if not CONFIG.measures:  # what was measured last is still in the cache
         program = tl.num_programs(0) - 1 - program
     if CONFIG.granularity == "block":
         program, share = program // _SHARES, program % _SHARES
-    block, col_tile = program // col_tiles, program % col_tiles
+    block, col_tile = program // col_tiles, program % col_tiles * CONFIG.steps
+    if CONFIG.steps > 1:  # these columns of the tokens stay in L2 while each expert reads them
+        blocks = tl.num_programs(0) // col_tiles
+        block, col_tile = program % blocks, program // blocks * CONFIG.steps
     wait_for_inputs(CONFIG.dependent)
     if table_ptr is None:
         group, start, end, first_block, exists = tl.zeros((), tl.int32), 0, M, 0, True
@@ -189,7 +221,7 @@ def _both_ways(
         row, is_first = start + offset(block - first_block, BLOCK), block == first_block
         if CONFIG.granularity != "block":
             place = (group, row, end, block, is_first, col_tile)
-            _quantize_tile(
+            _quantize_tiles(
                 source,
                 routes,
                 by_row,
@@ -204,30 +236,33 @@ def _both_ways(
             )
         elif share < 2:
             place = (group, row + share * _HALF, end, block, is_first, col_tile)
-            _quantize_tile(
+            _quantize_tiles(
                 source, routes, by_row, None, factors_ptr, bounds, place, C, _HALF, BLOCK, CONFIG
             )
         else:
             place = (group, row, end, block, is_first, 2 * col_tile + share - 2)
-            _quantize_tile(
+            _quantize_tiles(
                 source, routes, None, by_column, None, bounds, place, C, BLOCK, _HALF, CONFIG
             )
 
 
 def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
-    by_row, by_column, factors, scaling, routing = wanted
+    by_row, by_column, factors, scaling, routing, maxima = wanted
     m, c = x.shape[0] if groups is None else groups.rows, x.shape[1]
     architecture = architecture_of(x.device)
     granularity = scaling.block if isinstance(scaling.block, str) else "block"
     count = 1 if groups is None else groups.offsets.shape[0]
     sizes = {"row": (m, count * c), "tensor": (count, count), "block": (0, 0)}[granularity]
-    row_amaxes = ceil_div(sizes[0], 16) * 16  # so that both parts are aligned for any M
-    amax = zeroed(x.new_empty((row_amaxes + sizes[1],), dtype=torch.float32))
+    needs_maxima = granularity != "block" and maxima is None
+    if maxima is None:
+        row_amaxes = ceil_div(sizes[0], 16) * 16  # so that both parts are aligned for any M
+        amax = zeroed(x.new_empty((row_amaxes + sizes[1],), dtype=torch.float32))
+        maxima = Maxima(amax, amax[row_amaxes:])
     table = None if groups is None else table_of_blocks(groups)
     blocks = ceil_div(m, BLOCK.value) if table is None else entry_count(table)
     shares = _SHARES.value if granularity == "block" else 1
-    for measures in (False,) if granularity == "block" else (True, False):
-        tile = plan_both_ways(architecture, measures, granularity == "block")
+    for measures in (True, False) if needs_maxima else (False,):
+        tile = plan_both_ways(architecture, measures, granularity == "block", routing is not None)
         config = _Config(
             measures,
             granularity,
@@ -237,12 +272,14 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> No
             tile.cols,
             architecture.exact_convert,
             architecture.dependent_launch,
+            tile.steps,
+            tile.stages,
         )
-        launcher(_both_ways, blocks * ceil_div(c, tile.cols) * shares)(
+        launcher(_both_ways, blocks * ceil_div(c, tile.cols * tile.steps) * shares)(
             matrix_argument(x),
             None if routing is None else routes_argument(routing),
-            _output(by_row, amax, 1),
-            _output(by_column, amax[row_amaxes:], 0),
+            _output(by_row, maxima.rows, 1),
+            _output(by_column, maxima.columns, 0),
             None if factors is None else factors.contiguous(),
             table,
             bounds_argument(scaling),
