@@ -111,6 +111,12 @@ def test_one_token_reaches_its_experts_unsorted(launch_log, recipe):
     assert kernels == ["_activating_gemv", "_combining_gemv"]
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_hopper_takes_one_launch_for_one_row(launch_log, recipe, request):
+    kernels = launch_log["cases"][f"frozen, {recipe}"]["for one row"]
+    assert (kernels == ["_gemv"]) == ("sm90" in request.node.name)
+
+
 def test_new_row_counts_share_recordings_in_bounded_memory(launch_log):
     anew = {name for name, each in launch_log["cases"].items() if each["recordings"]}
     assert anew <= {"scaled_grouped_mm", "max_pool"}  # there the last count is a width
