@@ -53,3 +53,12 @@ def test_hopper_gates_only_what_fits_its_shared_memory():
     wide = grouped._replace(problem=grouped.problem._replace(out_dtype=torch.float32))
     assert plan_gate_up(grouped, True, None, HOPPER).kernel == "grouped"
     assert plan_gate_up(wide, True, BLOCK, HOPPER).kernel == "grouped"
+
+
+@pytest.mark.parametrize("tokens", [64, 512, 8192])
+@pytest.mark.parametrize("block", [(1, None), (1, 128), (64, 128)], ids=str)
+def test_hopper_copies_rows_when_each_column_has_scales_along_k(block, tokens):
+    grouped = problems("qwen3-30b-a3b", tokens)[0]
+    problem = grouped.problem._replace(b=OperandLayout(E4M3, *block, True))
+    plan = plan_gate_up(grouped._replace(problem=problem), True, BLOCK, HOPPER)
+    assert (plan.backend, plan.kernel, plan.gathers) == ("hopper", "grouped", False)

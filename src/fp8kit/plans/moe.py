@@ -11,8 +11,9 @@ from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import PlanContext
 from fp8kit.plans.gemv import GemvTile, plan_gemv
 from fp8kit.plans.grouped import GroupedProblem, plan_grouped
+from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.hopper_tiles import GATED, SLAB
-from fp8kit.plans.plan import Plan
+from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.quantize import QuantizeTile
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -47,32 +48,35 @@ def plan_gate_up(
 
     That spares writing and reading the product, which counts only when experts get many rows.
     """
-    plan, (m, n, *_) = plan_grouped(grouped, context), grouped.problem
+    plan, problem = plan_grouped(grouped, context), grouped.problem
     gated = gated_design(grouped, block, context, plan) if may_gate else None
     if gated is not None and gated.tile is not None and plan.tile is not None:
         least_rows = gated.tile.m
         if plan.backend == "hopper":  # whose plain tiles waste less at a group's end
-            spares_a_copy = plan.tile.m > SLAB and _gains_by_gathering(gated, n)
+            spares_a_copy = plan.tile.m > SLAB and _gains_by_gathering(gated, problem)
             least_rows = 0 if spares_a_copy else 2 * gated.tile.m
-        tiles = m // gated.tile.m * ceil_div(n, gated.tile.n)
-        if m >= grouped.groups * least_rows and tiles >= context.architecture.processors:
+        tiles = problem.m // gated.tile.m * ceil_div(problem.n, gated.tile.n)
+        if problem.m >= grouped.groups * least_rows and tiles >= context.architecture.processors:
             plan = gated
-    return replace(plan, gathers=_gains_by_gathering(plan, n))
+    return replace(plan, gathers=_gains_by_gathering(plan, problem))
 
 
-def can_gather(plan: Plan) -> bool:
-    """With three consumers, or two wide ones, Hopper's feeder has too few registers."""
+def can_gather(plan: Plan, problem: Problem) -> bool:
+    """Hopper's feeder has too few registers beside three consumers or two wide ones, and at each
+    step it copies one scale of the weights, not one for each column."""
     if plan.backend != "hopper" or plan.tile is None:
         return plan.backend == "portable"
+    if plan.scale_stage == "step" and scales_each_column(problem.b.block_rows):
+        return False
     return plan.kernel == "gated" or max(plan.tile[:2]) <= 2 * SLAB
 
 
-def _gains_by_gathering(plan: Plan, n: int) -> bool:
+def _gains_by_gathering(plan: Plan, problem: Problem) -> bool:
     """On Hopper it is slower than TMA, and each column of tiles pays for it again. A copy is paid
     for once. Short tiles wait for their weights anyway."""
-    if plan.backend != "hopper" or plan.tile is None or not can_gather(plan):
-        return can_gather(plan)
-    return plan.tile.m == SLAB or n <= _MOST_GATHERS * plan.tile.n
+    if plan.backend != "hopper" or plan.tile is None or not can_gather(plan, problem):
+        return can_gather(plan, problem)
+    return plan.tile.m == SLAB or problem.n <= _MOST_GATHERS * plan.tile.n
 
 
 def gated_design(

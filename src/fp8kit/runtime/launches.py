@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -79,27 +80,33 @@ def _native_call(recording: Recording, kernel: Any, grid: Any, arguments: Sequen
     listener = copy.copy(run)
     listener.launch = lambda *passed: seen.extend(passed)
     listener(*values)
-    return _with_tensor_maps(run.launch, seen)
+    return _with_tensor_maps(kernel, seen)
 
 
-def _with_tensor_maps(launch: Any, values: list[Any]) -> Launch:
+def _with_tensor_maps(kernel: Any, values: list[Any]) -> Launch:
     """Triton 3.6 wraps its launch in Python that encodes each descriptor anew, which takes three
     times as long as the launch. Addresses recur, so a replay looks the encoded ones up."""
-    has_maps = any(isinstance(value, _Descriptor) for value in values)
-    if not has_maps or "tensordesc_meta" not in launch.__code__.co_freevars:
-        return Launch(launch, *values)
-    cells = dict(zip(launch.__code__.co_freevars, launch.__closure__, strict=True))
-    layouts = iter(cells["tensordesc_meta"].cell_contents)
+    driver: Any = sys.modules[type(kernel.run).__module__]
+    layouts = getattr(kernel.metadata, "tensordesc_meta", None)
+    if not layouts or not hasattr(driver, "make_launcher"):
+        return Launch(kernel.run.launch, *values)
+    encoders = (functools.partial(driver.make_tensordesc_arg, metadata=each) for each in layouts)
     expanded: list[Any] = []
     for value in values:
         if isinstance(value, _Descriptor):
-            encode = functools.partial(
-                launch.__globals__["make_tensordesc_arg"], metadata=next(layouts)
-            )
-            expanded += Call(_tensor_map, encode, type(value), *value), *value.shape, *value.strides
+            encoded = Call(_tensor_map, next(encoders), type(value), *value)
+            expanded += encoded, *value.shape, *value.strides
         else:
             expanded.append(value)
-    return Launch(cells["launcher"].cell_contents, *expanded)
+    source = driver.make_launcher({}, kernel.src.signature, layouts)
+    return Launch(_unwrapped_launch(driver, source), *expanded)
+
+
+@functools.cache
+def _unwrapped_launch(driver: Any, source: str) -> Any:
+    """Triton has built this source already, so it comes from Triton's cache."""
+    where = driver.library_dirs(), driver.include_dirs, driver.libraries
+    return driver.compile_module_from_src(source, "__triton_launcher", *where).launch
 
 
 @functools.lru_cache(maxsize=4096)

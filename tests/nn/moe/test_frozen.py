@@ -52,6 +52,16 @@ def test_inputs_may_have_any_block_within_a_row(device, block, tokens):
     assert_mixture(result, expected(*arguments, block))
 
 
+@each_path
+@pytest.mark.parametrize("weight_block", ["row", (1, 128), (64, 128)], ids=str)
+def test_scales_along_k_may_meet_scales_that_end_inside_a_tile(device, weight_block, tokens):
+    x, gate_up, down, ids, shares = layer(tokens, device, hidden=256, inner=256)
+    sizes = 2 ** (torch.arange(512, device=device)[:, None] / 64 % 3 - 1)
+    arguments = x, frozen(gate_up * sizes, weight_block), frozen(down, weight_block), ids, shares
+    result = fp8kit.fused_moe(*arguments, recipe=Recipe(weight_block, (1, 128)))
+    assert_mixture(result, expected(*arguments, (1, 128)))
+
+
 @pytest.mark.parametrize("block", ["column", (4, 32)], ids=str)
 def test_blocks_over_several_rows_are_as_close_as_the_others(device, block):
     arguments = frozen_layer(12, device, hidden=64, inner=48)

@@ -79,6 +79,8 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
 
 @gluon.jit
 def feed_gathered(a, b, a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
+    """As in Triton's own pipelined products, no proxy fence lies between a copy and its use."""
+    gl.static_assert(not CONFIG.column_scales)
     CONSUMERS: gl.constexpr = CONFIG.consumers
     CHUNKS: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [GATHER_WARPS, 1], [1, 0])
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [GATHER_WARPS], [0])

@@ -63,8 +63,9 @@ def expert_gemm_cases(architecture: Architecture) -> Iterator[Case]:
         grouped = grouped_problem_of(as_operand(a), product.b, EXPERTS, torch.bfloat16)
         portable = grouped_plans(grouped._replace(stacked=False), context)[kind.tiles]
         faster = [each for each in grouped_plans(grouped, context) if each.backend != "portable"]
-        plans = [replace(each, gathers=True) for each in portable + faster if can_gather(each)]
-        for plan in plans + faster[-1:]:
+        able = [each for each in portable + faster if can_gather(each, grouped.problem)]
+        plans = [replace(each, gathers=True) for each in able]
+        for plan in plans + [each for each in faster if each not in able]:
             run, name = functools.partial(_product_error, kind, plan), f"{kind.name}, from tokens"
             yield Case("fused_moe", name, run, PRODUCT_BOUND, plan, grouped.problem)
         plain = plans[:1] + [
@@ -84,6 +85,7 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     foreign = find_format("e4m3", not architecture.fnuz).dtype
     yield _Kind("row scales", own, own, tiles=slice(None))
     yield _Kind("block scales", own, own, (1, 128), (128, 128), slice(None))
+    yield _Kind("column scales", own, own, (1, 128), (1, 128))
     yield _Kind("weight only", torch.bfloat16, own)
     if architecture.fp8_units:
         yield _Kind(dtype_name(foreign), foreign, foreign)
