@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import functools
 import sys
@@ -29,6 +30,7 @@ def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) -> None:
+    _hash_callees_first(kernel)
     names = kernel.arg_names  # those of constants, and of some sizes, are in capitals
     arguments = [
         constant(value) if name.isupper() and type(value) is not Symbol else value
@@ -44,6 +46,21 @@ def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) 
         raise Unreplayable("a hook of Triton's has skipped the kernel")
     by_name = [options[name] for name in names[len(arguments) :]]
     recording.steps.append(_native_call(recording, compiled, grid, [*arguments, *by_name]))
+
+
+def _hash_callees_first(function: Any, *callers: Any) -> None:
+    """Triton's key for a kernel depends on which of its callees it has hashed before. Its disk
+    cache would then miss whenever a program comes to its kernels in another order."""
+    if getattr(function, "hash", "") is not None or any(function is each for each in callers):
+        return
+    scope = function.__globals__
+    for node in ast.walk(function.parse()):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            callee = getattr(scope.get(node.value.id), node.attr, None)
+            _hash_callees_first(callee, function, *callers)
+        elif isinstance(node, ast.Name):
+            _hash_callees_first(scope.get(node.id), function, *callers)
+    _ = function.cache_key
 
 
 def _example(value: Any, parameter: Any) -> Any:
