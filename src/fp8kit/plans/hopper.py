@@ -24,7 +24,7 @@ from fp8kit.plans.plan import Plan, Problem, ScaleStage
 
 MOST_SKINNY_ROWS = 320
 _MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
-_MOST_VARIANTS = 10  # for one layer, which also compiles a quantiser and the sum of parts
+_MOST_VARIANTS = 9  # for one layer, which also compiles a quantiser, the sum of parts and a GEMV
 # At which a layer's variants are weighed. At the last none is split, so one for any M remains.
 _USUAL_ROWS = (16, 32, *sorted({64 * round(2 ** (i / 4)) for i in range(33)}), 65536)
 
