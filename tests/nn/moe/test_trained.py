@@ -20,6 +20,11 @@ def leaves_of(tokens, device, **sizes):
     return ids, {name: each.requires_grad_() for name, each in zip(NAMES, tensors, strict=True)}
 
 
+def gradient_for(x):
+    """A GPU's generator gives other numbers, and a small layer's error varies with them."""
+    return torch.randn(x.shape, dtype=x.dtype).to(x.device)
+
+
 def fused(ids, x, gate_up, down, shares, **options):
     return fp8kit.fused_moe(x, gate_up, down, ids, shares, **options)
 
@@ -57,8 +62,8 @@ def errors_of(found, exact):
     return {name: oracle.relative_error(each.cpu(), exact[name]) for name, each in found.items()}
 
 
-def assert_as_close_as_unfused(ids, leaves, activation=SILU, **options):
-    grad = torch.randn_like(leaves["x"])
+def assert_as_close_as_unfused(ids, leaves, activation=SILU, excess=(0.15, 0.5), **options):
+    grad = gradient_for(leaves["x"])
     exact = in_float64(ids, leaves, grad, activation)
     found = both_passes(fused, ids, leaves, grad, activation=activation, **options)
     with fp8kit.use_backend("reference"):
@@ -67,7 +72,7 @@ def assert_as_close_as_unfused(ids, leaves, activation=SILU, **options):
         )
     for name, error in errors_of(found, exact).items():
         # A router's weight has one number for each slot, so its error varies more by chance.
-        assert error <= (1.5 if name == "shares" else 1.15) * bounds[name] + 1e-5, name
+        assert error <= (1 + excess[name == "shares"]) * bounds[name] + 1e-5, name
         assert name == "result" or found[name].dtype == leaves[name].dtype
     return found
 
@@ -88,6 +93,12 @@ def test_all_gradients_are_as_close_to_float64_as_unfused_ones(device, recipe, d
 )
 def test_other_recipes(device, recipe):
     assert_as_close_as_unfused(*leaves_of(64, device, hidden=64, inner=96), recipe=recipe)
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES[:3], pytest.param(Recipe(pow2=True), id="pow2")])
+def test_a_large_layer_leaves_little_to_chance(fast_device, recipe):
+    ids, leaves = leaves_of(512, fast_device, experts=16, hidden=256, inner=256)
+    assert_as_close_as_unfused(ids, leaves, excess=(0.05, 0.2), recipe=recipe)
 
 
 @each_format
@@ -112,7 +123,7 @@ def test_gradients_pass_through_frozen_experts(device, block):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_gradient_is_the_same_when_it_is_the_only_one(device, name):
     ids, leaves = leaves_of(9, device, hidden=48, inner=32)
-    grad = torch.randn_like(leaves["x"])
+    grad = gradient_for(leaves["x"])
     alone = {key: each if key == name else each.detach() for key, each in leaves.items()}
     assert_same(
         both_passes(fused, ids, alone, grad)[name], both_passes(fused, ids, leaves, grad)[name]
@@ -123,7 +134,7 @@ def test_a_gradient_is_the_same_when_it_is_the_only_one(device, name):
 def test_the_routers_weight_on_the_input(device, top_k):
     ids, leaves = leaves_of(60, device, top_k=top_k, hidden=64, inner=64)
     leaves["shares"].data[ids < 0] = NAN
-    grad = torch.randn_like(leaves["x"])
+    grad = gradient_for(leaves["x"])
     found = both_passes(fused, ids, leaves, grad, weigh_input=True)
     assert all(
         each < 0.09
@@ -156,7 +167,7 @@ def test_a_function_as_activation_gets_its_own_gradient(device):
 def test_slots_with_no_expert_influence_nothing(device, options, trains_x):
     ids, leaves = leaves_of(12, device, hidden=48, inner=32)
     leaves["x"].requires_grad_(trains_x)
-    ids[3], grad = -1, torch.randn_like(leaves["x"])
+    ids[3], grad = -1, gradient_for(leaves["x"])
     clean = both_passes(fused, ids, leaves, grad, **options)
     leaves["x"].data[3], leaves["shares"].data[ids < 0], grad[3] = NAN, NAN, NAN
     for name, each in both_passes(fused, ids, leaves, grad, **options).items():
@@ -176,14 +187,14 @@ def test_any_size_may_be_zero(device, empty, recipe):
 def test_float16_gradients_have_the_range_of_unfused_ones(device):
     ids, leaves = leaves_of(6, device, dtype=torch.float16, hidden=256, inner=16)
     leaves["shares"].data.fill_(2**-8)
-    grad = 2**14 * torch.randn_like(leaves["x"]).sign()
+    grad = 2**14 * gradient_for(leaves["x"]).sign()
     errors = errors_of(both_passes(fused, ids, leaves, grad), in_float64(ids, leaves, grad))
     assert all(error < 0.15 for error in errors.values())
 
 
 def test_one_token(device):
     ids, leaves = leaves_of(1, device)
-    ids[:], grad = torch.tensor([0, 2]), torch.randn_like(leaves["x"])
+    ids[:], grad = torch.tensor([0, 2]), gradient_for(leaves["x"])
     errors = errors_of(both_passes(fused, ids, leaves, grad), in_float64(ids, leaves, grad))
     assert all(error < 0.1 for name, error in errors.items() if name != "shares")
 
@@ -272,7 +283,7 @@ def test_one_compiled_graph_serves_any_number_of_tokens(default_device, kind):
         ids, leaves = leaves_of(tokens, default_device, experts=20, top_k=3, hidden=48, inner=32)
         if kind not in ("trained", "steps"):
             leaves |= {name: frozen(leaves[name].detach()) for name in ("gate_up", "down")}
-        grad = torch.randn_like(leaves["x"])
+        grad = gradient_for(leaves["x"])
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
             if kind == "no gradient":
                 with torch.no_grad():
@@ -297,7 +308,7 @@ def test_a_compiled_caller_may_tell_a_gate_by_the_shapes():
 def test_inductor_gives_the_eager_bits(default_device):
     torch.compiler.reset()
     ids, leaves = leaves_of(20, default_device, hidden=48, inner=32)
-    grad = torch.randn_like(leaves["x"])
+    grad = gradient_for(leaves["x"])
     found = both_passes(torch.compile(fused, fullgraph=True), ids, leaves, grad)
     for name, each in both_passes(fused, ids, leaves, grad).items():
         assert_same(found[name], each)
