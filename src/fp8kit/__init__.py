@@ -22,12 +22,12 @@ from fp8kit.models.report import ConversionReport, WeightReport, conversion_repo
 from fp8kit.models.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.nn.moe.layer import fused_moe
-from fp8kit.ops.attention.logits import mqa_logits, paged_mqa_logits
-from fp8kit.ops.attention.paged_cache import store_paged_keys
 from fp8kit.ops.conv.conv2d import conv1d, conv2d
 from fp8kit.ops.gemm.dense import gemm
 from fp8kit.ops.gemm.explain import explain
 from fp8kit.ops.gemm.grouped import grouped_gemm
+from fp8kit.ops.indexer.logits import mqa_logits, paged_mqa_logits
+from fp8kit.ops.indexer.paged_cache import store_paged_keys
 from fp8kit.ops.quantize.cast import cast
 from fp8kit.ops.quantize.fused import (
     add_rms_norm_quantize,

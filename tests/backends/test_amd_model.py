@@ -86,7 +86,7 @@ def test_a_page_beyond_the_cache_is_caught(tmp_path):
         tmp_path,
         "gfx1100",
         "logits: pages of 1,",
-        "backends/portable/attention/key_reading.py",
+        "backends/portable/indexer/key_reading.py",
         right="inside = (page >= 0) & (page < pages)",
         wrong="inside = (page >= 0) & (page <= pages)",
     )

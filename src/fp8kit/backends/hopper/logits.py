@@ -11,15 +11,15 @@ from fp8kit.backends.hopper.pipeline import advance, allocate_barriers
 from fp8kit.backends.hopper.schedule import SLAB
 from fp8kit.backends.hopper.scoring import Config, Job, Out, Ring, locate_tile, score_keys
 from fp8kit.backends.keys import SCALE_BYTES, Keys, Windows
-from fp8kit.backends.portable.attention.key_reading import prepare_rows
-from fp8kit.backends.portable.attention.key_windows import (
+from fp8kit.backends.portable.indexer.key_reading import prepare_rows
+from fp8kit.backends.portable.indexer.key_windows import (
     FILLED_AT_ONCE,
     fill_outside,
     load_windows,
     locate_block,
     share_out,
 )
-from fp8kit.backends.portable.attention.query_reading import weights_argument
+from fp8kit.backends.portable.indexer.query_reading import weights_argument
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.operands import matrix_argument, offset, vector_argument
 from fp8kit.blocks import ceil_div

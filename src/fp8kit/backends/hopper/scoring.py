@@ -21,9 +21,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fp8kit.backends.hopper.gluon_names import async_load, barrier
 from fp8kit.backends.hopper.pipeline import advance
 from fp8kit.backends.hopper.schedule import SLAB
-from fp8kit.backends.portable.attention.key_reading import RowReading, row_pointers, table_entries
-from fp8kit.backends.portable.attention.key_windows import OUTSIDE, load_windows
-from fp8kit.backends.portable.attention.query_reading import (
+from fp8kit.backends.portable.indexer.key_reading import RowReading, row_pointers, table_entries
+from fp8kit.backends.portable.indexer.key_windows import OUTSIDE, load_windows
+from fp8kit.backends.portable.indexer.query_reading import (
     key_factors,
     load_weights,
     locate_heads,

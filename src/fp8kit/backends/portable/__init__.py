@@ -1,14 +1,14 @@
 """Triton kernels that run on every GPU, and on Triton's interpreter."""
 
 from fp8kit.backends.portable.attention.encoded import attend
-from fp8kit.backends.portable.attention.key_store import store_keys
-from fp8kit.backends.portable.attention.logits import mqa_logits
 from fp8kit.backends.portable.conv.convolution import convolve
 from fp8kit.backends.portable.conv.pooling import max_pool
 from fp8kit.backends.portable.gemms.dense import gemm
 from fp8kit.backends.portable.gemms.gemv import gemv
 from fp8kit.backends.portable.gemms.group_rows import pad_groups, sum_groups
 from fp8kit.backends.portable.gemms.grouped import expert_gemm, grouped_gemm
+from fp8kit.backends.portable.indexer.key_store import store_keys
+from fp8kit.backends.portable.indexer.logits import mqa_logits
 from fp8kit.backends.portable.moe.activating import activate, activation_gradients
 from fp8kit.backends.portable.moe.few_tokens import activating_gemv, combining_gemv
 from fp8kit.backends.portable.moe.mixing import combine, combine_gradients, dispatch

@@ -1,8 +1,8 @@
 """Plain PyTorch on any device. It defines the answer that the other backends must give."""
 
-from fp8kit.backends.reference.attention import attend
 from fp8kit.backends.reference.convolution import convolve, max_pool
 from fp8kit.backends.reference.dense import gemm
+from fp8kit.backends.reference.encoded_attention import attend
 from fp8kit.backends.reference.epilogue import finish
 from fp8kit.backends.reference.grouped import grouped_gemm, pad_groups, sum_groups
 from fp8kit.backends.reference.logits import mqa_logits, store_keys

@@ -19,8 +19,8 @@ from fp8kit.bench.suites.grouped import normal_values, spread_over
 from fp8kit.blocks import ceil_div
 from fp8kit.check.cases.logits import LOGITS_BOUND
 from fp8kit.check.oracles import logits_oracle, oracle
-from fp8kit.ops.attention.logits import mqa_logits, paged_mqa_logits
-from fp8kit.ops.attention.paged_cache import store_paged_keys
+from fp8kit.ops.indexer.logits import mqa_logits, paged_mqa_logits
+from fp8kit.ops.indexer.paged_cache import store_paged_keys
 from fp8kit.ops.quantize.plain import quantize
 from fp8kit.tensor import QTensor
 

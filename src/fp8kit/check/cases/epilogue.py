@@ -25,7 +25,7 @@ from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.ops.attention.encoded import attend, describe_scores
 from fp8kit.ops.gemm.epilogue import finish
 from fp8kit.ops.gemm.operands import as_operand
-from fp8kit.plans.attention import plan_attention
+from fp8kit.plans.encoded_attention import plan_encoded_attention
 from fp8kit.plans.hopper import hopper_designs
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import Preference
@@ -50,7 +50,7 @@ def epilogue_cases(architecture: Architecture) -> Iterator[Case]:
                 yield Case("epilogue", "GELU in a product", run, PRODUCT_BOUND, plan, problem)
     for keys, depth in ((32, 64), (272, 128)):
         scores = describe_scores(random_attention(own, keys, depth, _CPU))
-        plan = plan_attention(scores, architecture, Preference())
+        plan = plan_encoded_attention(scores, architecture, Preference())
         run = functools.partial(_attention_error, own, keys, depth)
         name = f"{keys} keys of {depth}, {dtype_name(own)}"
         yield Case("attention", name, run, ATTENTION_BOUND, plan)

@@ -13,8 +13,8 @@ from fp8kit.check.cases.case import Case, random_operand, random_values
 from fp8kit.check.oracles import logits_oracle, oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import dtype_name, find_format
-from fp8kit.ops.attention.logits import mqa_logits, paged_mqa_logits
-from fp8kit.ops.attention.paged_cache import store_paged_keys
+from fp8kit.ops.indexer.logits import mqa_logits, paged_mqa_logits
+from fp8kit.ops.indexer.paged_cache import store_paged_keys
 from fp8kit.plans.logits import Scoring, plan_logits
 from fp8kit.plans.selection import Preference
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fp8kit.checks import check_tensor_on
 from fp8kit.compat.arguments import check_scale
-from fp8kit.ops.attention.indexer_checks import Names, check_contiguous_call, check_paged_call
-from fp8kit.ops.attention.logits import Pages, mqa_logits, paged_logits_into
 from fp8kit.ops.gemm.checks import check_codes
+from fp8kit.ops.indexer.checks import Names, check_contiguous_call, check_paged_call
+from fp8kit.ops.indexer.logits import Pages, mqa_logits, paged_logits_into
 from fp8kit.tensor import QTensor
 
 _NAMES = Names(q="Q", k="KV", starts="cu_starts", ends="cu_ends")

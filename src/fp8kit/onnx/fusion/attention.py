@@ -23,7 +23,7 @@ from fp8kit.onnx.operators import kernel_for
 from fp8kit.onnx.runtime.narrowing import narrowed_mask
 from fp8kit.onnx.tensors import torch_dtype
 from fp8kit.ops.attention.encoded import attend
-from fp8kit.plans.attention import MOST_HEAD_SIZE
+from fp8kit.plans.encoded_attention import MOST_HEAD_SIZE
 
 
 class _Found(NamedTuple):

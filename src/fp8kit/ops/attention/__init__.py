@@ -1,1 +1,1 @@
-"""Attention, and the logits and cache of a sparse-attention indexer."""
+"""Attention, and a paged cache of keys and values."""

@@ -10,7 +10,7 @@ from fp8kit.backends import load_backend, preference_for
 from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Results
 from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.epilogue import allocate_results
-from fp8kit.plans.attention import plan_attention
+from fp8kit.plans.encoded_attention import plan_encoded_attention
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.runtime import operator, planned
 
@@ -26,7 +26,7 @@ def attend(
     shape = (*q.shape[:3], attention.v.shape[3])
     yield (out := allocate_results(q, shape, _HEADS_WITHIN_TOKENS, values_dtype, epilogue))
     card = architecture_of(q.device), preference_for(q.device)
-    plan = planned(plan_attention, describe_scores(attention), *card)
+    plan = planned(plan_encoded_attention, describe_scores(attention), *card)
     load_backend(plan.backend, q.device).attend(attention, epilogue, out, plan)
 
 

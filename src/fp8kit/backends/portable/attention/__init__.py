@@ -1,1 +1,1 @@
-"""The kernels of attention, and of an indexer's logits and cache."""
+"""The kernels of attention and of its cache."""

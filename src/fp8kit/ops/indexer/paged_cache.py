@@ -17,7 +17,7 @@ from fp8kit.checks import (
     check_tensor_on,
 )
 from fp8kit.devices import format_on
-from fp8kit.ops.attention.indexer_checks import check_cache
+from fp8kit.ops.indexer.checks import check_cache
 from fp8kit.runtime import operator, replayed
 from fp8kit.scales import Scaling
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.keys import Keys, Windows
-from fp8kit.backends.portable.attention.key_reading import (
+from fp8kit.backends.portable.indexer.key_reading import (
     RowReading,
     load_key_scales,
     load_rows,
@@ -19,7 +19,7 @@ from fp8kit.backends.portable.attention.key_reading import (
     prepare_keys,
     prepare_rows,
 )
-from fp8kit.backends.portable.attention.key_windows import (
+from fp8kit.backends.portable.indexer.key_windows import (
     FILLED_AT_ONCE,
     OUTSIDE,
     fill_outside,
@@ -27,7 +27,7 @@ from fp8kit.backends.portable.attention.key_windows import (
     locate_block,
     share_out,
 )
-from fp8kit.backends.portable.attention.query_reading import (
+from fp8kit.backends.portable.indexer.query_reading import (
     key_factors,
     load_weights,
     locate_heads,

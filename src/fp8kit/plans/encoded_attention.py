@@ -1,4 +1,4 @@
-"""The plan for attention on FP8 operands."""
+"""The plan for attention on codes with known scales, as the ONNX runner fuses it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ MOST_HEAD_SIZE = 128
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_attention(scores: Problem, architecture: Architecture, preference: Preference) -> Plan:
+def plan_encoded_attention(
+    scores: Problem, architecture: Architecture, preference: Preference
+) -> Plan:
     """`scores` is one head's product of queries and keys."""
     if select_backend(architecture, preference) == "reference":
         return plan_reference(preference)

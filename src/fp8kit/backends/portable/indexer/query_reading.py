@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8kit.backends.portable.attention.key_reading import Places
+from fp8kit.backends.portable.indexer.key_reading import Places
 from fp8kit.backends.portable.parts.floats import to_float32
 from fp8kit.backends.portable.parts.operands import offset
 

@@ -12,8 +12,8 @@ from fp8kit.backends import load_backend, preference_for
 from fp8kit.backends.keys import LARGEST_GRAIN, Keys, Windows, grain_of, keys_in_cache
 from fp8kit.blocks import block_extents, spread
 from fp8kit.devices import architecture_of
-from fp8kit.ops.attention.indexer_checks import Names, check_contiguous_call, check_paged_call
 from fp8kit.ops.gemm.checks import check_quantized
+from fp8kit.ops.indexer.checks import Names, check_contiguous_call, check_paged_call
 from fp8kit.plans.hopper_tiles import SLAB
 from fp8kit.plans.logits import Scoring, plan_logits
 from fp8kit.plans.plan import Plan

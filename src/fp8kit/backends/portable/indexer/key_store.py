@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.keys import Keys
-from fp8kit.backends.portable.attention.key_reading import (
+from fp8kit.backends.portable.indexer.key_reading import (
     depth_offsets,
     page_offset,
     prepare_keys,

@@ -1,0 +1,1 @@
+"""The kernels of an indexer's logits and cache."""

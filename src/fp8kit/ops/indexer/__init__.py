@@ -1,0 +1,1 @@
+"""The logits and the cache of a sparse-attention indexer."""
