@@ -7,7 +7,11 @@ import torch
 import fp8kit
 from fp8kit import QTensor, explain
 from fp8kit.bench.harness.shapes import STANDARD_GROUPS, STANDARD_PRODUCTS
-from fp8kit.devices import ARCHITECTURES
+from fp8kit.devices import ARCHITECTURES, known_gpu
+from fp8kit.plans.gemm import PlanContext, plan_gemm
+from fp8kit.plans.gemv import plan_dense_gemv
+from fp8kit.plans.plan import OperandLayout, Problem
+from fp8kit.scales import Scaling
 from tests.support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, run_python
 
 
@@ -258,3 +262,15 @@ def test_every_plan_is_sound(target):
         if isinstance(a, QTensor) and isinstance(a.block, tuple):
             assert chosen.unsplit_rows % a.block[0] == 0
             assert k <= a.block[1] or a.block[1] % chosen.tile.k == 0
+
+
+@pytest.mark.parametrize(("n", "k", "gets_one"), [(1280, 8192, False), (1024, 4096, True)])
+def test_a_gemv_never_costs_a_layer_one_of_its_products(n, k, gets_one):
+    side, context = (
+        OperandLayout(torch.float8_e4m3fn, 1, None, True),
+        PlanContext(known_gpu("sm90")),
+    )
+    plans = [plan_gemm(Problem(m, n, k, side, side), context) for m in range(16, 16385, 16)]
+    kernels = {(plan.kernel, plan.tile, plan.splits > 1) for plan in plans}
+    tile = plan_dense_gemv(Problem(1, n, k, side, side), Scaling(side.dtype), False, context)
+    assert (tile is not None, len(kernels)) == (gets_one, 10 - gets_one)

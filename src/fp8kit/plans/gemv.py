@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fp8kit.blocks import Block, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import PlanContext
+from fp8kit.plans.hopper import has_room_for_gemv
 from fp8kit.plans.plan import Problem
 from fp8kit.plans.tiles import TILE_SETS
 from fp8kit.scales import Scaling
@@ -64,4 +65,6 @@ def plan_dense_gemv(
     # Then one program multiplies while another waits for its weights.
     is_crowded = problem.n > _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
     tile = plan_gemv(architecture, problem, block, 1, is_crowded)
+    if tile and scaling is not None and not has_room_for_gemv(problem, architecture):
+        return None
     return tile and tile._replace(loads_ahead=not is_crowded)
