@@ -22,6 +22,9 @@ from fp8kit.models.report import ConversionReport, WeightReport, conversion_repo
 from fp8kit.models.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.nn.moe.layer import fused_moe
+from fp8kit.ops.attention.kv_cache import KVCache
+from fp8kit.ops.attention.paged import paged_attention
+from fp8kit.ops.attention.prompt import attention
 from fp8kit.ops.conv.conv2d import conv1d, conv2d
 from fp8kit.ops.gemm.dense import gemm
 from fp8kit.ops.gemm.explain import explain
@@ -46,11 +49,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "ConversionReport",
+    "KVCache",
     "Plan",
     "QTensor",
     "Recipe",
     "WeightReport",
     "add_rms_norm_quantize",
+    "attention",
     "cast",
     "conv1d",
     "conv2d",
@@ -68,6 +73,7 @@ __all__ = [
     "merge_adapters",
     "mqa_logits",
     "nn",
+    "paged_attention",
     "paged_mqa_logits",
     "prepare_training",
     "quantize",

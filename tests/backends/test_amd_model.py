@@ -37,6 +37,7 @@ def test_every_kernel_and_plan_gives_the_right_answer(target, share):
     assert [each for each in outcomes if each["fault"]] == []
     operators = {"cast", "quantize", "gemm", "grouped_gemm", "transpose", "sum_groups"}
     operators |= {"logits", "store_paged_keys", "conv2d", "max_pool", "epilogue", "attention"}
+    operators |= {"paged_attention"}
     operators |= {"fused_moe"} if share(target) else {"fused_moe", "fused_moe, whole"}
     assert {each["operator"] for each in outcomes} == operators
     covered = " ".join(f"{each['case']} {each['plan']}" for each in outcomes)

@@ -216,7 +216,7 @@ def test_check_reports_every_operator_and_the_versions(run):
     assert (code, report["passed"]) == (0, True)
     operators = {"cast", "quantize", "gemm", "linear", "linear, trained", "grouped_linear, trained"}
     operators |= {"conv2d", "max_pool", "epilogue", "attention"}
-    operators |= {"logits", "store_paged_keys", "fused_moe, whole"}
+    operators |= {"logits", "store_paged_keys", "paged_attention", "fused_moe, whole"}
     assert {each["operator"] for each in report["cases"]} == operators
     assert report["versions"]["torch"] == torch.__version__
 

@@ -21,6 +21,7 @@ _RARER_OPERANDS = (
 _RARER_OPERANDS += (
     "|^fused_moe: (?!sorting|dispatching codes|combining 2|silu, b|block scales, (gated|few))"
 )
+_RARER_OPERANDS += "|^attention: prompt, heads of (?!128|256)|^paged_attention: pages of (?!64)"
 # gfx942 has the portable product's other variants.
 _RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*portable backend"
 

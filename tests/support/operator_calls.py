@@ -61,6 +61,11 @@ def operator_calls(device):
         fp8kit.store_paged_keys(keys, cache, slots, E4M3)
         return fp8kit.paged_mqa_logits(queries[:, None], cache, weights, ends, table, M)
 
+    def paged_attention(q, k, v, scale):
+        cache = fp8kit.KVCache(1, M, 1, K, device=device, value_scale=scale)
+        cache.store(k[:, None], v[:, None], slots)
+        return fp8kit.paged_attention(q, cache, ends, table)
+
     def norm(x, weight, residual):
         quantized, sums = fp8kit.add_rms_norm_quantize(x, residual, weight)
         return quantized.dequantize() + sums
@@ -88,6 +93,8 @@ def operator_calls(device):
             normal(2, 16),
         ),
         "paged logits": (paged_logits, x, normal(2, 16)),
+        "attention": (fp8kit.attention, *normal(3, 1, 2, M, K)),
+        "paged attention": (paged_attention, normal(2, 1, 1, K), x, x, positive()),
         "aiter": (lambda s, t: aiter.gemm_a8w8(a, b, s, t), *row_scales),
         "scaled_mm": (
             lambda s, t: scaled_mm(a, b.T, s, t.T, out_dtype=torch.float32),

@@ -101,6 +101,13 @@ def replay_cases(m, n, k, device):
         )
         return out
 
+    def decode():
+        kv_cache.store(keys[:, None], keys[:, None], slots)
+        return fp8kit.paged_attention(
+            tokens.transpose(1, 2)[:, :9], kv_cache, lengths[:1], table[:1]
+        )
+
+    tokens, kv_cache = normal(1, 2, m, 64), fp8kit.KVCache(4, 64, 1, 64, device=device)
     x, other, weight, bias = normal(m, k), normal(m, k), normal(k), normal(n)
     a, b, experts = quantized(m, k), quantized(n, k), quantized(2, n, k)
     blocks = quantized(m, k, block=(1, 128)), quantized(n, k, block=(128, 128))
@@ -143,6 +150,8 @@ def replay_cases(m, n, k, device):
         "attend": lambda: attend(
             Attention(heads, heads, heads, None, 1e-5, encoding, 1e-3), None, torch.float16
         ),
+        "attention": lambda: fp8kit.attention(tokens, tokens[:, :1], tokens[:, 1:], causal=True),
+        "paged_attention": decode,
         "mqa_logits": lambda: fp8kit.mqa_logits(
             queries, stored_keys, head_weights, 0 * lengths, lengths
         ),

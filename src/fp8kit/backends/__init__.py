@@ -24,6 +24,7 @@ from fp8kit.backends.arguments import (
     Quantized,
     QuantizingProduct,
 )
+from fp8kit.backends.attention import KVPages, PagedQueries, Prompt, Softmax
 from fp8kit.backends.epilogues import Attention, Epilogue, Pair, Results, Scaled, Window
 from fp8kit.backends.experts import Activated, ActivationGradients, ExpertRows, Routing
 from fp8kit.backends.keys import Keys, Windows
@@ -158,6 +159,19 @@ class Backend(Protocol):
 
     def attend(self, attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -> None:
         """Of the epilogue it takes only the encoding."""
+
+    def prompt_attention(self, prompt: Prompt, softmax: Softmax, out: Tensor, plan: Plan) -> None:
+        """Quantise and attend. `out` is [B, H, S, width], and its rows are contiguous."""
+
+    def paged_attention(
+        self, queries: PagedQueries, pages: KVPages, softmax: Softmax, out: Tensor, plan: Plan
+    ) -> None:
+        """`out` is contiguous. The cache and the table have a page."""
+
+    def store_kv(
+        self, k: Tensor, v: Tensor, slots: Tensor, pages: KVPages, are_static: tuple[bool, bool]
+    ) -> None:
+        """Quantise each token into its slot, if the cache has it. Static scales are only read."""
 
     def finish(self, x: Tensor, epilogue: Epilogue, out: Results) -> None:
         """An epilogue alone, on dense tensors of the same strides."""

@@ -73,7 +73,7 @@ def _compile_case(architecture: Architecture, index: int) -> dict[str, Compiled]
         if case.plan and case.problem and facts.name.endswith(("_gemm", "_convolve")):
             faults += product_faults(facts, architecture, case.plan, case.problem)
             plan = summary
-        elif case.plan and facts.name.endswith(("_logits", "_attend")):
+        elif case.plan and facts.name.endswith(("_logits", "_attend", "_attention")):
             faults += instruction_faults(facts, architecture, case.plan)
             plan = summary
         found[kernel.hash] = Compiled(name, plan, facts, tuple(faults))

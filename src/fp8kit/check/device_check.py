@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8kit.check.cases.attention import attention_cases
 from fp8kit.check.cases.case import Case, quantizer_cases
 from fp8kit.check.cases.convolution import convolution_cases
 from fp8kit.check.cases.defaults import user_cases
@@ -34,6 +35,7 @@ def cases_for(device: torch.device) -> list[Case]:
         first = list(kernel_cases(architecture))
     else:
         first = [*quantizer_cases(fp8_dtype(device)), *logits_cases(architecture)]
+        first += attention_cases(architecture)
         first += [*convolution_cases(architecture), *epilogue_cases(architecture)]
     return [*first, *user_cases(architecture.gpu), *training_cases(), *moe_layer_cases()]
 

@@ -73,7 +73,7 @@ def product_faults(
 def _expected_instruction(architecture: Architecture, plan: Plan) -> str:
     assert plan.tile is not None
     family = architecture.family
-    if family == "cdna4" and plan.fp8_units and plan.kernel == "attention":
+    if family == "cdna4" and plan.fp8_units and plan.kernel in ("attention", "prompt"):
         return r"v_mfma_\w+_(f8f6f4|fp8|bf8)"  # its two products differ in depth
     if family == "cdna4" and plan.tile.k < 128:
         family = "cdna3"  # the double-rate instruction is 128 deep

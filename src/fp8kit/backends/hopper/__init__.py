@@ -1,5 +1,6 @@
 """The portable backend, plus faster products and logits for sm90."""
 
+from fp8kit.backends.hopper.attention import prompt_attention
 from fp8kit.backends.hopper.dense import gemm, joined_gemm
 from fp8kit.backends.hopper.grouped import expert_gemm, grouped_gemm
 from fp8kit.backends.hopper.logits import mqa_logits
@@ -17,10 +18,12 @@ from fp8kit.backends.portable import (
     finish,
     max_pool,
     pad_groups,
+    paged_attention,
     quantize,
     quantize_both_ways,
     sort_slots,
     store_keys,
+    store_kv,
     sum_groups,
     transpose_codes,
 )
@@ -44,10 +47,13 @@ __all__ = [
     "max_pool",
     "mqa_logits",
     "pad_groups",
+    "paged_attention",
+    "prompt_attention",
     "quantize",
     "quantize_both_ways",
     "sort_slots",
     "store_keys",
+    "store_kv",
     "sum_groups",
     "transpose_codes",
 ]

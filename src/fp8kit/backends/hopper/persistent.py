@@ -11,10 +11,10 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.epilogues import Epilogue
+from fp8kit.backends.hopper.descriptors import descriptor
 from fp8kit.backends.hopper.epilogue import (
     activate_strips,
     finish_sums,
@@ -307,14 +307,14 @@ def launch(
     launcher(_persistent_gemm, min(work, architecture_of(out.device).processors))(
         matrix_argument(a.data)
         if options.gathers
-        else _descriptor(a.data, hopper_tiles.SLAB, hopper_tiles.STEP),
-        _descriptor(b_matrix, wide, hopper_tiles.STEP),
-        _descriptor(b_matrix, narrow, hopper_tiles.STEP) if narrow else None,
+        else descriptor(a.data, hopper_tiles.SLAB, hopper_tiles.STEP),
+        descriptor(b_matrix, wide, hopper_tiles.STEP),
+        descriptor(b_matrix, narrow, hopper_tiles.STEP) if narrow else None,
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
-        _descriptor(out, hopper_tiles.SLAB, wide) if by_tma else matrix_argument(out),
-        _descriptor(out, hopper_tiles.SLAB, narrow)
+        descriptor(out, hopper_tiles.SLAB, wide) if by_tma else matrix_argument(out),
+        descriptor(out, hopper_tiles.SLAB, narrow)
         if by_tma and narrow and not options.gate
         else None,
         groups,
@@ -340,13 +340,6 @@ def _as_one_matrix(codes: Tensor) -> Tensor:
         return codes
     (count, n, k), (group_stride, *strides) = codes.shape, codes.stride()
     return codes.as_strided(((count - 1) * (group_stride // strides[0]) + n, k), strides)
-
-
-def _descriptor(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor:
-    size = tensor.element_size()
-    swizzle_bytes = min(128, cols * size) if cols * size >= 32 else 0
-    layout = gl.NVMMASharedLayout(swizzle_bytes, 8 * size, rank=2)
-    return TensorDescriptor.from_tensor(tensor, [rows, cols], layout)
 
 
 def _suits_tma_store(out: Tensor) -> bool:

@@ -1,6 +1,9 @@
 """Triton kernels that run on every GPU, and on Triton's interpreter."""
 
 from fp8kit.backends.portable.attention.encoded import attend
+from fp8kit.backends.portable.attention.kv_store import store_kv
+from fp8kit.backends.portable.attention.paged import paged_attention
+from fp8kit.backends.portable.attention.prompt import prompt_attention
 from fp8kit.backends.portable.conv.convolution import convolve
 from fp8kit.backends.portable.conv.pooling import max_pool
 from fp8kit.backends.portable.gemms.dense import gemm
@@ -39,10 +42,13 @@ __all__ = [
     "max_pool",
     "mqa_logits",
     "pad_groups",
+    "paged_attention",
+    "prompt_attention",
     "quantize",
     "quantize_both_ways",
     "sort_slots",
     "store_keys",
+    "store_kv",
     "sum_groups",
     "transpose_codes",
 ]

@@ -1,5 +1,6 @@
 """Plain PyTorch on any device. It defines the answer that the other backends must give."""
 
+from fp8kit.backends.reference.attention import paged_attention, prompt_attention, store_kv
 from fp8kit.backends.reference.convolution import convolve, max_pool
 from fp8kit.backends.reference.dense import gemm
 from fp8kit.backends.reference.encoded_attention import attend
@@ -33,10 +34,13 @@ __all__ = [
     "max_pool",
     "mqa_logits",
     "pad_groups",
+    "paged_attention",
+    "prompt_attention",
     "quantize",
     "quantize_both_ways",
     "sort_slots",
     "store_keys",
+    "store_kv",
     "sum_groups",
     "transpose_codes",
 ]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import problem_of
 from fp8kit.blocks import Block
+from fp8kit.check.cases.attention import attention_cases
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
     Case,
@@ -90,6 +91,7 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     yield from expert_gemm_cases(architecture)
     yield from gemv_cases(architecture)
     yield from logits_cases(architecture)
+    yield from attention_cases(architecture)
     yield from convolution_cases(architecture)
     yield from epilogue_cases(architecture)
 

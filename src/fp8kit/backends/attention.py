@@ -1,0 +1,47 @@
+"""What the kernels of attention and of its cache are given."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)  # kernels take scores as powers of two
+KEY_BLOCK = 128  # positions whose keys share a scale, as do their values
+ROTATED = 32  # channels that one Hadamard matrix mixes
+CENTER_SAMPLES = 64  # keys from which a head's center is estimated, in three rounds of four
+
+
+class Softmax(NamedTuple):
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None  # [H]
+
+
+class Prompt(NamedTuple):
+    """The operands of `attention`. None is empty."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    causal: bool
+    key_starts: Tensor | None
+    key_ends: Tensor | None
+
+
+class KVPages(NamedTuple):
+    """Codes are [pages, page size, heads, width], and scales lack the last axis. Any strides."""
+
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor
+    value_scales: Tensor
+    key_center: Tensor | None  # [heads, width]; it was taken from every key
+
+
+class PagedQueries(NamedTuple):
+    q: Tensor  # [B, n, H, D]
+    lengths: Tensor
+    block_table: Tensor

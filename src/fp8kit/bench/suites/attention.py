@@ -1,0 +1,109 @@
+"""`fp8kit bench attention`: prompts and decoding, beside PyTorch's attention in bf16."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours
+from fp8kit.bench.harness.shapes import Shape, parse_shape
+from fp8kit.bench.harness.timing import Call, input_copies, race
+from fp8kit.bench.suites.grouped import normal_values, spread_over
+from fp8kit.blocks import ceil_div
+from fp8kit.check.cases.attention import ATTENTION_BOUND
+from fp8kit.check.oracles import attention_oracle
+from fp8kit.ops.attention.kv_cache import KVCache
+from fp8kit.ops.attention.paged import paged_attention
+from fp8kit.ops.attention.prompt import attention
+
+# Sequences, heads of queries and of keys, keys, and a head's size.
+AXES = "BHGTD"
+STANDARD_SHAPES: dict[str, tuple[Shape, ...]] = {
+    "causal": ((4, 32, 8, 4096, 128), (1, 32, 8, 16384, 128)),
+    "full": ((1, 24, 24, 4608, 128), (1, 40, 40, 16384, 128), (8, 16, 16, 4096, 64)),
+    "decode": tuple(
+        (batch, 32, 8, keys, 128)
+        for batch, keys in ((1, 32768), (32, 4096), (64, 16384), (256, 1024))
+    ),
+}
+SMALL_SHAPES: dict[str, tuple[Shape, ...]] = dict.fromkeys(STANDARD_SHAPES, ((2, 4, 2, 200, 64),))
+PAIRS = (Pair("fp8kit prompt", "bf16"), Pair("fp8kit paged", "bf16"))
+
+_PAGE_SIZE, _BF16_BOUND = 64, 0.01
+_CHECKED_ROWS, _CHECKED_SEQUENCES = 16, 2
+
+
+def parse_sizes(text: str) -> Shape:
+    shape = parse_shape(text, AXES)
+    if shape[1] % shape[2]:
+        raise ValueError(f"H must be a multiple of G, the heads of the keys; got {text!r}.")
+    return shape
+
+
+def our_entrant(case: str) -> str:
+    return PAIRS[case == "decode"].ours
+
+
+def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
+    batch, heads, key_heads, keys, size = shape
+    queries, is_causal = 1 if case == "decode" else keys, case == "causal"
+    code_bytes = 2 * batch * keys * key_heads * size
+    inputs = [
+        [
+            normal_values((batch, rows, count, size), device, 3 * copy + seed).transpose(1, 2)
+            for seed, (rows, count) in enumerate(((queries, heads), *[(keys, key_heads)] * 2))
+        ]
+        for copy in range(input_copies(code_bytes, device))
+    ]
+    calls: dict[str, list[Call]] = {
+        our_entrant(case): [
+            _paged(*each)
+            if case == "decode"
+            else functools.partial(attention, *each, causal=is_causal)
+            for each in inputs
+        ],
+        "bf16": [functools.partial(_in_bf16, is_causal, *each) for each in inputs],
+    }
+    rows, some = spread_over(0, queries, _CHECKED_ROWS).to(device), slice(-_CHECKED_SEQUENCES, None)
+    q, k, v = (each[some] for each in inputs[-1])
+    expected, found = attention_oracle.attention(q, k, v, causal=is_causal, rows=rows), {}
+    cells = batch * heads * (keys * (keys + 1) // 2 if is_causal else queries * keys)
+    for name, (microseconds, result) in race(calls, device).items():
+        error = attention_oracle.relative_error(result[some, :, rows], expected)
+        moved = code_bytes + code_bytes * 4 // size if is_ours(name) else 2 * code_bytes
+        found[name] = Measurement(
+            microseconds,
+            error,
+            error <= (ATTENTION_BOUND if is_ours(name) else _BF16_BOUND),
+            operations=4 * cells * size,
+            moved_bytes=moved if case == "decode" else None,
+        )
+    return ShapeResult(shape, found, case)
+
+
+def _paged(q: Tensor, k: Tensor, v: Tensor) -> Call:
+    """The pages lie in random order, as they do in a server that has run for a while."""
+    batch, heads, keys, size = k.shape
+    pages = batch * ceil_div(keys, _PAGE_SIZE)
+    order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
+    table = order.view(batch, -1).to(q.device, torch.int32)
+    places = torch.arange(keys, device=q.device)
+    slots = table[:, places // _PAGE_SIZE] * _PAGE_SIZE + places % _PAGE_SIZE
+    cache = KVCache(pages, _PAGE_SIZE, heads, size, device=q.device)
+    cache.store(k.transpose(1, 2).flatten(0, 1), v.transpose(1, 2).flatten(0, 1), slots.flatten())
+    lengths = table.new_full((batch,), keys)
+    return lambda: paged_attention(q.transpose(1, 2), cache, lengths, table).transpose(1, 2)
+
+
+def _in_bf16(is_causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On NVIDIA by cuDNN, which is the fastest there, wherever that takes the shape."""
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    is_nvidia = q.is_cuda and not torch.version.hip
+    with sdpa_kernel(order, set_priority=True) if is_nvidia else contextlib.nullcontext():
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_causal, enable_gqa=True
+        )
