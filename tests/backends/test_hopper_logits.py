@@ -6,7 +6,7 @@ import torch
 import fp8kit
 from fp8kit.backends.keys import Keys, keys_in_cache
 from fp8kit.devices import architecture_of
-from fp8kit.ops.attention import logits
+from fp8kit.ops.indexer import logits
 from fp8kit.plans.logits import parts_in_waves
 from fp8kit.plans.plan import Tile
 from tests.support import E4M3, E4M3FNUZ, E5M2

@@ -15,7 +15,7 @@ from fp8kit.scales import Scaling
 
 RUN = 16  # elements of K that a thread takes in a step
 _ROWS, _THREADS, _MOST_SEGMENTS = 8, 128, 8
-_PROGRAMS_AT_ONCE = 4  # on a processor, if they load ahead
+_PROGRAMS_AT_ONCE = 4  # on a processor
 _LONGEST = 2**30  # of N and K, so that 32 bits can step past them
 
 
@@ -62,9 +62,8 @@ def plan_dense_gemv(
         return None
     if block == "column" or (is_static and isinstance(block, tuple)):
         return None
-    # Then one program multiplies while another waits for its weights.
     is_crowded = problem.n > _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
     tile = plan_gemv(architecture, problem, block, 1, is_crowded)
     if tile and scaling is not None and not has_room_for_gemv(problem, architecture):
         return None
-    return tile and tile._replace(loads_ahead=not is_crowded)
+    return tile and tile._replace(loads_ahead=True)
