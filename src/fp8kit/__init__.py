@@ -14,11 +14,13 @@ from fp8kit import nn
 from fp8kit.activations import Activation
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.peft.merging import merge_adapters
+from fp8kit.integrations.transformers.generation.prepare import prepare_generation
 from fp8kit.integrations.transformers.loading import from_pretrained
 from fp8kit.integrations.transformers.saving import save_pretrained
+from fp8kit.models.attention import convert_attention
 from fp8kit.models.convert import quantize_model
 from fp8kit.models.dequantize import dequantize_model
-from fp8kit.models.report import ConversionReport, WeightReport, conversion_report
+from fp8kit.models.report import ConversionReport, FeatureReport, WeightReport, conversion_report
 from fp8kit.models.training import prepare_training
 from fp8kit.nn.functional import grouped_linear, linear
 from fp8kit.nn.moe.layer import fused_moe
@@ -49,6 +51,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "ConversionReport",
+    "FeatureReport",
     "KVCache",
     "Plan",
     "QTensor",
@@ -60,6 +63,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conversion_report",
+    "convert_attention",
     "dequantize_model",
     "explain",
     "fp8_dtype",
@@ -75,6 +79,7 @@ __all__ = [
     "nn",
     "paged_attention",
     "paged_mqa_logits",
+    "prepare_generation",
     "prepare_training",
     "quantize",
     "quantize_model",

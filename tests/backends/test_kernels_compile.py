@@ -56,7 +56,7 @@ def test_check_passes_every_kernel(target, share):
     names |= {"_activate", "_activation_gradients", "_count_slots", "_fill_zeros"}
     names |= {"_activating_gemv", "_combining_gemv"}
     names |= {"_prepare_queries", "_prepare_keys", "_prepare_values", "_store_kv", "_join_splits"}
-    names |= {"_paged_attention", "_attention"}
+    names |= {"_paged_attention", "_attention", "_embed_positions"}
     if target == "sm90":
         names |= {"_skinny_gemm", "_persistent_gemm", "_streamed_logits", "_gemv"}
         names |= {"_persistent_attention"}

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from fp8kit.bench.suites import model as model_bench
+from fp8kit.integrations.transformers.generation.stores import Fp8Store
 from fp8kit.models.frozen_experts import FrozenExperts
 from fp8kit.nn import Linear, TrainingLinear
 
@@ -96,7 +97,18 @@ def test_generated_tokens_are_checked(run, monkeypatch, gain, status):
 
 
 @pytest.mark.parametrize(("gain", "status"), [(1, 0), (-1, 1)])
-def test_generation_with_experts_is_checked(run, monkeypatch, gain, status):
+def test_a_prepared_model_is_timed_with_its_cache(run, monkeypatch, traces, gain, status):
+    right = Fp8Store.attend
+    monkeypatch.setattr(Fp8Store, "attend", lambda *given: right(*given) * gain)
+    monkeypatch.setattr(model_bench, "_GENERATED_TOKENS", 6)
+    code, out, _ = run(*SMALL, "--case", "prepared-2", "--context", 10, "--rounds", 1, "--json")
+    entrants = json.loads(out)["results"][0]["entrants"].values()
+    assert (code, [each["correct"] for each in entrants]) == (status, [not status, True])
+    assert all("its first call took" in each["note"] for each in entrants)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1, 0), (-1, 1)])
+def test_generation_with_experts_is_checked(run, monkeypatch, traces, gain, status):
     """The fault is in the converted experts alone."""
     right = model_bench.quantized_twin
 
@@ -111,9 +123,10 @@ def test_generation_with_experts_is_checked(run, monkeypatch, gain, status):
     monkeypatch.setattr(model_bench, "_GENERATED_TOKENS", 4)
     options = ("--size", "small-moe", "--context", 4, "--rounds", 1, "--json")
     code, out, _ = run("bench", "model", *options)
-    one, many = json.loads(out)["results"]
+    one, many, prepared = json.loads(out)["results"]
     assert (code, one["shape"], many["shape"]) == (status, [2, 128, 1, 4, 8], [2, 128, 32, 4, 8])
     assert [each["correct"] for each in many["entrants"].values()] == [not status, True]
+    assert prepared["case"] == "prepared-1"
 
 
 def test_the_size_with_experts_is_a_sixth_of_qwen3_30b_a3b():

@@ -208,6 +208,8 @@ def test_the_demo_shrinks_a_real_model_and_keeps_its_quality(run):
     assert "Paris" in before["answer"]
     assert "Paris" in after["answer"]
     assert sum(each["calls"] for each in report["ran_on"]) >= report["layers"] == 210
+    assert report["features"]["fused decoding"] is report["features"]["FP8 KV cache"] is None
+    assert (after["tokens_per_second"] is not None) == torch.cuda.is_available()
 
 
 def test_check_reports_every_operator_and_the_versions(run):

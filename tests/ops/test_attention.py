@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import fp8kit
+from fp8kit.check.cases.attention import attention_cases
 from fp8kit.check.oracles import attention_oracle
+from fp8kit.devices import CPU
 from tests.support import INF, NAN, strided
 from tests.support.attention import assert_attention, error, operands
 
@@ -202,3 +204,12 @@ def test_attention_beyond_2_to_the_31_elements():
     _, k, v = operands("cuda", 1, 100, (1, 1), 128, batch=65)
     expected = attention_oracle.attention(q[-1:, -1:], k[-1:], v[-1:])
     assert error(fp8kit.attention(q, k, v)[-1:, -1:], expected) < 0.07
+
+
+@pytest.mark.parametrize(
+    "case",
+    [each for each in attention_cases(CPU) if "RoPE" in each.name],
+    ids=lambda case: case.name,
+)
+def test_heads_are_normed_and_turned(device, poisoned_allocations, case):
+    assert case.run(torch.device(device)) <= case.bound

@@ -32,11 +32,14 @@ def test_any_format(device, dtype):
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-@pytest.mark.parametrize("names", ["window", "softcap scale", "sinks", "window softcap sinks"])
+@pytest.mark.parametrize(
+    "names", ["window", "softcap scale", "sinks", "key_starts", "window softcap sinks key_starts"]
+)
 def test_options_allow_for_the_center(device, names, tokens):
     center = torch.randn(2, 32, device=device)
     sinks = torch.tensor([-INF, 0, 2, 200], device=device)
     every = {"window": 140, "softcap": 2.0, "scale": -0.3, "sinks": sinks}
+    every["key_starts"] = torch.tensor([391, 8], device=device)
     sequences = Sequences(device, [520, 9], key_center=center)
     sequences.assert_right(
         sequences.queries(tokens), **{each: every[each] for each in names.split()}

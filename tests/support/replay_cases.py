@@ -7,11 +7,13 @@ import torch
 
 import fp8kit
 from fp8kit import QTensor
+from fp8kit.backends.attention import HeadNorms
 from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Window
 from fp8kit.blocks import scale_shape
 from fp8kit.compat import aiter, vllm
 from fp8kit.compat.torch import scaled_grouped_mm
 from fp8kit.ops.attention.encoded import attend
+from fp8kit.ops.attention.rotary import embed_positions
 from fp8kit.ops.conv.pooling import max_pool
 from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from fp8kit.ops.gemm.joined import joined_gemm
@@ -152,6 +154,9 @@ def replay_cases(m, n, k, device):
         ),
         "attention": lambda: fp8kit.attention(tokens, tokens[:, :1], tokens[:, 1:], causal=True),
         "paged_attention": decode,
+        "embed_positions": lambda: embed_positions(
+            tokens[0].transpose(0, 1), head_weights, head_weights, HeadNorms(*keys[:2], 1, 1e-6)
+        ),
         "mqa_logits": lambda: fp8kit.mqa_logits(
             queries, stored_keys, head_weights, 0 * lengths, lengths
         ),

@@ -24,7 +24,7 @@ from fp8kit.backends.arguments import (
     Quantized,
     QuantizingProduct,
 )
-from fp8kit.backends.attention import KVPages, PagedQueries, Prompt, Softmax
+from fp8kit.backends.attention import HeadNorms, KVPages, PagedQueries, Prompt, Softmax
 from fp8kit.backends.epilogues import Attention, Epilogue, Pair, Results, Scaled, Window
 from fp8kit.backends.experts import Activated, ActivationGradients, ExpertRows, Routing
 from fp8kit.backends.keys import Keys, Windows
@@ -172,6 +172,11 @@ class Backend(Protocol):
         self, k: Tensor, v: Tensor, slots: Tensor, pages: KVPages, are_static: tuple[bool, bool]
     ) -> None:
         """Quantise each token into its slot, if the cache has it. Static scales are only read."""
+
+    def embed_positions(
+        self, x: Tensor, cos: Tensor, sin: Tensor, norms: HeadNorms | None, out: Tensor
+    ) -> None:
+        """As the operator of that name. `out` is contiguous."""
 
     def finish(self, x: Tensor, epilogue: Epilogue, out: Results) -> None:
         """An epilogue alone, on dense tensors of the same strides."""

@@ -43,5 +43,15 @@ class KVPages(NamedTuple):
 
 class PagedQueries(NamedTuple):
     q: Tensor  # [B, n, H, D]
+    key_starts: Tensor | None
     lengths: Tensor
     block_table: Tensor
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm of each head, with one weight for the first `query_heads` and one for the rest."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    query_heads: int
+    eps: float

@@ -49,9 +49,10 @@ def bench_model(
 
     Its weights are random. On a GPU, decode and prefill are compiled and replayed as a graph, and
     eager is decode without either. On a CPU nothing is compiled. generate is the default call, for
-    96 new tokens. train is both eager passes of one block after prepare_training, and lora is the
+    96 new tokens. prepared is the same after prepare_generation, beside bf16 with a static cache,
+    which compiles. train is both eager passes of one block after prepare_training, and lora is the
     same with PEFT's adapters on a frozen block. The sizes with experts, qwen3-30b-a3b and
-    small-moe, run only generate.
+    small-moe, run only generate and prepared.
     """
     run = Run("model", as_json, compare, noise)
     on_gpu = run.device.type == "cuda"
@@ -87,7 +88,8 @@ def _measure(models: model.Rivals, case: model.Case, rounds: int | None) -> Shap
     """Compiling takes a while, so each case is reported as it ends."""
     start = time.perf_counter()
     result = models.measure(case, rounds)
-    times = "; ".join(f"{name} {_cell(found)}" for name, found in result.entrants.items())
+    cells = [(name, _cell(found), found.note) for name, found in result.entrants.items()]
+    times = "; ".join(f"{name} {cell}" + f", {note}" * bool(note) for name, cell, note in cells)
     print_progress(f"{case.name}, after {time.perf_counter() - start:.0f} s: {times}")
     return result
 

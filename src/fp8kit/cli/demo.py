@@ -11,7 +11,9 @@ from fp8kit.cli.options import JsonFlag, best_device, require_extra
 from fp8kit.cli.output import print_json, progress_console, report_console, table
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import dtype_name
+from fp8kit.integrations.transformers.generation.prepare import prepare_generation
 from fp8kit.models.convert import quantize_model
+from fp8kit.models.report import conversion_report
 from fp8kit.nn import Linear
 from fp8kit.recipes import RECIPES, checked_recipe
 from fp8kit.verify.input_files import read_passage
@@ -29,7 +31,7 @@ def demo(
     new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 32,
     as_json: JsonFlag = False,
 ) -> None:
-    """Quantise a language model and compare it with the original."""
+    """Quantise a language model, prepare its generate, and compare it with the original."""
     checked_recipe(recipe)
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt must not be empty.")
@@ -60,18 +62,21 @@ def _run(
         model = model.float() if device.type == "cpu" else model.to(device)
 
         def measure() -> dict[str, Any]:
+            answer, rate = language_model.timed_answer(model, tokenizer, request, new_tokens)
             return {
                 "bytes": language_model.weight_bytes(model, stored_dtype),
-                "perplexity": language_model.perplexity(model, tokens),
-                "answer": language_model.answer(model, tokenizer, request, new_tokens),
+                "answer": answer,
+                "tokens_per_second": rate,
             }
 
         status.update("Running the original")
-        before = measure()
+        before = measure() | {"perplexity": language_model.perplexity(model, tokens)}
         status.update("Running it in FP8")
         quantize_model(model, recipe=recipe)
         with count_plans(model) as calls:
-            after = measure()
+            perplexity = language_model.perplexity(model, tokens)
+        prepare_generation(model)
+        after = measure() | {"perplexity": perplexity}
     return {
         "model": name,
         "device": str(device),
@@ -83,6 +88,7 @@ def _run(
         "prompt": request,
         "before": before,
         "after": after,
+        "features": {each.feature: each.reason for each in conversion_report(model).features},
         "ran_on": [
             {"backend": backend, "kernel": kernel, "calls": count}
             for (backend, kernel), count in calls.most_common()
@@ -107,12 +113,21 @@ def _print(report: dict[str, Any]) -> None:
         f"{before['perplexity']:.2f}",
         f"{after['perplexity']:.2f} {change('perplexity')}",
     )
+    if before["tokens_per_second"]:
+        rates = before["tokens_per_second"], after["tokens_per_second"]
+        rows.add_row(
+            "tokens a second", f"{rates[0]:.0f}", f"{rates[1]:.0f} ({rates[1] / rates[0]:.1f}x)"
+        )
     rows.add_row("answer", *(" ".join(each["answer"].split()) for each in (before, after)))
     console = report_console()
     console.print(f"{report['model']}: {report['layers']} layers in FP8, {report['recipe']} recipe")
     console.print(f"Prompt: {report['prompt']}")
     console.print(rows)
     console.print(f"Perplexity is over {report['tokens']} tokens.")
+    for feature, reason in report["features"].items():
+        console.print(
+            f"generate ran {f'without {feature}: {reason}' if reason else f'with {feature}'}."
+        )
     for each in report["ran_on"]:
         console.print(
             f"{each['calls']} products ran on {report['device']}: "

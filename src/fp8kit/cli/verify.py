@@ -26,6 +26,7 @@ from fp8kit.verify.limits import MEASURES
 
 _FOR_CHECKPOINTS = (
     "recipe",
+    "attention",
     "text",
     "audio",
     "max_perplexity_rise",
@@ -58,6 +59,9 @@ def verify(
     recipe: Annotated[
         str | None, typer.Option(help=f"Quantise the original in memory: {', '.join(RECIPES)}.")
     ] = None,
+    attention: Annotated[
+        bool, typer.Option("--attention", help="Also use FP8 attention, and a decoder's FP8 cache.")
+    ] = False,
     text: Annotated[Path | None, typer.Option(help="A text file. Default: a short sample.")] = None,
     audio: Annotated[
         list[Path] | None, typer.Option(help="A sound file for a speech model; may be repeated.")
@@ -123,6 +127,7 @@ def verify(
             original,
             quantised,
             recipe=recipe,
+            attention=attention,
             text=text,
             audio=audio,
             inputs=inputs,

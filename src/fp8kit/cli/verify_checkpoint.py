@@ -19,11 +19,12 @@ from fp8kit.cli.output import (
     table,
     with_progress,
 )
+from fp8kit.models.report import conversion_report
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import checked_recipe
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.limits import MEASURES, failures, limits_for
-from fp8kit.verify.twin import quantized_twin
+from fp8kit.verify.twin import quantized_twin, twin
 
 
 def run(
@@ -31,6 +32,7 @@ def run(
     quantised: str | None,
     *,
     recipe: str | None,
+    attention: bool,
     text: Path | None,
     audio: list[Path] | None,
     inputs: list[Path] | None,
@@ -43,7 +45,7 @@ def run(
 ) -> None:
     if quantised is not None and is_onnx_file(quantised):
         raise ValueError(f"{quantised} needs an ONNX file as its original; got {original}.")
-    if (quantised is None) == (recipe is None):
+    if (quantised is None) == (recipe is None) and (recipe or not attention):
         raise ValueError("verify needs either a quantised checkpoint or --recipe, and not both.")
     if recipe is not None:
         checked_recipe(recipe)
@@ -56,6 +58,7 @@ def run(
 
     with progress_console().status("Loading the models"):
         from fp8kit.verify import language_model, model_inputs  # these import transformers
+        from fp8kit.verify.attention import round_attention
         from fp8kit.verify.model_comparison import compare_models
         from fp8kit.verify.model_pair import Original
 
@@ -67,16 +70,17 @@ def run(
             data = model_inputs.tensor_inputs(source, inputs)
         else:
             data = model_inputs.text_inputs(source, passage)
-        if recipe is None:
-            model = source.load_quantized(str(quantised))
+        if quantised is not None:
+            model = source.load_quantized(quantised)
         else:
-            model = quantized_twin(source.model, recipe)
+            model = quantized_twin(source.model, recipe) if recipe else twin(source.model)
+        has_cache = attention and round_attention(model)
     frozen = sum(isinstance(module, FrozenModule) for module in model.modules())
-    if not frozen:
+    if not frozen and (quantised or recipe):
         raise ValueError(f"{quantised or original} has no layer that runs in FP8.")
 
     findings = compare_models(source.model, model, with_progress(data.batches, "Comparing"))
-    faults = failures(findings, limits)
+    faults, features = failures(findings, limits), conversion_report(model).features
     report = {
         "original": original,
         "quantized": quantised,
@@ -85,6 +89,8 @@ def run(
         "versions": versions(),
         "inputs": data.description,
         "fp8_layers": frozen,
+        "fp8_attention_layers": sum(each.reason is None for each in features),
+        "fp8_cache": has_cache,
         "passed": not faults,
         "failures": faults,
         "limits": limits_for(findings, limits),
@@ -100,10 +106,14 @@ def run(
 
 def _print(report: dict[str, Any], worst: int) -> None:
     console = report_console()
-    quantized = report["quantized"] or f"its {report['recipe']} form"
+    quantized = report["quantized"] or f"its {report['recipe'] or 'float'} form"
+    attention = f"FP8 attention in {report['fp8_attention_layers']}, " * bool(
+        report["fp8_attention_layers"]
+    )
+    attention += "an FP8 cache, " * report["fp8_cache"]
     console.print(
         f"{report['original']} against {quantized}, with {report['fp8_layers']} layers in FP8, "
-        f"on {report['inputs']} ({report['device']['name']}).",
+        f"{attention}on {report['inputs']} ({report['device']['name']}).",
         soft_wrap=True,
     )
     measures = table("measure", "value", "limit")
@@ -115,7 +125,7 @@ def _print(report: dict[str, Any], worst: int) -> None:
         shown = "" if limit is None else f"{limit:{style}}"
         measures.add_row(MEASURES[name].label, f"{report[name]:{style}}", shown)
     console.print(measures)
-    if worst:
+    if worst and report["layer_errors"]:
         rows = table("layers that lose most", "own error")
         for name, error in list(report["layer_errors"].items())[:worst]:
             rows.add_row(name, f"{error:.2%}")

@@ -1,11 +1,12 @@
 """What fp8kit knows of other libraries. Importing this adds their records, but none of them."""
 
-from fp8kit.integrations import accelerate, diffusers, patching
+from fp8kit.integrations import accelerate, patching
+from fp8kit.integrations.diffusers import library as diffusers_library
 from fp8kit.integrations.peft import library as peft_library
 from fp8kit.integrations.transformers import library as transformers_library
 from fp8kit.models.libraries import LIBRARIES
 
-INTEGRATIONS = (accelerate, diffusers, peft_library, transformers_library)
+INTEGRATIONS = (accelerate, diffusers_library, peft_library, transformers_library)
 
 for _each in INTEGRATIONS:
     LIBRARIES.append(_each.LIBRARY)

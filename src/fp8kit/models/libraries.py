@@ -52,6 +52,11 @@ class Library:
     # Whether a parent multiplies by the weight of its child of this name, and never calls it.
     bypasses: Callable[[Module, str], bool] = _never
 
+    # A model's attention layers, each with the reason if it cannot be converted.
+    attention_layers: Callable[[Module], Iterable[tuple[Module, str | None]]] = _nothing
+    # Makes these layers of the model offer their calls to `fp8_attention`.
+    route_attention: Callable[[Module, list[Module]], object] = _nothing
+
     is_adapter: Callable[[Module], bool] = _never
     adapter_parts: Callable[[Module], Iterable[Module]] = _nothing
     # Whether it wraps this module's `forward`, to bring inputs and weights to their device.

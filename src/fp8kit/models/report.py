@@ -45,17 +45,28 @@ class WeightReport:
         return "; ".join([f"{self.dtype}, {state}", *self.notes])
 
 
+@dataclass(frozen=True)
+class FeatureReport:
+    """What `convert_attention` or `prepare_generation` gave a module, or the `reason` why not."""
+
+    module: str
+    feature: str
+    reason: str | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class ConversionReport:
     converted: tuple[WeightReport, ...]
     left: tuple[WeightReport, ...]
+    features: tuple[FeatureReport, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
         return asdict(self)
 
     def __repr__(self) -> str:
-        return "\n".join([*_section("Converted", self.converted), *_section("Left", self.left)])
+        weights = *_section("Converted", self.converted), *_section("Left", self.left)
+        return "\n".join([*weights, *_feature_lines(self.features)])
 
 
 def conversion_report(model: Module) -> ConversionReport:
@@ -78,7 +89,16 @@ def conversion_report(model: Module) -> ConversionReport:
             seen.add(id(weight))
             entry = WeightReport(name, key, dtype_name(weight.dtype), size, reason=reason)
             left.append(replace(entry, notes=_notes(module)))
-    return ConversionReport(tuple(converted), tuple(left))
+    features = [
+        FeatureReport(name, *each)
+        for name, module in model.named_modules()
+        for each in vars(module).get("fp8_features", {}).items()
+    ]
+    return ConversionReport(tuple(converted), tuple(left), tuple(features))
+
+
+def note_feature(module: Module, feature: str, reason: str | None) -> None:
+    vars(module).setdefault("fp8_features", {})[feature] = reason
 
 
 def note_left(module: Module, reason: str) -> None:
@@ -128,16 +148,30 @@ def _float_weights(module: Module) -> list[tuple[str, Tensor]]:
 
 
 def _section(title: str, entries: tuple[WeightReport, ...]) -> Iterator[str]:
-    """Weights that differ only in the numbers in their names share a line."""
+    megabytes = sum(entry.bytes for entry in entries) / 1e6
+    yield f"{title}: {len(entries)} weight{'s' * (len(entries) != 1)}, {megabytes:,.1f} MB"
+    yield from _grouped([(entry.name, entry.describe()) for entry in entries])
+
+
+def _feature_lines(entries: tuple[FeatureReport, ...]) -> Iterator[str]:
+    given = [(each.module or "model", each.feature) for each in entries if not each.reason]
+    withheld = [
+        (each.module or "model", f"{each.feature}: {printable(each.reason)}")
+        for each in entries
+        if each.reason
+    ]
+    for title, rows in (("With:", given), ("Without:", withheld)):
+        yield from (title, *_grouped(rows)) if rows else ()
+
+
+def _grouped(entries: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Names that differ only in their numbers share a line, if their texts are the same."""
     groups: dict[tuple[str, str], list[str]] = {}
-    for entry in entries:
-        pattern = without_numbers(entry.name)
-        groups.setdefault((pattern, entry.describe()), []).append(entry.name)
+    for name, text in entries:
+        groups.setdefault((without_numbers(name), text), []).append(name)
     rows = [
         (printable(f"{pattern} (x{len(names)})" if names[1:] else names[0]), text)
         for (pattern, text), names in groups.items()
     ]
-    megabytes = sum(entry.bytes for entry in entries) / 1e6
-    yield f"{title}: {len(entries)} weight{'s' * (len(entries) != 1)}, {megabytes:,.1f} MB"
     width = max((len(label) for label, _ in rows), default=0)
     yield from (f"  {label:{width}}  {text}" for label, text in rows)

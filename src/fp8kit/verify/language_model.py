@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import sys
+import time
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
@@ -90,8 +91,10 @@ def perplexity(model: Any, tokens: Tensor) -> float:
 
 
 @torch.no_grad()
-def answer(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
-    """The greedy reply, through the model's chat template if it has one."""
+def timed_answer(
+    model: Any, tokenizer: Any, prompt: str, new_tokens: int
+) -> tuple[str, float | None]:
+    """The greedy reply, through any chat template; and on a GPU, the tokens made in a second."""
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}],
@@ -107,6 +110,10 @@ def answer(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
             f"the prompt and the answer must fit the model's {longest} tokens; "
             f"got {length} and {new_tokens}."
         )
-    output = model.generate(**inputs.to(model.device), max_new_tokens=new_tokens, do_sample=False)
-    reply = output[0, length:]
-    return str(tokenizer.decode(reply, skip_special_tokens=True)).strip()
+    options = {**inputs.to(model.device), "max_new_tokens": new_tokens, "do_sample": False}
+    reply = tokenizer.decode(model.generate(**options)[0, length:], skip_special_tokens=True)
+    if model.device.type != "cuda":
+        return str(reply).strip(), None
+    start = time.perf_counter()
+    model.generate(**options, min_new_tokens=new_tokens).cpu()
+    return str(reply).strip(), new_tokens / (time.perf_counter() - start)

@@ -11,7 +11,11 @@ from fp8kit.models.layer_selection import Model
 from fp8kit.recipes import Recipe
 
 
-def quantized_twin(model: Model, recipe: Recipe | str) -> Model:
-    """`model` is left as it is, and shares with the result the weights that stay in floats."""
+def twin(model: Model) -> Model:
+    """A copy that can be converted, and that shares the memory of its parameters with `model`."""
     aliases = {id(each): Parameter(each.data, each.requires_grad) for each in model.parameters()}
-    return quantize_model(copy.deepcopy(model, aliases), recipe=recipe)
+    return copy.deepcopy(model, aliases)
+
+
+def quantized_twin(model: Model, recipe: Recipe | str) -> Model:
+    return quantize_model(twin(model), recipe=recipe)

@@ -4,6 +4,7 @@ from fp8kit.backends.portable.attention.encoded import attend
 from fp8kit.backends.portable.attention.kv_store import store_kv
 from fp8kit.backends.portable.attention.paged import paged_attention
 from fp8kit.backends.portable.attention.prompt import prompt_attention
+from fp8kit.backends.portable.attention.rotary import embed_positions
 from fp8kit.backends.portable.conv.convolution import convolve
 from fp8kit.backends.portable.conv.pooling import max_pool
 from fp8kit.backends.portable.gemms.dense import gemm
@@ -34,6 +35,7 @@ __all__ = [
     "convolve",
     "dequantize",
     "dispatch",
+    "embed_positions",
     "expert_gemm",
     "finish",
     "gemm",

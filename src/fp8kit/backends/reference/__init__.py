@@ -1,6 +1,11 @@
 """Plain PyTorch on any device. It defines the answer that the other backends must give."""
 
-from fp8kit.backends.reference.attention import paged_attention, prompt_attention, store_kv
+from fp8kit.backends.reference.attention import (
+    embed_positions,
+    paged_attention,
+    prompt_attention,
+    store_kv,
+)
 from fp8kit.backends.reference.convolution import convolve, max_pool
 from fp8kit.backends.reference.dense import gemm
 from fp8kit.backends.reference.encoded_attention import attend
@@ -28,6 +33,7 @@ __all__ = [
     "convolve",
     "dequantize",
     "dispatch",
+    "embed_positions",
     "finish",
     "gemm",
     "grouped_gemm",

@@ -13,6 +13,7 @@ from fp8kit.backends.attention import (
     KEY_BLOCK,
     LOG2_E,
     ROTATED,
+    HeadNorms,
     KVPages,
     PagedQueries,
     Prompt,
@@ -59,9 +60,10 @@ def prompt_attention(prompt: Prompt, softmax: Softmax, out: Tensor, plan: Plan) 
 def paged_attention(
     queries: PagedQueries, pages: KVPages, softmax: Softmax, out: Tensor, plan: Plan
 ) -> None:
-    (q, lengths, table), (count, page_size, heads, _) = queries, pages.keys.shape
+    (q, starts, lengths, table), (count, page_size, heads, _) = queries, pages.keys.shape
     keys = torch.arange(table.shape[1] * page_size, device=out.device)
     exists = ((table >= 0) & (table < count)).repeat_interleave(page_size, 1)
+    exists &= keys >= (0 if starts is None else starts[:, None])
     table, tokens = table.clamp(0, count - 1), q.shape[1]
     k, v = (
         (decode(codes.view(torch.uint8)[table].view(codes.dtype)) * scales[table][..., None])
@@ -105,6 +107,18 @@ def store_kv(
             scales[places] = scale
         encoded = encode_quotient(x[tokens], scale[..., None], FORMATS[scaling.dtype])
         codes[places] = encoded.view(torch.uint8).where(writes, codes[places])
+
+
+def embed_positions(
+    x: Tensor, cos: Tensor, sin: Tensor, norms: HeadNorms | None, out: Tensor
+) -> None:
+    x, half, cos, sin = x.float(), cos.shape[1], cos[:, None].float(), sin[:, None].float()
+    if norms is not None:
+        is_query = torch.arange(x.shape[1], device=x.device)[:, None] < norms.query_heads
+        weights = torch.where(is_query, norms.query_weight, norms.key_weight)
+        x = x * (x.square().mean(2, keepdim=True) + norms.eps).rsqrt() * weights
+    first, second, rest = x.tensor_split((half, 2 * half), 2)
+    out.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2))
 
 
 def _chunks(rows: int, scores_in_a_row: int) -> list[slice]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from fp8kit.bench.harness.results import Measurement, ShapeResult, our_name
 from fp8kit.bench.harness.shapes import Shape
-from fp8kit.bench.harness.timing import Timed, race, race_eager
+from fp8kit.bench.harness.timing import Timed, race, race_eager, wait_for
 from fp8kit.check.oracles import oracle
-from fp8kit.verify.twin import quantized_twin
+from fp8kit.integrations.transformers.generation.prepare import prepare_generation
+from fp8kit.verify.twin import quantized_twin, twin
 
 SIZES = {
     "llama-3-8b": {
@@ -60,22 +62,23 @@ SIZES = {
 }
 # The blocks come first, while the whole model does not yet take up the device's memory.
 STANDARD_CASES = (
-    "train-2048", "train-8192", "decode-1", "decode-32", "prefill-4096", "eager-1", "generate-1"
+    "train-2048", "train-8192", "decode-1", "decode-32", "prefill-4096", "eager-1", "generate-1",
+    "prepared-1",
 )  # fmt: skip
-SMALL_CASES = ("train-128", "decode-1", "prefill-128", "eager-1", "generate-1")
-EXPERT_CASES = ("generate-1", "generate-32")
+SMALL_CASES = ("train-128", "decode-1", "prefill-128", "eager-1", "generate-1", "prepared-1")
+EXPERT_CASES = ("generate-1", "generate-32", "prepared-1")
 CASE_FORMS = (
-    "decode-BATCH, eager-BATCH, generate-BATCH, prefill-TOKENS, train-[BATCHx]TOKENS or "
-    "lora-[BATCHx]TOKENS"
+    "decode-BATCH, eager-BATCH, generate-BATCH, prepared-BATCH, prefill-TOKENS, "
+    "train-[BATCHx]TOKENS or lora-[BATCHx]TOKENS"
 )
 PEER = "bf16"
-EAGER_ROUNDS = {"eager": 9, "generate": 5, "train": 15, "lora": 15}
+EAGER_ROUNDS = {"eager": 9, "generate": 5, "prepared": 5, "train": 15, "lora": 15}
 
 # For FP8 and for bf16. Logits are held against the bf16 model's own forward pass.
 _LOGIT_BOUNDS, _TOKEN_BOUNDS, _BLOCK_BOUNDS = (0.15, 0.05), (0.25, 0.1), (0.16, 0.05)
 _ROUTED_TOKEN_BOUNDS = 0.3, 0.2  # rounding also changes which experts a token goes to
 _EAGER_STEPS = 4
-_GENERATED_TOKENS = 96
+_GENERATED_TOKENS, _GENERATING = 96, ("generate", "prepared")
 
 
 class Case(NamedTuple):
@@ -99,8 +102,8 @@ class Case(NamedTuple):
 
 def _parse_case(text: str, context: int) -> Case:
     name = text.strip().lower()
-    if match := re.fullmatch(r"(decode|eager|generate)-([1-9]\d*)", name):
-        if match[1] == "generate":
+    if match := re.fullmatch(r"(decode|eager|generate|prepared)-([1-9]\d*)", name):
+        if match[1] in _GENERATING:
             return Case(name, int(match[2]), _GENERATED_TOKENS, context + _GENERATED_TOKENS)
         return Case(name, int(match[2]), 1, context)
     if match := re.fullmatch(r"(?:prefill-|(?:train|lora)-(?:([1-9]\d*)x)?)([1-9]\d*)", name):
@@ -114,8 +117,10 @@ def chosen_cases(names: Sequence[str], size: str, context: int, on_gpu: bool) ->
     defaults = EXPERT_CASES if has_experts else STANDARD_CASES if on_gpu else SMALL_CASES
     cases = list(dict.fromkeys(_parse_case(name, context) for name in names or defaults))
     # The other cases' bounds do not allow for a changed choice of experts.
-    if has_experts and (others := [each.name for each in cases if each.kind != "generate"]):
-        raise ValueError(f"a case of {size} must be generate-BATCH; got {others[0]!r}.")
+    if has_experts and (others := [each.name for each in cases if each.kind not in _GENERATING]):
+        raise ValueError(
+            f"a case of {size} must be generate-BATCH or prepared-BATCH; got {others[0]!r}."
+        )
     return cases
 
 
@@ -146,7 +151,8 @@ class Rivals:
         """`rounds` is for the eager cases."""
         is_eager = case.kind in EAGER_ROUNDS
         if is_eager:
-            measure = {"eager": self._eager, "generate": self._generate}.get(case.kind, self._block)
+            of_models = self._eager if case.kind == "eager" else self._generate
+            measure = self._block if case.is_block else of_models
             found = measure(case, rounds or EAGER_ROUNDS[case.kind])
         else:
             found = self._compiled(case)
@@ -187,16 +193,29 @@ class Rivals:
 
         prompt = self._tokens(case.batch, case.context - case.new_tokens)
         options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": case.new_tokens}
+        models, notes = dict(self.models), {}
         calls = {
-            name: [functools.partial(model.generate, prompt, **options)]
-            for name, model in self.models.items()
+            name: functools.partial(each.generate, prompt, **options)
+            for name, each in models.items()
         }
-        times = race_eager(calls, self.device, rounds)
+        if case.kind == "prepared":
+            ours, start = our_name(self.recipe), time.perf_counter()
+            prepared = prepare_generation(twin(models[ours]))
+            calls[ours] = functools.partial(prepared.generate, prompt, **options)
+            calls[PEER] = functools.partial(calls[PEER], cache_implementation="static")
+            torch.compiler.reset()  # or another batch would be compiled for any size
+            for name, call in calls.items():
+                call()
+                wait_for(self.device)
+                notes[name] = f"its first call took {time.perf_counter() - start:.1f} s in all"
+                start = time.perf_counter()
+        times = race_eager({name: [call] for name, call in calls.items()}, self.device, rounds)
         error_of = functools.partial(
             causal_lm.generation_error, self.models[PEER], prompt, case.new_tokens
         )
         bounds = _ROUTED_TOKEN_BOUNDS if _has_experts(self.sizes) else _TOKEN_BOUNDS
-        return _checked(case, times, error_of, bounds)
+        found = _checked(case, times, error_of, bounds)
+        return {name: replace(each, note=notes.get(name, "")) for name, each in found.items()}
 
     def _block(self, case: Case, rounds: int) -> dict[str, Measurement]:
         from fp8kit.bench.suites.decoder_block import Blocks

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.backends.attention import HeadNorms
 from fp8kit.check.cases.case import Case, random_operand, share_wrong, worst_of
 from fp8kit.check.oracles import attention_oracle, oracle
 from fp8kit.devices import Architecture
@@ -16,6 +17,7 @@ from fp8kit.formats import dtype_name, find_format
 from fp8kit.ops.attention.kv_cache import KVCache
 from fp8kit.ops.attention.paged import paged_attention
 from fp8kit.ops.attention.prompt import attention
+from fp8kit.ops.attention.rotary import embed_positions
 from fp8kit.plans.attention import plan_attention
 from fp8kit.plans.selection import Preference
 
@@ -68,6 +70,9 @@ def attention_cases(architecture: Architecture) -> Iterator[Case]:
     ):
         yield Case("paged_attention", kind.name, functools.partial(_paged_error, kind), PAGED_BOUND)
     yield Case("paged_attention", "storing", functools.partial(_store_error, own))
+    for size, half, is_normed in ((128, 64, True), (80, 12, False)):
+        run = functools.partial(_rotary_error, size, half, is_normed)
+        yield Case("attention", f"RoPE on {2 * half} of {size} channels", run, PAGED_BOUND)
 
 
 def _normal(*shape: int) -> Tensor:
@@ -118,6 +123,7 @@ def _paged_error(kind: _Pages, device: torch.device) -> float:
     places = torch.tensor(_LENGTHS, device=device), table.to(device, torch.int32)
     sinks = torch.linspace(-1, 4, 4 * _HEADS).to(device)
     options: dict[str, Any] = {"window": 150, "softcap": 2.0, "sinks": sinks}
+    options["key_starts"] = torch.tensor([70, 1], device=device)
     options = options if kind.is_wrapped else {}
     expected = attention_oracle.paged_attention(q, exact[0], exact[1], *places, **options)
     found = paged_attention(q, KVCache.wrap(*parts), *places, **options)
@@ -136,3 +142,18 @@ def _store_error(dtype: torch.dtype, device: torch.device) -> float:
         found = oracle.values(codes) * scales[..., None]
         shares.append(share_wrong(found.flatten(0, 1), expected.flip(0)))
     return worst_of(shares)
+
+
+def _rotary_error(size: int, half: int, is_normed: bool, device: torch.device) -> float:
+    """Five of seven heads, of which three are queries."""
+    x, weights = _normal(9, 7, size).to(device, torch.bfloat16)[:, :5], _normal(2, size).to(device)
+    angles = 3 * _normal(9, half).to(device)
+    norms = HeadNorms(weights[0], weights[1], 3, 0.1) if is_normed else None
+    exact = oracle.rms_norm(x, weights[[0, 0, 0, 1, 1]], 0.1) if is_normed else x.double()
+    turned = (
+        torch.complex(exact[..., :half], exact[..., half : 2 * half]) * (1j * angles[:, None]).exp()
+    )
+    expected = torch.cat([turned.real, turned.imag, exact[..., 2 * half :]], 2)
+    return attention_oracle.relative_error(
+        embed_positions(x, angles.cos(), angles.sin(), norms), expected
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,13 @@ def attention(
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, block_table: Tensor, **options: object
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    block_table: Tensor,
+    key_starts: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """`k` and `v` are the values in the cache, [pages, page size, heads, D], which has every page
     that a sequence needs."""
@@ -56,7 +63,12 @@ def paged_attention(
     for batch, length in enumerate(lengths.tolist()):
         pages = block_table[batch, : math.ceil(length / k.shape[1])].long()
         own = (each[pages].flatten(0, 1)[None, :length].transpose(1, 2) for each in (k, v))
-        results.append(attention(q[batch, None].transpose(1, 2), *own, causal=True, **options))  # type: ignore[arg-type]
+        start = None if key_starts is None else key_starts[batch, None]
+        results.append(
+            attention(
+                q[batch, None].transpose(1, 2), *own, causal=True, key_starts=start, **options
+            )
+        )
     return torch.cat(results).transpose(1, 2)
 
 

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
 from fp8kit.integrations.patching import wrap
+from fp8kit.integrations.transformers.attention import attention_layers, route_attention
 from fp8kit.integrations.transformers.experts.interface import INTERFACE
 from fp8kit.integrations.transformers.experts.llama4 import LLAMA4, adapt_blocks
 from fp8kit.models.libraries import Library, class_name, is_instance
@@ -83,6 +84,8 @@ LIBRARY = Library(
     heads=_heads,
     bypasses=_bypasses,
     is_from_fp8_checkpoint=lambda module: bool(getattr(module, "hf_quantizer", None)),
+    attention_layers=attention_layers,
+    route_attention=route_attention,
     adapt_callers=adapt_blocks,
     guard=_guard,
     mark_dequantized=_mark_dequantized,

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import threading
-import weakref
 from collections.abc import Mapping
 
 import torch
@@ -12,10 +9,7 @@ from torch import Tensor
 
 from fp8kit.onnx.runtime.assembly import Entry
 from fp8kit.onnx.runtime.program import Program, Slot
-
-_POOLED_STREAMS = 32  # PyTorch hands out this many in turn
-_CAPTURING = threading.Lock()
-_GRAPHS: weakref.WeakSet[DeviceGraph] = weakref.WeakSet()
+from fp8kit.runtime.graphs import Graph
 
 
 class DeviceGraph:
@@ -43,11 +37,8 @@ class DeviceGraph:
         # Kernels are compiled for strides, and the libraries make their handles for each thread.
         program.run(dict(self.buffers))
 
-        self.graph = torch.cuda.CUDAGraph()
-        with _CAPTURING:
-            self.stream: torch.cuda.Stream = sibling.stream if sibling else _unshared_stream()
-            self.results = self._capture(sibling)
-            _GRAPHS.add(self)
+        shared = sibling.graph if sibling else None
+        self.graph: Graph = Graph(lambda: program.run(dict(self.buffers)), shared)
 
     @property
     def held(self) -> list[Tensor]:
@@ -55,39 +46,9 @@ class DeviceGraph:
 
     def run(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:
         self._fill(feeds)
-        self.graph.replay()
-        return self.results
+        results: list[Tensor] = self.graph.replay()
+        return results
 
     def _fill(self, feeds: Mapping[str, Tensor]) -> None:
         for slot, buffer in self.buffers.items():
             buffer.copy_(feeds[self.names[slot]].to(buffer.device))  # which narrows it too
-
-    def _capture(self, sibling: DeviceGraph | None) -> list[Tensor]:
-        collecting = gc.isenabled()
-        gc.disable()  # to destroy another graph would spoil the capture
-        # PyTorch resets its random state on the capturing stream, in memory from the current one.
-        self.stream.wait_stream(torch.cuda.current_stream())
-        try:
-            with torch.cuda.stream(self.stream):
-                pool = sibling.graph.pool() if sibling else None
-                self.graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    return self.program.run(dict(self.buffers))
-                finally:
-                    self.graph.capture_end()
-        finally:
-            torch.cuda.current_stream().wait_stream(self.stream)
-            if collecting:
-                gc.enable()
-
-
-def _unshared_stream() -> torch.cuda.Stream:
-    """Graphs captured on one stream share cuBLAS's workspace, which may go with either of them.
-
-    Streams of high priority are a pool of their own, which callers seldom capture on.
-    """
-    taken = {graph.stream for graph in _GRAPHS}
-    for _ in range(_POOLED_STREAMS):
-        if (stream := torch.cuda.Stream(priority=-1)) not in taken:
-            break
-    return stream

@@ -34,6 +34,7 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    key_starts: Tensor | None = None,
 ) -> Tensor:
     """Causal attention for `q` of [B, n, H, D]: the last n of each sequence's `lengths` tokens.
 
@@ -42,7 +43,8 @@ def paged_attention(
     """
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an fp8kit.KVCache; got {type(cache).__name__}.")
-    return _checked(q, lengths, block_table, scale, window, softcap, sinks, *cache.parts())
+    options = scale, window, softcap, sinks, key_starts
+    return _checked(q, lengths, block_table, *options, *cache.parts())
 
 
 @replayed
@@ -54,6 +56,7 @@ def _checked(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    key_starts: Tensor | None,
     *parts: Any,
 ) -> Tensor:
     pages = checked_pages(*parts)
@@ -63,6 +66,8 @@ def _checked(
     check_shape("q", q, (*q.shape[:3], depth), "with the cache's head_dim")
     check_grouped_heads(q.shape[2], heads, "the cache")
     check_per_sequence("lengths", lengths, q)
+    if key_starts is not None:
+        check_per_sequence("key_starts", key_starts, q)
     check_tensor_on("block_table", block_table, INDEX_DTYPES, "q", q.device)
     check_axes("block_table", block_table, "B, pages of a sequence")
     needed = q.shape[0], block_table.shape[1]
@@ -71,7 +76,7 @@ def _checked(
     check_positions("q", q.shape[1] * q.shape[2])
     softmax = checked_softmax(q, q.shape[2], scale, window, softcap, sinks)
     check_no_gradient("paged_attention", q=q, sinks=sinks)
-    return _paged_attention(PagedQueries(q, lengths, block_table), pages, softmax)
+    return _paged_attention(PagedQueries(q, key_starts, lengths, block_table), pages, softmax)
 
 
 @operator

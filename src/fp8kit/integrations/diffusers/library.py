@@ -1,9 +1,10 @@
-"""diffusers: its layers are PyTorch's own, so only its models' saving and `dtype` need care."""
+"""diffusers' record. Its linear layers are PyTorch's own, but saving and `dtype` need care."""
 
 from __future__ import annotations
 
 from torch.nn import Module
 
+from fp8kit.integrations.diffusers.attention import attention_layers, route_attention
 from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
 from fp8kit.integrations.patching import wrap
 from fp8kit.models.libraries import Library
@@ -37,5 +38,9 @@ def _was_dequantized(model: Module) -> bool:
 
 
 LIBRARY = Library(
-    guard=_guard, mark_dequantized=_mark_dequantized, was_dequantized=_was_dequantized
+    attention_layers=attention_layers,
+    route_attention=route_attention,
+    guard=_guard,
+    mark_dequantized=_mark_dequantized,
+    was_dequantized=_was_dequantized,
 )

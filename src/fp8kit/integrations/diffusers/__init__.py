@@ -1,0 +1,1 @@
+"""diffusers: its attention layers, and guards on its saving."""

@@ -1,0 +1,1 @@
+"""A faster `generate`: a fused decoder, an FP8 cache and replayed steps."""
