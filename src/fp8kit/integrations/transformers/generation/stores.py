@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.backends.attention import CENTER_SAMPLES
 from fp8kit.blocks import ceil_div
 from fp8kit.encoding import decode
 from fp8kit.ops.attention.kv_cache import KVCache
@@ -114,11 +115,15 @@ class Fp8Store(Store):
         return [each.unflatten(0, sizes) for each in (*codes, cache.key_scales, cache.value_scales)]
 
     def begin(self, k: Tensor) -> None:
-        """Only channels that are nearly constant get a center, since the others turn with RoPE."""
-        last = k[:, -PAGE:].flatten(0, 1).float()
-        median = last.median(0).values
-        is_constant = median.abs() > _CONSTANT * (last - median).abs().median(0).values
-        self.center.copy_(median.where(is_constant & (k.shape[1] >= _FEWEST_KEYS_FOR_A_CENTER), 0))
+        """Only channels that are nearly constant get a center, since the others turn with RoPE.
+
+        Most queries weigh the first key most, so a center goes halfway to it, but not past 0.
+        """
+        sample = k[:, :: ceil_div(k.shape[1], CENTER_SAMPLES)].flatten(0, 1).float()
+        median, first = sample.median(0).values, k[:, 0].float().median(0).values.nan_to_num()
+        is_constant = median.abs() > _CONSTANT * (sample - median).abs().median(0).values
+        center = (median + first.clamp(median.clamp(max=0), median.clamp(min=0))) / 2
+        self.center.copy_(center.where(is_constant & (k.shape[1] >= _FEWEST_KEYS_FOR_A_CENTER), 0))
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         self.cache.store(k, v, slots)
