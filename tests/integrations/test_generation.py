@@ -11,7 +11,7 @@ import triton
 
 import fp8kit
 from fp8kit.check.oracles import attention_oracle
-from fp8kit.integrations.transformers.generation import families, steps
+from fp8kit.integrations.transformers.generation import families, steps, warm_up
 from fp8kit.integrations.transformers.generation.cache_layers import StoredLayer
 from tests.support import RECIPES
 from tests.support.decoders import (
@@ -30,6 +30,12 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 def reasons(model):
     return {each.feature: each.reason for each in fp8kit.conversion_report(model).features}
+
+
+@pytest.fixture(autouse=True)
+def short_warm_up(request, monkeypatch):
+    if "compile_nothing" not in request.node.name:
+        monkeypatch.setattr(warm_up, "_SHAPES", ())
 
 
 @pytest.fixture
