@@ -138,6 +138,29 @@ def test_a_late_heavy_key_takes_over(device):
     assert_attention(q, k, v, bound=0.04)
 
 
+@pytest.mark.parametrize("scale", [2.0**power for power in (10, 18, 21, 24, 27, 40, 100)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores_choose_their_key(device, scale, sign):
+    """The keys' center is 0, and with the minus sign all the scores that count are negative."""
+    q, k, v = operands(device, 4, 400, size=64, dtype=torch.float32)
+    q[..., 1:], k[:], k[:, :, 200:, 0] = 0, 0, sign * 2
+    q[..., 0], k[:, :, 300, 0] = q[..., 0].abs() + 1, sign * 2 + 1
+    result = fp8kit.attention(q, k, v, scale=scale, window=150)
+    assert error(result, v[:, :, 300:301].double().expand_as(result)) < 0.04
+
+
+def test_a_score_that_overflows_gives_nan(device):
+    q, k, v = operands(device, 4, 50, size=64, dtype=torch.float32)
+    assert fp8kit.attention(q * 1e25, k * 1e25, v).isnan().all()
+
+
+def test_rounded_weights_are_unbiased_beside_a_sink(device):
+    q, k, v = operands(device, 64, 512, (1, 1), 64, dtype=torch.float32)
+    options = {"sinks": on(device, math.log(512) + 0.5)}
+    expected = attention_oracle.attention(q, k, v * 0 + 1, **options)
+    assert abs(fp8kit.attention(q, k, v * 0 + 1, **options).mean() / expected.mean() - 1) < 0.005
+
+
 @pytest.mark.parametrize("options", [{}, {"softcap": 500.0}, {"sinks": 0.0}], ids=str)
 def test_large_constant_channels_of_the_keys_cost_nothing(device, options):
     q, k, v = operands(device, 64, 200, size=64, dtype=torch.float32)

@@ -11,6 +11,9 @@ LOG2_E = math.log2(math.e)  # kernels take scores as powers of two
 KEY_BLOCK = 128  # positions whose keys share a scale, as do their values
 ROTATED = 32  # channels that one Hadamard matrix mixes
 CENTER_SAMPLES = 64  # keys from which a head's center is estimated, in three rounds of four
+# A weight's E4M3 code is its score in eighths, which needs no exponential. Within a power of two
+# codes rise in a straight line, and so lie this many powers above it on average.
+TOP_CODE, CODE_EXCESS = 126, math.log2(sum((1 + i / 8) / 2 ** (i / 8) for i in range(8)) / 8)
 
 
 class Softmax(NamedTuple):

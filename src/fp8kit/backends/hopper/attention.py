@@ -36,7 +36,7 @@ from fp8kit.backends.portable.attention.softmax import (
     score_factors,
     seen_keys,
     start_running,
-    weights_of,
+    weight_codes,
 )
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.blocks import ceil_div
@@ -48,6 +48,13 @@ from fp8kit.runtime import launcher
 _CACHED_BYTES = 16 * 2**20  # of keys and values that stay in L2 while their queries take turns
 _BIAS = gl.constexpr(E4M3FN.bias)
 _ONES = gl.constexpr(8)  # the narrowest product
+# A multiple of the least float16 has its count in its low byte, and NaN has E4M3's NaN there.
+# `ex2` and a conversion to FP8 would both wait for one slow unit, which costs a fifth of the time.
+_LEAST_HALF = gl.constexpr(2.0**-24)
+_ROUND_FOUR = gl.constexpr(
+    "{ .reg .b32 low, high; cvt.rn.relu.f16x2.f32 low, $2, $1; "
+    "cvt.rn.relu.f16x2.f32 high, $4, $3; prmt.b32 $0, low, high, 0x6420; }"
+)
 
 
 @dataclass(frozen=True)
@@ -126,13 +133,8 @@ def _feed(q, k, v, shared, starts, ends, sizes, CONFIG: gl.constexpr):
             mbarrier.expect(filled, STEP_BYTES, step != first_step)
             for who in gl.static_range(CONSUMERS):
                 place = [matrix * sizes.query_rows + row + who * SLAB, 0]
-                tma_load(
-                    q,
-                    place,
-                    filled,
-                    shared.q.index(wave % CONFIG.stages * CONSUMERS + who),
-                    is_first,
-                )
+                slab = shared.q.index(wave % CONFIG.stages * CONSUMERS + who)
+                tma_load(q, place, filled, slab, is_first)
             tma_load(k, [(blocks + step) * KEY_BLOCK, 0], filled, shared.k.index(stage))
             tma_load(v, [(blocks + step) * CONFIG.width, 0], filled, shared.v.index(stage))
             stage, phase = pipeline.advance(stage, phase, CONFIG)
@@ -148,11 +150,13 @@ def _start_scores(q, shared, stage):
 
 @gluon.jit
 def _weights(scores, running, scales, queries):
-    """As codes. In the order that the values' keys were given, none changes its thread."""
-    factors = score_factors(queries[0], scales[0])
-    codes = weights_of(scores, factors, running, _BIAS).to(gl.float8e4nv)
+    """In the order that the values' keys were given, none changes its thread."""
+    codes = weight_codes(scores, score_factors(queries[0], scales[0]), running, _LEAST_HALF)
     codes = codes.reshape(SLAB, KEY_BLOCK // 16, 2, 4, 2).permute(0, 1, 3, 2, 4)
-    return codes.reshape(SLAB, KEY_BLOCK)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(KEY_BLOCK), 4)
+    codes = gl.convert_layout(codes.reshape(SLAB, KEY_BLOCK), LAYOUT, True)
+    codes = gl.inline_asm_elementwise(_ROUND_FOUR, "=r,r,r,r,r", [codes], gl.uint8, True, 4)
+    return codes.to(gl.float8e4nv, bitcast=True)
 
 
 @gluon.jit
@@ -228,10 +232,8 @@ def _stream_keys(
         gl.full((SLAB, WIDTH), 0.0, gl.float32, sums_layout(WIDTH)),
     )
     for step in range(first_step + 1, end_step):
-        weights, scales = (
-            _weights(scores, running, scales, queries),
-            _block_scales(scales_ptr, step),
-        )
+        weights = _weights(scores, running, scales, queries)
+        scales = _block_scales(scales_ptr, step)
         last_stage, last_shrinks = stage, shrinks
         stage, phase = pipeline.advance(stage, phase, CONFIG)
         mbarrier.wait(shared.filled.index(stage), phase)

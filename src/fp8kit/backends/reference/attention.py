@@ -10,9 +10,11 @@ from torch.nn.functional import pad
 
 from fp8kit.backends.attention import (
     CENTER_SAMPLES,
+    CODE_EXCESS,
     KEY_BLOCK,
     LOG2_E,
     ROTATED,
+    TOP_CODE,
     HeadNorms,
     KVPages,
     PagedQueries,
@@ -167,12 +169,16 @@ def _weights(
         scores, offsets = ((scores + offsets) / cap).tanh() * cap, torch.zeros_like(offsets)
     scores = scores.masked_fill(~seen[:, None, None], -math.inf)
     top = scores.amax(4, keepdim=True).ceil().nan_to_num(math.nan, neginf=0)
-    powers = (scores - top).exp2()
-    if rounds:  # to E4M3's four digits; kernels give each tile a power of two of its own
-        fraction, exponent = powers.frexp()
-        powers = torch.ldexp((fraction * 16).round() / 16, exponent)
+    powers = _coded_powers(scores - top) if rounds else (scores - top).exp2()
     total = powers.sum(4, keepdim=True)
     if softmax.sinks is not None:
         sinks = softmax.sinks.float().reshape(*scores.shape[1:3], 1, 1) * LOG2_E
         total += (sinks - offsets - top).exp2()
     return (powers / total).masked_fill(~seen[:, None, None], 0)
+
+
+def _coded_powers(scores: Tensor) -> Tensor:
+    """Kernels give each tile a power of two of its own, so nothing underflows here."""
+    exponents = ((8 * scores.clamp(min=-1000)).round() + TOP_CODE) / 8
+    whole = exponents.floor()
+    return (whole - TOP_CODE / 8 - CODE_EXCESS).exp2() * (1 + exponents - whole)

@@ -21,7 +21,7 @@ from fp8kit.ops.attention.rotary import embed_positions
 from fp8kit.plans.attention import plan_attention
 from fp8kit.plans.selection import Preference
 
-ATTENTION_BOUND = 0.07  # rounding queries, keys, weights and values leaves 0.055
+ATTENTION_BOUND = 0.07  # rounding queries, keys, weights and values leaves 0.058
 PAGED_BOUND = 4e-3  # against the values in the cache; a bfloat16 result leaves 0.002
 
 _QUERIES, _KEYS, _HEADS, _LENGTHS = 70, 150, 2, (201, 3)

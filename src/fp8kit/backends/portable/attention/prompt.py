@@ -22,7 +22,7 @@ from fp8kit.backends.portable.attention.softmax import (
     score_factors,
     seen_keys,
     start_running,
-    weights_of,
+    weight_codes,
 )
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.floats import INTERPRETED, from_bits, round_to, to_bits
@@ -60,13 +60,13 @@ def _operand(x):
 
 
 @triton.jit
-def _rounded(weights, DTYPE: tl.constexpr, BIAS: tl.constexpr):
+def _rounded(codes, DTYPE: tl.constexpr, BIAS: tl.constexpr):
     """As an operand, and each row's sum. Scaled down, a float32 begins with its FP8 code."""
     UP: tl.constexpr = 2.0 ** (127 - BIAS)
-    bits = tl.minimum(to_bits(weights * (1 / UP)).to(tl.uint32), 0x7FC00000) + (1 << 19)
-    values = from_bits(bits & 0x7FF00000)
+    whole = tl.where(codes < 0, 0.0, codes) + 2.0**23
+    values = tl.fma(whole, 0.0, from_bits(to_bits(whole) << 20))  # NaN stays
     if DTYPE.is_fp8():
-        operand = (bits >> 20).to(tl.uint8).to(DTYPE, bitcast=True)
+        operand = to_bits(whole).to(tl.uint8).to(DTYPE, bitcast=True)
     else:
         operand = (values * UP).to(DTYPE)
     return operand, tl.sum(values, 1) * UP
@@ -134,7 +134,7 @@ def _attention(
         if (key < first_for_all) | (key + KEYS > end_for_all):
             scores = masked(scores, key, key_lanes, reach, position + lanes)
         running, shrinks = advance(running, scores, factors, value_scale)
-        weights, added = _rounded(weights_of(scores, factors, running, BIAS), v.dtype, BIAS)
+        weights, added = _rounded(weight_codes(scores, factors, running, 1.0), v.dtype, BIAS)
         total = total * shrinks[0] + added
         sums *= (shrinks[0] * shrinks[1])[:, None]
         if CONFIG.short_sums:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fp8kit.backends import attention
-from fp8kit.backends.portable.parts.floats import SMALLEST_NORMAL, to_float32
+from fp8kit.backends.portable.parts.floats import SMALLEST_NORMAL, from_bits, to_bits, to_float32
 from fp8kit.backends.portable.parts.operands import offset
 
 LOG2_E = tl.constexpr(attention.LOG2_E)
@@ -21,6 +21,9 @@ NO_SCORE = tl.constexpr(-(2.0**126))  # finite, so that a tile with no visible k
 NO_LIMIT = 2**30
 # A unit lies at most this many powers of two below the largest so far, so that no sum overflows.
 _DEEPEST = tl.constexpr(32)
+_TOP_CODE = tl.constexpr(attention.TOP_CODE)
+_TOP_EXPONENT = tl.constexpr(attention.TOP_CODE / 8 + attention.CODE_EXCESS)  # with its bias
+_EXACT_UNITS = tl.constexpr(20)  # the exponent up to which float32 holds a unit's codes exactly
 
 
 class Running(NamedTuple):
@@ -94,9 +97,16 @@ def advance(running, scores, factors, value_scale):
 
 
 @triton.jit
-def weights_of(scores, factors, running, BIAS: tl.constexpr):
-    """At most 256 in OCP and 128 in FNUZ, which have the same code."""
-    return tl.exp2(scores * factors[:, None] + (15 - BIAS - running.unit)[:, None])
+def weight_codes(scores, factors, running, ONE: tl.constexpr):
+    """In multiples of ONE, before they are rounded. Those below 0 stand for 0.
+
+    Scores in the millions are scaled down with their unit, which keeps their order.
+    """
+    excess = tl.maximum((to_bits(running.unit) >> 23 & 255) - (127 + _EXACT_UNITS), 0)
+    eighths = from_bits((127 + 3 - excess) << 23)
+    offsets = (-running.unit * eighths + _TOP_CODE) * ONE
+    offsets = tl.fma(running.unit, 0.0, offsets)  # a score that has overflowed gives NaN
+    return scores * score_factors(factors * eighths, ONE)[:, None] + offsets[:, None]
 
 
 @triton.jit
@@ -105,7 +115,7 @@ def final_factors(running, total, offsets, sinks, head, cap, BIAS: tl.constexpr)
     if sinks is not None:
         sink = to_float32(tl.load(sinks.ptr + offset(head, sinks.stride))) * LOG2_E
         own = sink - offsets if cap is None else sink
-        total += tl.exp2(own - running.unit + (15 - BIAS))
+        total += tl.exp2(own - running.unit + (_TOP_EXPONENT - BIAS))
     return tl.where(total == 0, 0.0, 1.0 / total)
 
 
