@@ -11,7 +11,7 @@ import triton
 
 import fp8kit
 from fp8kit.check.oracles import attention_oracle
-from fp8kit.integrations.transformers.generation import families, steps, warm_up
+from fp8kit.integrations.transformers.generation import families, session, steps, warm_up
 from fp8kit.integrations.transformers.generation.cache_layers import StoredLayer
 from tests.support import RECIPES
 from tests.support.decoders import (
@@ -89,7 +89,7 @@ def test_any_recipe(default_device, recipe):
 
 @pytest.mark.parametrize("kv_cache", ["fp8", None])
 def test_a_cache_grows_and_a_window_goes_round(default_device, kv_cache, monkeypatch):
-    monkeypatch.setattr("fp8kit.integrations.transformers.generation.session._MOST_ROOM", 3)
+    monkeypatch.setattr(session, "_MOST_ROOM", 3)
     model = fp8kit.prepare_generation(language_model("qwen2", default_device), kv_cache=kv_cache)
     inputs = prompts(60, 55, device=default_device)
     output = generate(model, inputs, 75)
@@ -214,8 +214,9 @@ def test_a_ring_refuses_to_go_back_to_what_it_has_lost():
 
 def test_changed_weights_and_batches_are_followed(default_device):
     model = fp8kit.prepare_generation(language_model(device=default_device))
+    with torch.inference_mode():  # what this call leaves is written to outside that mode
+        generate(model, prompts(9, device=default_device))
     for change, lengths in [
-        (lambda: None, (9,)),
         (lambda: model.model.layers[0].mlp.up_proj.weight.neg_(), (5,)),
         (lambda: setattr(model.model.layers[1].self_attn, "scaling", 0.01), (9,)),
         (lambda: fp8kit.quantize_model(model), (9,)),
@@ -223,11 +224,7 @@ def test_changed_weights_and_batches_are_followed(default_device):
     ]:
         change()
         inputs = prompts(*lengths, device=default_device)
-        with torch.inference_mode(
-            len(lengths) == 1 and lengths[0] == 9 and not hasattr(model, "seen")
-        ):
-            assert logits_error(model, inputs, generate(model, inputs)) < 0.12
-        model.seen = True
+        assert logits_error(model, inputs, generate(model, inputs)) < 0.12
 
 
 def test_adapters_and_hooks_are_not_passed_over(unrounded, default_device):
@@ -289,6 +286,14 @@ def test_bad_arguments_are_named():
         fp8kit.prepare_generation(language_model(), kv_cache="int8")
     with pytest.raises(TypeError, match="that has `generate`; got LlamaModel"):
         fp8kit.prepare_generation(language_model().model)
+
+
+def test_warming_up_changes_no_result(monkeypatch):
+    model, inputs = fp8kit.prepare_generation(language_model("gemma3_text")), prompts(5)
+    expected = generate(model, inputs).logits[-1]
+    monkeypatch.setattr(warm_up, "_SHAPES", ((2, 3, True), (1, 5, False)))
+    warm_up.warm_up(session.Session(model, model.fp8_generation, 0))
+    assert torch.equal(generate(model, inputs).logits[-1], expected)
 
 
 @pytest.mark.gpu

@@ -52,7 +52,7 @@ def _prompt_tile(architecture: Architecture, depth: int, width: int, fp8_units: 
     if not architecture.gpu:
         return Tile(128, 128, width, 4, 1)
     if family == "blackwell":
-        return Tile(128, 64, min(width, 128), 8, 2)
+        return Tile(128, 64 if depth <= 128 else 32, min(width, 128), 8, 2)
     if family in ("rdna3", "unknown"):  # which hold each operand twice over in their registers
         return Tile(64 if depth <= 128 else 32, 16, min(width, 128), 4, 1)
     keys = 64 if fp8_units and depth <= 128 else 32

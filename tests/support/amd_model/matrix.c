@@ -83,6 +83,14 @@ static void multiply(Call *calls[], Call *any) {
 
 void model_multiply(Call *call) { execute_together(multiply, call); }
 
+// V_DOT2_F32_F16, which each lane executes for itself.
+void model_add_two_products(Call *call) {
+    double sum = ARGUMENT(call, 2, float);
+    for (int i = 0; i < 2; i++)
+        sum += (double)element(call->arguments[0], i, HALF) * element(call->arguments[1], i, HALF);
+    RESULT(call, float) = sum;
+}
+
 // LLVM calls this to round to bfloat16, and older libgcc lacks it. _Float16 is returned in the same
 // register, and unlike __bf16 does not make this function call itself.
 _Float16 __truncsfbf2(float value) {

@@ -32,6 +32,7 @@ _MODELS = [
     (r"mbcnt\.lo", "count_earlier_lanes", 0),
     (r"mbcnt\.hi", "count_earlier_lanes", 32),
     (r"perm$", "select_bytes", 0),
+    (r"fdot2$", "add_two_products", 0),
     (r"exp2\.f32", "power_of_two", 0),
     (r"rcp\.f32", "reciprocal", 0),
     (r"rsq\.f32", "reciprocal_root", 0),

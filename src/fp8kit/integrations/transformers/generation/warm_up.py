@@ -13,15 +13,15 @@ from transformers.utils.logging import tqdm
 from fp8kit.integrations.transformers.generation.session import Session
 from fp8kit.integrations.transformers.generation.steps import run_prompt, run_step
 
-# Batches and prompt lengths. A product's plan changes with their product, and with the batch in the
-# step that follows. Neighbours here get different plans, so threads seldom compile the same.
+# A product's plan changes with its rows, and attention's kernels only with the batch. Threads that
+# start together get different plans, so they seldom compile the same.
 _ROWS = sorted({64 * round(2 ** (step / 4)) for step in range(29)})
 _SHAPES = (
-    (1, 1),
-    (1, 200),
-    *((1, rows) for start in range(4) for rows in _ROWS[start::4]),
-    *((batch, 4) for batch in (2, 4, 8, 16, 32)),
-)
+    (1, 200, True),
+    *((1, rows, False) for start in range(4) for rows in (1, 2, 16, 32, *_ROWS)[start::4]),
+    (1, 1, True),
+    *((batch, 4, True) for batch in (2, 4, 8, 16, 32)),
+)  # the batch, the prompt's length, and whether attention and a step run too
 _MOST_THREADS = 8
 
 
@@ -43,13 +43,16 @@ def warm_up(session: Session) -> None:
 
 
 @torch.no_grad()
-def _run(session: Session, numbers: list[int], batch: int, count: int) -> None:
+def _run(session: Session, numbers: list[int], batch: int, count: int, attends: bool) -> None:
     decoder, layers, device = session.decoder, session.new_layers(), session.module.device
     tokens = torch.zeros(batch, count, dtype=torch.int64, device=device)
-    starts = tokens.new_zeros(batch)
+    starts, states = tokens.new_zeros(batch), decoder.embed(tokens)
+    if not attends:
+        decoder.run(states, decoder.angles(tokens), lambda _, q, *rest: q.contiguous(), numbers)
+        return
     for layer in layers:
         layer.room = 1
-    run_prompt(decoder, layers, decoder.embed(tokens), tokens, starts, numbers)
+    run_prompt(decoder, layers, states, tokens, starts, numbers)
     stores = {number: layers[number].extend(1) for number in numbers}
     one = tokens[:, :1].contiguous()
     run_step(decoder, stores, starts + 1, one, one, starts, numbers=numbers)
