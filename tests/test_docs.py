@@ -43,7 +43,11 @@ def anchors(page):
 @pytest.mark.parametrize(
     "example",
     [
-        pytest.param(code, id=f"{page.name}-{number}")
+        pytest.param(
+            code,
+            id=f"{page.name}-{number}",
+            marks=[pytest.mark.download] * ("HuggingFaceTB/" in code),
+        )
         for page in PAGES
         for number, code in enumerate(blocks(page, "python"), 1)
     ],

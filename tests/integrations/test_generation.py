@@ -305,8 +305,8 @@ def test_later_calls_compile_nothing_and_keep_the_graph(family, monkeypatch):
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.name)
     )
-    for lengths in ((300,), (17,), (256,), (1,), (1000, 33, 7)):
+    for lengths in ((300,), (17,), (256,), (1,), (1000, 33, 7), (3000,)):
         generate(model, prompts(*lengths, device="cuda"))
         graphs.append(model.fp8_generation.spare[0][0].graph)
     assert compiled == []
-    assert [each is graphs[0] for each in graphs] == [True] * 4 + [False]
+    assert [each is graphs[0] for each in graphs] == [True] * 4 + [False] * 2

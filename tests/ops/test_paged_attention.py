@@ -46,6 +46,13 @@ def test_options_allow_for_the_center(device, names, tokens):
     )
 
 
+@pytest.mark.parametrize("splits", [8, 9, 70])
+def test_any_number_of_splits_is_joined(device, poisoned_allocations, monkeypatch, splits):
+    monkeypatch.setattr("fp8kit.backends.portable.attention.paged.key_splits", lambda *_: splits)
+    sequences = Sequences(device, [128 * splits - 5, 130], 64, 1, value_dim=160)
+    sequences.assert_right(sequences.queries())
+
+
 def test_a_window_reads_no_page_behind_it(device):
     sequences = Sequences(device, [300])
     q, stale = sequences.queries(2), torch.full((280, 2, 32), NAN, device=device)

@@ -16,7 +16,7 @@ from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 
 MOST_HEAD_SIZE = 256
-FEWEST_KEYS_IN_A_SPLIT = 128
+FEWEST_KEYS_IN_A_SPLIT, FEW_SPLITS = 128, 8
 
 _WARPS_AT_ONCE = 16  # on a processor
 _LONG_SPLIT, _MOST_LONG_SPLITS = 8192, 8
@@ -103,6 +103,11 @@ def key_splits(programs: int, most_keys: int, warps: int, processors: int) -> in
     # Lengths stay on the device, and one long sequence must not hold up a batch of short ones.
     wanted = max(filling, min(ceil_div(most_keys, _LONG_SPLIT), _MOST_LONG_SPLITS))
     return max(1, min(wanted, ceil_div(most_keys, FEWEST_KEYS_IN_A_SPLIT)))
+
+
+def plan_join(are_few: bool) -> Tile:
+    """Splits by columns. Few splits come with many rows, so there one warp takes a whole row."""
+    return Tile(FEW_SPLITS, 128, 0, 1, 1) if are_few else Tile(64, 32, 0, 4, 1)
 
 
 def _backend(architecture: Architecture, preference: Preference) -> str:

@@ -35,12 +35,17 @@ from fp8kit.backends.portable.quantizers.scale_rule import finite_amax, power_of
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS, Format
-from fp8kit.plans.attention import FEWEST_KEYS_IN_A_SPLIT, key_splits, padded_size
+from fp8kit.plans.attention import (
+    FEW_SPLITS,
+    FEWEST_KEYS_IN_A_SPLIT,
+    key_splits,
+    padded_size,
+    plan_join,
+)
 from fp8kit.plans.plan import Plan
 from fp8kit.runtime import launcher, planned
 
 _FEWEST_KEYS, _LONGEST = tl.constexpr(FEWEST_KEYS_IN_A_SPLIT), tl.constexpr(NO_LIMIT)
-_JOINED_SPLITS, _JOINED_COLS = tl.constexpr(64), tl.constexpr(32)  # in a step
 _SIZES = ["tokens", "heads", "group", "pages", "table_keys", "behind", "splits"]
 
 
@@ -202,17 +207,19 @@ def _join_splits(
     table_keys,
     behind,
     splits,
+    SPLITS: tl.constexpr,
+    COLS: tl.constexpr,
     CONFIG: tl.constexpr,
 ):
     """`rows` is the number of results for each sequence."""
-    PARTS: tl.constexpr = (CONFIG.width + _JOINED_COLS - 1) // _JOINED_COLS
-    row, lanes = tl.program_id(0) // PARTS, tl.arange(0, _JOINED_SPLITS)
-    cols = tl.program_id(0) % PARTS * _JOINED_COLS + tl.arange(0, _JOINED_COLS)
+    PARTS: tl.constexpr = (CONFIG.width + COLS - 1) // COLS
+    row, lanes = tl.program_id(0) // PARTS, tl.arange(0, SPLITS)
+    cols = tl.program_id(0) % PARTS * COLS + tl.arange(0, COLS)
     wait_for_inputs(CONFIG.dependent)
     used = _shares(starts, lengths, row // rows, tokens, table_keys, behind, splits, CONFIG.keys)[4]
-    top, total = tl.cast(NO_SCORE, tl.float32), tl.zeros((_JOINED_SPLITS,), tl.float32)
-    sums = tl.zeros((_JOINED_SPLITS, _JOINED_COLS), tl.float32)
-    for first in range(0, used, _JOINED_SPLITS):
+    top, total = tl.cast(NO_SCORE, tl.float32), tl.zeros((SPLITS,), tl.float32)
+    sums = tl.zeros((SPLITS, COLS), tl.float32)
+    for first in range(0, used, SPLITS):
         places, exist = offset(row, splits) + first + lanes, first + lanes < used
         logs = tl.load(logs_ptr + places, exist, other=-math.inf)
         inside = exist[:, None] & (cols < CONFIG.width)[None, :]
@@ -285,7 +292,8 @@ def paged_attention(
         **gemm_options(tile, architecture),
     )
     if logs is not None:
-        launcher(_join_splits, rows * ceil_div(width, _JOINED_COLS.value))(
+        joined = plan_join(bool(splits <= FEW_SPLITS))
+        launcher(_join_splits, rows * ceil_div(width, joined.n))(
             parts,
             logs,
             *map(vector_argument, (starts, lengths)),
@@ -295,6 +303,9 @@ def paged_attention(
             table_keys,
             window - 1,
             splits,
+            SPLITS=joined.m,
+            COLS=joined.n,
             CONFIG=config,
+            num_warps=joined.warps,
             **launch_options(architecture.dependent_launch),
         )

@@ -13,13 +13,14 @@ from transformers.utils.logging import tqdm
 from fp8kit.integrations.transformers.generation.session import Session
 from fp8kit.integrations.transformers.generation.steps import run_prompt, run_step
 
-# A product's plan changes with its rows, and attention's kernels only with the batch. Threads that
-# start together get different plans, so they seldom compile the same.
+# A product's plan changes with its rows, and attention's kernels with few of the sizes. Threads
+# that start together get different plans, so they seldom compile the same.
 _ROWS = sorted({64 * round(2 ** (step / 4)) for step in range(29)})
 _SHAPES = (
     (1, 200, True),
     *((1, rows, False) for start in range(4) for rows in (1, 2, 16, 32, *_ROWS)[start::4]),
     (1, 1, True),
+    (1, 2048, True),
     *((batch, 4, True) for batch in (2, 4, 8, 16, 32)),
 )  # the batch, the prompt's length, and whether attention and a step run too
 _MOST_THREADS = 8
