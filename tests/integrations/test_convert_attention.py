@@ -112,6 +112,27 @@ def test_a_position_bias_is_never_dropped(calls):
     assert all(reasons(model))
 
 
+def test_models_that_choose_by_the_implementations_name_still_find_it():
+    model = fp8kit.convert_attention(language_model())
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_weights_that_are_asked_for_are_given(calls, family):
+    model = language_model(family)
+    model.set_attn_implementation("eager")
+    output = fp8kit.convert_attention(model)(**prompts(6), output_attentions=True)
+    assert ([each.shape[2:] for each in output.attentions], calls) == ([(6, 6)] * 2, [])
+
+
+def test_a_bias_on_all_of_a_sequences_keys_hides_none(calls):
+    original, inputs = encoder("bert"), prompts(6, 6)
+    original.set_attn_implementation("eager")
+    inputs["attention_mask"][1] = 0
+    model = fp8kit.convert_attention(copy.deepcopy(original))
+    torch.testing.assert_close(model(**inputs)[0], original(**inputs)[0])
+
+
 def test_training_keeps_its_gradients():
     original, inputs = language_model().requires_grad_(), prompts(6)
     model = fp8kit.convert_attention(copy.deepcopy(original))

@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,7 +101,8 @@ def test_a_cache_grows_and_a_window_goes_round(default_device, kv_cache, monkeyp
 def test_the_cache_takes_little_more_than_half_of_bf16s_memory():
     model = fp8kit.prepare_generation(language_model(head_dim=128, num_hidden_layers=1))
     (layer,) = cache_of(generate(model, prompts(1024 - 2), 2)).layers
-    assert layer.store.cache.nbytes <= 0.54 * 2 * (layer.keys.numel() + layer.values.numel())
+    stored = layer.store.cache.nbytes
+    assert stored <= 0.54 * 2 * (layer.keys.numel() + layer.values.numel())
 
 
 def test_keys_with_a_large_bias_keep_their_digits():
@@ -202,6 +204,105 @@ def test_a_cache_of_the_users_is_filled_in_place():
     cache.crop(-1)
     logits = model(output.sequences[:, -2:-1].expand(2, 1), past_key_values=cache).logits[:, 0]
     assert (logits - output.logits[-1]).norm() < 0.06 * logits.norm()
+
+
+def _zero_in_place(cache):
+    for layer in cache.layers:
+        layer.values[:, :, -5:].zero_()
+    return cache
+
+
+def _negate(cache):
+    cache.layers[0].keys = -cache.layers[0].keys
+    return cache
+
+
+def _record(cache):
+    cache.activate_past_recording()
+    return cache
+
+
+@pytest.mark.parametrize("edit", [_zero_in_place, _negate, _record, transformers.DynamicCache])
+def test_changes_to_a_returned_cache_stay(unrounded, edit):
+    original, inputs, more, logits = language_model("qwen2"), prompts(12), prompts(3), []
+    for model in (original, unrounded(original)):
+        output = generate(model, inputs)
+        tokens = {"input_ids": torch.cat([output.sequences, more["input_ids"]], 1)}
+        logits.append(generate(model, tokens, past_key_values=edit(cache_of(output))).logits)
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_window_that_only_the_cache_has_is_kept(unrounded):
+    original, inputs = language_model(sliding_window=5), prompts(12)
+    found, expected = (generate(each, inputs).logits for each in (unrounded(original), original))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_cache_is_pickled():
+    cache = cache_of(generate(fp8kit.prepare_generation(language_model()), prompts(9)))
+    other = pickle.loads(pickle.dumps(cache))
+    assert type(other.layers[0]) is StoredLayer
+    assert torch.equal(other.layers[1].keys, cache.layers[1].keys)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_a_float16_cache_does_not_overflow(default_device, family):
+    model = language_model(family, default_device, torch.float16)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.bias[:] = layer.self_attn.k_proj.bias[:] = 50
+    fp8kit.prepare_generation(model, kv_cache=None)
+    assert generate(model, prompts(9, device=default_device)).logits[-1].isfinite().all()
+
+
+def test_a_loop_of_the_users_may_change_its_mask(unrounded):
+    def loop(model, input_ids, **_):
+        cache, mask = transformers.DynamicCache(), torch.ones(1, 10, dtype=torch.int64)
+        model(input_ids, mask[:, :9], None, cache)
+        mask[:, 2:6] = 0
+        return model(input_ids[:, :1], mask, None, cache).logits
+
+    original, inputs = language_model(), prompts(9)
+    models = original, unrounded(original)
+    torch.testing.assert_close(
+        *(each.generate(**inputs, max_new_tokens=2, custom_generate=loop) for each in models)
+    )
+
+
+def test_an_early_exit_gets_stores_of_its_own(unrounded, default_device):
+    original, inputs = language_model(device=default_device), prompts(9, device=default_device)
+    model, expected = unrounded(original), generate(original, inputs, 12).sequences
+    for options in ({}, {"assistant_early_exit": 1}, {}):
+        assert torch.equal(generate(model, inputs, 12, **options).sequences, expected)
+
+
+def _own_attention(model, monkeypatch):
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register(
+        "sharper", lambda module, q, *rest, **own: sdpa(module, 3 * q, *rest, **own)
+    )
+    model.set_attn_implementation("sharper")
+
+
+def _patched_class(model, monkeypatch):
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda mlp, x: x)
+
+
+def _no_head_norm(model, monkeypatch):
+    model.model.layers[1].self_attn.q_norm = torch.nn.Identity().eval()
+
+
+def _wrapped_embedding(model, monkeypatch):
+    model.model.embed_tokens = torch.nn.Sequential(model.model.embed_tokens).eval()
+
+
+@pytest.mark.parametrize(
+    "change", [_own_attention, _patched_class, _no_head_norm, _wrapped_embedding]
+)
+def test_code_of_the_users_is_not_passed_over(change, monkeypatch):
+    model, inputs = fp8kit.prepare_generation(language_model("qwen3")), prompts(9)
+    change(model, monkeypatch)
+    assert logits_error(model, inputs, generate(model, inputs)) < 1e-4
+    assert reasons(model)[FUSED] is not None
 
 
 def test_a_ring_refuses_to_go_back_to_what_it_has_lost():

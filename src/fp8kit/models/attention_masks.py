@@ -24,6 +24,8 @@ def pattern_of(mask: Tensor, batch: int, queries: int, keys: int) -> Pattern | s
     counts, first = is_seen.sum(3), is_seen.view(torch.uint8).argmax(3)
     end = keys - is_seen.flip(3).view(torch.uint8).argmax(3)
     sees = counts > 0
+    if mask.dtype != torch.bool and not sees.flatten(1).any(1).all():
+        return "its mask adds as much to all of a sequence's keys, which hides none"
     starts = first.masked_fill(~sees, keys).amin((1, 2), keepdim=True)
     ends = end.masked_fill(~sees, 0).amax((1, 2), keepdim=True)
 

@@ -6,12 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from fp8kit.blocks import ceil_div
 from fp8kit.integrations.transformers.generation.stores import PAGE, Layout, Store
 
 _GROWTH = 8  # a full store grows by at least this part of its length
+
+
+def _float_tensor(name: str) -> property:
+    """A user may change what they take from a cache, so from then on it holds their floats."""
+    return property(
+        lambda layer: getattr(layer.to_floats(), name) if layer.length else None,
+        lambda layer, value: setattr(layer.to_floats(), name, value),
+    )
 
 
 class StoredLayer(CacheLayerMixin):
@@ -25,8 +33,7 @@ class StoredLayer(CacheLayerMixin):
         self.store: Store | None = None
         self.length = self.oldest = 0  # a ring has lost the positions before the latter
 
-    keys = property(lambda self: self.past()[0] if self.length else None)
-    values = property(lambda self: self.past()[1] if self.length else None)
+    keys, values = _float_tensor("keys"), _float_tensor("values")
     is_initialized = property(lambda self: self.length > 0)
     device = property(lambda self: self.store.layout.device)
     dtype = property(lambda self: self.store.layout.dtype)
@@ -39,6 +46,21 @@ class StoredLayer(CacheLayerMixin):
         assert self.store is not None
         positions = torch.arange(self.first_seen(self.length), self.length, device=self.device)
         return self.store.read(self.store.layout.slots(positions))
+
+    def to_floats(self) -> Any:
+        """Become transformers' own layer, in place."""
+        window = self.sliding_window
+        own: Any = DynamicSlidingWindowLayer(window) if window else DynamicLayer()
+        if self.length:
+            own.update(*self.past())
+        if window:
+            own.cumulative_length = self.length
+        self.__class__, self.__dict__ = type(own), vars(own)
+        return self
+
+    def activate_past_recording(self, **options: Any) -> None:
+        if self.sliding_window:  # which a ring cannot do
+            self.to_floats().activate_past_recording(**options)
 
     def capacity_for(self, length: int) -> int:
         return ceil_div(length + max(self.room, self.length // _GROWTH), PAGE) * PAGE

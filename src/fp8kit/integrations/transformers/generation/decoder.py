@@ -133,7 +133,7 @@ class Decoder:
         self, norm: Any, states: Tensor, residual: Tensor | None, readers: Sequence[Any]
     ) -> tuple[Tensor | QTensor, Tensor]:
         """Of the sum, as `readers` multiply it; and that sum."""
-        if not (_is_rms_norm(norm) and (how := self._shared_input(readers))):
+        if not (is_rms_norm(norm) and (how := self._shared_input(readers))):
             total = states if residual is None else states + residual
             return self._float_norm(norm, total), total
         if residual is None:
@@ -141,7 +141,7 @@ class Decoder:
         return add_rms_norm_quantize(states, residual, self._weight(norm), eps=_eps(norm), **how)
 
     def _float_norm(self, norm: Any, x: Tensor) -> Tensor:
-        if not _is_rms_norm(norm) or (weight := self._weight(norm)).dtype != x.dtype:
+        if not is_rms_norm(norm) or (weight := self._weight(norm)).dtype != x.dtype:
             normed: Tensor = norm(x)
             return normed
         return torch.nn.functional.rms_norm(x, x.shape[1:], weight, _eps(norm))
@@ -196,7 +196,7 @@ def _call(mlp: Any, x: Any) -> Tensor:
     return states[0]
 
 
-def _is_rms_norm(norm: Any) -> bool:
+def is_rms_norm(norm: Any) -> bool:
     name = class_name(type(norm))
     return name.startswith("transformers.") and name.endswith("RMSNorm")
 

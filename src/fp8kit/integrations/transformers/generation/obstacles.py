@@ -11,18 +11,26 @@ from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 
 from fp8kit.checks import OUTPUT_DTYPES
+from fp8kit.integrations.transformers.generation.decoder import is_rms_norm
 from fp8kit.models.layer_kinds import holds_experts
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.plans.attention import MOST_HEAD_SIZE
 from fp8kit.plans.selection import current_preference
 from fp8kit.recipes import Recipe
 
+_PLAIN_ATTENTION = ("sdpa", "eager", "flex_attention")
+_OWN_CODE = ("transformers", "torch", "kernels", "fp8kit")
 _SETTINGS = (bool, int, float, str, Recipe, torch.dtype)
 
 
 def why_not_fused(decoder: Any) -> str | None:
     """The fused decoder reads the modules' weights, and does not call most of them."""
     config, layers = decoder.config, decoder.layers
+    if not _has_own_parts(decoder):
+        return "one of its layers was replaced"
+    name = str(config._attn_implementation)
+    if name not in _PLAIN_ATTENTION and "flash" not in name:
+        return f"its attn_implementation is {name!r}"
     sees_ahead = getattr(config, "use_bidirectional_attention", False)
     if sees_ahead or not getattr(config, "is_causal", True):
         return "its attention is not causal"
@@ -33,15 +41,9 @@ def why_not_fused(decoder: Any) -> str | None:
         device.type
     ):
         return "it computes in float64, or under autocast"
-    if any(
-        type(part).__module__ != type(decoder).__module__
-        for each in layers
-        for part in (each, each.self_attn)
-    ):
-        return "one of its layers was replaced"
     if not all(getattr(each.self_attn, "fp8_attention", True) for each in layers):
         return "one of its attention layers was left in 16 bits"
-    places = set()
+    places, kinds = set(), set()
     for name, module in decoder.named_modules():
         if module.training:
             return "it is in training mode"
@@ -50,6 +52,9 @@ def why_not_fused(decoder: Any) -> str | None:
         places |= {
             (each.device, type(each)) for each in module._parameters.values() if each is not None
         }
+        kinds.add(type(module))
+    if patched := [each.__name__ for each in kinds if _is_patched(each)]:
+        return f"the forward of {min(patched)} was replaced"
     if module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks:
         return "a hook watches all modules"
     if places != {(device, torch.nn.Parameter)} or device.type not in ("cpu", "cuda"):
@@ -78,6 +83,27 @@ def fingerprint(decoder: Module) -> Hashable:
             if tensor is not None:
                 found += tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     return tuple(found)
+
+
+def _has_own_parts(decoder: Any) -> bool:
+    attentions = [getattr(each, "self_attn", None) for each in decoder.layers]
+    norms = [getattr(each, name, None) for each in attentions for name in ("q_norm", "k_norm")]
+    return (
+        {type(each).__module__ for each in (*decoder.layers, *attentions)}
+        == {type(decoder).__module__}
+        and all(each is None or is_rms_norm(each) for each in norms)
+        and hasattr(decoder.embed_tokens, "weight")
+    )
+
+
+def _is_patched(kind: type[Module]) -> bool:
+    """Whether a class of transformers has another's code, which the fused decoder would skip."""
+    function: Any = kind.forward if kind.__module__.startswith("transformers.") else None
+    while function is not None:
+        if getattr(function, "__globals__", {}).get("__name__", "").split(".")[0] not in _OWN_CODE:
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
 
 
 def _has_hooks(module: Module) -> bool:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from fp8kit.checks import release_of
 from fp8kit.integrations.model_guards import models_in
+from fp8kit.integrations.transformers.attention import why_too_old
 from fp8kit.integrations.transformers.generation.families import FAMILIES
 from fp8kit.models.attention import FEATURE, route_layers
 from fp8kit.models.layer_selection import Model, check_model
 from fp8kit.models.libraries import class_name
 from fp8kit.models.report import note_feature
-
-_OLDEST_TRANSFORMERS = (5, 17)
 
 
 def prepare_generation(model: Model, *, kv_cache: str | None = "fp8") -> Model:
@@ -50,11 +48,7 @@ def prepare_generation(model: Model, *, kv_cache: str | None = "fp8") -> Model:
 
 
 def _why_not(model: Any) -> str | None:
-    import transformers
-
-    if release_of(transformers.__version__) < _OLDEST_TRANSFORMERS:
-        return f"it needs transformers 5.17 or later, and found {transformers.__version__}"
     library, _, name = class_name(type(getattr(model, "model", None))).partition(".")
     if library != "transformers" or name not in FAMILIES:
         return f"fp8kit has no fused decoder for {type(model).__name__}"
-    return None
+    return why_too_old()

@@ -6,6 +6,7 @@ the fused decoder cannot take goes on from the same cache.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -66,6 +67,7 @@ def _generate(generate: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
     configs = kwargs.get("generation_config"), model.generation_config
     asked = kwargs.get("max_new_tokens"), *(getattr(each, "max_new_tokens", 0) for each in configs)
     session = Session(model, preparation, min(next(filter(None, asked), _USUAL_ROOM), _MOST_ROOM))
+    session.may_change_masks = kwargs.get("custom_generate") is not None
     token = _active.set(session)
     try:
         return generate(model, *args, **kwargs)
@@ -85,12 +87,21 @@ class Session:
     def __init__(self, model: Any, preparation: Preparation, room: int) -> None:
         self.model, self.module, self.preparation, self.room = model, model.model, preparation, room
         self.reason = obstacles.why_not_fused(self.module)
-        self.decoder = Decoder(self.module, FAMILIES[type(self.module).__name__])
         self.why_no_graph = self.reason or obstacles.why_no_graph(self.module)
-        self.fingerprint = None if self.why_no_graph else obstacles.fingerprint(self.module)
+        self.fingerprint = self.why_no_graph or (obstacles.fingerprint(self.module), self.windows)
+        self.may_change_masks = False  # transformers' own loops only lengthen them
         self.layers: list[StoredLayer] = []
         self.padding: _Padding | None = None
         self.step: Step | None = None
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.module, FAMILIES[type(self.module).__name__])
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        family, config = self.decoder.family, self.module.config
+        return tuple(window_of(family, config, each) for each in range(len(self.decoder.layers)))
 
     def report(self) -> None:
         note_feature(self.model, FUSED, self.reason)
@@ -101,16 +112,12 @@ class Session:
 
     def close(self) -> None:
         self.report()
-        stores = [layer.store for layer in self.layers]
+        stores = [getattr(layer, "store", None) for layer in self.layers]
         if self.step is not None and self.step.graph is not None and self.step.stores == stores:
             self.preparation.spare[:] = [(self.step, list(map(weakref.ref, self.layers)))]
 
     def new_layers(self) -> list[StoredLayer]:
-        family, config = self.decoder.family, self.module.config
-        return [
-            StoredLayer(self.preparation.kind, window_of(family, config, number), self.room)
-            for number in range(len(self.decoder.layers))
-        ]
+        return [StoredLayer(self.preparation.kind, each, self.room) for each in self.windows]
 
     def forward(self, given: dict[str, Any]) -> Any:
         """None if the model's own code must take this call."""
@@ -123,7 +130,8 @@ class Session:
         batch, count = (states if tokens is None else tokens).shape[:2]
         past, is_own = cache.get_seq_length(), self.layers is cache.layers
         is_step = count == 1 and tokens is not None and past > 0
-        if not (is_step and is_own and self.padding and self.padding.has_ended):
+        has_ended = self.padding and self.padding.has_ended and not self.may_change_masks
+        if not (is_step and is_own and has_ended):
             mask = given.get("attention_mask")
             self.padding = _left_padding(mask, batch, past + count, self.module.device)
         if self.padding is None:
@@ -160,10 +168,14 @@ class Session:
     def _why_not_cache(self, cache: Any) -> str | None:
         if type(cache) is not DynamicCache or cache.offloading:
             return "it was asked for no cache, or for another kind"
-        if cache.layers is self.layers:
-            return None
-        if self.layers or (cache.get_seq_length() and type(cache.layers[0]) is not StoredLayer):
-            return "it was given a cache that the model's own code had filled"
+        is_stored = all(type(each) is StoredLayer for each in cache.layers)
+        if cache.get_seq_length() and not is_stored:
+            return "its cache held floats, as the model's own code or a reader had left it"
+        if self.layers and cache.layers is not self.layers:
+            return "it used a second cache"
+        own = [getattr(each, "sliding_window", None) for each in cache.layers]
+        if not self.layers and any(a != b for a, b in zip(own, self.windows, strict=False)):
+            return "its cache has other windows than its layers"
         if any(getattr(each, "record_past", False) for each in cache.layers):
             return "an assistant needs all of a sliding window's past"
         return None

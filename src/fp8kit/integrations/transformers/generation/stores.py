@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from fp8kit.backends.attention import CENTER_SAMPLES
 from fp8kit.blocks import ceil_div
@@ -145,6 +146,18 @@ class Fp8Store(Store):
         super().take(source, rows)
         self.center.copy_(source.center)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As bytes, since plain pickle cannot load an FP8 tensor."""
+        return _restored, (self.layout, self.center, *self.parts())
+
+
+@torch.inference_mode(False)
+def _restored(layout: Layout, *parts: Tensor) -> Fp8Store:
+    store = Fp8Store(layout._replace(device=parts[0].device))
+    for own, given in zip((store.center, *store.parts()), parts, strict=True):
+        own.copy_(given)
+    return store
+
 
 class FloatStore(Store):
     def __init__(self, layout: Layout) -> None:
@@ -159,7 +172,8 @@ class FloatStore(Store):
         return [each.transpose(1, 2).unflatten(1, (-1, PAGE)) for each in (self.keys, self.values)]
 
     def begin(self, k: Tensor) -> None:
-        self.values.zero_()  # a weight of 0 would not hide an earlier NaN
+        for each in (self.keys, self.values):
+            each.zero_()  # a mask would not hide an earlier NaN
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         rows, places = slots // self.layout.places, slots % self.layout.places
@@ -173,11 +187,15 @@ class FloatStore(Store):
         places, heads = self.layout.places, self.layout.heads
         ages = (lengths[:, None] - 1 - torch.arange(places, device=q.device)) % places
         is_seen = ages < (lengths - starts).clamp(max=self.layout.window or places)[:, None]
-        scores = (q.unflatten(1, (heads, -1)) @ self.keys.mT).float() * options["scale"]
-        if (cap := options["softcap"]) is not None:
-            scores = (scores / cap).tanh() * cap
-        scores = scores.masked_fill(~is_seen[:, None, None], -math.inf)
-        if (sinks := options["sinks"]) is not None:
+        q, is_seen = q.unflatten(1, (heads, -1)), is_seen[:, None, None]
+        scale, cap, sinks = options["scale"], options["softcap"], options["sinks"]
+        if cap is None and sinks is None:
+            result = scaled_dot_product_attention(q, self.keys, self.values, is_seen, scale=scale)
+            return result.flatten(1, 2)
+        scores = q.float() @ self.keys.mT.float() * scale
+        scores = scores if cap is None else (scores / cap).tanh() * cap
+        scores = scores.masked_fill(~is_seen, -math.inf)
+        if sinks is not None:
             scores = torch.cat([scores, sinks.view(heads, -1, 1).expand(len(q), -1, -1, 1)], 3)
         weights: Tensor = scores.softmax(3)[..., :places].to(q.dtype)
         return (weights @ self.values).flatten(1, 2)
