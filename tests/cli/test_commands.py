@@ -13,6 +13,7 @@ from fp8kit.bench.suites import gemm as gemm_bench
 from fp8kit.bench.suites import logits as logits_bench
 from fp8kit.nn import backward_pass
 from tests.support import environment_without_interpreter
+from tests.support.saved_models import TEXT, llama, save
 
 
 def python(*arguments, **environment):
@@ -256,3 +257,11 @@ def test_check_fails_on_a_wrong_product_and_lists_the_other_cases_too(run, monke
 )
 def test_check_and_tune_name_a_bad_option(run, arguments, message):
     assert_one_line(run(*arguments), message)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_demo_gives_tokens_a_second(run, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    folder = save(llama(), tmp_path / "model")
+    code, out, _ = run("demo", folder, "--text", text, "--prompt", "a b", "--new-tokens", 4)
+    assert (code, "tokens a second" in out, "with replayed steps" in out) == (0, True, True)
