@@ -21,6 +21,7 @@ FEWEST_KEYS_IN_A_SPLIT, FEW_SPLITS = 128, 8
 _WARPS_AT_ONCE = 16  # on a processor
 _LONG_SPLIT, _MOST_LONG_SPLITS = 8192, 8
 _HOPPER_SIZES = (64, 128)
+_WIDE_QUANTIZERS = (("ampere", "k"), ("blackwell", "v"))  # which spill with fewer threads
 
 
 def padded_size(head_size: int) -> int:
@@ -52,7 +53,7 @@ def _prompt_tile(architecture: Architecture, depth: int, width: int, fp8_units: 
     if not architecture.gpu:
         return Tile(128, 128, width, 4, 1)
     if family == "blackwell":
-        return Tile(128, 64 if depth <= 128 else 32, min(width, 128), 8, 2)
+        return Tile(128, 64, min(width, 128), 8, 2)
     if family in ("rdna3", "unknown"):  # which hold each operand twice over in their registers
         return Tile(64 if depth <= 128 else 32, 16, min(width, 128), 4, 1)
     keys = 64 if fp8_units and depth <= 128 else 32
@@ -60,9 +61,10 @@ def _prompt_tile(architecture: Architecture, depth: int, width: int, fp8_units: 
     return Tile(64, keys, min(width, 128), 4, 2)
 
 
-def preparing_warps(architecture: Architecture, row_bytes: int) -> int:
-    """For the quantisers of a block of keys. With more, NVIDIA's threads would lack registers."""
-    threads = min(max(128, row_bytes), 512 if architecture.is_amd else 256)
+def preparing_warps(architecture: Architecture, row_bytes: int, operand: str) -> int:
+    """For the quantiser of "q", "k" or "v". With more, NVIDIA's threads would lack registers."""
+    is_wide = architecture.is_amd or (architecture.family, operand) in _WIDE_QUANTIZERS
+    threads = min(max(128, row_bytes), 512 if is_wide else 256)
     return threads // TILE_SETS[architecture.family].lanes
 
 

@@ -252,7 +252,7 @@ def prepare(prompt: Prompt, softmax: Softmax, plan: Plan) -> Prepared:
     )
     starts, ends = map(vector_argument, bounds)
     row_bytes = max(config.padded_depth, config.padded_width) * k.element_size()
-    warps = preparing_warps(architecture, row_bytes)
+    warps, key_warps, value_warps = (preparing_warps(architecture, row_bytes, x) for x in "qkv")
     options = gemm_options(Tile(0, 0, 0, warps, stages=1), architecture) | {"CONFIG": config}
     spoilt = q.new_empty((blocks, block), dtype=torch.float32)
     launcher(_prepare_values, batch * key_heads + blocks)(
@@ -266,7 +266,7 @@ def prepare(prompt: Prompt, softmax: Softmax, plan: Plan) -> Prepared:
         batch * key_heads,
         key_heads,
         keys,
-        **options,
+        **options | {"num_warps": value_warps},
     )
     launcher(_prepare_keys, blocks)(
         heads_argument(k),
@@ -278,7 +278,7 @@ def prepare(prompt: Prompt, softmax: Softmax, plan: Plan) -> Prepared:
         out.block_scales,
         key_heads,
         keys,
-        **options,
+        **options | {"num_warps": key_warps},
     )
     launcher(_prepare_queries, rows // _QUERY_ROWS.value)(
         heads_argument(q),
