@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+PRODUCERS_VENV ?= .venv-producers
 OLDEST_VENV ?= .venv-oldest
 NEWEST_VENV ?= .venv-newest
 ONNXRUNTIME_DIR ?= .venv-onnxruntime
@@ -22,7 +23,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # glibc would return each large tensor's pages to the system, and fault them in again for the next.
 KEEP_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000
 PYTEST := $(KEEP_MEMORY) $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
-VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
+SIDE_INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 UPGRADED := torch numpy transformers accelerate peft compressed-tensors onnx onnxruntime
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 MIGRAPHX_LIB := $(abspath $(MIGRAPHX_DIR))/usr/lib/x86_64-linux-gnu
@@ -31,7 +32,7 @@ MIGRAPHX_APT := apt-get -qq -o Dir::Etc::SourceList=$(abspath $(MIGRAPHX_DIR))/s
 	-o Dir::Cache=$(abspath $(MIGRAPHX_DIR)) -o Dir::State::Status=/dev/null
 
 .PHONY: demo test test-targets test-oldest test-newest test-vllm test-onnxruntime test-migraphx
-.PHONY: lint memcheck clang
+.PHONY: test-producers lint memcheck clang
 
 demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
@@ -54,6 +55,9 @@ test-newest:
 
 test-vllm: $(VLLM_VENV)/.fp8kit-vllm
 	$(VLLM_VENV)/bin/python -m pytest -q --confcutdir tests/vllm tests/vllm
+
+test-producers: $(PRODUCERS_VENV)/.fp8kit-producers
+	$(PRODUCERS_VENV)/bin/python -m pytest -q --confcutdir tests/producers tests/producers
 
 # `make test` has covered the release that is in VENV.
 test-onnxruntime: $(VENV)/.fp8kit-dev $(ONNXRUNTIMES:%=$(ONNXRUNTIME_DIR)/%/onnxruntime)
@@ -95,15 +99,22 @@ $(VENV)/.fp8kit-dev: $(VENV)/.fp8kit-demo
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
-# vLLM pins packages that the other tests need newer, so it has an environment of its own. That one
-# looks in VENV for whatever it lacks, which spares a second PyTorch.
-$(VLLM_VENV)/.fp8kit-vllm: $(VENV)/.fp8kit-dev $(wildcard tests/vllm/requirements*.txt)
-	$(BIN)/python -m venv --without-pip $(VLLM_VENV)
+# vLLM and the producers pin packages that the other tests need newer, so each has an environment of
+# its own. That one looks in VENV for whatever it lacks, which spares a second PyTorch.
+define side_environment
+	$(BIN)/python -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" \
-		> "$$($(VLLM_VENV)/bin/python $(PACKAGES))/shared.pth"
-	$(VLLM_INSTALL) --requirement tests/vllm/requirements.txt
-	$(VLLM_INSTALL) --no-deps --requirement tests/vllm/requirements-no-deps.txt
+		> "$$($(@D)/bin/python $(PACKAGES))/shared.pth"
+	$(SIDE_INSTALL) --requirement tests/$(1)/requirements.txt
+	$(SIDE_INSTALL) --no-deps --requirement tests/$(1)/requirements-no-deps.txt
 	touch $@
+endef
+
+$(VLLM_VENV)/.fp8kit-vllm: $(VENV)/.fp8kit-dev $(wildcard tests/vllm/requirements*.txt)
+	$(call side_environment,vllm)
+
+$(PRODUCERS_VENV)/.fp8kit-producers: $(VENV)/.fp8kit-dev $(wildcard tests/producers/requirements*.txt)
+	$(call side_environment,producers)
 
 $(ONNXRUNTIME_DIR)/%/onnxruntime: | $(VENV)/.fp8kit-dev
 	$(INSTALL) --no-deps --no-compile --target $(@D) onnxruntime==$*

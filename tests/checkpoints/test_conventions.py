@@ -35,6 +35,10 @@ def modelopt(algorithm, **more):
     return {"quant_method": "modelopt", "quant_algo": algorithm, **more}
 
 
+def rotation(location):
+    return {"config_groups": {"R1": {"apply": [{"location": location}]}}}
+
+
 PER_TENSOR, PER_CHANNEL = {"qscheme": "per_tensor"}, {"qscheme": "per_channel"}
 TENSORWISE, ROWWISE, BLOCKWISE = ("tensor", "tensor"), ("row", "row"), ((128, 128), (1, 128))
 CASES = {
@@ -42,6 +46,24 @@ CASES = {
     "fp8 static": (STATIC, TENSORWISE, ONE, (1,), "weight_scale", "input_scale"),
     "fp8 transformers": (STATIC, TENSORWISE, ONE, (), "weight_scale_inv", "activation_scale"),
     "fp8 block": (BLOCKS, BLOCKWISE, GRID, (2, 2), "weight_scale_inv", None),
+    "fp8 MiniMax": (
+        {**BLOCKS, "fmt": "float8_e4m3fn"},
+        BLOCKWISE,
+        GRID,
+        (2, 2),
+        "weight_scale_inv",
+        None,
+    ),
+    "fp8 DeepSeek-V4": (BLOCKS, BLOCKWISE, BYTES, (2, 2), "scale", None),
+    "fp8 Mistral": (STATIC, TENSORWISE, ONE, (), "qscale_weight", "qscale_act"),
+    "ct folded rotation": (
+        compressed_tensors(transform_config=rotation("weight_input")),
+        ("row", None),
+        ROWS,
+        (192, 1),
+        "weight_scale",
+        None,
+    ),
     "fp8 ue8m0": (
         {**BLOCKS, "scale_fmt": "ue8m0"},
         (*BLOCKWISE, True),
@@ -209,7 +231,13 @@ def test_a_name_comes_before_a_pattern_and_that_before_the_class():
         ({"quant_method": "fbgemm_fp8", "activation_scale_ub": "high"}, "activation_scale_ub"),
         (quark({**PER_TENSOR, "dtype": "fp4"}, None), "fp4"),
         (quark({**PER_CHANNEL, "ch_axis": 1}, None), "ch_axis"),
+        (compressed_tensors(transform_config=rotation("input")), "location is 'input'"),
         (modelopt("NVFP4"), "NVFP4"),
+        (modelopt("MIXED_PRECISION", quantized_layers={"up": {"quant_algo": "NVFP4"}}), "NVFP4"),
+        (modelopt("MIXED_PRECISION"), "quantized_layers"),
+        (modelopt("FP8_PB_WO", group_size="wide"), "group_size"),
+        ({"quant_method": "torchao", "quant_type": {"default": {"_type": "Int4"}}}, "Int4"),
+        ({"quant_method": "torchao", "quant_type": "int8_weight_only"}, "int8_weight_only"),
     ],
 )
 def test_an_unsupported_scheme_is_named(config, named, tmp_path):

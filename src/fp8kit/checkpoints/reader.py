@@ -23,7 +23,9 @@ from fp8kit.formats import FP8_DTYPES, dtype_name
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|prob_output)_scale|[qkv]_proj\.output_scale)$")
 _ZERO_POINT = re.compile(r"\.(weight|input|output|[qkv])_zero_point$")
-_WEIGHT_SCALE = re.compile(r"(\.weight|_proj)_(global_)?scale(_inv|_2)?$")
+_WEIGHT_SCALE = re.compile(
+    r"(\.weight|_proj|_proj_weight)_(global_)?scale(_inv|_2)?$|\.qscale_\w+$"
+)
 _OTHER_SCALE = re.compile(
     r"(\.|_proj_)((input|activation|output|pre_quant)_(global_)?scale|weight_(g_idx|packed)|input_rotation)$"
 )
@@ -57,7 +59,11 @@ class Checkpoint:
         self.quantization_config = quantization_of(folder, self.config)
         settings = self.quantization_config
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
-        self.tensors: dict[str, StoredTensor] = list_tensors(folder, allow_pickle)
+        self.tensors: dict[str, StoredTensor] = {}
+        for stored, tensor in list_tensors(folder, allow_pickle).items():
+            if (name := self.scheme.usual_name(stored) if self.scheme else stored) in self.tensors:
+                raise ValueError(f"{folder} holds {name} twice, under two forms of its name.")
+            self.tensors[name] = tensor
         self.layers = {
             layer_name(name, len(tensor.shape)): self._stored_layer(name)
             for name, tensor in self.tensors.items()
@@ -110,7 +116,7 @@ class Checkpoint:
         for name in names:
             if name in self.tensors:
                 return name
-        raise ValueError(f"The FP8 layer {module} is missing its scale, {' or '.join(names)}.")
+        raise ValueError(f"The FP8 layer {module} is missing its scale, {' or '.join(names[:2])}.")
 
     def _sort(self, name: str) -> None:
         """A tensor that belongs to no FP8 layer."""

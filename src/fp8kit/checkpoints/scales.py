@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -37,7 +38,9 @@ def checked_scale_values(name: str, stored: Tensor) -> Tensor:
 def stored_block(name: str, stored: Sequence[int], block: Block, shape: Sequence[int]) -> Block:
     """The block of a weight of `shape`, if a scale of shape `stored` fits the config's `block`."""
     if len(shape) == 3 and block == "tensor":  # a stack of experts
-        block = "tensor" if tuple(stored) in ((), (1,)) else "outer"
+        block = "tensor" if math.prod(stored) == 1 else "outer"
+    elif len(shape) == 3 and block == "row" and tuple(stored) == (shape[0],):
+        block = "outer"  # ModelOpt takes a stack's experts for its channels
     elif len(shape) == 3 and block == "row" and tuple(stored) == (shape[0], 1, shape[2]):
         block = "column"  # a stack stored as [E, K, N]
     needed = scale_shape(block, shape)
@@ -46,8 +49,8 @@ def stored_block(name: str, stored: Sequence[int], block: Block, shape: Sequence
     elif block == "row":
         forms = [needed, needed[:-1]]
     else:
-        forms = [needed, needed[:1], needed[:2], *[(1,), (1, 1)] * (block == "tensor")]
-    if tuple(stored) not in forms:
+        forms = [needed, needed[:1], needed[:2]]
+    if tuple(stored) not in forms and not math.prod(stored) == math.prod(needed) == 1:
         raise ValueError(
             f"{name} must have shape {needed}, for block {block!r} on a weight of shape "
             f"{tuple(shape)}; got {tuple(stored)}."

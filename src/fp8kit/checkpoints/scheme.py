@@ -23,11 +23,18 @@ class LayerScheme:
 
     def weight_scales_of(self, weight: str) -> list[str]:
         """The whole names, for a weight such as `mlp.up.weight` or `experts.down_proj`."""
-        return [weight + name.removeprefix("weight") for name in self.weight_scale_names]
+        names = _beside(weight, self.weight_scale_names)
+        if weight.endswith(".weight"):
+            return names
+        return [*(name.replace(f"{weight}_weight", weight) for name in names), *names]
 
     def input_scales_of(self, weight: str) -> list[str]:
-        prefix = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
-        return [prefix + name for name in self.input_scale_names]
+        return _beside(weight, self.input_scale_names)
+
+
+def _beside(weight: str, names: tuple[str, ...]) -> list[str]:
+    prefix = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+    return [prefix + name for name in names]
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Scheme:
 
     convention: str
     layer: Callable[[str], LayerScheme | None]
+    usual_name: Callable[[str], str] = str  # of a stored tensor
 
 
 class QuantizedLayer(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark
+from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark, torchao
 from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
@@ -17,6 +17,7 @@ READERS = {
     "fbgemm_fp8": fbgemm.read,
     "quark": quark.read,
     "modelopt": modelopt.read,
+    "torchao": torchao.read,
 }
 
 

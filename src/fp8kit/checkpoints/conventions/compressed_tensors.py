@@ -21,7 +21,8 @@ _PRESETS = {
 
 
 def read(settings: Settings) -> Scheme:
-    settings.require_empty("transform_config", "moe_sparsity_config")
+    settings.require_empty("moe_sparsity_config")
+    _check_transforms(settings.section("transform_config").section("config_groups"))
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     groups = settings.section("config_groups")
     if not groups.names() and "kv_cache_scheme" not in settings:
@@ -53,6 +54,18 @@ def read(settings: Settings) -> Scheme:
         )
 
     return Scheme("compressed-tensors", layer)
+
+
+def _check_transforms(groups: Settings) -> None:
+    """A rotation of the weights is in them already. One of activations would have to run."""
+    for group in map(groups.section, groups.names()):
+        uses = group.get("apply")
+        if not (isinstance(uses, list) and uses):
+            group.refuse("apply", "it must list where the transform is used")
+        for use in uses:
+            Settings(use, f"{group.path}.apply").choice(
+                "location", ["weight_input", "weight_output"]
+            )
 
 
 def _group(groups: Settings, name: str) -> tuple[list[str], LayerScheme | None]:

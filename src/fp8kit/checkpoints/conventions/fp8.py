@@ -16,7 +16,7 @@ _ALL_LAYERS = "all"
 
 
 def read(settings: Settings) -> Scheme:
-    settings.choice("fmt", ["e4m3"], "e4m3")
+    settings.choice("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     settings.choice("expert_dtype", ["fp8"], "fp8")
     settings.choice("store_dtype", ["fp8"], "fp8")
     static = settings.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
@@ -26,8 +26,8 @@ def read(settings: Settings) -> Scheme:
     layer = LayerScheme(
         _implied_recipe(block, static, pow2),
         static,
-        names if block == "tensor" else names[::-1],
-        ("input_scale", "activation_scale"),
+        (*(names if block == "tensor" else names[::-1]), "scale", "qscale_weight"),
+        ("input_scale", "activation_scale", "qscale_act"),
     )
     layer = input_rules.read(settings, _ALL_LAYERS, layer)
     ignored = settings.loose_matcher("ignored_layers", "modules_to_not_convert")

@@ -48,7 +48,13 @@ class RoleFinder:
     def __init__(
         self, checkpoint: Checkpoint, skip: Skip, trust_remote_code: bool, stacks_experts: bool
     ) -> None:
-        from fp8kit.integrations.transformers.pretrained import configs, fit, llama4_layers, routes
+        from fp8kit.integrations.transformers.pretrained import (
+            configs,
+            expert_layers,
+            fit,
+            llama4_layers,
+            routes,
+        )
 
         self.model = configs.empty_model(checkpoint, trust_remote_code)
         if not stacks_experts:
@@ -58,7 +64,13 @@ class RoleFinder:
         shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
         self.routes = fit.checked_routes(self.model, checkpoint)
         self._places = _places_of(self.routes, shapes)
-        self._places_of_parts = _places_of(routes.find_routes(self.model, self._possible_parts()))
+        if joined := next(filter(expert_layers.is_joined, self.routes), None):
+            raise ValueError(
+                f"transformers has no place for {next(iter(joined.sources))}, and a copy would "
+                "keep that name. Load it with fp8kit.from_pretrained, and save that."
+            )
+        parts = routes.find_routes(self.model, self._possible_parts(), joins_experts=False)
+        self._places_of_parts = _places_of(parts)
         self._is_skipped, self._reasons = skip_rule(skip, self.model), ReasonsToLeave(self.model)
 
     def role(self, name: str) -> Role:

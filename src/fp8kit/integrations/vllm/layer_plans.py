@@ -32,6 +32,11 @@ class LayerPlans:
                 "vLLM cannot load this checkpoint's stacks of experts or Conv1D layers. Load it "
                 "with fp8kit.from_pretrained, or serve the 16-bit model."
             )
+        if settings.get("quant_method") == "torchao":
+            raise ValueError(
+                "vLLM's layers do not know torchao's names for tensors. Convert the checkpoint "
+                "first: fp8kit quantize OLD NEW."
+            )
         self._settings = settings
         self._stored_names: dict[str, str] = {}
         self._quantizes_on_load = settings.get("quant_method") == METHOD

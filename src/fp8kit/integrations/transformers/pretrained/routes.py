@@ -25,6 +25,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from fp8kit.integrations.transformers.pretrained.expert_layers import joining
 from fp8kit.integrations.transformers.pretrained.llama4_layers import stacking_steps
 
 Shapes = Mapping[str, Sequence[int]]
@@ -87,8 +88,13 @@ class Route:
             return None
 
 
-def find_routes(model: Any, names: Iterable[str], key_mapping: Any = None) -> list[Route]:
-    """`model` still has its float layers. A tensor that it has no place for keeps its new name."""
+def find_routes(
+    model: Any, names: Iterable[str], key_mapping: Any = None, *, joins_experts: bool = True
+) -> list[Route]:
+    """`model` still has its float layers. A tensor that it has no place for keeps its new name.
+
+    Without `joins_experts` there are only the routes that transformers has too.
+    """
     table = [*get_model_conversion_mapping(model, key_mapping), *stacking_steps(model)]
     renamings = [each for each in table if isinstance(each, WeightRenaming)]
     converters = [each for each in table if isinstance(each, WeightConverter)]
@@ -101,8 +107,14 @@ def find_routes(model: Any, names: Iterable[str], key_mapping: Any = None) -> li
         if target not in state and name in state:
             target, pattern = name, None
         converter = by_pattern[pattern] if pattern is not None and target in state else None
+        joined = joining(model, target) if joins_experts and target not in state else None
+        if joined is not None and joined[0] in state:
+            target, pattern, converter = joined
         route = routes.setdefault(target, Route(target, converter, view))
-        if route.sources and target in state and None in (converter, route.converter):
+        is_other = converter is None or pattern not in getattr(
+            route.converter, "source_patterns", ()
+        )
+        if route.sources and target in state and is_other:
             raise ValueError(f"{next(iter(route.sources))} and {name} would both be {target}.")
         route.sources[name] = pattern
     return list(routes.values())
