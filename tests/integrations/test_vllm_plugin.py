@@ -29,6 +29,11 @@ def test_a_16_bit_model_keeps_its_routers_heads_and_skipped_layers():
     assert [name for name in left + quantised if plans.for_linear(name, FUSED)] == quantised
 
 
+def test_torchaos_checkpoints_are_sent_to_the_converter():
+    with pytest.raises(ValueError, match="fp8kit quantize OLD NEW"):
+        LayerPlans({"quant_method": "torchao"})
+
+
 def test_a_configs_names_follow_vllms_renaming():
     targets = [f"text.0.{name}" for name in ("q_proj", "k_proj", "v_proj")] + ["text.1.qkv_proj"]
     plans = LayerPlans(

@@ -10,6 +10,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, defs
 from fp8kit.checks import printable
 from fp8kit.onnx.files.fields import schema_of
 from fp8kit.onnx.files.loading import STANDARD_DOMAINS, check_nesting
+from fp8kit.onnx.files.tensorrt import standard_node
 from fp8kit.onnx.operators import OPERATORS
 from fp8kit.onnx.operators.registry import NEWEST_OPSET, OLDEST_OPSET
 
@@ -67,7 +68,8 @@ class _Survey:
             if (key := function_key(node)) in self.functions:
                 count += self._function_size(key, opset, depth)
             else:
-                self._judge(node, opset)
+                standard, own_opset = standard_node(node)
+                self._judge(standard, own_opset or opset)
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     count += self.count_nodes(attribute.g.node, opset, depth + 1)

@@ -16,6 +16,7 @@ from fp8kit.onnx.files.coverage import check_coverage, function_key, functions_o
 from fp8kit.onnx.files.element_types import infer_types
 from fp8kit.onnx.files.fields import constant_value, read_attributes, read_port
 from fp8kit.onnx.files.loading import check_nesting
+from fp8kit.onnx.files.tensorrt import standard_node
 from fp8kit.onnx.graph import Graph, Node, Port
 from fp8kit.onnx.tensors import to_tensor, torch_dtype
 
@@ -121,19 +122,19 @@ class _Reader:
     ) -> list[Node]:
         check_nesting(scope.depth)
         nodes = []
-        for proto, name in zip(protos, names, strict=True):
+        for (proto, own_opset), name in zip(map(standard_node, protos), names, strict=True):
             name = self.node_names.fresh(f"{scope.prefix}{name}") if scope.depth else name
             reader = f"node {name!r} reads"
             inputs = [each and _look_up(each, scope, reader) for each in proto.input]
             outputs = [each and scope.values[each] for each in proto.output]
-            node = Node(proto.op_type, name, inputs, outputs, opset=scope.opset)
+            node = Node(proto.op_type, name, inputs, outputs, opset=own_opset or scope.opset)
             given = _given_attributes(proto, scope)
             if function := self.functions.get(function_key(proto)):
                 nodes += self._expand(function, node, given, scope, constants)
                 continue
             with blaming(node):
                 own = {key: attribute for key, (attribute, _) in given.items()}
-                node.attributes = read_attributes(proto, own, scope.opset)
+                node.attributes = read_attributes(proto, own, node.opset)
                 if node.op == "Constant":
                     constants[outputs[0]] = constant_value(node.attributes)
                     continue
