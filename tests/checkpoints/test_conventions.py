@@ -232,6 +232,7 @@ def test_a_name_comes_before_a_pattern_and_that_before_the_class():
         (quark({**PER_TENSOR, "dtype": "fp4"}, None), "fp4"),
         (quark({**PER_CHANNEL, "ch_axis": 1}, None), "ch_axis"),
         (compressed_tensors(transform_config=rotation("input")), "location is 'input'"),
+        (compressed_tensors(transform_config={"transform_groups": {"R1": {}}}), "transform_groups"),
         (modelopt("NVFP4"), "NVFP4"),
         (modelopt("MIXED_PRECISION", quantized_layers={"up": {"quant_algo": "NVFP4"}}), "NVFP4"),
         (modelopt("MIXED_PRECISION"), "quantized_layers"),

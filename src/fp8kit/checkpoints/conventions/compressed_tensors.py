@@ -22,7 +22,7 @@ _PRESETS = {
 
 def read(settings: Settings) -> Scheme:
     settings.require_empty("moe_sparsity_config")
-    _check_transforms(settings.section("transform_config").section("config_groups"))
+    _check_transforms(settings.section("transform_config"))
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     groups = settings.section("config_groups")
     if not groups.names() and "kv_cache_scheme" not in settings:
@@ -56,8 +56,10 @@ def read(settings: Settings) -> Scheme:
     return Scheme("compressed-tensors", layer)
 
 
-def _check_transforms(groups: Settings) -> None:
+def _check_transforms(transforms: Settings) -> None:
     """A rotation of the weights is in them already. One of activations would have to run."""
+    transforms.require_empty(*(key for key in transforms.names() if key != "config_groups"))
+    groups = transforms.section("config_groups")
     for group in map(groups.section, groups.names()):
         uses = group.get("apply")
         if not (isinstance(uses, list) and uses):
