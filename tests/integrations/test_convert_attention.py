@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 import fp8kit
-from fp8kit.check.oracles import attention_oracle
+from fp8kit.check.oracles import attention_oracle, oracle
 from fp8kit.models import attention as routing
 from fp8kit.models.attention_masks import pattern_of
 from tests.support import run_python
@@ -198,7 +198,7 @@ def test_it_is_rounded_little_and_compiles_whole(library):
         else (language_model(), lambda model: model(tokens).logits)
     )
     model = fp8kit.convert_attention(copy.deepcopy(original))
-    assert 0 < attention_oracle.relative_error(run(model), run(original).double()) < 0.06
+    assert 0 < oracle.relative_error(run(model), run(original).double()) < 0.06
     assert torch.equal(run(torch.compile(model, fullgraph=True, backend="eager")), run(model))
 
 

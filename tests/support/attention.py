@@ -7,7 +7,7 @@ import torch
 import fp8kit
 from fp8kit.check.oracles import attention_oracle, oracle
 
-error = attention_oracle.relative_error
+error = oracle.relative_error
 
 
 def operands(device, queries, keys, heads=(2, 1), size=32, width=None, batch=1, dtype=None):

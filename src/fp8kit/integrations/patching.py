@@ -40,6 +40,17 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+class Patch:
+    """Calls `apply` now, and again in any process that unpickles the module which holds this."""
+
+    def __init__(self, apply: Callable[..., object], *arguments: Any) -> None:
+        self.call = apply, *arguments
+        apply(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patch, self.call
+
+
 def _patch_imported(*_: object) -> None:
     if torch.compiler.is_compiling():
         return

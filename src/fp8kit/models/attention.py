@@ -40,8 +40,7 @@ def route_layers(model: Module, skip: Skip) -> int:
         reasons = dict(library.attention_layers(model))
         possible = {layer for layer, reason in reasons.items() if reason is None}
         chosen = select_modules(model, possible.__contains__, is_skipped)
-        if chosen:
-            library.route_attention(model, list(chosen))
+        library.route_attention(list(chosen))
         for layer, reason in reasons.items():
             vars(layer)["fp8_attention"] = layer in chosen
             note_feature(layer, FEATURE, None if layer in chosen else reason or "named by skip")

@@ -54,8 +54,8 @@ class Library:
 
     # A model's attention layers, each with the reason if it cannot be converted.
     attention_layers: Callable[[Module], Iterable[tuple[Module, str | None]]] = _nothing
-    # Makes these layers of the model offer their calls to `fp8_attention`.
-    route_attention: Callable[[Module, list[Module]], object] = _nothing
+    # Makes these layers offer their calls to `fp8_attention`.
+    route_attention: Callable[[list[Module]], object] = _nothing
 
     is_adapter: Callable[[Module], bool] = _never
     adapter_parts: Callable[[Module], Iterable[Module]] = _nothing

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from fp8kit.integrations.transformers.generation.cache_layers import StoredLayer
+from fp8kit.integrations.transformers.generation.session import CACHE_NAMES
 from fp8kit.integrations.transformers.generation.stores import Fp8Store
 from fp8kit.models.attention import route_layers
 
@@ -30,11 +31,7 @@ def round_attention(model: Any) -> bool:
     """Whether the model also got the cache, as a decoder of plain attention layers does."""
     if not route_layers(model, None):
         raise ValueError(f"--attention found no layer to convert in {type(model).__name__}.")
-    names = [
-        each
-        for each in ("cache", "past_key_values")
-        if each in inspect.signature(model.forward).parameters
-    ]
+    names = [each for each in CACHE_NAMES if each in inspect.signature(model.forward).parameters]
     if not (names and model.can_generate()) or model.config.is_encoder_decoder:
         return False
     kinds = {type(each) for each in DynamicCache(config=model.config).layers}

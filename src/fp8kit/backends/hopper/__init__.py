@@ -1,4 +1,4 @@
-"""The portable backend, plus faster products and logits for sm90."""
+"""The portable backend, plus faster products, attention and logits for sm90."""
 
 from fp8kit.backends.hopper.attention import prompt_attention
 from fp8kit.backends.hopper.dense import gemm, joined_gemm

@@ -15,7 +15,7 @@ from fp8kit.bench.harness.timing import Call, input_copies, race
 from fp8kit.bench.suites.grouped import normal_values, spread_over
 from fp8kit.blocks import ceil_div
 from fp8kit.check.cases.attention import ATTENTION_BOUND
-from fp8kit.check.oracles import attention_oracle
+from fp8kit.check.oracles import attention_oracle, oracle
 from fp8kit.ops.attention.kv_cache import KVCache
 from fp8kit.ops.attention.paged import paged_attention
 from fp8kit.ops.attention.prompt import attention
@@ -73,7 +73,7 @@ def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
     expected, found = attention_oracle.attention(q, k, v, causal=is_causal, rows=rows), {}
     cells = batch * heads * (keys * (keys + 1) // 2 if is_causal else queries * keys)
     for name, (microseconds, result) in race(calls, device).items():
-        error = attention_oracle.relative_error(result[some, :, rows], expected)
+        error = oracle.relative_error(result[some, :, rows], expected)
         moved = code_bytes + code_bytes * 4 // size if is_ours(name) else 2 * code_bytes
         found[name] = Measurement(
             microseconds,

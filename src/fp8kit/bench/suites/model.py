@@ -193,14 +193,14 @@ class Rivals:
 
         prompt = self._tokens(case.batch, case.context - case.new_tokens)
         options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": case.new_tokens}
-        models, notes = dict(self.models), {}
+        notes = {}
         calls = {
             name: functools.partial(each.generate, prompt, **options)
-            for name, each in models.items()
+            for name, each in self.models.items()
         }
         if case.kind == "prepared":
             ours, start = our_name(self.recipe), time.perf_counter()
-            prepared = prepare_generation(twin(models[ours]))
+            prepared = prepare_generation(twin(self.models[ours]))
             calls[ours] = functools.partial(prepared.generate, prompt, **options)
             calls[PEER] = functools.partial(calls[PEER], cache_implementation="static")
             torch.compiler.reset()  # or another batch would be compiled for any size

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.attention import HeadNorms
-from fp8kit.check.cases.case import Case, random_operand, share_wrong, worst_of
+from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong, worst_of
 from fp8kit.check.oracles import attention_oracle, oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import dtype_name, find_format
@@ -76,7 +76,7 @@ def attention_cases(architecture: Architecture) -> Iterator[Case]:
 
 
 def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return random_values(shape, torch.float32, torch.device("cpu"))
 
 
 def _prompt_error(kind: _Prompt, device: torch.device) -> float:
@@ -97,7 +97,7 @@ def _prompt_error(kind: _Prompt, device: torch.device) -> float:
     options = {key: x for name in kind.options.split(", ") for key, x in every[name].items()}
     operands = [each.to(device, kind.dtype) for each in (q, k * sizes + 2, v)]
     pairs = attention(*operands, **options)[0], attention_oracle.attention(*operands, **options)[0]
-    return worst_of(map(attention_oracle.relative_error, *pairs))
+    return worst_of(map(oracle.relative_error, *pairs))
 
 
 def _paged_error(kind: _Pages, device: torch.device) -> float:
@@ -127,7 +127,7 @@ def _paged_error(kind: _Pages, device: torch.device) -> float:
     options = options if kind.is_wrapped else {}
     expected = attention_oracle.paged_attention(q, exact[0], exact[1], *places, **options)
     found = paged_attention(q, KVCache.wrap(*parts), *places, **options)
-    return worst_of(map(attention_oracle.relative_error, found, expected))
+    return worst_of(map(oracle.relative_error, found, expected))
 
 
 def _store_error(dtype: torch.dtype, device: torch.device) -> float:
@@ -154,6 +154,4 @@ def _rotary_error(size: int, half: int, is_normed: bool, device: torch.device) -
         torch.complex(exact[..., :half], exact[..., half : 2 * half]) * (1j * angles[:, None]).exp()
     )
     expected = torch.cat([turned.real, turned.imag, exact[..., 2 * half :]], 2)
-    return attention_oracle.relative_error(
-        embed_positions(x, angles.cos(), angles.sin(), norms), expected
-    )
+    return oracle.relative_error(embed_positions(x, angles.cos(), angles.sin(), norms), expected)

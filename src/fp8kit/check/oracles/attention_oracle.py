@@ -70,8 +70,3 @@ def paged_attention(
             )
         )
     return torch.cat(results).transpose(1, 2)
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    difference = (actual.double() - expected).norm()
-    return 0.0 if difference == 0 else float(difference / expected.norm())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from fp8kit.integrations.patching import wrap
+from fp8kit.integrations.patching import Patch, wrap
 from fp8kit.models.attention import fp8_attention, is_converted, leave_call
 from fp8kit.models.libraries import is_instance
 
@@ -27,20 +27,9 @@ def attention_layers(model: Module) -> Iterator[tuple[Module, None]]:
             yield module, None
 
 
-def route_attention(model: Module, layers: list[Module]) -> None:
+def route_attention(layers: list[Module]) -> None:
     for layer in layers:
-        vars(layer)["fp8_routing"] = _Routing(type(layer))
-
-
-class _Routing:
-    """Unpickling a layer wraps its class in that process too."""
-
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-        wrap(kind, "forward", _forward)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Routing, (self.kind,)
+        vars(layer)["fp8_routing"] = Patch(wrap, type(layer), "forward", _forward)
 
 
 def _forward(forward: Callable[..., Any], layer: Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from torch.nn import Module
 
 from fp8kit.checks import release_of
 from fp8kit.integrations.model_guards import models_in
-from fp8kit.integrations.patching import wrap
+from fp8kit.integrations.patching import Patch, wrap
 from fp8kit.models.attention import fp8_attention, is_converted, leave_call
 
 _OLDEST_RELEASE = (5, 17)
@@ -35,10 +35,9 @@ def attention_layers(model: Module) -> Iterator[tuple[Module, str | None]]:
             yield layer, _why_not(layer)
 
 
-def route_attention(model: Module, layers: list[Any]) -> None:
-    _register()
+def route_attention(layers: list[Module]) -> None:
     for layer in layers:
-        vars(layer)["fp8_registration"] = _Registration()
+        vars(layer)["fp8_routing"] = Patch(_register)
 
 
 def why_too_old() -> str | None:
@@ -78,18 +77,6 @@ def _register() -> None:
     for name in _IMPLEMENTATIONS:
         own = AttentionMaskInterface()[name]
         AttentionMaskInterface.register(name, functools.partial(_mask, own))
-
-
-class _Registration:
-    """Unpickling a layer wraps the interface in that process too."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _registered, ()
-
-
-def _registered() -> _Registration:
-    _register()
-    return _Registration()
 
 
 def _mask(own: Any, *args: Any, **kwargs: Any) -> Any:

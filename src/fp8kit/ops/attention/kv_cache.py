@@ -20,7 +20,8 @@ from fp8kit.checks import (
     is_integer,
 )
 from fp8kit.devices import format_on
-from fp8kit.formats import FP8_DTYPES, LARGEST_SCALE, SMALLEST_SCALE
+from fp8kit.encoding import is_usable_scale
+from fp8kit.formats import FP8_DTYPES
 from fp8kit.ops.attention.checks import check_axes, check_head_size
 from fp8kit.runtime import operator, replayed
 
@@ -151,7 +152,7 @@ def _static_scale(name: str, given: _StaticScale, heads: int, device: torch.devi
     scale = torch.as_tensor(given, dtype=torch.float32).detach().flatten()
     if len(scale) not in (1, heads):
         raise ValueError(f"{name} must be one number, or one for each head; got {len(scale)}.")
-    if not ((scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE)).all():
+    if not is_usable_scale(scale).all():
         raise ValueError(f"{name} must be positive and finite; got {scale.tolist()}.")
     return scale.to(device, copy=True).squeeze(0)
 

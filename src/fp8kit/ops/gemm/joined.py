@@ -1,4 +1,4 @@
-"""The products of one input with several weights, side by side. Only compiled graphs call it.
+"""The products of one input with several weights, side by side. It trusts its arguments.
 
 At small M one launch streams all the weights faster than several do, each of which has to start.
 """

@@ -30,10 +30,10 @@ FUSED, CACHE, GRAPH = "fused decoding", "FP8 KV cache", "replayed steps"
 
 _USUAL_ROOM, _MOST_ROOM = 256, 1024  # tokens that a new cache has beyond the prompt
 _MOST_OVERSIZE = 2  # of stores that are used again, over what is needed
-_CACHE_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values")
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")
-_KNOWN = (*_CACHE_NAMES, *_OUTPUTS, *_INPUTS, "use_cache", "return_dict")
+_KNOWN = (*CACHE_NAMES, *_OUTPUTS, *_INPUTS, "use_cache", "return_dict")
 
 _active: ContextVar[Session | None] = ContextVar("fp8kit_generation", default=None)
 
@@ -121,7 +121,7 @@ class Session:
 
     def forward(self, given: dict[str, Any]) -> Any:
         """None if the model's own code must take this call."""
-        cache: Any = next((given[name] for name in _CACHE_NAMES if name in given), None)
+        cache: Any = next((given[name] for name in CACHE_NAMES if name in given), None)
         tokens: Any = given.get("input_ids")
         states: Any = given.get("inputs_embeds")
         self.reason = self.reason or self._why_not_call(given) or self._why_not_cache(cache)
@@ -173,7 +173,7 @@ class Session:
             return "its cache held floats, as the model's own code or a reader had left it"
         if self.layers and cache.layers is not self.layers:
             return "it used a second cache"
-        own = [getattr(each, "sliding_window", None) for each in cache.layers]
+        own = (getattr(each, "sliding_window", None) for each in cache.layers)
         if not self.layers and any(a != b for a, b in zip(own, self.windows, strict=False)):
             return "its cache has other windows than its layers"
         if any(getattr(each, "record_past", False) for each in cache.layers):
