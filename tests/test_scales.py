@@ -21,7 +21,7 @@ def test_e8m0_scales_are_the_exponents_of_scales_rounded_up(device, dtype, block
     x = torch.randn(7, 70) * 2.0 ** torch.linspace(-130, 120, 7)[:, None]
     x[3, :32], x[4, 0] = 0, math.inf
     codes, scales = expected_quantization(x, dtype, block, pow2=True)
-    found = quantizer(x.to(device), Scaling(dtype, block, scale_dtype=E8M0))
+    found = quantizer(x.to(device), Scaling(dtype, block, pow2=True, scale_dtype=E8M0))
     assert found.scale.dtype == E8M0
     assert torch.equal(codes_of(found.data), codes)
     expected = np.asarray(scales).astype(ml_dtypes.float8_e8m0fnu).view(np.uint8)
@@ -30,7 +30,7 @@ def test_e8m0_scales_are_the_exponents_of_scales_rounded_up(device, dtype, block
 
 def test_a_given_scale_is_rounded_up_to_e8m0(device):
     x, given = torch.full((1, 4), 8.0, device=device), torch.full((1, 1), 3.0, device=device)
-    found = quantizer(x, Scaling(E4M3, scale_dtype=E8M0), Given(given))
+    found = quantizer(x, Scaling(E4M3, pow2=True, scale_dtype=E8M0), Given(given))
     assert (codes_of(found.scale).item(), found.data.float().unique().item()) == (127 + 2, 2)
 
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from fp8kit.checks import check_device, check_tensor
+from fp8kit.formats import SCALE_DTYPES
 
 Block = Literal["tensor", "row", "column", "outer"] | tuple[int, int]
 # A block's length along one axis. None means that it spans the axis, whatever its length.
 Extent = int | None
+
+MX_BLOCK = (1, 32)
 
 _NAMED_BLOCKS = ("tensor", "row", "column", "outer")
 
@@ -87,7 +90,7 @@ def checked_scale(
     scale: Tensor, block: Block, shape: Sequence[int], device: torch.device, name: str = "scale"
 ) -> Tensor:
     """`scale` in the block's shape; a single element is repeated without a copy."""
-    check_tensor(name, scale, (torch.float32,))
+    check_tensor(name, scale, SCALE_DTYPES)
     check_device(name, scale.device, "the data", device)
     needed = scale_shape(block, shape)
     if scale.shape == needed:

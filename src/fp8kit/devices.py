@@ -20,6 +20,7 @@ class Architecture:
     family: str = "unknown"  # cards that share their tiles and matrix instructions
     fp8_units: bool = False  # has matrix instructions for its own encoding
     fp8_since_triton: tuple[int, int] | None = None  # an older Triton leaves those idle, silently
+    scaled_mma: bool = False  # its matrix instructions apply MXFP8's scales themselves
     fnuz: bool = False  # its own encoding is FNUZ, not OCP
     exact_convert: bool = False  # Triton's float32-to-OCP cast is one exact instruction
     short_accumulator: bool = False  # its FP8 units keep fewer bits than float32
@@ -52,6 +53,7 @@ _SM120 = Architecture(
     "sm120",
     "ada",
     fp8_units=True,
+    scaled_mma=True,
     exact_convert=True,
     short_accumulator=True,
     shared_kib=99,
@@ -77,6 +79,7 @@ ARCHITECTURES = {
         "blackwell",
         {"sm100": 148, "sm103": 148},
         fp8_units=True,
+        scaled_mma=True,
         exact_convert=True,
         shared_kib=227,
     ),
@@ -84,7 +87,9 @@ ARCHITECTURES = {
     "sm121": replace(_SM120, name="sm121", processors=48, fp8_since_triton=(3, 8)),
     **_family("cdna2", {"gfx90a": 104}, flushes_subnormals=True),
     **_family("cdna3", {"gfx942": 304}, fp8_units=True, fnuz=True, chiplets=8),
-    **_family("cdna4", {"gfx950": 256}, fp8_units=True, chiplets=8, shared_kib=160),
+    **_family(
+        "cdna4", {"gfx950": 256}, fp8_units=True, scaled_mma=True, chiplets=8, shared_kib=160
+    ),
     **_family("rdna3", {"gfx1100": 96, "gfx1101": 60, "gfx1102": 32, "gfx1103": 12}),
     **_family("rdna3", {"gfx1150": 16, "gfx1151": 40}),
     **_family("rdna4", {"gfx1200": 32, "gfx1201": 64}, fp8_units=True),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.blocks import Extent, spread
-from fp8kit.formats import FORMATS, LARGEST_SCALE, SMALLEST_SCALE, Format
+from fp8kit.formats import E8M0, FORMATS, LARGEST_SCALE, SMALLEST_SCALE, Format
 
 _MANTISSA_MASK = 0x7FFFFF
 
@@ -34,6 +34,16 @@ def decode(data: Tensor) -> Tensor:
     return values
 
 
+def wide_scale(scale: Tensor) -> Tensor:
+    """In float32, which holds every E8M0 value. PyTorch has no arithmetic for that type."""
+    return decode(scale) if scale.dtype == E8M0 else scale
+
+
+def plain_scale(scale: Tensor) -> Tensor:
+    """E8M0 as bytes, which Triton takes, no library casts, and every collective can send."""
+    return scale.view(torch.uint8) if scale.dtype == E8M0 else scale
+
+
 def _decode(data: Tensor) -> Tensor:
     return data.to(torch.float32, memory_format=torch.contiguous_format)
 
@@ -48,6 +58,7 @@ def scaled_values(
 ) -> Tensor:
     """A finite code that `dtype` cannot hold becomes its largest value."""
     codes = decode(data).to(torch.promote_types(dtype, torch.float32))
+    scale = wide_scale(scale)
     # The clamp below would pass an infinite scale off as a finite value.
     values = codes * spread(scale.masked_fill(scale.isinf(), math.nan), extents, data.shape)
     largest = torch.finfo(dtype).max

@@ -23,21 +23,17 @@ class Scaling(NamedTuple):
     amax_floor: float | None = None
     top: float | None = None  # in the place of the format's own; larger quotients saturate there
     scale_floor: float | None = None  # applied last, and to blocks of zeros too
-    scale_dtype: torch.dtype = torch.float32  # or torch.float8_e8m0fnu, which is only an exponent
+    scale_dtype: torch.dtype = torch.float32  # or E8M0, with `pow2`
     # The scales of (1, c) blocks lie by column, a multiple of this apart; with None, by row. A GEMM
     # reads one column at each step, and with 16 Triton compiles nothing new for more rows.
     alignment: int | None = 16
-
-    @property
-    def rounds_up(self) -> bool:
-        return self.pow2 or self.scale_dtype == torch.float8_e8m0fnu
 
     def scales_for(self, amax: Tensor) -> Tensor:
         """In plain PyTorch and in float32. This defines them for every backend."""
         amax = amax.clamp(self.amax_floor or 0, self.amax_limit or math.inf)
         zero = 1.0 if self.scale_floor is None else SMALLEST_SCALE
         scale = scale_for(amax, FORMATS[self.dtype], self.top, zero)
-        scale = round_up_to_power_of_two(scale) if self.rounds_up else scale
+        scale = round_up_to_power_of_two(scale) if self.pow2 else scale
         return scale.clamp(min=self.scale_floor or 0)
 
     def new_scales(self, x: Tensor) -> Tensor:

@@ -29,13 +29,15 @@ from fp8kit.encoding import (
     round_up_to_power_of_two,
     scale_for,
     scaled_values,
+    wide_scale,
 )
-from fp8kit.formats import FORMATS, FP8_DTYPES, SMALLEST_SCALE, Format, dtype_name, format_of
+from fp8kit.formats import E8M0, FORMATS, FP8_DTYPES, SMALLEST_SCALE, Format, dtype_name, format_of
 
 
 class QTensor:
-    """FP8 `data` and float32 `scale`, standing for `data * scale`, one scale for each `block`.
+    """FP8 `data` and `scale`, standing for `data * scale`, with one scale for each `block`.
 
+    Scales are float32 or `torch.float8_e8m0fnu`. The latter, in blocks of (1, 32), makes it MXFP8.
     It is a pytree node, not a Tensor. `shape` is needed only for preshuffled data that is padded.
     """
 
@@ -115,16 +117,16 @@ class QTensor:
             return self
         if self.preshuffled:
             return self.unshuffle().to_format(dtype).preshuffle()
-        codes = decode(self.data)
+        codes, scale = decode(self.data), wide_scale(self.scale)
         amax = self._block_max(finite_magnitudes(codes))
-        factor = _scale_factor(amax, self.scale, source, target)
-        if target.mantissa_bits < source.mantissa_bits:
+        factor = _scale_factor(amax, scale, source, target)
+        if target.mantissa_bits < source.mantissa_bits and self.scale.dtype != E8M0:
             # Another factor may spare a block all rounding, as it does one of a single magnitude.
             other = scale_for(amax, target)
             spares = self._is_exact(codes, other, target) & ~self._is_exact(codes, factor, target)
-            factor = torch.where(spares & is_usable_scale(self.scale * other), other, factor)
+            factor = torch.where(spares & is_usable_scale(scale * other), other, factor)
         data = encode_quotient(codes, self._spread(factor), target)
-        return QTensor(data, self.scale * factor, self.block)
+        return QTensor(data, (scale * factor).to(self.scale.dtype), self.block)
 
     def preshuffle(self) -> QTensor:
         """The codes in AITER's (16, 16) layout, padded with zeros where the shape needs it."""
@@ -141,6 +143,7 @@ class QTensor:
 
     def __repr__(self) -> str:
         layout = ", preshuffled=True" if self.preshuffled else ""
+        layout += ", scale_dtype=e8m0fnu" if self.scale.dtype == E8M0 else ""
         return (
             f"QTensor(shape={tuple(self.shape)}, dtype={dtype_name(self.dtype)}, "
             f"block={self.block!r}, device='{self.device}'{layout})"
@@ -171,6 +174,15 @@ def from_parts(data: Tensor, scale: Tensor, layout: Any) -> QTensor:
     tensor.block, tensor._unpadded_shape = layout
     tensor.preshuffled = tensor._unpadded_shape is not None
     return tensor
+
+
+def with_scale_dtype(tensor: QTensor, dtype: torch.dtype, name: str = "scale") -> QTensor:
+    """The same values. To narrow scales, it waits for the device and checks that none changes."""
+    data, scale, layout = parts_of(tensor)
+    converted = scale.to(dtype)
+    if scale.dtype != dtype == E8M0 and not scale.is_meta and not converted.float().equal(scale):
+        raise ValueError(f"{name} must hold powers of two for microscaling; some are not.")
+    return from_parts(data, converted, layout)
 
 
 def empty_quantized(

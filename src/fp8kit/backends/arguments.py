@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8kit.backends.experts import Maxima, Routing
 from fp8kit.blocks import Extent, at_least_one
+from fp8kit.formats import E8M0
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.scales import Scaling
 
@@ -19,6 +20,7 @@ class Operand(NamedTuple):
 
     In a grouped product either may have a first dimension more, with an entry for each group.
     Preshuffled `data` is the [rows, K] corner of its padded buffer, whose strides it keeps.
+    Scales are float32, or E8M0 if the block is (1, 32).
     """
 
     data: Tensor
@@ -26,6 +28,10 @@ class Operand(NamedTuple):
     block_rows: Extent
     block_cols: Extent
     preshuffled: bool = False
+
+    @property
+    def microscaled(self) -> bool:
+        return self.scale is not None and self.scale.dtype == E8M0
 
     @property
     def aligned(self) -> bool:
@@ -42,7 +48,10 @@ class Operand(NamedTuple):
 def problem_of(a: Operand, b: Operand, bias: Tensor | None, out_dtype: torch.dtype) -> Problem:
     """What a planner is told."""
     (m, k), bias_dtype = a.data.shape, None if bias is None else bias.dtype
-    left, right = (OperandLayout(x.data.dtype, *x[2:4], x.aligned, x.preshuffled) for x in (a, b))
+    left, right = (
+        OperandLayout(x.data.dtype, *x[2:4], x.aligned, x.preshuffled, x.microscaled)
+        for x in (a, b)
+    )
     dense = a.data.stride(0) == k and b.data.stride(-2) == k
     return Problem(m, b.data.shape[-2], k, left, right, out_dtype, bias_dtype, dense)
 

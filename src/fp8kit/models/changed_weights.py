@@ -19,7 +19,7 @@ from fp8kit.models.frozen_experts import FrozenExperts
 from fp8kit.models.layer_kinds import product_weights
 from fp8kit.models.libraries import LIBRARIES
 from fp8kit.nn.frozen.module import FrozenModule
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, with_scale_dtype
 
 CHECKSUM = "fp8_checksum"
 # Dequantising and dividing again may leave an unchanged value this much off its code.
@@ -53,6 +53,7 @@ def requantize(old: QTensor, values: Tensor) -> QTensor:
     where it needs more room, and values that did not change stay exact. The same arguments give the
     same result on the same kind of device.
     """
+    old = with_scale_dtype(old, torch.float32)
     fmt, extents = FORMATS[old.dtype], block_extents(old.block, old.shape)
 
     def amax(x: Tensor) -> Tensor:

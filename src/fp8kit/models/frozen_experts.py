@@ -14,11 +14,12 @@ from torch.nn import Module, Parameter
 from fp8kit.activations import Activation
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
+from fp8kit.encoding import plain_scale
 from fp8kit.formats import dtype_name
 from fp8kit.models.layer_swap import change_class, combined_class
 from fp8kit.models.stack_layout import StackLayout
-from fp8kit.nn.frozen.module import FrozenModule, stored_weight
-from fp8kit.nn.frozen.state import Record, check_stored_shape, keys_of
+from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.state import Record, check_stored_shape, keys_of, stored_weight
 from fp8kit.nn.moe.arguments import Amendment, Projection
 from fp8kit.nn.moe.layer import run_experts
 from fp8kit.recipes import Recipe
@@ -96,6 +97,7 @@ class FrozenExperts(FrozenModule):
                 weight.scale.detach().contiguous(),
                 None if scale is None else scale.detach().contiguous(),
             )
+        frozen.fit_to_card()
         return frozen
 
     def thaw(self, weights: Mapping[str, Tensor]) -> Module:
@@ -209,7 +211,8 @@ class FrozenExperts(FrozenModule):
         device = weights.device if current.data.is_meta else current.device
         pow2 = self.recipes[name].pow2
         stack = self.stored_layout(name).quantize(weights, current.dtype, pow2, device)
-        state[keys.data], state[keys.scale] = stack.data, stack.scale
+        scale = stack.scale.to(current.scale.dtype)
+        state[keys.data], state[keys.scale] = stack.data, plain_scale(scale)
         # Float experts have no static scale to load, even into a layer that was calibrated.
         record = self.record_of(name)._replace(has_input_scale=keys.input_scale in state)
         state[key] = record.to_tensor()

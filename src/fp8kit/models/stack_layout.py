@@ -48,7 +48,7 @@ class StackLayout(NamedTuple):
                 f"{data.dtype}; got {matrix}."
             )
         data.copy_(matrix.unshuffle().data)
-        repeated = torch.atleast_2d(matrix.scale).repeat_interleave(self._repeats(stack), 0)
+        repeated = torch.atleast_2d(matrix.scale.float()).repeat_interleave(self._repeats(stack), 0)
         scale.copy_(repeated[: len(scale)])
 
     def read(self, stack: QTensor, expert: int, part: int) -> QTensor:

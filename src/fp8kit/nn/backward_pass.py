@@ -170,11 +170,12 @@ def transposed_weight(
     A row's scale changes along the sum here. Quantising the codes again would cost 2 dB.
     """
     recipe, rules, dtype, *_ = setting
-    block = weight_block_of(source, rules.backward_weight_block or recipe.weight_block)
+    own_block = rules.backward_block(recipe)
+    block = weight_block_of(source, own_block or recipe.weight_block)
     if setting.weight_layout is not None and scale is not None:
         codes = from_parts(source, scale, setting.weight_layout).unshuffle()
         source, block, dtype = codes.data, codes.block, codes.dtype
-    elif scale is None or rules.backward_weight_block is not None:
+    elif scale is None or own_block is not None:
         codes = quantize_weight(source, rules.weight(recipe, dtype)._replace(block=block))
         source, scale = codes.data, codes.scale
     if block != "row" and (block != "outer" or source.ndim == 3):

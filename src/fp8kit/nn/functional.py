@@ -117,9 +117,9 @@ def unwrapped(
 
 
 def recipe_or_default(recipe: Recipe | str | None, weight: Tensor | QTensor) -> Recipe:
-    if recipe is None:
-        recipe = recipe_for(weight.block) if isinstance(weight, QTensor) else RECIPES["rowwise"]
-    return checked_recipe(recipe)
+    if recipe is None and isinstance(weight, QTensor):
+        return recipe_for(weight.block, weight.scale.dtype)
+    return RECIPES["rowwise"] if recipe is None else checked_recipe(recipe)
 
 
 def checked_forward(

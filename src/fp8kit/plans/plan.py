@@ -9,9 +9,9 @@ import torch
 
 from fp8kit.blocks import Extent
 
-# Where a kernel applies scales: once after the sum, to each step's partial sum, or, when blocks
-# are narrower than any step, to each element before it is multiplied.
-ScaleStage = Literal["epilogue", "step", "element"]
+# Where a kernel applies scales: once after the sum, to each step's partial sum, inside the matrix
+# instruction, or, when blocks are narrower than any step, to each element before it is multiplied.
+ScaleStage = Literal["epilogue", "step", "instruction", "element"]
 
 
 class OperandLayout(NamedTuple):
@@ -20,6 +20,7 @@ class OperandLayout(NamedTuple):
     block_cols: Extent
     aligned: bool  # K is contiguous, and K and every row's address are multiples of 16
     preshuffled: bool = False
+    microscaled: bool = False  # E8M0 scales in blocks of (1, 32)
 
 
 class Problem(NamedTuple):

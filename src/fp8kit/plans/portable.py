@@ -66,6 +66,14 @@ def portable_designs(
     why_not = why_not_fp8_units(problem, architecture, allow_fp8_units)
     dtype = None if why_not is None else decoded_dtype(problem, architecture)
 
+    aligned = problem.a.aligned and problem.b.aligned
+    are_mx = problem.a.microscaled and problem.b.microscaled
+    if are_mx and aligned and architecture.scaled_mma and dtype is None:
+        reason = f"{architecture.name} multiplies MXFP8 with its scaled matrix instructions"
+        return [
+            Plan("portable", True, reason, "tiled", tile, 1, "instruction") for tile in tiles.scaled
+        ]
+
     def plan(tile: Tile, copied: str = "") -> Plan:
         reason = _reason(problem, architecture, why_not, dtype, copied)
         return Plan("portable", dtype is None, reason, "tiled", tile, 1, scale_stage, dtype, copied)
@@ -83,7 +91,6 @@ def portable_designs(
         return [plan(tiles.float32)]
     if problem.b.dtype not in FORMATS:  # the gradient of a weight whose input was not quantised
         return plans(tiles.sixteen_bit[:1]) or [plan(tiles.shallow)]
-    aligned = problem.a.aligned and problem.b.aligned
     direct = plans(tiles.fp8 if dtype is None else tiles.decoding) if aligned else []
     shallow = tiles.shallow
     if architecture.family == "cdna4" and aligned and dtype is None:

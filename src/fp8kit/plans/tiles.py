@@ -20,6 +20,7 @@ class TileSet(NamedTuple):
     copying_a: tuple[Tile, ...] = ()  # b is decoded in registers
     copying_b: tuple[Tile, ...] = ()  # a is decoded in registers
     gated: Tile | None = None  # on FP8 units, for a block of 128 gates and their ups
+    scaled: tuple[Tile, ...] = ()  # for the instructions that apply MXFP8's scales
 
     @property
     def shallow(self) -> Tile:
@@ -78,6 +79,8 @@ _BLACKWELL = TileSet(
     decoding=(Tile(16, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4)),
     sixteen_bit=(Tile(128, 128, 64, 8, 5),),
     convolving=(Tile(128, 64, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
+    # Below 128 rows Triton multiplies in bfloat16.
+    scaled=(_swapped(32, 128, 128, 4, 4), Tile(128, 128, 128, 4, 4)),
 )
 _AMPERE = TileSet(
     lanes=32,
@@ -109,12 +112,12 @@ _RDNA = TileSet(
 
 TILE_SETS = {
     "ampere": _AMPERE,
-    "ada": _AMPERE._replace(gated=Tile(64, 256, 128, 8, 3)),
+    "ada": _AMPERE._replace(gated=Tile(64, 256, 128, 8, 3), scaled=_AMPERE.fp8),
     "hopper": _HOPPER,
     "blackwell": _BLACKWELL,
     "cdna2": _CDNA,
     "cdna3": _CDNA._replace(gated=Tile(128, 256, 128, 8, 2)),
-    "cdna4": _CDNA._replace(gated=Tile(128, 256, 128, 8, 2)),
+    "cdna4": _CDNA._replace(gated=Tile(128, 256, 128, 8, 2), scaled=_CDNA.fp8),
     "rdna3": _RDNA,
     "rdna4": _RDNA._replace(gated=Tile(64, 256, 128, 8, 2)),
     "unknown": _RDNA,  # the smallest, which any card can hold

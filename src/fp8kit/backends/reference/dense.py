@@ -39,7 +39,9 @@ def unshuffled(operand: Operand) -> Operand:
 
 def _scales(operand: Operand) -> Tensor:
     assert operand.scale is not None
-    return spread(operand.scale, (operand.block_rows, operand.block_cols), operand.data.shape)
+    return spread(
+        operand.scale.float(), (operand.block_rows, operand.block_cols), operand.data.shape
+    )
 
 
 def _values(operand: Operand) -> Tensor:

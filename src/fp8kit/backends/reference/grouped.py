@@ -83,7 +83,7 @@ def grouped_gemm(
 def _columns(operand: Operand, group: int, span: slice, own: Tensor) -> Operand:
     assert operand.scale is not None
     codes = as_integers(operand.data[:, span]).masked_fill(~own, 0)
-    scale = operand.scale[group]
+    scale = operand.scale[group].float()
     if (depth := operand.block_cols) is not None:
         scale = scale[:, span.start // depth : span.stop // depth].masked_fill(~own[::depth], 1)
     return operand._replace(data=codes.view(operand.data.dtype), scale=scale)

@@ -26,7 +26,7 @@ def dispatch(x: Tensor, scale: Tensor | None, routing: Routing, out: ExpertRows)
     tokens = tokens_of_rows(routing)
     if scale is not None and out.scale is not None:
         copy_codes(out.data, x.view(torch.uint8)[tokens])
-        out.scale.copy_(scale[tokens])
+        out.scale.copy_(scale.float()[tokens])
     else:
         _write(x[tokens].where(is_routed(routing)[_order(routing).slots], 0), routing, out)
 

@@ -26,7 +26,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
         limit = given.amax_limit
         scale = scaling.scales_for(amax if limit is None else torch.fmin(amax, limit))
     else:
-        scale = encoding.round_up_to_power_of_two(given.scale) if scaling.rounds_up else given.scale
+        scale = encoding.round_up_to_power_of_two(given.scale) if scaling.pow2 else given.scale
     out.scale.copy_(scale)
     divisor = scale.masked_fill(~encoding.is_usable_scale(scale), math.nan)
     quotient = (x / spread(divisor, extents, x.shape)).masked_fill(~x.isfinite(), math.nan)

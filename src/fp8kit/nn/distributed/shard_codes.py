@@ -44,10 +44,10 @@ class Encoding(NamedTuple):
 def encoding_for(
     recipe: Recipe, dtype: torch.dtype | None, rules: TrainingRules, transposed: bool = False
 ) -> Encoding:
-    if rules.backward_weight_block not in (None, recipe.weight_block):
+    if (block := rules.backward_block(recipe)) not in (None, recipe.weight_block):
         raise ValueError(
-            "rules must give both passes the same weight codes for an FP8 all-gather; got blocks "
-            f"{recipe.weight_block!r} and {rules.backward_weight_block!r}."
+            "The recipe must give both passes the same weight codes for an FP8 all-gather; got "
+            f"blocks {recipe.weight_block!r} and {block!r}."
         )
     return Encoding(recipe, dtype, rules, transposed)
 

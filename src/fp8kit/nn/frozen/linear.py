@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_tensor
+from fp8kit.devices import format_on
 from fp8kit.formats import dtype_name
 from fp8kit.nn.forward_pass import Forward
-from fp8kit.nn.frozen.module import FrozenModule, stored_weight
-from fp8kit.nn.frozen.state import Record
-from fp8kit.nn.functional import checked_forward, with_gradients
+from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.state import Record, stored_weight
+from fp8kit.nn.functional import checked_forward, recipe_or_default, with_gradients
 from fp8kit.ops.gemm.checks import check_bias_and_out_dtype, check_quantized
-from fp8kit.ops.quantize.plain import given_scale, quantize
-from fp8kit.recipes import Recipe, checked_recipe, recipe_for
+from fp8kit.ops.quantize.plain import given_scale, quantize_as
+from fp8kit.recipes import OWN_RULES, Recipe, checked_recipe
 from fp8kit.runtime import replayed
 from fp8kit.tensor import QTensor
 
@@ -48,7 +49,7 @@ class Linear(FrozenModule, torch.nn.Linear):
             raise ValueError(f"qweight must have shape (N, K); got {tuple(qweight.shape)}.")
         check_dtype("compute_dtype", compute_dtype, OUTPUT_DTYPES)
         check_bias_and_out_dtype(qweight, bias, compute_dtype)
-        self.recipe = recipe_for(qweight.block) if recipe is None else checked_recipe(recipe)
+        self.recipe = recipe_or_default(recipe, qweight)
         if self.recipe.weight_block != qweight.block:
             raise ValueError(
                 f"qweight must have the recipe's weight block, {self.recipe.weight_block!r}; "
@@ -71,6 +72,7 @@ class Linear(FrozenModule, torch.nn.Linear):
             _dense_copy(qweight.scale),
             None if input_scale is None else _dense_copy(input_scale),
         )
+        self.fit_to_card()
 
     @classmethod
     def from_float(
@@ -101,7 +103,8 @@ class Linear(FrozenModule, torch.nn.Linear):
         """A layer from a float weight of shape [N, K]."""
         check_tensor("weight", weight, OUTPUT_DTYPES)
         recipe = checked_recipe(recipe)
-        qweight = quantize(weight.contiguous(), dtype, block=recipe.weight_block, pow2=recipe.pow2)
+        scaling = OWN_RULES.weight(recipe, format_on(weight.device, dtype).dtype)
+        qweight = quantize_as(weight.contiguous(), scaling)
         return cls(qweight, bias, recipe=recipe, compute_dtype=weight.dtype)
 
     @property

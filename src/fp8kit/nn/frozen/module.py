@@ -13,20 +13,17 @@ from torch.nn import Module, Parameter
 
 from fp8kit.blocks import Block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_dtype
+from fp8kit.encoding import plain_scale
 from fp8kit.nn.frozen.read_only import Project, ReadOnlyWeight, TracedWeight, refuse_write
-from fp8kit.nn.frozen.state import Record, adapt_state, is_record, keys_of
+from fp8kit.nn.frozen.regrouping import fit_to_card
+from fp8kit.nn.frozen.state import Record, adapt_state, is_record, keys_of, stored_weight
 from fp8kit.recipes import Recipe
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, with_scale_dtype
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 4: torch.int32}
 # Called when a frozen module is made, unpickled or asked for its state, so that code which would
 # mishandle one can be prepared in time.
 USE_HOOKS: list[Callable[[], object]] = []
-
-
-def stored_weight(data: Tensor, scale: Tensor, block: Block) -> QTensor:
-    """Offloading may take parameters and leave buffers, and the two must share a device."""
-    return QTensor(data, scale.to("meta") if data.is_meta else scale, block)
 
 
 class FrozenModule(Module):
@@ -69,6 +66,19 @@ class FrozenModule(Module):
         if codes.dtype != dtype:
             codes.data = codes.data.view(dtype)
 
+    def fit_to_card(self) -> None:
+        """Regroup MXFP8 weights if their card cannot multiply them. Making, moving and loading a
+        module do so; a loader that puts its tensors in place must call this."""
+        for name in self.weight_names:
+            if not (recipe := self.recipe_of(name)).microscaling:
+                continue
+            weight, keys = self.qweight_of(name), keys_of(name)
+            if fitted := fit_to_card(weight, recipe, weight.device):
+                weight, recipe = fitted
+                setattr(self, keys.data, Parameter(weight.data, requires_grad=False))
+                setattr(self, keys.scale, weight.scale)
+                self.set_recipe(name, Record(recipe, weight.block, False))
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.weight_names:
             super().__setattr__(name, value)
@@ -94,9 +104,13 @@ class FrozenModule(Module):
     def _register_frozen(
         self, name: str, data: Tensor, scale: Tensor, input_scale: Tensor | None
     ) -> None:
-        keys = keys_of(name)
+        keys, recipe = keys_of(name), self.recipe_of(name)
+        if recipe.microscaling and input_scale is not None:
+            raise ValueError(f"{keys.input_scale} must be None: microscaling has no static scales.")
+        weight = QTensor(data, scale, self._block_of(name))
+        scale = with_scale_dtype(weight, recipe.scale_dtype, keys.scale).scale
         self.register_parameter(keys.data, Parameter(data, requires_grad=False))
-        self.register_buffer(keys.scale, scale)
+        self.register_buffer(keys.scale, plain_scale(scale))
         self.register_buffer(keys.input_scale, input_scale)
         _call_use_hooks()
 
@@ -128,6 +142,8 @@ class FrozenModule(Module):
 
         super()._apply(apply, recurse)
         self.compute_dtype = compute_dtype
+        if protected[1].device != getattr(self, keys_of(self.weight_names[0]).scale).device:
+            self.fit_to_card()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -161,12 +177,13 @@ class FrozenModule(Module):
         keys, weight = keys_of(name), self.qweight_of(name)
         shape = scale_shape(record.scale_block, weight.shape)
         scale = getattr(self, keys.scale)
-        if scale.shape != shape:
-            setattr(self, keys.scale, scale.new_empty(shape))
+        scale_dtype = plain_scale(scale.new_empty(0, dtype=record.recipe.scale_dtype)).dtype
+        if (scale.shape, scale.dtype) != (shape, scale_dtype):
+            setattr(self, keys.scale, scale.new_empty(shape, dtype=scale_dtype))
         if not record.has_input_scale:
             setattr(self, keys.input_scale, None)
         elif self.input_scale_of(name) is None:
-            setattr(self, keys.input_scale, scale.new_empty(weight.shape[:-2]))
+            setattr(self, keys.input_scale, scale.new_empty(weight.shape[:-2], dtype=torch.float32))
         self.set_format(name, dtype)
         self.set_recipe(name, record)
 

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from fp8kit.blocks import Block, checked_block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
-from fp8kit.encoding import is_usable_scale
-from fp8kit.formats import FORMATS, FP8_DTYPES, find_format, input_scale_ratio
+from fp8kit.encoding import is_usable_scale, plain_scale
+from fp8kit.formats import E8M0, FORMATS, FP8_DTYPES, find_format, input_scale_ratio
+from fp8kit.nn.frozen.regrouping import fit_to_card
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
@@ -63,6 +64,12 @@ def keys_of(name: str, prefix: str = "") -> Keys:
     return Keys(f"{prefix}{name}_data", f"{prefix}{name}_scale", prefix + input_scale)
 
 
+def stored_weight(data: Tensor, scale: Tensor, block: Block) -> QTensor:
+    """Offloading may take parameters and leave buffers, and the two must share a device."""
+    scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
+    return QTensor(data, scale.to("meta") if data.is_meta else scale, block)
+
+
 def adapt_state(
     state: dict[str, Any], prefix: str, name: str, current: QTensor, own: Record
 ) -> Record | None:
@@ -88,14 +95,24 @@ def adapt_state(
     data, block = state[keys.data], record.scale_block
     check_tensor(keys.data, data, FP8_DTYPES)
     check_stored_shape(keys.data, data, current.shape)
-    scale = checked_scale(keys.scale, state[keys.scale], torch.Size(scale_shape(block, data.shape)))
+    scale, shape = state[keys.scale], torch.Size(scale_shape(block, data.shape))
+    if record.recipe.scale_dtype == E8M0:
+        check_tensor(keys.scale, scale, (torch.uint8,))
+        check_stored_shape(keys.scale, scale, shape)
+    else:
+        scale = checked_scale(keys.scale, scale, shape)
     # E4M3 and E5M2 give different answers, so only the encoding follows the layer.
     dtype = find_format(FORMATS[data.dtype].kind, FORMATS[current.dtype].fnuz).dtype
-    loaded = QTensor(data, scale, block).to_format(dtype)
+    loaded = stored_weight(data, scale, block).to_format(dtype)
     if keys.input_scale in state:
         scale = checked_scale(keys.input_scale, state[keys.input_scale], current.shape[:-2])
         state[keys.input_scale] = scale * input_scale_ratio(data.dtype, dtype)
-    state[keys.data], state[keys.scale] = loaded.data, loaded.scale
+    if fitted := fit_to_card(
+        loaded, record.recipe, data.device if current.data.is_meta else current.device
+    ):
+        loaded, recipe = fitted
+        record = Record(recipe, loaded.block, False)
+    state[keys.data], state[keys.scale] = loaded.data, plain_scale(loaded.scale)
     return record._replace(has_input_scale=keys.input_scale in state)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8kit.activations import Activation, checked_activation
@@ -119,7 +120,7 @@ def _product(projection: Checked) -> ExpertProduct:
     if recipe.input_block is not None:
         scaling = OWN_RULES.input(recipe, dtype)
         if scale is not None or scaling.block == "outer":
-            scaling = scaling._replace(block="row")
+            scaling = scaling._replace(block="row", scale_dtype=torch.float32)
     return ExpertProduct(weight, bias, scaling, scale)
 
 

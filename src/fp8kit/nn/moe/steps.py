@@ -74,7 +74,7 @@ def _multiply(rows: Tensor, projection: Checked, amend: Amendment | None, order:
     if scale is not None or amend is not None:
         experts = group_of_each_row(order.offsets, rows.shape[0])
     if scale is not None:
-        recipe = replace(recipe, input_block="row")
+        recipe = replace(recipe, input_block="row", microscaling=False)
         if scale.ndim:
             scale = torch.cat([scale, scale.new_ones(1)])[experts, None]
     result = grouped_linear(

@@ -17,6 +17,7 @@ from fp8kit.checks import (
     check_tensor_on,
 )
 from fp8kit.devices import architecture_of
+from fp8kit.encoding import wide_scale
 from fp8kit.ops.conv.windows import checked_window, output_size
 from fp8kit.ops.gemm.checks import check_quantized
 from fp8kit.ops.gemm.epilogue import allocate_results, in_layout_of
@@ -158,16 +159,16 @@ def _is_channels_last(tensor: QTensor) -> bool:
 
 
 def _scaled(tensor: QTensor, factors: bool) -> Scaled:
-    count = tensor.shape[0]
+    count, scale = tensor.shape[0], wide_scale(tensor.scale)
     if factors:
-        return Scaled(tensor.unshuffle().data, tensor.scale.reshape(-1).expand(count))
-    return Scaled(tensor.dequantize(), tensor.scale.new_ones(()).expand(count))
+        return Scaled(tensor.unshuffle().data, scale.reshape(-1).expand(count))
+    return Scaled(tensor.dequantize(), scale.new_ones(()).expand(count))
 
 
 def _with_height(tensor: QTensor) -> QTensor:
     """[A, B, L] as [A, B, 1, L]. Scales of blocks that span B are repeated along it."""
     tensor = tensor.unshuffle()
-    data, scale, block = tensor.data[:, :, None], tensor.scale, tensor.block
+    data, scale, block = tensor.data[:, :, None], wide_scale(tensor.scale), tensor.block
     if block == "tensor":
         return QTensor(data, scale, block)
     if block in ("outer", "row"):

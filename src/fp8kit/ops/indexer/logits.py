@@ -13,6 +13,7 @@ from fp8kit.backends.keys import LARGEST_GRAIN, Keys, Windows, grain_of, keys_in
 from fp8kit.blocks import block_extents, spread
 from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.checks import check_quantized
+from fp8kit.ops.gemm.operands import widened
 from fp8kit.ops.indexer.checks import Names, check_contiguous_call, check_paged_call
 from fp8kit.plans.hopper_tiles import SLAB
 from fp8kit.plans.logits import Scoring, plan_logits
@@ -72,7 +73,7 @@ def paged_mqa_logits(
 @operator
 def _mqa_logits(q: Tensor, k: QTensor, weights: Tensor, windows: Windows) -> Iterator[Tensor]:
     yield (out := q.new_empty((q.shape[0], k.shape[0]), dtype=torch.float32))
-    scales = spread(k.scale.reshape(-1), block_extents(k.block, k.shape)[:1], k.shape)
+    scales = spread(widened(k.scale).reshape(-1), block_extents(k.block, k.shape)[:1], k.shape)
     keys = Keys(k.unshuffle().data[None], scales.expand(k.shape[0])[None])
     _launch(q[None], keys, weights[None], windows, out)
 

@@ -17,6 +17,7 @@ from fp8kit.backends import backend_for, load_kernels, load_portable, preference
 from fp8kit.backends.arguments import Groups, QuantizingProduct
 from fp8kit.backends.experts import Activated, ExpertRows, Routing
 from fp8kit.devices import architecture_of
+from fp8kit.formats import E8M0
 from fp8kit.ops.gemm.grouped import grouped_problem_of, launch_grouped_gemm
 from fp8kit.ops.gemm.operands import as_operand, as_stack
 from fp8kit.ops.moe.routing import new_order, sort_into
@@ -133,7 +134,10 @@ def _problem(
     left = OperandLayout(floats, None, None, bool(k % 16 == 0))
     if scaling is not None:
         depth = scaling.block[1] if isinstance(scaling.block, tuple) else k
-        left = OperandLayout(scaling.dtype, 1, depth if depth < k else None, left.aligned)
+        is_mx = scaling.scale_dtype == E8M0 and depth < k
+        left = OperandLayout(
+            scaling.dtype, 1, depth if depth < k else None, left.aligned, False, is_mx
+        )
     grouped = grouped_problem_of(b._replace(data=b.data[0]), b, routing.experts, dtype)
     return grouped._replace(problem=grouped.problem._replace(m=routing.slot_count, a=left))
 

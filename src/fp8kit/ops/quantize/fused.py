@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Given, Prologue
-from fp8kit.blocks import Block, checked_block
-from fp8kit.devices import format_on
+from fp8kit.blocks import Block
 from fp8kit.ops.quantize.fused_checks import (
     GATE_ACTIVATIONS,
     check_alike,
@@ -17,9 +16,8 @@ from fp8kit.ops.quantize.fused_checks import (
     checked_eps,
     checked_halves,
 )
-from fp8kit.ops.quantize.plain import given_scale, quantizer
+from fp8kit.ops.quantize.plain import checked_scaling, given_scale, quantizer
 from fp8kit.runtime import replayed
-from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 
@@ -33,6 +31,7 @@ def rms_norm_quantize(
     block: Block = "row",
     scale: Tensor | float | None = None,
     pow2: bool = False,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> QTensor:
     """Quantise `x * rsqrt(mean(x**2) + eps) * weight`, with the mean over the last axis.
 
@@ -42,7 +41,7 @@ def rms_norm_quantize(
     check_rows("x", x)
     check_vector("weight", weight, "x", x)
     prologue = Prologue(weight=weight, eps=checked_eps("eps", eps))
-    return _quantize(x, prologue, dtype, block, scale, pow2)[0]
+    return _quantize(x, prologue, dtype, block, scale, pow2, scale_dtype)[0]
 
 
 @replayed
@@ -56,6 +55,7 @@ def add_rms_norm_quantize(
     block: Block = "row",
     scale: Tensor | float | None = None,
     pow2: bool = False,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> tuple[QTensor, Tensor]:
     """`rms_norm_quantize` of `x + residual`, and that sum as a new tensor, with no gradient.
 
@@ -66,7 +66,7 @@ def add_rms_norm_quantize(
     check_vector("weight", weight, "x", x)
     prologue = Prologue(residual, weight=weight, eps=checked_eps("eps", eps))
     sums_dtype = x.dtype if x.dtype == residual.dtype else torch.float32
-    quantized, sums = _quantize(x, prologue, dtype, block, scale, pow2, sums_dtype)
+    quantized, sums = _quantize(x, prologue, dtype, block, scale, pow2, scale_dtype, sums_dtype)
     assert sums is not None
     return quantized, sums
 
@@ -84,6 +84,7 @@ def gated_rms_norm_quantize(
     block: Block = "row",
     scale: Tensor | float | None = None,
     pow2: bool = False,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> QTensor:
     """Quantise `norm(x) * activation(gate)`, or `norm(x * activation(gate))`.
 
@@ -99,7 +100,7 @@ def gated_rms_norm_quantize(
         activation=checked_activation(activation, GATE_ACTIVATIONS),
         norm_before_gate=bool(norm_before_gate),
     )
-    return _quantize(x, prologue, dtype, block, scale, pow2)[0]
+    return _quantize(x, prologue, dtype, block, scale, pow2, scale_dtype)[0]
 
 
 @replayed
@@ -110,6 +111,7 @@ def silu_mul_quantize(
     block: Block = "row",
     scale: Tensor | float | None = None,
     pow2: bool = False,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> QTensor:
     """Quantise `silu(gate) * up`, [..., C], for `x` of shape [..., 2C]: gate, then up.
 
@@ -117,7 +119,7 @@ def silu_mul_quantize(
     `quantize`'s, and apply to the result's shape. There is no gradient.
     """
     gate, up = checked_halves("x", x)
-    return _quantize(up, Prologue(gate=gate), dtype, block, scale, pow2)[0]
+    return _quantize(up, Prologue(gate=gate), dtype, block, scale, pow2, scale_dtype)[0]
 
 
 def _quantize(
@@ -127,9 +129,11 @@ def _quantize(
     block: Block,
     scale: Tensor | float | None,
     pow2: bool,
+    scale_dtype: torch.dtype,
     sums_dtype: torch.dtype | None = None,
 ) -> tuple[QTensor, Tensor | None]:
-    scaling = Scaling(format_on(x.device, dtype).dtype, block := checked_block(block), bool(pow2))
+    scaling = checked_scaling(x, dtype, block, pow2, scale_dtype)
+    block, pow2 = scaling.block, scaling.pow2
     given = Given(None if scale is None else given_scale("scale", scale, x, block, pow2))
     out = quantizer(x, scaling, given, prologue, (sums_dtype, None))
     return QTensor(out.data, out.scale, block), out.sums

@@ -11,8 +11,10 @@ from torch import Tensor
 from fp8kit.backends import backend_for, load_backend
 from fp8kit.backends.arguments import NO_PROLOGUE, NOTHING_GIVEN, Given, Prologue, Quantized
 from fp8kit.blocks import Block, block_extents, checked_block, checked_scale, scale_shape
-from fp8kit.checks import FLOAT_DTYPES, check_tensor
+from fp8kit.checks import FLOAT_DTYPES, check_dtype, check_tensor
 from fp8kit.devices import format_on
+from fp8kit.encoding import wide_scale
+from fp8kit.formats import E8M0, SCALE_DTYPES
 from fp8kit.recipes import check_positive_float32
 from fp8kit.runtime import operator, replayed
 from fp8kit.scales import Scaling
@@ -32,24 +34,34 @@ def quantize(
     scale: Tensor | float | None = None,
     pow2: bool = False,
     amax_limit: float | None = None,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> QTensor:
     """Quantise `x` with one scale for each `block`. `dtype=None` is the device's own E4M3.
 
     Without `scale`, a block's largest finite magnitude, capped at `amax_limit`, sets its scale.
     A given `scale` has the block's shape or one element. `pow2` rounds scales up to powers of two.
+    So does `scale_dtype=torch.float8_e8m0fnu`, which with `block=(1, 32)` gives MXFP8.
     Finite overflow saturates. NaN and infinity are stored as NaN and harm no other element.
     """
     check_tensor("x", x, FLOAT_DTYPES)
-    fmt = format_on(x.device, dtype)
-    block = checked_block(block)
+    scaling = checked_scaling(x, dtype, block, pow2, scale_dtype)
     if amax_limit is not None:
         check_positive_float32("amax_limit", amax_limit)
         amax_limit = float(amax_limit)
     if scale is not None:
         if amax_limit is not None:
             raise ValueError("amax_limit must be None when scale is given, which it cannot change.")
-        scale = given_scale("scale", scale, x, block, pow2)
-    return quantize_as(x, Scaling(fmt.dtype, block, bool(pow2), amax_limit), scale)
+        scale = given_scale("scale", scale, x, scaling.block, scaling.pow2)
+    return quantize_as(x, scaling._replace(amax_limit=amax_limit), scale)
+
+
+def checked_scaling(
+    x: Tensor, dtype: torch.dtype | None, block: Block, pow2: bool, scale_dtype: torch.dtype
+) -> Scaling:
+    dtype = format_on(x.device, dtype).dtype
+    check_dtype("scale_dtype", scale_dtype, SCALE_DTYPES)
+    pow2 = bool(pow2) or scale_dtype == E8M0
+    return Scaling(dtype, checked_block(block), pow2, scale_dtype=scale_dtype)
 
 
 def quantize_as(x: Tensor, scaling: Scaling, scale: Tensor | None = None) -> QTensor:
@@ -65,7 +77,7 @@ def given_scale(name: str, scale: Tensor | float, x: Tensor, block: Block, pow2:
         if pow2 and scale > _LARGEST_POWER_OF_TWO:
             raise ValueError(f"{name} must be at most 2^127 with pow2=True; got {scale!r}.")
         scale = x.new_empty((), dtype=torch.float32).fill_(float(scale))
-    return checked_scale(scale.detach(), block, x.shape, x.device, name)
+    return checked_scale(wide_scale(scale.detach()), block, x.shape, x.device, name)
 
 
 @operator

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit.backends import backend_for
 from fp8kit.backends.arguments import Factors, Operand
 from fp8kit.blocks import Block, block_extents, transposed_block
-from fp8kit.ops.gemm.operands import as_operand
+from fp8kit.ops.gemm.operands import as_operand, widened
 from fp8kit.runtime import operator
 from fp8kit.tensor import QTensor
 
@@ -38,7 +38,7 @@ def transposer(
     rows = stack.new_empty(stack.shape[:2], dtype=torch.float32) if finds_factors else None
     one = stack.new_empty((), dtype=torch.float32) if finds_factors else None
     yield codes, rows, one
-    scales = scale.expand(stack.shape[0], *(scale.shape[-2:] or (1, 1)))
+    scales = widened(scale).expand(stack.shape[0], *(scale.shape[-2:] or (1, 1)))
     backend_for(source.device).transpose_codes(
         Operand(stack, scales, *block_extents(block, source.shape)[-2:]),  # type: ignore[arg-type]
         codes.view(stack.mT.shape),

@@ -27,6 +27,7 @@ from fp8kit.backends.portable.parts.operands import (
     scale_offset,
     scale_rows,
     scales_argument,
+    wide_scales,
 )
 from fp8kit.backends.portable.quantizers.scale_rule import (
     Bounds,
@@ -136,7 +137,9 @@ def _load_scales(pointers, ROWS: tl.constexpr):
     """A column for each of ROWS rows, from fewer that they take in turn."""
     THREADS: tl.constexpr = pointers.shape[0]
     COUNT: tl.constexpr = pointers.shape[1]
-    scales = tl.broadcast_to(tl.load(pointers)[:, None, :], THREADS, ROWS // COUNT, COUNT)
+    scales = tl.broadcast_to(
+        wide_scales(tl.load(pointers))[:, None, :], THREADS, ROWS // COUNT, COUNT
+    )
     return scales.reshape(THREADS, ROWS)
 
 
@@ -231,7 +234,8 @@ def gemv_arguments(
 ) -> tuple[Any, dict[str, Any]]:
     """The three that `row_products` takes, and the options of the launch."""
     b, bias, scaling, static = product
-    assert b.scale is not None
+    scales = scales_argument(b)
+    assert scales is not None
 
     def group_stride(tensor: Tensor | None, ndim: int) -> int:
         return tensor.stride(0) if tensor is not None and tensor.ndim == ndim else 0
@@ -241,10 +245,10 @@ def gemv_arguments(
         b.data.stride(-2),
         group_stride(b.data, 3),
         group_stride(b.scale, 3),
-        b.scale if bias is None else bias,
+        scales.ptr if bias is None else bias,
         0 if bias is None else bias.stride(-1),
         group_stride(bias, 2),
-        b.scale if static is None else static,
+        scales.ptr if static is None else static,
         group_stride(static, 1),
     )
     architecture = architecture_of(b.data.device)
@@ -268,6 +272,6 @@ def gemv_arguments(
     )
     bounds = Bounds(0.0, 0.0, 0.0) if scaling is None else bounds_argument(scaling)
     options = {"CONFIG": config, "num_warps": tile.warps, "enable_fp_fusion": True}
-    return (weight, scales_argument(b), bounds), options | register_limit(
+    return (weight, scales, bounds), options | register_limit(
         architecture, _REGISTERS
     ) | launch_options(dependent)

@@ -27,10 +27,11 @@ from fp8kit.backends.portable.parts.operands import (
     scales_argument,
     store_tile,
     vector_argument,
+    wide_scales,
 )
 from fp8kit.backends.portable.parts.reading import DOT_TYPES, Reading, load_tile, prepare_reading
 from fp8kit.backends.portable.parts.routes import tokens_of
-from fp8kit.blocks import ceil_div
+from fp8kit.blocks import MX_BLOCK, ceil_div
 from fp8kit.devices import Architecture, architecture_of
 from fp8kit.plans.plan import Plan, ScaleStage
 from fp8kit.runtime import launcher
@@ -38,6 +39,7 @@ from fp8kit.runtime import launcher
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
 # hide those loads.
 _SMALL_TILE = tl.constexpr(64 * 64)
+_RUN = tl.constexpr(MX_BLOCK[1])
 
 
 class _Config(NamedTuple):
@@ -83,19 +85,33 @@ def _scales_at(scales, first, count, k, ROWS: tl.constexpr, MAY_SHARE: tl.conste
         rows = first + tl.arange(0, 1 if MAY_SHARE and scales.block_rows % ROWS == 0 else ROWS)
         pointers = scale_pointers(scales, rows, count)
         values = tl.load(pointers if k is None else pointers + scale_offset(scales, k))
-    return values
+    return wide_scales(values)
+
+
+@triton.jit
+def _scale_tile(scales, first, count, k, K, ROWS: tl.constexpr, depths, sources=None):
+    """As they are stored, for ROWS rows at each of `k + depths`."""
+    if sources is None:
+        rows = scale_pointers(scales, first + tl.arange(0, ROWS), count)
+    else:
+        rows = scales.ptr + offset(sources, scales.row_stride)
+    depth = scale_offset(scales, k + tl.minimum(depths, K - 1 - k))
+    return tl.load(rows[:, None] + depth[None, :])
 
 
 @triton.jit
 def _dequantized(tile, scales, first, count, k, K, sources=None):
     if scales is not None:
-        if sources is None:
-            rows = scale_pointers(scales, first + tl.arange(0, tile.shape[0]), count)
-        else:
-            rows = scales.ptr + offset(sources, scales.row_stride)
-        depth = scale_offset(scales, k + tl.minimum(tl.arange(0, tile.shape[1]), K - 1 - k))
-        tile *= tl.load(rows[:, None] + depth[None, :])
+        depths = tl.arange(0, tile.shape[1])
+        tile *= wide_scales(_scale_tile(scales, first, count, k, K, tile.shape[0], depths, sources))
     return tile
+
+
+@triton.jit
+def _scaled_dot(left, left_scales, right, right_scales, total):
+    LEFT: tl.constexpr = "e5m2" if left.dtype == tl.float8e5 else "e4m3"
+    RIGHT: tl.constexpr = "e5m2" if right.dtype == tl.float8e5 else "e4m3"
+    return tl.dot_scaled(left, left_scales, LEFT, right, right_scales, RIGHT, total)
 
 
 @triton.jit
@@ -131,7 +147,17 @@ def sum_steps(
                 left, right = right, left
             right = right.T
 
-            if CONFIG.scale_stage == "step":
+            if CONFIG.scale_stage == "instruction":
+                runs = tl.arange(0, TILE_K // _RUN) * _RUN
+                a_scale = _scale_tile(a_scales, row, M, k, K, TILE_M, runs, tokens)
+                b_scale = _scale_tile(b_scales, cols[i], N, k, K, TILE_N, runs)
+                if CONFIG.swapped:
+                    a_scale, b_scale = b_scale, a_scale
+                if CONFIG.promote:
+                    total += _scaled_dot(left, a_scale, right, b_scale, None)
+                else:
+                    total = _scaled_dot(left, a_scale, right, b_scale, total)
+            elif CONFIG.scale_stage == "step":
                 a_scale = _along_m(_scales_at(a_scales, row, M, k, TILE_M, False, tokens), CONFIG)
                 b_scale = _along_n(_scales_at(b_scales, cols[i], N, k, TILE_N, True), CONFIG)
                 total += tl.dot(left, right, input_precision="ieee") * (a_scale * b_scale)

@@ -22,6 +22,7 @@ from fp8kit.backends.portable.parts.routes import (
 )
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
+from fp8kit.encoding import plain_scale
 from fp8kit.plans.moe import plan_mixing
 from fp8kit.runtime import launcher, planned
 
@@ -89,7 +90,7 @@ def dispatch(x: Tensor, scale: Tensor | None, routing: Routing, out: ExpertRows)
     target, writing = target_arguments(out)
     launcher(_dispatch, x.shape[0] * ceil_div(x.shape[1], tile.cols))(
         matrix_argument(x.view(torch.uint8) if copies else x),
-        None if scale is None else matrix_argument(scale),
+        None if scale is None else matrix_argument(plain_scale(scale)),
         routes_argument(routing),
         target,
         0 if scale is None else scale.shape[1],

@@ -18,8 +18,10 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
     is_usable,
     power_of_two_above,
     scale_for,
+    store_scale,
 )
 from fp8kit.devices import architecture_of
+from fp8kit.encoding import plain_scale
 from fp8kit.formats import FORMATS, Format
 from fp8kit.scales import Scaling
 
@@ -52,6 +54,7 @@ def target_arguments(out: ExpertRows) -> tuple[Target, Writing]:
     data, scale, scaling, static = out
     if scale is None or scaling is None:
         return Target(data, data.shape[1], data, data), Writing()
+    scale = plain_scale(scale)
     target = Target(
         data.view(torch.uint8),
         data.shape[1],
@@ -110,5 +113,5 @@ def store_scales(target, amax, rows, experts, row_inside, block, HOW: tl.constex
         places, writes_scale = rows, tl.where(block == 0, row_inside, False)
     if HOW.pow2:
         scale = power_of_two_above(scale)
-    tl.store(target.scales_ptr + places, scale, writes_scale)
+    store_scale(target.scales_ptr + places, scale, writes_scale)
     return scale

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
-from fp8kit.backends.portable.parts.floats import round_to, to_float32
+from fp8kit.backends.portable.parts.floats import from_bits, nan, round_to, to_float32
+from fp8kit.encoding import plain_scale
 
 _BAND = tl.constexpr(8)  # rows of tiles
 constant_field = functools.cache(tl.constexpr)  # for a tuple of arguments
@@ -43,7 +44,7 @@ def scales_argument(operand: Operand) -> Scales | None:
         return None
     row_stride, col_stride = operand.scale.stride()[-2:]
     return Scales(
-        operand.scale,
+        plain_scale(operand.scale),
         row_stride if operand.block_rows else 0,
         col_stride if operand.block_cols else 0,
         constant_field(operand.block_rows or 1),
@@ -93,6 +94,15 @@ def scale_pointers(scales, rows, row_count):
 @triton.jit
 def scale_offset(scales, k):
     return offset(k // scales.block_cols, scales.col_stride)
+
+
+@triton.jit
+def wide_scales(values):
+    """Bytes are E8M0, whose least is subnormal in float32 and whose last is NaN."""
+    if values.dtype == tl.uint8:
+        powers = from_bits(tl.maximum(values.to(tl.int32) << 23, 1 << 22))
+        values = tl.where(values == 255, nan(), powers)
+    return values
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from fp8kit.backends.portable.parts.operands import (
     scale_pointers,
     scales_argument,
     tile_pointers,
+    wide_scales,
 )
 from fp8kit.backends.portable.quantizers.transposer import scales_in
 from fp8kit.blocks import ceil_div
@@ -46,6 +47,7 @@ def _dequantize(
     inside = (rows < room(row, R, _ROWS))[:, None] & (cols < room(col, C, _COLS))[None, :]
     by_col = scale_offset(scales, tl.minimum(col + tl.arange(0, SCALE_COLS), C - 1))
     scale = tl.load(scale_pointers(scales, row + rows, R)[:, None] + by_col[None, :])
+    scale = wide_scales(scale)
     stored = tl.load(tile_pointers(from_corner(codes, row, col), rows, cols), inside, other=0)
     x = decode_natively(stored, FORMAT, EXACT_CONVERT).to(tl.float32)
 

@@ -15,7 +15,6 @@ from fp8kit.backends.portable.parts.floats import (
     divide_roughly,
     nan,
     reciprocal_for,
-    to_bits,
     to_float32,
 )
 from fp8kit.backends.portable.parts.operands import offset
@@ -34,9 +33,11 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
     is_usable,
     power_of_two_above,
     raise_amax,
+    store_scale,
 )
 from fp8kit.blocks import block_extents, ceil_div
 from fp8kit.devices import architecture_of
+from fp8kit.encoding import plain_scale
 from fp8kit.formats import FORMATS, Format
 from fp8kit.plans.quantize import plan_norm, plan_quantize
 from fp8kit.runtime import launcher, planned
@@ -198,10 +199,8 @@ def _quantize(
         if GROUP is not None:
             encoded, scale = encoded.reshape(inside.shape), scale.reshape(block_exists.shape)
         tl.store(pointers(codes, batch, row, col), encoded, mask=inside)
-        if scales.ptr.dtype.element_ty == tl.uint8:  # E8M0
-            scale = (to_bits(scale) >> 23).to(tl.uint8)
         if (row_tile % row_tiles_per_block == 0) & (col_tile % col_tiles_per_block == 0):
-            tl.store(pointers(scales, batch, row_block, col_block), scale, mask=block_exists)
+            store_scale(pointers(scales, batch, row_block, col_block), scale, block_exists)
 
 
 class _Axis(NamedTuple):
@@ -221,7 +220,7 @@ def _divide_axis(size: int, extent: int | None, tile: int) -> _Axis:
 
 def _scales_argument(scale: Tensor) -> Batch | None:
     """The stride of a single row is arbitrary, and must not compile another variant."""
-    batch = batch_argument(scale.view(torch.uint8) if scale.element_size() == 1 else scale)
+    batch = batch_argument(plain_scale(scale))
     return batch._replace(row_stride=1) if batch and scale.shape[1] == 1 else batch
 
 
@@ -267,7 +266,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
             PROLOGUE=steps,
             STAGE=stage,
             FORMAT=fmt,
-            POW2=scaling.rounds_up,
+            POW2=scaling.pow2,
             MAY_OVERFLOW=may_overflow,
             ROWS_SHARE=block_rows != 1,
             COLS_SHARE=block_cols != 1,

@@ -81,3 +81,10 @@ def is_usable(scale):
 @triton.jit
 def power_of_two_above(scale):
     return tl.where(is_usable(scale), from_bits((to_bits(scale) + 0x7FFFFF) & (255 << 23)), scale)
+
+
+@triton.jit
+def store_scale(pointers, scale, mask):
+    if pointers.dtype.element_ty == tl.uint8:  # E8M0
+        scale = (to_bits(scale) >> 23).to(tl.uint8)
+    tl.store(pointers, scale, mask)

@@ -162,6 +162,7 @@ class Decoder:
                 each.input_scale,
                 each.compute_dtype,
                 each.weight_data.dtype,
+                each.recipe.scale_dtype,
             )
             for each in layers
         }
@@ -169,7 +170,7 @@ class Decoder:
         is_by_token = block == "row" or (isinstance(block, tuple) and block[0] == 1)
         if others or not (is_dynamic and is_by_token):
             return None
-        return {"dtype": rest[2], "block": block, "pow2": pow2}
+        return {"dtype": rest[2], "block": block, "pow2": pow2, "scale_dtype": rest[3]}
 
     def _project(self, layers: Sequence[Any], x: Tensor | QTensor) -> Tensor:
         if isinstance(x, QTensor) and layers[1:] and all(each.bias is None for each in layers):
