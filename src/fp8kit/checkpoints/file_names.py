@@ -1,12 +1,15 @@
-"""The names that transformers and its kin give to a model's files."""
+"""The names that transformers, diffusers and their kin give to a model's files."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 SAFETENSORS, PICKLE, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
+PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's components
 MODELOPT_CONFIG, ADAPTER_CONFIG = "hf_quant_config.json", "adapter_config.json"
 CHAT_TEMPLATES = "additional_chat_templates"
 MODULES = "modules.json"  # sentence-transformers' list of subfolders, such as 1_Pooling
@@ -26,9 +29,26 @@ _PROCESSOR_FILES = (
 )
 # With a variant, such as fp16, or without. vLLM prefers Mistral's `consolidated` to the others.
 _WEIGHTS_FILE = re.compile(
-    r"((model|consolidated)(\.\w+)?(-\d+-of-\d+)?\.safetensors"
-    r"|pytorch_model(\.\w+)?(-\d+-of-\d+)?\.bin)(\.index(\.\w+)?\.json)?"
+    r"((model|consolidated|diffusion_pytorch_model)(\.\w+)?(-\d+-of-\d+)?\.safetensors"
+    r"|(diffusion_)?pytorch_model(\.\w+)?(-\d+-of-\d+)?\.bin)(\.index(\.\w+)?\.json)?"
 )
+
+
+def is_of_diffusers(config: Mapping[str, Any]) -> bool:
+    return "_class_name" in config and "model_type" not in config
+
+
+def weights_names(config: Mapping[str, Any]) -> tuple[str, str]:
+    """What the config's library calls a file of safetensors, and a pickle."""
+    if is_of_diffusers(config):
+        return "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
+    return SAFETENSORS, PICKLE
+
+
+def with_variant(name: str, variant: str | None) -> str:
+    """Such as model.fp16.safetensors, or model.safetensors.index.fp16.json."""
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else name
 
 
 def is_weights_file(name: str) -> bool:

@@ -6,7 +6,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -14,22 +14,26 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.file_names import (
+    CONFIG,
     INDEX_SUFFIX,
-    PICKLE,
-    SAFETENSORS,
     SETTINGS_FILES,
+    is_weights_file,
+    weights_names,
+    with_variant,
 )
 from fp8kit.checkpoints.hub import is_inside
 from fp8kit.checkpoints.shard import ShardReader, StoredTensor
 from fp8kit.checkpoints.text import read_json
 
-_INDEX_LIMIT = 100_000_000  # that of a safetensors header, which also has a line for each tensor
+INDEX_LIMIT = 100_000_000  # that of a safetensors header, which also has a line for each tensor
 
 
 def find_folder(
     name_or_path: str | os.PathLike[str],
     subfolder: str = "",
     allow_pickle: bool = False,
+    *,
+    variant: str | None = None,
     **hub: Any,
 ) -> Path:
     """The folder itself, or that of a Hub model in the cache, with one set of weights fetched."""
@@ -56,43 +60,69 @@ def find_folder(
         return Path(found, subfolder)
 
     folder = fetch(*SETTINGS_FILES)
-    for weights in (SAFETENSORS, PICKLE) if allow_pickle else (SAFETENSORS,):
-        index = folder / (weights + INDEX_SUFFIX)
-        files = set(_read_index(index).values()) if index.exists() else {weights}
-        fetch(*files)
-        if all((folder / file).exists() for file in files):
-            break
+    if not (folder / CONFIG).exists():  # a pipeline, or its tokenizer
+        return folder
+    for single, index in _forms(read_json(folder / CONFIG), variant):
+        if allow_pickle or single.endswith(".safetensors"):
+            is_sharded = (folder / index).exists()
+            files = set(_read_index(folder / index).values()) if is_sharded else {single}
+            fetch(*files)
+            if all((folder / file).exists() for file in files):
+                break
     return folder
 
 
-def list_tensors(folder: Path, allow_pickle: bool = False) -> dict[str, StoredTensor]:
+def list_tensors(
+    folder: Path, config: Mapping[str, Any], allow_pickle: bool = False, variant: str | None = None
+) -> dict[str, StoredTensor]:
     """Every tensor, once each shard is known to be there, whole and as the index describes it."""
-    for weights, list_file in ((SAFETENSORS, ShardReader().list_tensors), (PICKLE, _list_pickle)):
-        single, index = folder / weights, folder / (weights + INDEX_SUFFIX)
-        if not (single.is_file() or index.exists()):
+    forms = _forms(config, variant)
+    for single, index in forms:
+        if not ((folder / single).is_file() or (folder / index).exists()):
             continue
-        if weights == PICKLE and not allow_pickle:
+        is_pickle = not single.endswith(".safetensors")
+        if is_pickle and not allow_pickle:
             raise ValueError(
-                f"{folder} has its weights only as a pickle, {PICKLE}, which could run code. "
+                f"{folder} has its weights only as a pickle, {single}, which could run code. "
                 "If you trust it, pass --allow-pickle or allow_pickle=True."
             )
-        if single.is_file():  # transformers prefers it too
-            return list_file(single)
-        return _list_shards(index, list_file)
+        if (folder / single).is_file():  # transformers prefers it too
+            return list_file(folder / single)
+        return _list_shards(
+            folder / index, _list_pickle if is_pickle else ShardReader().list_tensors
+        )
+    others = sorted(
+        path.name for path in folder.glob("*.safetensors") if is_weights_file(path.name)
+    )
+    hint = f" For {others[0]}, name its variant with --variant or variant=." if others else ""
     raise ValueError(
-        f"{folder} must hold {SAFETENSORS} or {SAFETENSORS}{INDEX_SUFFIX}; it has neither. "
-        "A pickle is read only with --allow-pickle or allow_pickle=True."
+        f"{folder} must hold {' or '.join(forms[0])}; it has neither. "
+        f"A pickle is read only with --allow-pickle or allow_pickle=True.{hint}"
     )
 
 
+def list_file(path: Path) -> dict[str, StoredTensor]:
+    """Of safetensors, or else of a pickle."""
+    return ShardReader().list_tensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
+
+
+def _forms(config: Mapping[str, Any], variant: str | None) -> list[tuple[str, str]]:
+    """A lone file's name and an index's, best first. In a pipeline, not all have each variant."""
+    return [
+        (with_variant(name, each), with_variant(name + INDEX_SUFFIX, each))
+        for name in weights_names(config)
+        for each in dict.fromkeys([variant, None])
+    ]
+
+
 def _list_shards(
-    index: Path, list_file: Callable[[Path], dict[str, StoredTensor]]
+    index: Path, list_shard: Callable[[Path], dict[str, StoredTensor]]
 ) -> dict[str, StoredTensor]:
     places = _read_index(index)
     tensors: dict[str, StoredTensor] = {}
     for file, example in sorted({file: name for name, file in places.items()}.items()):
         try:
-            found = list_file(_shard_path(index, file))
+            found = list_shard(_shard_path(index, file))
         except ValueError as error:
             raise ValueError(f"{error} It should hold {example}, for one.") from None
         if twice := found.keys() & tensors.keys():
@@ -105,7 +135,7 @@ def _list_shards(
 
 
 def _read_index(index: Path) -> dict[str, str]:
-    places = read_json(index, _INDEX_LIMIT).get("weight_map")
+    places = read_json(index, INDEX_LIMIT).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ValueError(
             f"{index} must have a weight_map from tensors to files; got {places!r:.80}."

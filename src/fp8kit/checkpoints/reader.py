@@ -60,7 +60,7 @@ class Checkpoint:
         settings = self.quantization_config
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
         self.tensors: dict[str, StoredTensor] = {}
-        for stored, tensor in list_tensors(folder, allow_pickle).items():
+        for stored, tensor in list_tensors(folder, self.config, allow_pickle).items():
             if (name := self.scheme.usual_name(stored) if self.scheme else stored) in self.tensors:
                 raise ValueError(f"{folder} holds {name} twice, under two forms of its name.")
             self.tensors[name] = tensor

@@ -7,8 +7,9 @@ functions that it hands tensors to are wrapped. Other modules' tensors go throug
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +17,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.blocks import scale_shape
+from fp8kit.checkpoints.file_names import INDEX_SUFFIX, PICKLE, SAFETENSORS
+from fp8kit.checkpoints.folder import INDEX_LIMIT, list_file
+from fp8kit.checkpoints.text import read_json
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.integrations.patching import wrap
+from fp8kit.models import frozen_on_load
 from fp8kit.models.libraries import Library
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import Record, check_stored_shape, checked_scale, is_record, keys_of
@@ -34,8 +39,11 @@ def device_hook(module: Module) -> Any:
 
 
 def patch() -> None:
+    import accelerate
     from accelerate.utils import modeling
 
+    for owner in (accelerate, accelerate.big_modeling):
+        wrap(owner, "load_checkpoint_in_model", _load_checkpoint)
     wrap(modeling, "set_module_tensor_to_device", _set_tensor)
     wrap(modeling, "offload_weight", _offload_tensor)
 
@@ -51,6 +59,26 @@ def _rebind_hook(module: Any) -> None:
     """The hook holds on to the `forward` of the class that the module had at the time."""
     if device_hook(module) is not None:
         module._old_forward = type(module).forward.__get__(module)
+
+
+def _load_checkpoint(
+    original: Callable[..., None], model: Module, checkpoint: Any, *args: Any, **kwargs: Any
+) -> None:
+    """It passes over any key that the model lacks when it starts."""
+    if frozen_on_load.is_allowed(model):
+        frozen_on_load.freeze_stored(model, _stored_keys(Path(checkpoint)))
+    original(model, checkpoint, *args, **kwargs)
+
+
+def _stored_keys(path: Path) -> Collection[str]:
+    """Of a file of weights, an index or a folder with either. accelerate names what is absent."""
+    if path.is_dir():
+        found = [path / PICKLE, path / SAFETENSORS, *path.glob(f"*{INDEX_SUFFIX}")]
+        path = next(filter(Path.is_file, found), path)
+    if path.suffix == ".json" and path.is_file():
+        index = read_json(path, INDEX_LIMIT)
+        return list(index.get("weight_map", index))
+    return list_file(path) if path.is_file() else ()
 
 
 def _set_tensor(

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.models.attention_masks import Pattern, pattern_of
-from fp8kit.models.layer_selection import Model, Skip, check_model, select_modules, skip_rule
-from fp8kit.models.libraries import LIBRARIES
+from fp8kit.models.layer_selection import ModelOrPipeline, Skip, select_modules, skip_rule
+from fp8kit.models.libraries import DENOISER, LIBRARIES
+from fp8kit.models.pipelines import as_module, outside_of
 from fp8kit.models.report import note_feature
 from fp8kit.ops.attention.prompt import attention
 from fp8kit.plans.attention import MOST_HEAD_SIZE
@@ -19,13 +20,14 @@ from fp8kit.plans.attention import MOST_HEAD_SIZE
 FEATURE = "FP8 attention"
 
 
-def convert_attention(model: Model, *, skip: Skip = None) -> Model:
+def convert_attention(model: ModelOrPipeline, *, skip: Skip = None) -> ModelOrPipeline:
     """Make a transformers or diffusers model use `attention`, in place, but for what `skip` names.
 
     A call that `attention` cannot express, such as one with a bias in its mask or one that needs
-    gradients, runs as before, and `conversion_report(model)` then says why.
+    gradients, runs as before, and `conversion_report(model)` then says why. Of a pipeline, only
+    the denoisers are converted.
     """
-    if not route_layers(model, skip):
+    if not route_layers(as_module(model), skip):
         warnings.warn(
             "convert_attention found no layer to convert; conversion_report says why.", stacklevel=2
         )
@@ -34,10 +36,11 @@ def convert_attention(model: Model, *, skip: Skip = None) -> Model:
 
 def route_layers(model: Module, skip: Skip) -> int:
     """It gives the number of layers that it converted."""
-    check_model(model)
     is_skipped, count = skip_rule(skip, model), 0
+    outside = outside_of(model, DENOISER)  # a prompt is too short to gain
     for library in LIBRARIES:
         reasons = dict(library.attention_layers(model))
+        reasons |= dict.fromkeys(outside.intersection(reasons), "not in a denoiser")
         possible = {layer for layer, reason in reasons.items() if reason is None}
         chosen = select_modules(model, possible.__contains__, is_skipped)
         library.route_attention(list(chosen))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any, cast
 
 import torch
@@ -12,35 +13,36 @@ from torch.nn import Module
 
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.formats import check_format_or_none
-from fp8kit.models import changed_weights, libraries, report
+from fp8kit.models import changed_weights, frozen_on_load, libraries, report
 from fp8kit.models.calibration import Calibrated, calibrate, check_batches
 from fp8kit.models.changed_weights import keep_change
 from fp8kit.models.expert_freezing import freeze_experts, quantized_stacks
 from fp8kit.models.layer_kinds import is_transposed_linear, product_weights
 from fp8kit.models.layer_selection import (
-    Model,
+    ModelOrPipeline,
     Named,
     ReasonsToLeave,
     Skip,
-    check_model,
+    SkipRule,
     select_modules,
     skip_rule,
 )
-from fp8kit.models.layer_swap import check_holds_weights, close_fast_paths, replace_layer
+from fp8kit.models.layer_swap import check_replaceable, close_fast_paths, replace_layer
+from fp8kit.models.pipelines import as_module, models_of
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import Recipe, checked_recipe
 
 
 def quantize_model(
-    model: Model,
+    model: ModelOrPipeline,
     *,
     recipe: Recipe | str = "rowwise",
     dtype: torch.dtype | None = None,
     skip: Skip = None,
     calibration: Iterable[Any] | None = None,
     convert_head: bool = False,
-) -> Model:
+) -> ModelOrPipeline:
     """Freeze each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts in FP8, in place.
 
     The output head is left alone unless `convert_head` is set, and so are experts' routers, PEFT's
@@ -48,18 +50,34 @@ def quantize_model(
     state of their own. `skip` leaves more: it holds names or patterns such as "layers.0" and
     "*_proj", or is a function of (name, module). With `calibration`, an iterable of batches, inputs
     get static scales. `conversion_report(model)` says what was done, and why.
+
+    Of a diffusers model, the embedders, the output projection and what it keeps in float32 are
+    left too. Of a pipeline, the denoisers and text encoders are converted.
     """
-    check_model(model)
-    recipe = checked_recipe(recipe)
+    whole, recipe = as_module(model), checked_recipe(recipe)
     check_format_or_none(dtype)
+    _quantize(whole, recipe, dtype, skip_rule(skip, whole), calibration, convert_head)
+    return model
+
+
+def _quantize(
+    model: Module,
+    recipe: Recipe,
+    dtype: torch.dtype | None,
+    is_skipped: SkipRule,
+    calibration: Iterable[Any] | None,
+    convert_head: bool,
+) -> None:
     reasons = ReasonsToLeave(model, convert_head)
+    left_by_default = reasons.left_by_default()
 
     def is_possible(module: Module) -> bool:
         return reasons.of(module) is None
 
     # Checks, calibration and warnings come first, so that a refusal changes nothing.
-    chosen = select_modules(model, is_possible, skip_rule(skip, model))
+    chosen = select_modules(model, is_possible, is_skipped)
     _check_weights(chosen)
+    check_replaceable(model, chosen, "Convert")
     calibrated = {}
     if calibration is not None:
         _check_calibration(calibration, recipe, chosen)
@@ -67,14 +85,14 @@ def quantize_model(
         _warn_of(calibrated, chosen)
     if not chosen and not any(isinstance(module, FrozenModule) for module in model.modules()):
         warnings.warn(
-            "quantize_model found no layer to convert; conversion_report says why.", stacklevel=2
+            "quantize_model found no layer to convert; conversion_report says why.", stacklevel=3
         )
 
     skipped = [each for each in model.modules() if is_possible(each) and each not in chosen]
     changed = changed_weights.find_changed(model, [*chosen, *skipped])
     if changed.isdisjoint(skipped):
-        for library in libraries.LIBRARIES:
-            library.unmark_dequantized(model)
+        for library, each in product(libraries.LIBRARIES, models_of(model)):
+            library.unmark_dequantized(each)
     for module in skipped:
         if report.why_left(module) != report.MERGED:
             report.note_left(module, "named by skip")
@@ -88,15 +106,15 @@ def quantize_model(
         for text in notes:
             report.note(frozen, text)
     close_fast_paths(model, [each for each in model.modules() if isinstance(each, Linear)])
+    for each in models_of(model):
+        frozen_on_load.allow(each, left_by_default, recipe, dtype)
     libraries.guard(model)
-    return model
 
 
 def _check_weights(chosen: Named) -> None:
     for module, names in chosen.items():
         for name in product_weights(module):
             check_tensor(f"{names[0] or 'model'}.{name}", getattr(module, name), OUTPUT_DTYPES)
-        check_holds_weights(names[0], module, "Convert")
 
 
 def _check_calibration(calibration: object, recipe: Recipe, chosen: Named) -> None:
@@ -117,7 +135,7 @@ def _warn_of(calibrated: Mapping[Module, Calibrated], names: Named) -> None:
     if noted:
         name, notes = noted[0]
         more = f" conversion_report lists {len(noted) - 1} more layers." if noted[1:] else ""
-        warnings.warn(f"{name or 'model'}: {'; '.join(notes)}.{more}", stacklevel=3)
+        warnings.warn(f"{name or 'model'}: {'; '.join(notes)}.{more}", stacklevel=4)
 
 
 def _float_weights(module: Any) -> dict[str, Tensor]:

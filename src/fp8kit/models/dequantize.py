@@ -12,23 +12,31 @@ from fp8kit.formats import FP8_DTYPES
 from fp8kit.models import changed_weights, libraries, report
 from fp8kit.models.frozen_experts import FrozenExperts
 from fp8kit.models.layer_kinds import replaced_class, transposed_base
-from fp8kit.models.layer_selection import Model, Skip, check_model, select_modules, skip_rule
-from fp8kit.models.layer_swap import check_holds_weights, replace_layer
+from fp8kit.models.layer_selection import ModelOrPipeline, Named, Skip, select_modules, skip_rule
+from fp8kit.models.layer_swap import check_replaceable, replace_layer
+from fp8kit.models.pipelines import as_module, models_of
 from fp8kit.nn import Linear
 from fp8kit.nn.frozen.module import FrozenModule
 
 
-def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
+def dequantize_model(model: ModelOrPipeline, *, skip: Skip = None) -> ModelOrPipeline:
     """Give each frozen layer the float weight that its codes stand for, in place.
 
     The weight gets the model's dtype, and is trainable unless the model has PEFT adapters.
     `skip` is as in `quantize_model`.
     """
-    check_model(model)
-    is_skipped = skip_rule(skip, model)
-    chosen = select_modules(model, lambda module: isinstance(module, FrozenModule), is_skipped)
-    for module, names in chosen.items():
-        check_holds_weights(names[0], module, "Dequantise")
+    whole = as_module(model)
+    is_skipped = skip_rule(skip, whole)
+    chosen = select_modules(whole, lambda module: isinstance(module, FrozenModule), is_skipped)
+    check_replaceable(whole, chosen, "Dequantise")
+    for each in models_of(whole):
+        own = {module: chosen.pop(module) for module in each.modules() if module in chosen}
+        _dequantize(whole, each, own)
+    return model
+
+
+def _dequantize(whole: Module, model: Module, chosen: Named) -> None:
+    """`chosen` has layers of `model`, by their names in `whole`, which may be its pipeline."""
     is_trainable = not any(
         library.is_adapter(module) for library in libraries.LIBRARIES for module in model.modules()
     )
@@ -39,12 +47,11 @@ def dequantize_model(model: Model, *, skip: Skip = None) -> Model:
         module, names = chosen.popitem()
         assert isinstance(module, FrozenModule)
         weights = {name: module.dequantized(name, dtype) for name in module.weight_names}
-        thawed = thaw(model, names, module, weights, "dequantised")
+        thawed = thaw(whole, names, module, weights, "dequantised")
         for name in weights:
             thawed.get_parameter(name).requires_grad_(is_trainable)
         changed_weights.note_unchanged(thawed)
     libraries.guard(model)
-    return model
 
 
 def widened_dtype(model: Module) -> torch.dtype | None:

@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 from torch.nn import Module
 
 from fp8kit.models import layer_kinds, libraries
+from fp8kit.models.libraries import DENOISER, LIBRARIES, OUTPUT, TEXT_ENCODER
+from fp8kit.models.pipelines import models_of, outside_of
 from fp8kit.nn.distributed.local_parts import is_distributed
 from fp8kit.nn.frozen.module import FrozenModule
 
 Model = TypeVar("Model", bound=Module)
+ModelOrPipeline = TypeVar("ModelOrPipeline")
 Named = dict[Module, list[str]]  # each with every name that it has in its model
 SkipRule = Callable[[str, Module], bool]
 Skip = str | Iterable[str] | SkipRule | None
@@ -75,12 +78,28 @@ class ReasonsToLeave:
 
     def __init__(self, model: Module, convert_head: bool = False) -> None:
         self.convert_head = convert_head
-        self.heads = layer_kinds.find_heads(model)
+        self.heads = {head for each in models_of(model) for head in layer_kinds.find_heads(each)}
+        self.kept = {
+            layer: reason
+            for library in LIBRARIES
+            for layer, reason in library.kept_layers(model)
+            if not (convert_head and reason == OUTPUT)
+        }
+        self.outside = outside_of(model, DENOISER, TEXT_ENCODER)
         self.routers = layer_kinds.find_routers(model)
         self.shared = layer_kinds.shared_parameters(model)
         self.adapters = libraries.adapter_parts(model)
 
     def of(self, module: Module) -> str | None:
+        if module in self.outside and not isinstance(module, FrozenModule):
+            return "in a VAE, or another model that is no denoiser or text encoder"
+        return self._reason_in_layer(module) or self.kept.get(module)
+
+    def left_by_default(self) -> list[Module]:
+        """The layers that have no other reason than their place in the model."""
+        return [layer for layer in self.kept if self._reason_in_layer(layer) is None]
+
+    def _reason_in_layer(self, module: Module) -> str | None:
         if isinstance(module, FrozenModule):
             return "frozen already"
         if module in self.adapters:

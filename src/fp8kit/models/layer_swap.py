@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
 
 from fp8kit.models.libraries import LIBRARIES, has_device_hook
+from fp8kit.models.pipelines import models_of
 from fp8kit.nn import Linear
 
 
@@ -67,6 +69,15 @@ def close_fast_paths(model: Module, layers: Iterable[Module]) -> None:
             module.use_nested_tensor = False
         elif isinstance(module, TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # only that path reads it
+
+
+def check_replaceable(model: Module, layers: Mapping[Module, Sequence[str]], action: str) -> None:
+    """`layers` are about to be replaced, by an `action` such as "Convert"."""
+    for layer, names in layers.items():
+        check_holds_weights(names[0], layer, action)
+    affected = [each for each in models_of(model) if not layers.keys().isdisjoint(each.modules())]
+    for library, each in product(LIBRARIES, affected):
+        library.check_replaceable(each, action)
 
 
 def check_holds_weights(name: str, module: Module, action: str) -> None:

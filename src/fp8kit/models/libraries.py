@@ -32,6 +32,17 @@ class Experts(NamedTuple):
     train: Callable[[Module, Recipe, torch.dtype | None], None]
 
 
+DENOISER, TEXT_ENCODER = "denoiser", "text encoder"
+OUTPUT = "part of the output projection"  # a reason that `convert_head` overrides
+
+
+class Component(NamedTuple):
+    """One of a pipeline's models."""
+
+    model: Module
+    kind: str  # DENOISER, TEXT_ENCODER or any other
+
+
 def _nothing(*_: object) -> tuple[()]:
     return ()
 
@@ -49,6 +60,12 @@ class Library:
     transposed_classes: tuple[str, ...] = ()  # those made by `kind(N, K)` with a weight of [K, N]
     experts: tuple[Experts, ...] = ()
     heads: Callable[[Module], Iterable[Module]] = _nothing
+    # Other linear layers that stay in floats by default, each with the reason.
+    kept_layers: Callable[[Module], Iterable[tuple[Module, str]]] = _nothing
+    # The models of one of its pipelines, by name. Any other object has none.
+    components: Callable[[object], Mapping[str, Component]] = lambda _: {}
+    # Raises if it has set the model up in a way that new layers would break. It takes a verb.
+    check_replaceable: Callable[[Module, str], object] = _nothing
     # Whether a parent multiplies by the weight of its child of this name, and never calls it.
     bypasses: Callable[[Module, str], bool] = _never
 

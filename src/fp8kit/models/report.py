@@ -14,8 +14,9 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from fp8kit.blocks import Block
 from fp8kit.checks import printable
 from fp8kit.formats import dtype_name
-from fp8kit.models.layer_selection import ReasonsToLeave, check_model, without_numbers
+from fp8kit.models.layer_selection import ReasonsToLeave, without_numbers
 from fp8kit.models.libraries import LIBRARIES
+from fp8kit.models.pipelines import as_module
 from fp8kit.nn.frozen.module import FrozenModule
 
 MERGED = "an adapter was merged into it"
@@ -69,9 +70,9 @@ class ConversionReport:
         return "\n".join([*weights, *_feature_lines(self.features)])
 
 
-def conversion_report(model: Module) -> ConversionReport:
+def conversion_report(model: Any) -> ConversionReport:
     """Every weight of two or more dimensions, as the model is now. Printing it gives a summary."""
-    check_model(model)
+    model = as_module(model)
     reasons, converted, left, seen = ReasonsToLeave(model), [], [], set()
     is_loaded = any(
         library.is_from_fp8_checkpoint(each) for library in LIBRARIES for each in model.modules()

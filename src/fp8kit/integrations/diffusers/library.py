@@ -5,12 +5,13 @@ from __future__ import annotations
 from torch.nn import Module
 
 from fp8kit.integrations.diffusers.attention import attention_layers, route_attention
+from fp8kit.integrations.diffusers.layers import MODEL_CLASS, components, kept_layers
+from fp8kit.integrations.diffusers.offloading import check_not_in_groups
 from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
 from fp8kit.integrations.patching import wrap
 from fp8kit.models.libraries import Library
 
 IMPORTED_WITH = "diffusers.models.modeling_utils.ModelMixin"
-_MODEL_CLASS = "diffusers.ModelMixin"
 _DEQUANTIZED_KEY = "_fp8kit_dequantized"  # diffusers takes a key without "_" for an argument
 
 
@@ -21,14 +22,14 @@ def patch() -> None:
 
 
 def _guard(model: Module) -> None:
-    for each in models_in(model, _MODEL_CLASS):
+    for each in models_in(model, MODEL_CLASS):
         keep_dtype(each)
         if first_frozen(each) is not None:  # its class may have a `save_pretrained` of its own
             wrap(type(each), "save_pretrained", save_unless_frozen)
 
 
 def _mark_dequantized(model: Module) -> None:
-    for each in models_in(model, _MODEL_CLASS):
+    for each in models_in(model, MODEL_CLASS):
         each.register_to_config(**{_DEQUANTIZED_KEY: True})
 
 
@@ -38,6 +39,9 @@ def _was_dequantized(model: Module) -> bool:
 
 
 LIBRARY = Library(
+    kept_layers=kept_layers,
+    components=components,
+    check_replaceable=check_not_in_groups,
     attention_layers=attention_layers,
     route_attention=route_attention,
     guard=_guard,
