@@ -17,6 +17,7 @@ from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import describe_method
 from fp8kit.bench.suites import gemm, grouped, linear, logits, portable, quantize, training
 from fp8kit.cli.bench_attention import bench_attention
+from fp8kit.cli.bench_diffusion import bench_diffusion
 from fp8kit.cli.bench_host import bench_host
 from fp8kit.cli.bench_model import bench_model
 from fp8kit.cli.bench_moe import bench_moe
@@ -175,6 +176,7 @@ app.command("attention")(bench_attention)
 app.command("moe")(bench_moe)
 app.command("host")(bench_host)
 app.command("model")(bench_model)
+app.command("diffusion")(bench_diffusion)
 app.command("onnx")(bench_onnx)
 
 

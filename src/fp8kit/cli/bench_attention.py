@@ -18,7 +18,8 @@ from fp8kit.cli.output import report_console, table, with_progress
 
 def bench_attention(
     case: Annotated[
-        list[str] | None, typer.Option(help="causal, full or decode; may be repeated.")
+        list[str] | None,
+        typer.Option(help=f"{', '.join(attention.STANDARD_SHAPES)}; may be repeated."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -31,7 +32,8 @@ def bench_attention(
     """Attention over prompts and over a paged cache, beside PyTorch's in bf16.
 
     Each of B sequences has T keys, in G heads of size D, which H heads of queries read. A prompt
-    has T queries, and its time includes quantising. decode has one, and pages of 64.
+    has T queries, and its time includes quantising. decode has one, and pages of 64. short and
+    wide are causal, with few keys and with heads of 256, and in window a query sees 128 keys.
     """
     run = Run("attention", as_json, compare, noise)
     defaults = attention.STANDARD_SHAPES if run.device.type == "cuda" else attention.SMALL_SHAPES

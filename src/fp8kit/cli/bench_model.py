@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from fp8kit.bench.harness.results import Measurement, ShapeResult, our_name
+from fp8kit.bench.harness.results import ShapeResult, our_name
 from fp8kit.bench.harness.shapes import shape_text
 from fp8kit.bench.harness.timing import ROUNDS
 from fp8kit.bench.suites import model
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
+from fp8kit.cli.bench_tables import rate_cell, size_cells
 from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
 from fp8kit.cli.output import print_progress, report_console, table
 from fp8kit.recipes import RECIPES, checked_recipe
@@ -88,7 +89,7 @@ def _measure(models: model.Rivals, case: model.Case, rounds: int | None) -> Shap
     """Compiling takes a while, so each case is reported as it ends."""
     start = time.perf_counter()
     result = models.measure(case, rounds)
-    cells = [(name, _cell(found), found.note) for name, found in result.entrants.items()]
+    cells = [(name, rate_cell(found), found.note) for name, found in result.entrants.items()]
     times = "; ".join(f"{name} {cell}" + f", {note}" * bool(note) for name, cell, note in cells)
     print_progress(f"{case.name}, after {time.perf_counter() - start:.0f} s: {times}")
     return result
@@ -103,27 +104,16 @@ def _print(
         rows.add_row(
             result.case,
             shape_text(result.shape[2:]),
-            *[_cell(found) for found in result.entrants.values()],
+            *[rate_cell(found) for found in result.entrants.values()],
             "" if speedup is None else f"{speedup:.2f}x",
         )
         if peaks := [each.peak_bytes for each in result.entrants.values() if each.peak_bytes]:
-            rows.add_row("  peak memory", "", *_size_cells(*peaks))
+            rows.add_row("  peak memory", "", *size_cells(*peaks))
     if weights:
-        rows.add_row("weights", "", *_size_cells(weights[ours], weights[model.PEER]))
+        rows.add_row("weights", "", *size_cells(weights[ours], weights[model.PEER]))
     console = report_console()
     console.print(title, rows, sep="\n")
     console.print(
         "Logits and tokens were checked against the bf16 model, and a block's output and gradients "
         "against float32. --json has the errors."
     )
-
-
-def _size_cells(ours: int, peer: int) -> tuple[str, str, str]:
-    return f"{ours / 1e6:,.1f} MB", f"{peer / 1e6:,.1f} MB", f"{ours / peer:.3f}"
-
-
-def _cell(found: Measurement) -> str:
-    if not found.correct or found.microseconds is None:
-        return f"WRONG (error {found.error:.2g})"
-    work, unit = found.work
-    return f"{found.microseconds / 1e3:.2f} ms ({work / found.microseconds:.0f} {unit})"

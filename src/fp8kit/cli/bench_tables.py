@@ -86,3 +86,14 @@ def time_cell(measurement: Measurement) -> str:
     if measurement.spare_bytes:
         remarks.append(f"{measurement.spare_bytes} bytes beyond its result")
     return f"{microseconds:.1f}" + "".join(f" ({remark})" for remark in remarks)
+
+
+def size_cells(ours: int, peer: int) -> tuple[str, str, str]:
+    return f"{ours / 1e6:,.1f} MB", f"{peer / 1e6:,.1f} MB", f"{ours / peer:.3f}"
+
+
+def rate_cell(found: Measurement) -> str:
+    if not found.correct or found.microseconds is None:
+        return f"WRONG (error {found.error:.2g})"
+    work, unit = found.work
+    return f"{found.microseconds / 1e3:.2f} ms ({work / found.microseconds:.0f} {unit})"

@@ -13,7 +13,6 @@ from torch import Tensor
 from fp8kit.bench.harness.results import Measurement, ShapeResult, is_ours
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
-from fp8kit.blocks import Block
 from fp8kit.check.oracles import oracle
 from fp8kit.ops.gemm.explain import explain
 from fp8kit.ops.quantize.plain import quantize
@@ -28,7 +27,8 @@ class Entrant(NamedTuple):
     prepare: Callable[[Tensor, Tensor], tuple[Any, Any]]  # its operands, from bfloat16 ones
     product: Callable[[Any, Any], Tensor]
     setting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-    input_block: Block | None = None  # in which the product quantises `a` by itself
+    # What is multiplied in the end, if the product changes its operands first.
+    multiplied: Callable[[Any, Any], tuple[Any, Any]] = lambda a, b: (a, b)
 
     def run(self, a: Any, b: Any) -> Tensor:
         with self.setting():
@@ -71,9 +71,7 @@ def race_products(
             ]
 
     for name, (microseconds, result) in race(calls, device).items():
-        a, b = operands[entrants[name].prepare][-1]
-        if block := entrants[name].input_block:
-            a = quantize(a, block=block)
+        a, b = entrants[name].multiplied(*operands[entrants[name].prepare][-1])
         with entrants[name].setting():
             note = str(explain(a, b)) if is_ours(name) else ""
         error = product_error(result, a, b)

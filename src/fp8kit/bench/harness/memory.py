@@ -26,3 +26,7 @@ def kept_bytes(layer: Callable[..., Tensor], x: Tensor, *others: Tensor) -> int 
     before = torch.cuda.memory_allocated()
     result = layer(leaves[0].clone(), *leaves[1:])
     return torch.cuda.memory_allocated() - before - result.nbytes
+
+
+def weight_bytes(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours
+from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours, our_name
 from fp8kit.bench.harness.shapes import Shape, parse_shape
 from fp8kit.bench.harness.timing import Call, input_copies, race
 from fp8kit.bench.suites.grouped import normal_values, spread_over
@@ -25,13 +28,20 @@ AXES = "BHGTD"
 STANDARD_SHAPES: dict[str, tuple[Shape, ...]] = {
     "causal": ((4, 32, 8, 4096, 128), (1, 32, 8, 16384, 128)),
     "full": ((1, 24, 24, 4608, 128), (1, 40, 40, 16384, 128), (8, 16, 16, 4096, 64)),
+    "short": tuple(
+        (batch, 32, 8, keys, 128)
+        for batch, keys in ((32, 128), (1, 512), (8, 512), (1, 1024), (1, 2048))
+    ),
+    "window": ((4, 32, 8, 4096, 128), (1, 64, 8, 8192, 64)),
+    "wide": ((1, 16, 8, 4096, 256), (1, 16, 8, 16384, 256)),
     "decode": tuple(
         (batch, 32, 8, keys, 128)
         for batch, keys in ((1, 32768), (32, 4096), (64, 16384), (256, 1024))
     ),
 }
 SMALL_SHAPES: dict[str, tuple[Shape, ...]] = dict.fromkeys(STANDARD_SHAPES, ((2, 4, 2, 200, 64),))
-PAIRS = (Pair("fp8kit prompt", "bf16"), Pair("fp8kit paged", "bf16"))
+_ENTRANTS = {"causal": "prompt", "full": "prompt", "decode": "paged"}
+WINDOW = 128
 
 _PAGE_SIZE, _BF16_BOUND = 64, 0.01
 _CHECKED_ROWS, _CHECKED_SEQUENCES = 16, 2
@@ -45,12 +55,16 @@ def parse_sizes(text: str) -> Shape:
 
 
 def our_entrant(case: str) -> str:
-    return PAIRS[case == "decode"].ours
+    return our_name(_ENTRANTS.get(case, case))
+
+
+PAIRS = tuple(Pair(ours, "bf16") for ours in dict.fromkeys(map(our_entrant, STANDARD_SHAPES)))
 
 
 def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
     batch, heads, key_heads, keys, size = shape
-    queries, is_causal = 1 if case == "decode" else keys, case == "causal"
+    queries, is_causal = 1 if case == "decode" else keys, case not in ("full", "decode")
+    window = WINDOW if case == "window" else None
     code_bytes = 2 * batch * keys * key_heads * size
     inputs = [
         [
@@ -59,19 +73,21 @@ def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
         ]
         for copy in range(input_copies(code_bytes, device))
     ]
+    peer = _windowed_in_bf16(keys, device) if window else functools.partial(_in_bf16, is_causal)
     calls: dict[str, list[Call]] = {
         our_entrant(case): [
             _paged(*each)
             if case == "decode"
-            else functools.partial(attention, *each, causal=is_causal)
+            else functools.partial(attention, *each, causal=is_causal, window=window)
             for each in inputs
         ],
-        "bf16": [functools.partial(_in_bf16, is_causal, *each) for each in inputs],
+        "bf16": [functools.partial(peer, *each) for each in inputs],
     }
     rows, some = spread_over(0, queries, _CHECKED_ROWS).to(device), slice(-_CHECKED_SEQUENCES, None)
     q, k, v = (each[some] for each in inputs[-1])
-    expected, found = attention_oracle.attention(q, k, v, causal=is_causal, rows=rows), {}
-    cells = batch * heads * (keys * (keys + 1) // 2 if is_causal else queries * keys)
+    expected = attention_oracle.attention(q, k, v, causal=is_causal, window=window, rows=rows)
+    seen, found = min(window or keys, keys), {}
+    cells = batch * heads * (seen * keys - seen * (seen - 1) // 2 if is_causal else queries * keys)
     for name, (microseconds, result) in race(calls, device).items():
         error = oracle.relative_error(result[some, :, rows], expected)
         moved = code_bytes + code_bytes * 4 // size if is_ours(name) else 2 * code_bytes
@@ -104,6 +120,19 @@ def _in_bf16(is_causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
     is_nvidia = q.is_cuda and not torch.version.hip
     with sdpa_kernel(order, set_priority=True) if is_nvidia else contextlib.nullcontext():
-        return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=is_causal, enable_gqa=True
-        )
+        return scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+
+
+def _windowed_in_bf16(keys: int, device: torch.device) -> Callable[..., Any]:
+    """On a GPU by FlexAttention, which passes over the keys outside the window as a mask cannot."""
+    from torch.nn.attention import flex_attention as flex
+
+    def is_seen(batch: object, head: object, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key < WINDOW)
+
+    if device.type != "cuda":
+        mask = is_seen(0, 0, torch.arange(keys)[:, None], torch.arange(keys))
+        return functools.partial(scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
+    blocks = flex.create_block_mask(is_seen, None, None, keys, keys, device)
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
+    return functools.partial(compiled, block_mask=blocks, enable_gqa=True)

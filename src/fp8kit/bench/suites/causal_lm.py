@@ -55,10 +55,6 @@ def random_model(sizes: Mapping[str, int], device: torch.device) -> Any:
     return model
 
 
-def weight_bytes(module: torch.nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-
-
 def last_logits(model: Any, tokens: Tensor, cache: Any = None) -> Tensor:
     # The cache goes by position, because releases of transformers differ in its name.
     output = model(tokens, None, None, cache, use_cache=cache is not None, logits_to_keep=1)

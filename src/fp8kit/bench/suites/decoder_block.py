@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import fp8kit
+from fp8kit.bench.harness.memory import weight_bytes
 from fp8kit.bench.harness.timing import both_passes
 from fp8kit.bench.suites import causal_lm
 from fp8kit.bench.suites.grouped import normal_values
@@ -42,7 +43,7 @@ class BlockStep:
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         self.run()
-        return causal_lm.weight_bytes(self.block) + torch.cuda.max_memory_allocated() - before
+        return weight_bytes(self.block) + torch.cuda.max_memory_allocated() - before
 
 
 class Blocks:

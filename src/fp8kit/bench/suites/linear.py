@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from fp8kit.bench.harness.gemm_race import BF16, Entrant, race_products
-from fp8kit.bench.harness.results import Pair, ShapeResult
+from fp8kit.bench.harness.results import Pair, ShapeResult, our_name
 from fp8kit.bench.harness.shapes import Shape
-from fp8kit.nn.functional import linear
-from fp8kit.ops.quantize.plain import quantize
-from fp8kit.recipes import RECIPES
+from fp8kit.nn import Linear
+from fp8kit.nn.inputs import quantize_input
 
 
-def _layer(name: str) -> Entrant:
-    recipe = RECIPES[name]
+def _layer(recipe: str) -> Entrant:
     return Entrant(
-        lambda x, weight: (x, quantize(weight, block=recipe.weight_block)),
-        functools.partial(linear, recipe=recipe),
-        input_block=recipe.input_block,
+        lambda x, weight: (x, Linear.from_weight(weight, recipe=recipe)),
+        lambda x, layer: layer(x),
+        multiplied=lambda x, layer: (quantize_input(x, layer.recipe, None, None), layer.qweight),
     )
 
 
-_OURS = {f"fp8kit {name}": _layer(name) for name in ("rowwise", "blockwise", "weight_only")}
-PAIRS = tuple(Pair(name, "bf16") for name in _OURS)
+_OURS = {our_name(each): _layer(each) for each in ("rowwise", "blockwise", "mxfp8", "weight_only")}
+PAIRS = (*(Pair(name, "bf16") for name in _OURS), Pair(our_name("mxfp8"), our_name("blockwise")))
 
 
 def measure(shape: Shape, device: torch.device) -> ShapeResult:

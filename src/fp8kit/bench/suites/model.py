@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.bench.harness.memory import weight_bytes
 from fp8kit.bench.harness.results import Measurement, ShapeResult, our_name
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import Timed, race, race_eager, wait_for
@@ -143,9 +144,7 @@ class Rivals:
         return {our_name(self.recipe): quantized_twin(original, self.recipe), PEER: original}
 
     def weight_bytes(self) -> dict[str, int]:
-        from fp8kit.bench.suites import causal_lm
-
-        return {name: causal_lm.weight_bytes(model) for name, model in self.models.items()}
+        return {name: weight_bytes(model) for name, model in self.models.items()}
 
     def measure(self, case: Case, rounds: int | None = None) -> ShapeResult:
         """`rounds` is for the eager cases."""
