@@ -52,6 +52,8 @@ class _Offering(TorchFunctionMode):
             self.was_called = True
             if (result := self._attend(*args, **kwargs or {})) is not None:
                 return result
+        if func is Tensor.unflatten:  # whose body Dynamo cannot trace
+            func = torch.unflatten
         return func(*args, **kwargs or {})
 
     def _attend(
