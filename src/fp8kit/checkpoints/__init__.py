@@ -3,7 +3,8 @@
 from fp8kit.checkpoints.conventions import read_scheme
 from fp8kit.checkpoints.folder import find_folder
 from fp8kit.checkpoints.model_config import without_quantization
-from fp8kit.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
+from fp8kit.checkpoints.opening import open_checkpoint
+from fp8kit.checkpoints.reader import Checkpoint, StoredLayer
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
 from fp8kit.checkpoints.text import read_json

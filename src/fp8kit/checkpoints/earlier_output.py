@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, CONFIG, is_weights_file
+from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, CONFIG, PIPELINE_INDEX, is_weights_file
 from fp8kit.checkpoints.reader import Checkpoint
 from fp8kit.checkpoints.shard import metadata_of
 
@@ -34,7 +34,8 @@ class EarlierOutput:
         self._standard_files = {
             path.name
             for path in folder.glob("*")
-            if path.is_file() and (path.name == CONFIG or is_weights_file(path.name))
+            if path.is_file()
+            and (path.name in (CONFIG, PIPELINE_INDEX) or is_weights_file(path.name))
         }
         self.holds_model = bool(self._standard_files)
         self.model: Checkpoint | None = None

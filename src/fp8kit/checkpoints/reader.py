@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
-from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, SAFETENSORS
-from fp8kit.checkpoints.folder import find_folder, list_tensors
+from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, PIPELINE_INDEX, SAFETENSORS
+from fp8kit.checkpoints.folder import list_tensors
 from fp8kit.checkpoints.model_config import quantization_of
-from fp8kit.checkpoints.refusals import WEIGHTS_KEY
+from fp8kit.checkpoints.refusals import STOPPING_TENSORS, WEIGHTS_KEY
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
 from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme, layer_name
 from fp8kit.checkpoints.shard import StoredTensor
@@ -47,8 +46,12 @@ class Checkpoint:
     `plain` names the tensors that are not quantised, and `kv_scales` those of the KV cache.
     """
 
-    def __init__(self, folder: Path, allow_pickle: bool = False) -> None:
+    def __init__(
+        self, folder: Path, allow_pickle: bool = False, variant: str | None = None
+    ) -> None:
         self.folder = folder
+        if (folder / PIPELINE_INDEX).exists() and not (folder / CONFIG).exists():
+            raise ValueError(f"{folder} is a pipeline; name the subfolder of one of its models.")
         if not (folder / CONFIG).exists():
             raise ValueError(f"{folder} must hold a config.json; it has none.")
         self.config = read_json(folder / CONFIG)
@@ -60,7 +63,9 @@ class Checkpoint:
         settings = self.quantization_config
         self.scheme: Scheme | None = None if settings is None else read_scheme(settings)
         self.tensors: dict[str, StoredTensor] = {}
-        for stored, tensor in list_tensors(folder, self.config, allow_pickle).items():
+        for stored, tensor in list_tensors(folder, self.config, allow_pickle, variant).items():
+            if stored in STOPPING_TENSORS:
+                continue
             if (name := self.scheme.usual_name(stored) if self.scheme else stored) in self.tensors:
                 raise ValueError(f"{folder} holds {name} twice, under two forms of its name.")
             self.tensors[name] = tensor
@@ -136,15 +141,3 @@ class Checkpoint:
             raise ValueError(f"Unsupported scheme: the weight {name} is of type {dtype}.")
         else:
             self.plain.append(name)
-
-
-def open_checkpoint(
-    name_or_path: str | os.PathLike[str],
-    *,
-    subfolder: str = "",
-    allow_pickle: bool = False,
-    **hub_options: Any,
-) -> Checkpoint:
-    """A folder, or a model on the Hub. `hub_options`, such as `revision`, go to the download."""
-    folder = find_folder(name_or_path, subfolder, allow_pickle, **hub_options)
-    return Checkpoint(folder, allow_pickle)

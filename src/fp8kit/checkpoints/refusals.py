@@ -8,11 +8,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 # transformers takes this key for the name of its file of weights. It raises on any other text,
 # and quotes it.
 WEIGHTS_KEY = "transformers_weights"
 # Before `quant_method`, it makes a method that no server knows.
 OWN_METHOD_PREFIX = "fp8kit-"
+# Loaders of a single file read no config, so a tensor has to stop them. diffusers takes the first
+# for a nested state dict. ComfyUI takes the second for the whole model, which it does not know.
+STOPS_DIFFUSERS, STOPS_COMFYUI = STOPPING_TENSORS = "state_dict", "model.not_for_comfyui"
+
+
+def stopping_tensor() -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
 
 
 @dataclass

@@ -19,7 +19,12 @@ from fp8kit.checkpoints.text import open_text, read_json
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npy", "*.npz")
 # A subfolder with one of these is a part of the model, and not data that lies beside it.
 _MARKS_OF_A_PART = ("*config.json", "*.safetensors", "*.jinja", "__init__.py")
-_WRITTEN_ANEW = (CONFIG, file_names.MODELOPT_CONFIG, file_names.SAFETENSORS + ".index.json")
+_WRITTEN_ANEW = (
+    CONFIG,
+    file_names.MODELOPT_CONFIG,
+    file_names.SAFETENSORS + ".index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+)
 _OTHER_FORM = "the weights in another form"
 _LEFT_BY_NAME = {
     "hidden": (".*", "__pycache__"),

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from fp8kit.checkpoints.conventions import WRITERS, check_writable, fp8
 from fp8kit.checkpoints.earlier_output import MANIFEST, EarlierOutput
-from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, SAFETENSORS
+from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, is_of_diffusers, weights_names
 from fp8kit.checkpoints.model_config import without_quantization
 from fp8kit.checkpoints.reader import Checkpoint
-from fp8kit.checkpoints.refusals import Refusals
+from fp8kit.checkpoints.refusals import STOPPING_TENSORS, Refusals, stopping_tensor
 from fp8kit.checkpoints.scales import checked_scale_values
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
@@ -150,8 +150,10 @@ class CheckpointWriter:
         files = filter(Path.is_file, self.folder.rglob("*"))
         side_files = [path for path in files if path.parent != self._unnamed]
         manifest = self.earlier.manifest_for(self.folder, side_files, self.copied)
+        if is_of_diffusers(config) and self.contents.layers:
+            self._put({name: stopping_tensor() for name in STOPPING_TENSORS})
         self._save_shard(**{MANIFEST: manifest})
-        self._name_shards()
+        self._name_shards(weights_names(config)[0])
         config = without_quantization(config)
         if self.convention is not None and self.contents.layers:
             self.contents.ignored = sorted(set(self.contents.ignored))
@@ -165,13 +167,14 @@ class CheckpointWriter:
     def close(self) -> None:
         self._shard.close()
 
-    def _name_shards(self) -> None:
+    def _name_shards(self, single: str) -> None:
         """Without an index, vLLM takes every safetensors file in the folder for a shard."""
         earlier, count = self.earlier, self._shard_number - 1
         others = {path.name for path in earlier.folder.glob("*.safetensors")} - earlier.outdated
         needs_index = count > 1 or others or any(self.folder.glob("*.safetensors"))
+        stem = single.removesuffix(".safetensors")
         names = {
-            number: f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SAFETENSORS
+            number: f"{stem}-{number:05}-of-{count:05}.safetensors" if count > 1 else single
             for number in range(1, count + 1)
         }
         for number, name in names.items():
@@ -180,7 +183,7 @@ class CheckpointWriter:
         if needs_index:
             places = {name: names[number] for name, number in self._places.items()}
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
-            write_json(self.folder / (SAFETENSORS + INDEX_SUFFIX), index)
+            write_json(self.folder / (single + INDEX_SUFFIX), index)
 
     def _put(self, tensors: dict[str, Tensor]) -> None:
         """Into one shard, for loaders that need a weight and its scale together."""

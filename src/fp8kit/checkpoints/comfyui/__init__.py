@@ -1,0 +1,1 @@
+"""A model in one file with no config, as ComfyUI keeps them: FP8 with scales, bare, or floats."""
