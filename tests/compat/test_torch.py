@@ -147,7 +147,7 @@ FAULTS = [
     ({"scale_a": ones(1, 32)}, ValueError, "scale_a must have one element, or"),
     ({"scale_b": ones(32, 1)}, ValueError, r"scale_b .*\(1, 32\) for rowwise.*got \(32, 1\)"),
     ({"scale_a": 1.0}, TypeError, "scale_a must be a torch.Tensor"),
-    ({"scale_b": ones(512, dtype=torch.float8_e8m0fnu)}, TypeError, "scale_b .*not supported"),
+    ({"scale_b": ones(512, dtype=torch.float8_e8m0fnu)}, TypeError, "scale_b .*on both"),
     ({"scale_result": ones(32, 1)}, ValueError, "scale_result must have one element"),
     ({"bias": ones(32, 1)}, ValueError, r"bias must have shape \(32,\)"),
     ({"out_dtype": torch.int32}, TypeError, "out_dtype must be one of"),

@@ -17,6 +17,7 @@ from fp8kit.check.oracles import oracle
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+E8M0 = torch.float8_e8m0fnu
 FORMATS = [E4M3, E5M2, E4M3FNUZ, E5M2FNUZ]
 TOP = {E4M3: 448, E5M2: 57344, E4M3FNUZ: 224, E5M2FNUZ: 28672}
 BLOCKS = ["tensor", "row", "column", "outer", (1, 128), (128, 128), (1, 32), (3, 5)]

@@ -19,7 +19,7 @@ from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from fp8kit.ops.gemm.joined import joined_gemm
 from fp8kit.runtime import operators
 from fp8kit.runtime.recording import leaves
-from tests.support import RECIPES, offsets_of
+from tests.support import E8M0, RECIPES, offsets_of
 from tests.support.expert_layers import BLOCKS
 
 EXPERTS = 3
@@ -162,7 +162,7 @@ def replay_cases(m, n, k, device):
         ),
         "paged_mqa_logits": paged,
         "paged_mqa_logits, into": lambda: paged(torch.empty(m, 128, device=device)),
-        **{f"frozen, {recipe}": frozen(recipe) for recipe in RECIPES},
+        **{f"frozen, {recipe}": frozen(recipe) for recipe in (*RECIPES, "mxfp8")},
         "frozen, one row": lambda: fp8kit.linear(x[:1], b, bias),
         "frozen, both passes": through_frozen,
         "frozen, from codes": lambda: fp8kit.linear(QTensor(a.data, a.scale, "row"), b),
@@ -175,5 +175,7 @@ def replay_cases(m, n, k, device):
         **{f"experts trained, {recipe}": trained_mixture(recipe) for recipe in RECIPES[:3]},
         "experts in steps": trained_mixture("rowwise", lambda h: h[:, :inner] * h[:, inner:]),
         "experts in steps, own activation": trained_mixture(fp8kit.Recipe(amax_limit=2.0)),
+        "trained, mxfp8": trained("mxfp8"),
+        "gemm, E8M0 row scales": lambda: fp8kit.gemm(fp8kit.quantize(x, scale_dtype=E8M0), b),
         "trained, other blocks": trained(fp8kit.Recipe((32, 32), (1, 32))),
     }

@@ -16,10 +16,10 @@ from fp8kit.bench.harness.gemm_race import TOLERANCE, normal_inputs, product_err
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
 from fp8kit.devices import architecture_of
+from fp8kit.nn import Linear
 from fp8kit.nn.inputs import quantize_input
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
-from fp8kit.ops.quantize.plain import quantize
 from fp8kit.plans.gemm import PlanContext, candidate_plans, plan_gemm
 from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.selection import current_preference
@@ -98,8 +98,8 @@ def _operands(
     shape: Shape, layer: Layer, device: torch.device, seed: int
 ) -> tuple[QTensor | Tensor, QTensor]:
     x, weight = normal_inputs(shape, device, seed)
-    a = quantize_input(x.to(layer.input_dtype), layer.recipe, layer.dtype, None)
-    b = quantize(weight, layer.dtype, block=layer.recipe.weight_block)
+    frozen = Linear.from_weight(weight, recipe=layer.recipe, dtype=layer.dtype)
+    a, b = quantize_input(x.to(layer.input_dtype), frozen.recipe, layer.dtype, None), frozen.qweight
     return a, b.preshuffle() if layer.preshuffled else b
 
 

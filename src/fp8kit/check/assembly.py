@@ -51,9 +51,13 @@ def inspect_kernel(kernel: Any) -> KernelFacts:
         listing = _nvidia_listing(kernel.asm["cubin"], multiplies="mma" in kernel.asm["ptx"])
     loops = [listing.opcodes[start : end + 1] for end, start in listing.jumps if start <= end]
     loop = min((each for each in loops if any(map(_MATRIX.match, each))), key=len, default=[])
+    # Only the PTX shows that one of sm100's products takes scales.
+    kind = ".block_scale" * bool(
+        re.search(r"tcgen05\.mma\S*block_scale", kernel.asm.get("ptx", ""))
+    )
     return KernelFacts(
         kernel.name,
-        tuple(sorted(set(filter(_MATRIX.match, listing.opcodes)))),
+        tuple(sorted({each + kind for each in listing.opcodes if _MATRIX.match(each)})),
         listing.registers,
         listing.spilled_bytes,
         kernel.metadata.shared,

@@ -31,6 +31,11 @@ _INSTRUCTIONS = {
     "rdna3": (None, _WMMA_16_BIT),
     "rdna4": (r"v_wmma_f32_\w+_(fp8|bf8)_(fp8|bf8)", _WMMA_16_BIT),
 }
+_SCALED_INSTRUCTIONS = {
+    "ada": r"QMMA\.SF",
+    "blackwell": r"UTCQMMA.*block_scale",
+    "cdna4": r"v_mfma_scale_",
+}
 _COUNTED_FAMILIES = ("cdna3", "cdna4", "rdna4")
 
 
@@ -73,6 +78,8 @@ def product_faults(
 def _expected_instruction(architecture: Architecture, plan: Plan) -> str:
     assert plan.tile is not None
     family = architecture.family
+    if plan.scale_stage == "instruction":
+        return _SCALED_INSTRUCTIONS[family]
     if family == "cdna4" and plan.fp8_units and plan.kernel in ("attention", "prompt"):
         return r"v_mfma_\w+_(f8f6f4|fp8|bf8)"  # its two products differ in depth
     if family == "cdna4" and plan.tile.k < 128:

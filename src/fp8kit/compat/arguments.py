@@ -41,7 +41,8 @@ def check_pair(a_name: str, a: Tensor, b_name: str, b: Tensor, *, k_axis: int) -
 def check_scale(name: str, scale: Tensor, device: torch.device) -> None:
     if isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu:
         raise TypeError(
-            f"{name} must be float32; got {scale.dtype}. Microscaling layouts are not supported."
+            f"{name} must be float32; got {scale.dtype}. Microscaling needs such scales on both "
+            "operands, in compat.torch.scaled_mm, fp8kit.gemm or fp8kit.grouped_gemm."
         )
     check_tensor_on(name, scale, (torch.float32,), "the operands", device)
 

@@ -58,6 +58,8 @@ def calibrate(
     dtype: torch.dtype | None,
 ) -> dict[Module, Calibrated]:
     """Watch `modules`, which are float layers and experts, and leave the model as it was."""
+    if recipe.microscaling:
+        raise ValueError("calibration must be None with microscaling, which has no static scales.")
     records: dict[Module, _Record] = {module: defaultdict(_Seen) for module in modules}
     with ExitStack() as hooks:
         for module, record in records.items():

@@ -18,6 +18,9 @@ from fp8kit.models.layer_selection import ReasonsToLeave, without_numbers
 from fp8kit.models.libraries import LIBRARIES
 from fp8kit.models.pipelines import as_module
 from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.regrouping import needs_regrouping
+from fp8kit.recipes import Recipe
+from fp8kit.tensor import QTensor
 
 MERGED = "an adapter was merged into it"
 _NAMES_SHOWN = 3
@@ -136,8 +139,16 @@ def _converted(name: str, module: FrozenModule, key: str) -> WeightReport:
         weight.data.nbytes + weight.scale.nbytes,
         recipe.weight_block,
         None if recipe.input_block is None else kind,
-        notes=_notes(module),
+        notes=(*_notes(module), *_regrouping_notes(weight, recipe)),
     )
+
+
+def _regrouping_notes(weight: QTensor, recipe: Recipe) -> tuple[str, ...]:
+    if recipe.is_regrouped:
+        return ("MXFP8, regrouped to powers of two by row for this card's fast kernels",)
+    if needs_regrouping(weight, recipe, weight.device):
+        return ("MXFP8 with too wide a range for row scales, so it runs slowly on this card",)
+    return ()
 
 
 def _float_weights(module: Module) -> list[tuple[str, Tensor]]:

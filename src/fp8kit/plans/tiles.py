@@ -80,7 +80,7 @@ _BLACKWELL = TileSet(
     sixteen_bit=(Tile(128, 128, 64, 8, 5),),
     convolving=(Tile(128, 64, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
     # Below 128 rows Triton multiplies in bfloat16.
-    scaled=(_swapped(32, 128, 128, 4, 4), Tile(128, 128, 128, 4, 4)),
+    scaled=(Tile(128, 128, 128, 4, 4),),
 )
 _AMPERE = TileSet(
     lanes=32,

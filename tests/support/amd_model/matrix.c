@@ -7,10 +7,10 @@
 
 #include "model.h"
 
-// translate.py puts A's type in the variant's lowest four bits and B's in the next.
+// translate.py puts A's type in the variant's lowest four bits and B's in the next, then SCALED.
 typedef enum { E4M3, E5M2, HALF, BFLOAT, SINGLE, IN_ARGUMENTS } Type;
 static const int BYTES[] = {1, 1, 2, 2, 4};
-enum { SIDE = 16, MOST_DEPTH = 128 };
+enum { SIDE = 16, MOST_DEPTH = 128, SCALED = 256 };
 
 static float fp8_value(int code, Type type) {
     int mantissa_bits = type == E4M3 ? 3 : 2, bias = (type == E4M3 ? 7 : 15) + launch->fnuz;
@@ -42,11 +42,20 @@ static float element(const void *values, int index, Type type) {
 static Type operand_type(Call *call, int side) {
     Type type = call->variant >> 4 * side & 15;
     if (type != IN_ARGUMENTS) return type;
-    // gfx950's instruction. Constant scales of zero make LLVM pick its unscaled form.
     type = ARGUMENT(call, 3 + side, int32_t);
-    if (type > E5M2 || ARGUMENT(call, 6 + 2 * side, int32_t))
-        fault("a matrix instruction has a type or scale that the model lacks");
+    if (type > E5M2) fault("a matrix instruction has a type that the model lacks");
     return type;
+}
+
+// In gfx950's scaled instruction a lane holds 16 bytes of each half of K, and the scale of the run
+// of 32 that has its group's number, so most of its values are scaled by other lanes. AMD
+// gives this layout in Composable Kernel's tests of the instruction.
+static float scale_of(Call *calls[], int lane, int side, int index) {
+    int k = index / 16 * 64 + lane / SIDE * 16;
+    Call *holder = calls[k / 32 * SIDE + lane % SIDE];
+    int selected = ARGUMENT(holder, 5 + 2 * side, int32_t);
+    int exponent = ARGUMENT(holder, 6 + 2 * side, uint32_t) >> 8 * selected & 255;
+    return exponent == 255 ? NAN : ldexpf(1, exponent - 127);
 }
 
 static void multiply(Call *calls[], Call *any) {
@@ -54,15 +63,18 @@ static void multiply(Call *calls[], Call *any) {
     int is_rdna3 = launch->lanes == 32 && share == 16;
     int groups = is_rdna3 ? 1 : launch->lanes / SIDE, sums = any->result_bytes / 4;
     float operands[2][MOST_DEPTH][SIDE], product[SIDE][SIDE] = {0};
+    int is_scaled = any->variant & SCALED;
 
-    for (int lane = 0; lane < launch->lanes; lane++) {
+    for (int lane = 0; lane < launch->lanes; lane++)
         if (!calls[lane]) fault("a matrix instruction ran with inactive lanes");
+    for (int lane = 0; lane < launch->lanes; lane++) {
         for (int side = 0; side < 2; side++) {
             const void *values = calls[lane]->arguments[side];
             Type type = operand_type(any, side);
             if (lane / SIDE < groups) {
                 for (int i = 0; i < share; i++)
-                    operands[side][lane / SIDE * share + i][lane % SIDE] = element(values, i, type);
+                    operands[side][lane / SIDE * share + i][lane % SIDE] =
+                        element(values, i, type) * (is_scaled ? scale_of(calls, lane, side, i) : 1);
             } else if (memcmp(values, calls[lane - SIDE]->arguments[side], share * BYTES[type])) {
                 fault("the halves of an RDNA3 wave hold different operands");
             }

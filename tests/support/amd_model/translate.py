@@ -40,6 +40,9 @@ _MODELS = [
 _MATRIX_TYPES = ["fp8", "bf8", "f16", "bf16", "f32", "f8f6f4"]  # as `Type` in matrix.c
 _ANY_TYPE = "|".join(_MATRIX_TYPES)
 _MATRIX = re.compile(rf"(?:mfma|wmma)(?:\.scale)?\.f32\.16x16x\d+\.?({_ANY_TYPE})(?:\.(fp8|bf8))?")
+# Constant scales of zero make LLVM pick the unscaled form of gfx950's instruction.
+_UNSCALED = re.compile(r"mfma\.scale\.(.*(, i32 0){4}\))")
+_SCALED = 256  # as in matrix.c
 
 _GPU_ONLY = re.compile(
     r" addrspace\(\d+\)| inreg|amdgpu_kernel | #\d+| syncscope\(\"\S+\"\)|,? ![\w.]+ !\d+"
@@ -60,11 +63,16 @@ def translate(ir):
         if found := re.match(r"declare (.*) @llvm\.amdgcn\.(\S+?)\((.*)\)", line):
             model, variant = _model_for(found[2])
             models.add(model)
-            lines += _adapter(found[2], _types(found[1])[0], _types(found[3]), model, variant)
+            signature = _types(found[1])[0], _types(found[3]), model
+            if (plain := found[2].replace("mfma.scale.", "mfma.")) != found[2]:
+                lines += _adapter(plain, *signature, variant)
+                variant |= _SCALED
+            lines += _adapter(found[2], *signature, variant)
             continue
         if found := re.match(r"define void @(\w+)\((.*)\)", line):
             lines += _entry(found[1], _types(found[2]))
         if "@llvm.amdgcn." in line:
+            line = _UNSCALED.sub(r"mfma.\1", line)
             line = _INTRINSIC.sub(r"@adapter.\1(i32 SITE, ", line).replace("SITE, )", "SITE)")
             line = line.replace("(i32 SITE", f"(i32 {number}")
         lines.append(line)

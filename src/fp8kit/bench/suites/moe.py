@@ -25,10 +25,10 @@ from fp8kit.bench.suites.moe_inputs import (
     worst_error,
 )
 from fp8kit.check.cases.training import TRAINING_RECIPES
-from fp8kit.nn.inputs import weight_block_of
+from fp8kit.devices import fp8_dtype
+from fp8kit.nn.inputs import quantize_weight
 from fp8kit.nn.moe.layer import fused_moe
-from fp8kit.ops.quantize.plain import quantize
-from fp8kit.recipes import RECIPES
+from fp8kit.recipes import OWN_RULES, RECIPES
 from fp8kit.tensor import QTensor
 
 # One rank's part of a layer. Tensor parallelism divides the inner size.
@@ -204,10 +204,8 @@ class Experts:
 
     def _frozen_in(self, recipe: str) -> list[QTensor]:
         if recipe not in self._codes:
-            block = RECIPES[recipe].weight_block
-            self._codes[recipe] = [
-                quantize(each, block=weight_block_of(each, block)) for each in self.weights
-            ]
+            scaling = OWN_RULES.weight(RECIPES[recipe], fp8_dtype(self.weights[0].device))
+            self._codes[recipe] = [quantize_weight(each, scaling) for each in self.weights]
         return self._codes[recipe]
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import Block, scale_shape
+from fp8kit.blocks import MX_BLOCK, Block, scale_shape
 from fp8kit.check.cases.fused import FUSED_BOUND, FUSED_CASES
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import fp8_dtype
-from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name
 from fp8kit.ops.quantize.cast import cast
 from fp8kit.ops.quantize.plain import quantize
 from fp8kit.plans.plan import Plan, Problem, Tile
@@ -55,6 +55,7 @@ def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
         for block in list(_BLOCK_SIZES)[: None if dtype == own else 1]:
             run = functools.partial(_quantize_error, dtype, block)
             yield Case("quantize", f"{name}, block {block}", run)
+    yield Case("quantize", f"{dtype_name(own)}, MXFP8", _microscaling_error)
     yield Case("quantize", f"{dtype_name(own)}, a given scale", _given_scale_error)
     for name, error in FUSED_CASES.items():
         yield Case("quantize", name, error, FUSED_BOUND)
@@ -78,13 +79,14 @@ def random_operand(
     device: torch.device,
     seed: int,
     groups: int | None = None,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> QTensor:
     """Made without fp8kit's kernels. The scales differ widely, so that a misplaced one shows."""
     generator = torch.Generator().manual_seed(seed)
     shape = (rows, k) if groups is None else (groups, rows, k)
     data = (32 * torch.randn(shape, generator=generator)).clamp(-224, 224).to(dtype)
     scale = 2 ** (4 * torch.rand(scale_shape(block, shape), generator=generator) - 8)
-    return QTensor(data, scale, block).to(device)
+    return QTensor(data, scale.to(scale_dtype), block).to(device)
 
 
 def worst_of(errors: Iterable[float]) -> float:
@@ -106,6 +108,12 @@ def _quantize_error(dtype: torch.dtype, block: Block, device: torch.device) -> f
     x = random_values((_ROWS, _COLS), torch.bfloat16, device)
     expected = oracle.quantized_values(x, dtype, *_BLOCK_SIZES[block])
     return share_wrong(oracle.values(quantize(x, dtype, block=block)), expected)
+
+
+def _microscaling_error(device: torch.device) -> float:
+    x = random_values((_ROWS, _COLS), torch.bfloat16, device)
+    expected = oracle.microscaled_values(x, fp8_dtype(device))
+    return share_wrong(oracle.values(quantize(x, block=MX_BLOCK, scale_dtype=E8M0)), expected)
 
 
 def _given_scale_error(device: torch.device) -> float:

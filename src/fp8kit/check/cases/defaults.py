@@ -65,7 +65,9 @@ def _gemm(shape: _Shape, preshuffled: bool, device: torch.device) -> _Outcome:
 def _linear(shape: _Shape, name: str, device: torch.device) -> _Outcome:
     (m, n, k), recipe = shape, RECIPES[name]
     x = random_values((m, k), torch.bfloat16, device)
-    weight = random_operand(n, k, fp8_dtype(device), recipe.weight_block, device, seed=1)
+    weight = random_operand(
+        n, k, fp8_dtype(device), recipe.weight_block, device, 1, None, recipe.scale_dtype
+    )
     a: QTensor | Tensor = quantize_input(x, recipe, None, None)
     return oracle.worst_error(linear(x, weight, recipe=recipe), a, weight), explain(a, weight)
 

@@ -14,7 +14,7 @@ from fp8kit.activations import ACTIVATIONS
 from fp8kit.backends import backend_for
 from fp8kit.backends.arguments import QuantizingProduct
 from fp8kit.backends.experts import Activated
-from fp8kit.blocks import Block
+from fp8kit.blocks import MX_BLOCK, Block
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
     Case,
@@ -33,7 +33,7 @@ from fp8kit.check.cases.moe import (
 )
 from fp8kit.check.oracles import moe_oracle, oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
 from fp8kit.ops.gemm.grouped import grouped_problem_of
 from fp8kit.ops.gemm.operands import as_operand, as_stack
 from fp8kit.ops.moe.experts import multiply_rows
@@ -54,6 +54,7 @@ class _Kind(NamedTuple):
     a_block: Block = "row"
     b_block: Block = "row"
     tiles: slice = slice(-1, None)  # the rest are covered by another kind
+    scale_dtype: torch.dtype = torch.float32
 
 
 def expert_gemm_cases(architecture: Architecture) -> Iterator[Case]:
@@ -87,6 +88,8 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     yield _Kind("block scales", own, own, (1, 128), (128, 128), slice(None))
     yield _Kind("column scales", own, own, (1, 128), (1, 128))
     yield _Kind("weight only", torch.bfloat16, own)
+    if architecture.scaled_mma:
+        yield _Kind("MXFP8", own, own, MX_BLOCK, MX_BLOCK, slice(None), E8M0)
     if architecture.fp8_units:
         yield _Kind(dtype_name(foreign), foreign, foreign)
 
@@ -95,13 +98,13 @@ def _operands(
     kind: _Kind, rows: int, n: int, device: torch.device
 ) -> tuple[QTensor | Tensor, Tensor, QuantizingProduct]:
     """The second is the weights' values."""
-    b = random_operand(n, _K, kind.b_dtype, kind.b_block, device, 1, EXPERTS)
+    b = random_operand(n, _K, kind.b_dtype, kind.b_block, device, 1, EXPERTS, kind.scale_dtype)
     product = QuantizingProduct(
         as_stack(b), random_values((EXPERTS, n), torch.bfloat16, device), None
     )
     if kind.a_dtype not in FP8_DTYPES:
         return random_values((rows, _K), kind.a_dtype, device), oracle.values(b), product
-    a = random_operand(rows, _K, kind.a_dtype, kind.a_block, device, seed=0)
+    a = random_operand(rows, _K, kind.a_dtype, kind.a_block, device, 0, None, kind.scale_dtype)
     return a, oracle.values(b), product._replace(scaling=Scaling(kind.a_dtype, kind.a_block))
 
 

@@ -13,12 +13,12 @@ from fp8kit.activations import ACTIVATIONS, Activation
 from fp8kit.backends import load_portable
 from fp8kit.backends.arguments import QuantizingProduct, problem_of
 from fp8kit.backends.experts import Routing
-from fp8kit.blocks import Block
+from fp8kit.blocks import MX_BLOCK, Block
 from fp8kit.check.cases.case import PRODUCT_BOUND, Case, random_operand, random_values, worst_of
 from fp8kit.check.cases.moe import EXPERTS, ROUNDING_BOUND, some_ids
 from fp8kit.check.oracles import moe_oracle, oracle
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.formats import dtype_name, find_format
+from fp8kit.formats import E8M0, dtype_name, find_format
 from fp8kit.ops.gemm.operands import as_operand, as_stack
 from fp8kit.plans.gemv import GemvTile, plan_gemv
 from fp8kit.scales import Scaling
@@ -35,6 +35,7 @@ class _Kind(NamedTuple):
     preshuffled: bool = False
     activation: Activation = ACTIVATIONS["silu"]
     top_k: int = 8
+    scale_dtype: torch.dtype = torch.float32
 
 
 def gemv_cases(architecture: Architecture) -> Iterator[Case]:
@@ -43,6 +44,7 @@ def gemv_cases(architecture: Architecture) -> Iterator[Case]:
     for kind in (
         _Kind("row scales", own, top_k=2),
         _Kind("block scales", own, (1, 128), (128, 128)),
+        _Kind("MXFP8", own, MX_BLOCK, MX_BLOCK, top_k=4, scale_dtype=E8M0),
         _Kind("weight only", own, None, (3, 32), activation=ACTIVATIONS["gpt_oss"], top_k=4),
         _Kind("static scales", own, is_static=True, activation=Activation(gated=False), top_k=1),
         _Kind(f"{dtype_name(foreign)}, preshuffled", foreign, preshuffled=True, top_k=9),
@@ -59,13 +61,15 @@ def _product(
 ) -> tuple[QuantizingProduct, Tensor]:
     """And the weight's values, which are so small that its results are near 1."""
     b = random_operand(n, k, kind.dtype, kind.b_block, device, 1, groups)
-    b.scale.mul_(k**-0.5)
+    b.scale = (b.scale * k**-0.5).to(kind.scale_dtype)
     stored = b.preshuffle() if kind.preshuffled else b
     static = torch.tensor([2.0, 1.0, 3.0], device=device) / oracle.top_of(kind.dtype)
     product = QuantizingProduct(
         as_stack(stored) if groups else as_operand(stored),
         random_values(b.shape[:-1], torch.bfloat16, device),
-        None if kind.x_block is None else Scaling(kind.dtype, kind.x_block),
+        None
+        if kind.x_block is None
+        else Scaling(kind.dtype, kind.x_block, kind.scale_dtype == E8M0),
         None if not kind.is_static else static if groups else static[0],
     )
     return product, oracle.values(b).cpu()
@@ -86,6 +90,8 @@ def _exact(row: Tensor, product: QuantizingProduct, weights: Tensor, expert: int
     if scaling is not None and static is not None:
         scale = static.cpu().flatten()[expert or 0]
         row = oracle.nearest_values(row / scale, scaling.dtype) * scale.double()
+    elif scaling is not None and scaling.pow2:
+        row = oracle.microscaled_values(row, scaling.dtype)
     elif scaling is not None:
         extents = scaling.block if isinstance(scaling.block, tuple) else row.shape
         row = oracle.quantized_values(row, scaling.dtype, *extents)

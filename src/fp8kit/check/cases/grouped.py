@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
-from fp8kit.blocks import Block, block_extents, ceil_div
+from fp8kit.blocks import MX_BLOCK, Block, block_extents, ceil_div
 from fp8kit.check.cases.case import PRODUCT_BOUND, Case, ragged_width, random_operand, random_values
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
 from fp8kit.ops.gemm.grouped import as_grouped_rows, grouped_problem_of, launch_grouped_gemm
 from fp8kit.ops.gemm.groups import pad_groups
 from fp8kit.ops.gemm.operands import as_stack
@@ -44,6 +44,7 @@ class _Kind(NamedTuple):
     preshuffled: bool = False
     out_dtype: torch.dtype = torch.bfloat16
     tiles: slice = _EVERY  # the rest are covered by another kind
+    scale_dtype: torch.dtype = torch.float32
 
 
 def grouped_cases(architecture: Architecture) -> Iterator[Case]:
@@ -65,6 +66,9 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     yield _Kind("along K, row scales", own, own, along_k=True)
     yield _Kind("along K, 1x128 scales", own, own, (1, 128), (1, 128), along_k=True)
     yield _Kind("along K, every 32", own, own, (1, 32), (1, 32), along_k=True, tiles=_SMALLEST)
+    if architecture.scaled_mma:
+        for name, along_k in (("MXFP8", False), ("along K, MXFP8", True)):
+            yield _Kind(name, own, own, MX_BLOCK, MX_BLOCK, along_k, scale_dtype=E8M0)
     if architecture.fp8_units:
         yield _Kind(dtype_name(foreign), foreign, foreign)
         yield _Kind(
@@ -84,7 +88,12 @@ def _description(kind: _Kind) -> tuple[Operand, Operand]:
     """Operands with the layout of those that the case makes."""
     if kind.along_k:
         codes = torch.empty(16, BLOCK, dtype=kind.a_dtype)
-        operand = Operand(codes, None, 1, block_extents(kind.a_block, codes.shape)[1])
+        operand = Operand(
+            codes,
+            codes.new_empty(0, dtype=kind.scale_dtype),
+            1,
+            block_extents(kind.a_block, codes.shape)[1],
+        )
         return operand, operand
     a, b = _operands_along_m(kind, 16, kind.planned_n, _CPU)
     return as_grouped_rows(a), as_stack(b)
@@ -93,10 +102,14 @@ def _description(kind: _Kind) -> tuple[Operand, Operand]:
 def _operands_along_m(
     kind: _Kind, m: int, n: int, device: torch.device
 ) -> tuple[QTensor | Tensor, QTensor]:
-    b = random_operand(n + kind.odd_n, kind.k, kind.b_dtype, kind.b_block, device, 1, _GROUPS)
+    b = random_operand(
+        n + kind.odd_n, kind.k, kind.b_dtype, kind.b_block, device, 1, _GROUPS, kind.scale_dtype
+    )
     b = b.preshuffle() if kind.preshuffled else b
     if kind.a_dtype in FP8_DTYPES:
-        return random_operand(m, kind.k, kind.a_dtype, kind.a_block, device, seed=0), b
+        return random_operand(
+            m, kind.k, kind.a_dtype, kind.a_block, device, 0, None, kind.scale_dtype
+        ), b
     return random_values((m, kind.k), kind.a_dtype, device), b
 
 
@@ -151,7 +164,9 @@ def _operand_along_k(
         return operand, [floats[:, span].double() for span in spans]
     codes = random_operand(rows, groups.rows, kind.a_dtype, "row", device, seed).data
     length = padded_rows(groups.rows, _GROUPS)
-    scale = random_operand(rows, length, kind.a_dtype, kind.a_block, device, seed, _GROUPS).scale
+    scale = random_operand(
+        rows, length, kind.a_dtype, kind.a_block, device, seed, _GROUPS, kind.scale_dtype
+    ).scale
     if depth is not None:
         scale = scale[0].T.contiguous().T.expand(_GROUPS, -1, -1)
     values = []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import problem_of
-from fp8kit.blocks import Block
+from fp8kit.blocks import MX_BLOCK, Block
 from fp8kit.check.cases.attention import attention_cases
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
@@ -33,7 +33,7 @@ from fp8kit.check.cases.moe import moe_cases
 from fp8kit.check.cases.transposing import transposing_cases
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import FP8_DTYPES, dtype_name, find_format
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
 from fp8kit.ops.gemm.dense import gemm, launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.gemm import PlanContext, shipped_plans
@@ -58,6 +58,7 @@ class _Kind(NamedTuple):
     k: int = 400  # aligned, but no multiple of any tile
     odd_n: bool = False
     tiles: slice = _EVERY  # the rest are covered by another kind
+    scale_dtype: torch.dtype = torch.float32
 
 
 class _Variant(NamedTuple):
@@ -123,6 +124,13 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     yield _Kind("weight only, float16", torch.float16, own, tiles=_SMALLEST)
     yield _Kind("weight only, float32", torch.float32, own)
     yield _Kind("scales every 32", own, own, (1, 32), (1, 32), tiles=_SMALLEST)
+    mx_tiles = _EVERY if architecture.scaled_mma else _SMALLEST
+    yield _Kind("MXFP8", own, own, MX_BLOCK, MX_BLOCK, tiles=mx_tiles, scale_dtype=E8M0)
+    if architecture.scaled_mma:
+        for name, dtype in (("e5m2 by e4m3", own), ("e5m2", e5m2)):
+            yield _Kind(
+                f"MXFP8, {name}", e5m2, dtype, MX_BLOCK, MX_BLOCK, tiles=_SMALLEST, scale_dtype=E8M0
+            )
     yield _Kind("column scales", own, own, "column")
     yield _Kind("odd K", own, own, k=399)
     yield _Kind("odd N", own, own, odd_n=True, tiles=_LARGEST)
@@ -134,9 +142,10 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
 def _operands(
     kind: _Kind, m: int, n: int, device: torch.device
 ) -> tuple[QTensor | Tensor, QTensor]:
-    b = random_operand(n + kind.odd_n, kind.k, kind.b_dtype, kind.b_block, device, seed=1)
+    operand = functools.partial(random_operand, device=device, scale_dtype=kind.scale_dtype)
+    b = operand(n + kind.odd_n, kind.k, kind.b_dtype, kind.b_block, seed=1)
     if kind.a_dtype in FP8_DTYPES:
-        return random_operand(m, kind.k, kind.a_dtype, kind.a_block, device, seed=0), b
+        return operand(m, kind.k, kind.a_dtype, kind.a_block, seed=0), b
     return random_values((m, kind.k), kind.a_dtype, device), b
 
 

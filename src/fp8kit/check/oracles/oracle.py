@@ -55,6 +55,13 @@ def quantized_values(x: Tensor, dtype: torch.dtype, rows: int, cols: int) -> Ten
     return nearest_values(x / scale, dtype) * scale.double()
 
 
+def microscaled_values(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a finite matrix stands for in MXFP8, with scales that are rounded up."""
+    x = x.double().cpu()
+    scale = torch.exp2((block_amax(x, 1, 32) / top_of(dtype)).log2().ceil().clamp(min=-126))
+    return nearest_values(x / scale, dtype) * scale
+
+
 def top_of(dtype: torch.dtype) -> float:
     return (448 if "e4m3" in str(dtype) else 57344) / (2 if str(dtype).endswith("fnuz") else 1)
 

@@ -17,7 +17,8 @@ from fp8kit.compat.arguments import (
 )
 from fp8kit.compat.epilogue import gemm_with_epilogue
 from fp8kit.compat.shuffle_marks import check_not_shuffled
-from fp8kit.formats import FP8_DTYPES
+from fp8kit.compat.torch.mx_scales import microscaled_operand
+from fp8kit.formats import E8M0, FP8_DTYPES
 from fp8kit.ops.gemm.checks import check_out
 from fp8kit.tensor import QTensor
 
@@ -36,6 +37,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
     *,
     out: Tensor | None = None,
+    swizzled: bool | None = None,
 ) -> Tensor:
     """`(input * scale_a) @ (mat2 * scale_b) + bias`, for `input` [M, K] and `mat2` [K, N].
 
@@ -43,12 +45,21 @@ def scaled_mm(
     [M/128, K/128], rounding up; `scale_b` likewise, with K first. The result has the type of
     `input` unless `out_dtype` or `out` gives another. `scale_result` multiplies an FP8 result and
     is ignored for wider ones, as in PyTorch on a GPU.
+
+    E8M0 scales make it the MXFP8 product. They are [M, K/32] and [N, K/32], as on AMD, or flat and
+    swizzled in tiles of 128x4, as on NVIDIA. `swizzled` says which, where a shape could mean both.
     """
     check_matrix("input", input)
     check_matrix("mat2", mat2)
     check_pair("input", input, "mat2", mat2, k_axis=0)
     check_not_shuffled("mat2", mat2, "compat.aiter.hipb_mm reads shuffled weights.")
-    a, b = _operands(input, mat2, scale_a, scale_b)
+    if getattr(scale_a, "dtype", None) == E8M0:
+        a = microscaled_operand("scale_a", scale_a, input, swizzled)
+        b = microscaled_operand("scale_b", scale_b, mat2.mT, swizzled, may_be_transposed=True)
+    elif swizzled:
+        raise ValueError("swizzled is only for scales of type torch.float8_e8m0fnu.")
+    else:
+        a, b = _operands(input, mat2, scale_a, scale_b)
     bias = bias_vector(bias, mat2.shape[1], input.device)
     scale_result = single_scale("scale_result", scale_result, input.device)
     if out is not None:
