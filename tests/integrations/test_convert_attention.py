@@ -13,7 +13,7 @@ from fp8kit.models import attention as routing
 from fp8kit.models.attention_masks import pattern_of
 from tests.support import run_python
 from tests.support.decoders import generate, language_model, prompts
-from tests.support.diffusers_models import denoise, denoiser
+from tests.support.diffusers_models import DENOISERS, denoise, denoiser, step
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 97}
 
@@ -223,3 +223,43 @@ def test_a_pickled_model_is_converted_in_another_process(tmp_path):
 def test_a_model_without_attention_is_told():
     with pytest.warns(UserWarning, match="found no layer to convert"):
         fp8kit.convert_attention(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "is_slower"),
+    [
+        (1024, 1024, 128, False),
+        (512, 512, 128, True),
+        (4096, 77, 64, True),
+        (1024, 1024, 256, True),
+    ],
+)
+@pytest.mark.parametrize("always", [False, True])
+def test_a_gpu_keeps_16_bits_where_they_are_faster(
+    calls, default_device, queries, keys, size, is_slower, always
+):
+    from diffusers.models.attention_processor import Attention
+
+    layer = Attention(16, 16, heads=1, dim_head=size).to(default_device)
+    inputs = [torch.randn(1, count, 16, device=default_device) for count in (queries, keys)]
+    expected = layer(*inputs)
+    torch.testing.assert_close(fp8kit.convert_attention(layer, always=always)(*inputs), expected)
+    is_left = is_slower and default_device == "cuda" and not always
+    assert (len(calls), "16 bits are faster" in str(reasons(layer))) == (not is_left, is_left)
+
+
+@pytest.mark.parametrize("name", DENOISERS)
+def test_a_denoiser_compiles_whole_with_fp8_attention(name):
+    graphs = []
+
+    def record(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    model = fp8kit.convert_attention(DENOISERS[name]())
+    expected = step(model)
+    model.compile(backend=record, fullgraph=True)
+    assert torch.equal(step(model), expected)
+    assert "fp8kit" in graphs[0]
+    assert "scaled_dot_product_attention" not in graphs[0]

@@ -18,23 +18,28 @@ from fp8kit.ops.attention.prompt import attention
 from fp8kit.plans.attention import MOST_HEAD_SIZE
 
 FEATURE = "FP8 attention"
+# Below the first, quantising takes longer than FP8 saves. Above the second, sums outgrow registers.
+_FEWEST_TOKENS, _WIDEST_FAST_HEAD = 1024, 128
 
 
-def convert_attention(model: ModelOrPipeline, *, skip: Skip = None) -> ModelOrPipeline:
+def convert_attention(
+    model: ModelOrPipeline, *, skip: Skip = None, always: bool = False
+) -> ModelOrPipeline:
     """Make a transformers or diffusers model use `attention`, in place, but for what `skip` names.
 
     A call that `attention` cannot express, such as one with a bias in its mask or one that needs
-    gradients, runs as before, and `conversion_report(model)` then says why. Of a pipeline, only
-    the denoisers are converted.
+    gradients, runs as before, and `conversion_report(model)` then says why. So does a call that a
+    GPU runs faster in 16 bits, unless `always` is set. Of a pipeline, only the denoisers are
+    converted.
     """
-    if not route_layers(as_module(model), skip):
+    if not route_layers(as_module(model), skip, always):
         warnings.warn(
             "convert_attention found no layer to convert; conversion_report says why.", stacklevel=2
         )
     return model
 
 
-def route_layers(model: Module, skip: Skip) -> int:
+def route_layers(model: Module, skip: Skip, always: bool = False) -> int:
     """It gives the number of layers that it converted."""
     is_skipped, count = skip_rule(skip, model), 0
     outside = outside_of(model, DENOISER)  # a prompt is too short to gain
@@ -46,6 +51,7 @@ def route_layers(model: Module, skip: Skip) -> int:
         library.route_attention(list(chosen))
         for layer, reason in reasons.items():
             vars(layer)["fp8_attention"] = layer in chosen
+            vars(layer)["fp8_attention_always"] = bool(always)
             note_feature(layer, FEATURE, None if layer in chosen else reason or "named by skip")
         count += len(chosen)
     return count
@@ -72,7 +78,11 @@ def fp8_attention(
     """With the arguments of PyTorch's attention. None if the layer's own must serve the call."""
     if q.ndim == 4 and q.shape[2] == 1:  # quantising the keys would take longer than the rest
         return None
-    found = _why_not(q, k, v, dropout, options.get("sinks")) or _pattern(mask, is_causal, q, k)
+    reason = _why_not(q, k, v, dropout, options.get("sinks"))
+    if not reason and q.is_cuda and not layer.fp8_attention_always:
+        is_plain = mask is None and options.get("softcap") is None
+        reason = _why_slower(q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), is_plain)
+    found = reason or _pattern(mask, is_causal, q, k)
     if isinstance(found, str):
         leave_call(layer, found)
         return None
@@ -94,6 +104,15 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, dropout: float, sinks: Tensor | No
         return "its operands were not [B, H, S, D]"
     if max(q.shape[3], v.shape[3]) > MOST_HEAD_SIZE:
         return f"its heads had more than {MOST_HEAD_SIZE} elements"
+    return None
+
+
+def _why_slower(queries: int, keys: int, head_size: int, is_plain: bool) -> str | None:
+    """A mask or a cap keeps the layer's own attention off its fastest kernel."""
+    if queries < _FEWEST_TOKENS or keys < _FEWEST_TOKENS:
+        return f"it had under {_FEWEST_TOKENS} queries or keys, for which 16 bits are faster"
+    if head_size > _WIDEST_FAST_HEAD and is_plain:
+        return f"its heads had over {_WIDEST_FAST_HEAD} elements, for which 16 bits are faster"
     return None
 
 

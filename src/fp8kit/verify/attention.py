@@ -29,7 +29,7 @@ class _RoundingLayer(StoredLayer):
 
 def round_attention(model: Any) -> bool:
     """Whether the model also got the cache, as a decoder of plain attention layers does."""
-    if not route_layers(model, None):
+    if not route_layers(model, None, always=True):
         raise ValueError(f"--attention found no layer to convert in {type(model).__name__}.")
     names = [each for each in CACHE_NAMES if each in inspect.signature(model.forward).parameters]
     if not (names and model.can_generate()) or model.config.is_encoder_decoder:
