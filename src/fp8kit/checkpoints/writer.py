@@ -46,7 +46,7 @@ def write_checkpoint(
     if convention is not None:
         check_writable(convention)
     folder = Path(folder).expanduser()
-    with staged(_replaceable(folder)) as draft:
+    with staged(replaceable(folder)) as draft:
         earlier = EarlierOutput(folder, overwrite)
         earlier.check_model(writes_fp8=convention is not None)
         with closing(CheckpointWriter(draft, earlier, convention, max_shard_bytes)) as writer:
@@ -57,7 +57,7 @@ def write_checkpoint(
         warnings.warn(message, stacklevel=3)
 
 
-def _replaceable(folder: Path) -> Path:
+def replaceable(folder: Path) -> Path:
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"The output must be a folder; {folder} is a file.")
