@@ -49,7 +49,7 @@ class Checkpoint:
     def __init__(
         self, folder: Path, allow_pickle: bool = False, variant: str | None = None
     ) -> None:
-        self.folder = folder
+        self.path = self.folder = folder
         if (folder / PIPELINE_INDEX).exists() and not (folder / CONFIG).exists():
             raise ValueError(f"{folder} is a pipeline; name the subfolder of one of its models.")
         if not (folder / CONFIG).exists():

@@ -38,7 +38,7 @@ class SingleFile(Checkpoint):
 
     def __init__(self, file: Path) -> None:
         _check_is_whole_model(file)
-        self.file, self.folder, self.config = file, file.parent, {}
+        self.path, self.folder, self.config = file, file.parent, {}
         self.quantization_config, self.kv_scales = None, []
         self.tensors, self.metadata = ShardReader().list_tensors(file), metadata_of(file)
         for name in STOPPING_TENSORS:
@@ -82,7 +82,7 @@ class SingleFile(Checkpoint):
         if names.METADATA in self.metadata:
             layers = self._parsed(names.METADATA, self.metadata[names.METADATA]).get("layers")
             if not isinstance(layers, dict):
-                raise ValueError(f"{names.METADATA} of {self.file} must list its layers.")
+                raise ValueError(f"{names.METADATA} of {self.path} must list its layers.")
             # It may name them without their model's prefix.
             modules = [name.removesuffix(".weight") for name in sorted(self.tensors)]
             whole = {each.removeprefix(names.prefix_of(each)): each for each in modules}
@@ -94,21 +94,21 @@ class SingleFile(Checkpoint):
         with suppress(ValueError, RecursionError):
             if isinstance(content := json.loads(text), dict):
                 return content
-        raise ValueError(f"{name} of {self.file} must be a JSON object; got {text!r:.80}.")
+        raise ValueError(f"{name} of {self.path} must be a JSON object; got {text!r:.80}.")
 
     def _check_schemes(self) -> None:
         for module, settings in self._settings.items():
             kind = settings.get("format") if isinstance(settings, dict) else settings
             if not (isinstance(settings, dict) and str(kind) in names.FORMATS):
                 raise ValueError(
-                    f"Unsupported scheme: {module} of {self.file} has the format {kind!r:.40}; "
+                    f"Unsupported scheme: {module} of {self.path} has the format {kind!r:.40}; "
                     f"fp8kit reads {' and '.join(names.FORMATS)}."
                 )
             weight = self.tensors.get(f"{module}.weight")
             if weight is None or weight.dtype != names.FORMATS[str(kind)]:
                 found = "missing" if weight is None else dtype_name(weight.dtype)
                 raise ValueError(
-                    f"{self.file} lists {module} as {kind}, but its weight is {found}."
+                    f"{self.path} lists {module} as {kind}, but its weight is {found}."
                 )
             self._find(module, [f"{module}.{name}" for name in names.WEIGHT_SCALES])
         for name, tensor in self.tensors.items():
@@ -116,7 +116,7 @@ class SingleFile(Checkpoint):
             is_other_fp8 = tensor.dtype in FP8_DTYPES and tensor.dtype not in names.FORMATS.values()
             if is_integer or is_other_fp8 or _OTHER_SCHEME.search(name):
                 raise ValueError(
-                    f"Unsupported scheme: {self.file} has {name}, in {dtype_name(tensor.dtype)}."
+                    f"Unsupported scheme: {self.path} has {name}, in {dtype_name(tensor.dtype)}."
                 )
 
     def _stored_layer(self, weight: str) -> StoredLayer:
@@ -124,11 +124,11 @@ class SingleFile(Checkpoint):
         prefix, scales = names.prefix_of(weight), self._beside(module, names.WEIGHT_SCALES)
         if not scales and prefix not in self._scaled:
             one = partial(torch.ones, (), dtype=torch.float32, device="cpu")
-            self.tensors[f"{module}.weight_scale"] = StoredTensor(self.file, torch.float32, (), one)
+            self.tensors[f"{module}.weight_scale"] = StoredTensor(self.path, torch.float32, (), one)
         scale = self._find(module, [f"{module}.{name}" for name in names.WEIGHT_SCALES])
         shape = self.tensors[scale].shape
         if scales[1:]:
-            raise ValueError(f"{self.file} has two scales for {module}: {' and '.join(scales)}.")
+            raise ValueError(f"{self.path} has two scales for {module}: {' and '.join(scales)}.")
         if math.prod(shape) != 1 and shape != (stored.shape[0], 1):
             raise ValueError(f"{scale} must be one number, or a column of them; got shape {shape}.")
         block: Any = "tensor" if math.prod(shape) == 1 else "row"
