@@ -14,9 +14,8 @@ from fp8kit import nn
 from fp8kit.activations import Activation
 from fp8kit.devices import fp8_dtype
 from fp8kit.integrations.peft.merging import merge_adapters
+from fp8kit.integrations.pretrained import from_pretrained, save_pretrained
 from fp8kit.integrations.transformers.generation.prepare import prepare_generation
-from fp8kit.integrations.transformers.loading import from_pretrained
-from fp8kit.integrations.transformers.saving import save_pretrained
 from fp8kit.models.attention import convert_attention
 from fp8kit.models.convert import quantize_model
 from fp8kit.models.dequantize import dequantize_model

@@ -94,12 +94,10 @@ def test_a_converted_model_is_freed_without_the_garbage_collector():
     assert alive() is None
 
 
-def test_the_way_that_diffusers_fuse_lora_is_pointed_to_works(tmp_path):
+def test_a_diffusers_model_is_merged_into_floats_and_saved_by_diffusers(tmp_path):
     model = quantize_model(denoiser(), recipe="weight_only")
     model.add_adapter(lora(target_modules=["to_v"]))
     expected = denoise(model)
-    with pytest.raises(RuntimeError, match=r"fp8kit\.merge_adapters"):
-        model.fuse_lora()
     torch.testing.assert_close(denoise(merge_adapters(model)), expected)
     dequantize_model(model).save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)

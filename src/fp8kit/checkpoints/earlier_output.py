@@ -46,11 +46,7 @@ class EarlierOutput:
         manifest = next(_manifests(files), None)
         self.is_ours = manifest is not None
         digests, copied = manifest or ({}, set())
-        self.unchanged = {
-            name: digest
-            for name, digest in digests.items()
-            if _is_below(folder, name) and _digest(folder / name) == digest
-        }
+        self.unchanged = unchanged_files(folder, digests)
         self.copied = self.unchanged.keys() & copied
         self.outdated = self._standard_files | self._shards | self.unchanged.keys()
 
@@ -89,7 +85,7 @@ class EarlierOutput:
         """The new side files, and the earlier ones that stay."""
         digests = {name: each for name, each in self.unchanged.items() if name not in self.outdated}
         copied = copied | (self.copied - self.outdated)
-        digests |= {path.relative_to(new).as_posix(): _digest(path) for path in side_files}
+        digests |= {path.relative_to(new).as_posix(): digest_of(path) for path in side_files}
         return json.dumps({"sha256": digests, "copied": sorted(copied)}, sort_keys=True)
 
     def keep_others(self, new: Path) -> None:
@@ -123,6 +119,14 @@ def _manifests(shards: set[Path]) -> Iterator[tuple[dict[str, str], set[str]]]:
             yield dict(manifest["sha256"]), set(manifest["copied"])
 
 
+def unchanged_files(folder: Path, digests: dict[str, str]) -> dict[str, str]:
+    return {
+        name: digest
+        for name, digest in digests.items()
+        if _is_below(folder, name) and digest_of(folder / name) == digest
+    }
+
+
 def _is_below(folder: Path, name: str) -> bool:
     path = folder / name
     return path.is_file() and path.resolve().is_relative_to(folder.resolve())
@@ -135,7 +139,7 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(2**20):

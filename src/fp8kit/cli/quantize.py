@@ -19,11 +19,20 @@ from fp8kit.cli.options import (
     refuse_other_kinds_options,
     require_extra,
 )
-from fp8kit.integrations.transformers.quantize_checkpoint import TARGETS
+from fp8kit.integrations.quantizing.request import TARGETS
 from fp8kit.recipes import RECIPES
 
+_TO_HELP = f"{', '.join(TARGETS)}; for a single file, comfyui (its default) or bf16."
 _RECIPE_HELP = f"{', '.join(RECIPES)}; default: rowwise, or blockwise with --to fp8."
-_FOR_CHECKPOINTS = ("to", "recipe", "shard_gb", "revision", "allow_pickle", "trust_remote_code")
+_FOR_CHECKPOINTS = (
+    "to",
+    "recipe",
+    "shard_gb",
+    "revision",
+    "variant",
+    "allow_pickle",
+    "trust_remote_code",
+)
 _FOR_ONNX = (
     "calibration",
     "batch_size",
@@ -40,10 +49,13 @@ _FOR_ONNX = (
 def quantize(
     context: typer.Context,
     model: Annotated[
-        str, typer.Argument(help="A folder, a name on the Hugging Face Hub, or an ONNX file.")
+        str,
+        typer.Argument(
+            help="A folder, a name on the Hugging Face Hub, or a safetensors or ONNX file."
+        ),
     ],
-    out: Annotated[Path, typer.Argument(help="The folder or ONNX file to write.")],
-    to: Annotated[str, typer.Option(help=f"{', '.join(TARGETS)}.")] = "compressed-tensors",
+    out: Annotated[Path, typer.Argument(help="The folder or file to write.")],
+    to: Annotated[str, typer.Option(help=_TO_HELP)] = "compressed-tensors",
     recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
     skip: Annotated[
         list[str] | None,
@@ -52,6 +64,9 @@ def quantize(
     shard_gb: Annotated[float, typer.Option(help="The size of each file of weights, in GB.")] = 5.0,
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the Hub.")
+    ] = None,
+    variant: Annotated[
+        str | None, typer.Option(help="The variant of the weights to read, such as fp16.")
     ] = None,
     allow_pickle: PickleFlag = False,
     trust_remote_code: RemoteCodeFlag = False,
@@ -93,7 +108,7 @@ def quantize(
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a checkpoint or an ONNX file in FP8.
+    """Write a checkpoint, a diffusers pipeline, a single file or an ONNX file in FP8.
 
     A checkpoint that is FP8 already is written in another convention, or back in bf16.
     """
@@ -123,11 +138,12 @@ def quantize(
         quantize_checkpoint.run(
             model,
             out,
-            to=to,
+            to=None if getattr(context.get_parameter_source("to"), "name", "") == "DEFAULT" else to,
             recipe=recipe,
             skip=skip,
             shard_gb=shard_gb,
             revision=revision,
+            variant=variant,
             allow_pickle=allow_pickle,
             trust_remote_code=trust_remote_code,
             overwrite=overwrite,

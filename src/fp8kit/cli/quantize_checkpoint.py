@@ -1,4 +1,4 @@
-"""fp8kit quantize, for checkpoints."""
+"""fp8kit quantize, for checkpoints, pipelines and single files."""
 
 from __future__ import annotations
 
@@ -10,24 +10,30 @@ import torch
 from rich.filesize import decimal
 from rich.progress import DownloadColumn, Progress
 
-from fp8kit.checkpoints import Checkpoint, open_checkpoint
+from fp8kit.checkpoints import Checkpoint
+from fp8kit.checkpoints.comfyui.names import CONVENTION
+from fp8kit.checkpoints.comfyui.reading import SingleFile
+from fp8kit.checkpoints.file_names import is_of_diffusers
+from fp8kit.checkpoints.opening import locate
 from fp8kit.cli.options import require_extra
 from fp8kit.cli.output import print_json, progress_console, report_console, table
-from fp8kit.integrations.transformers.quantize_checkpoint import (
-    CheckpointReport,
-    quantize_checkpoint,
-)
+from fp8kit.integrations.diffusers.pipelines import Download, is_pipeline
+from fp8kit.integrations.quantizing.checkpoint import quantize_checkpoint
+from fp8kit.integrations.quantizing.pipeline import quantize_pipeline
+from fp8kit.integrations.quantizing.request import CheckpointReport, Request
+from fp8kit.integrations.quantizing.single_file import quantize_file
 
 
 def run(
     model: str,
     out: Path,
     *,
-    to: str,
+    to: str | None,
     recipe: str | None,
     skip: list[str] | None,
     shard_gb: float,
     revision: str | None,
+    variant: str | None,
     allow_pickle: bool,
     trust_remote_code: bool,
     overwrite: bool,
@@ -37,19 +43,28 @@ def run(
     require_extra("transformers", "transformers", "fp8kit quantize")
     if not 0 < shard_gb < float("inf"):
         raise ValueError(f"--shard-gb must be a positive number; got {shard_gb}.")
-    source = open_checkpoint(model, allow_pickle=allow_pickle, revision=revision)
-    report = quantize_checkpoint(
-        source,
-        out,
-        to=to,
-        recipe=recipe,
-        skip=skip,
-        device=device,
-        max_shard_bytes=round(shard_gb * 1e9),
-        trust_remote_code=trust_remote_code,
-        overwrite=overwrite,
-        progress=lambda names: _with_byte_progress(source, names),
+    path = locate(model, allow_pickle=allow_pickle, variant=variant, revision=revision)
+    request = Request(
+        to or (CONVENTION if path.is_file() else Request.to),
+        recipe,
+        skip,
+        device,
+        round(shard_gb * 1e9),
+        trust_remote_code,
+        overwrite,
+        _with_byte_progress,
     )
+    if path.is_file():
+        report = quantize_file(SingleFile(path), out, request, skip or ())
+    elif is_pipeline(path):
+        require_extra("diffusers", "diffusers", "fp8kit quantize")
+        download = Download(model, allow_pickle, variant, {"revision": revision})
+        report = quantize_pipeline(path, download, out, request, skip or ())
+    else:
+        source = Checkpoint(path, allow_pickle, variant)
+        if is_of_diffusers(source.config):
+            require_extra("diffusers", "diffusers", "fp8kit quantize")
+        report = quantize_checkpoint(source, out, request)
     if as_json:
         print_json({"source": model, "output": str(out), **asdict(report)})
     else:

@@ -8,6 +8,7 @@ functions that it hands tensors to are wrapped. Other modules' tensors go throug
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,16 @@ _emptied: dict[str, tuple[FrozenModule, str, torch.dtype]] = {}
 
 def device_hook(module: Module) -> Any:
     return getattr(module, "_hf_hook", None)
+
+
+def in_memory(module: Module) -> AbstractContextManager[Any]:
+    """Inside it, a module that is offloaded holds its own tensors."""
+    if device_hook(module) is None:
+        return nullcontext()
+    from accelerate.utils import align_module_device
+
+    context: AbstractContextManager[Any] = align_module_device(module)
+    return context
 
 
 def patch() -> None:

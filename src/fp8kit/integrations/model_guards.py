@@ -12,6 +12,7 @@ from fp8kit.models.libraries import is_instance
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
 
+TRANSFORMERS_CLASS = "transformers.PreTrainedModel"
 DTYPE_MARKER = "dtype_marker"
 
 
@@ -30,7 +31,7 @@ def save_unless_frozen(
     if first_frozen(model) is not None:
         raise RuntimeError(
             "This model has FP8 layers, which its own from_pretrained could not load back. Call "
-            "fp8kit.save_pretrained(model, folder) for a transformers model, or save "
+            "fp8kit.save_pretrained(model, folder), on its whole pipeline if it has one, or save "
             "model.state_dict(). To save float weights, call fp8kit.dequantize_model(model) first."
         )
     return save(model, *args, **kwargs)

@@ -6,6 +6,7 @@ order. Importing it to be ready would take seconds.
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -29,6 +30,8 @@ def patch_when_used(imported_with: str, patch: Callable[[], None]) -> None:
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Send calls of `owner.name` to `wrapper`, with the original function as first argument."""
     original = getattr(owner, name)
+    if is_on_class := isinstance(inspect.getattr_static(owner, name), classmethod):
+        original = original.__func__
     if getattr(original, "fp8kit_wrapper", None) is wrapper:
         return
 
@@ -37,7 +40,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     vars(wrapped)["fp8kit_wrapper"] = wrapper
-    setattr(owner, name, wrapped)
+    setattr(owner, name, classmethod(wrapped) if is_on_class else wrapped)
 
 
 class Patch:

@@ -22,6 +22,8 @@ Named = dict[Module, list[str]]  # each with every name that it has in its model
 SkipRule = Callable[[str, Module], bool]
 Skip = str | Iterable[str] | SkipRule | None
 
+OUTSIDE = "in a VAE, or another model that is no denoiser or text encoder"
+
 
 def check_model(model: object) -> None:
     if not isinstance(model, Module):
@@ -92,7 +94,7 @@ class ReasonsToLeave:
 
     def of(self, module: Module) -> str | None:
         if module in self.outside and not isinstance(module, FrozenModule):
-            return "in a VAE, or another model that is no denoiser or text encoder"
+            return OUTSIDE
         return self._reason_in_layer(module) or self.kept.get(module)
 
     def left_by_default(self) -> list[Module]:

@@ -103,7 +103,11 @@ def class_name(kind: type) -> str:
 
 
 def is_instance(value: object, name: str) -> bool:
-    return any(class_name(kind) == name for kind in type(value).__mro__)
+    return is_subclass(type(value), name)
+
+
+def is_subclass(kind: object, name: str) -> bool:
+    return isinstance(kind, type) and any(class_name(base) == name for base in kind.__mro__)
 
 
 def experts_interface(module: Module) -> Experts | None:

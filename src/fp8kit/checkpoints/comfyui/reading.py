@@ -75,7 +75,7 @@ class SingleFile(Checkpoint):
         return QuantizedLayer(qweight, scheme.recipe, input_scale.reshape(()))
 
     def _layer_settings(self) -> dict[str, Mapping[str, Any]]:
-        settings = {}
+        settings: dict[str, Mapping[str, Any]] = {}
         for name in [name for name in self.tensors if name.endswith(f".{names.SETTINGS}")]:
             text = self.tensors.pop(name).read().flatten().view(torch.uint8).numpy().tobytes()
             settings[name.rpartition(".")[0]] = self._parsed(name, text)
@@ -87,7 +87,7 @@ class SingleFile(Checkpoint):
             modules = [name.removesuffix(".weight") for name in sorted(self.tensors)]
             whole = {each.removeprefix(names.prefix_of(each)): each for each in modules}
             whole |= {each: each for each in modules}
-            settings |= {whole.get(name, name): each for name, each in layers.items()}
+            settings |= {whole.get(name) or name: each for name, each in layers.items()}
         return settings
 
     def _parsed(self, name: str, text: str | bytes) -> dict[str, Any]:

@@ -9,7 +9,14 @@ from typing import Any
 from torch.nn import Linear, Module, ModuleList
 
 from fp8kit.integrations.diffusers.attention import attention_layers
-from fp8kit.models.libraries import DENOISER, OUTPUT, TEXT_ENCODER, Component, is_instance
+from fp8kit.models.libraries import (
+    DENOISER,
+    OUTPUT,
+    TEXT_ENCODER,
+    Component,
+    is_instance,
+    is_subclass,
+)
 
 MODEL_CLASS, PIPELINE_CLASS = "diffusers.ModelMixin", "diffusers.DiffusionPipeline"
 EMBEDDER, IN_FLOAT32 = "an embedder", "the model keeps it in float32"
@@ -32,10 +39,9 @@ def kind_of(name: str, model_class: type) -> str:
     if name.startswith("text_encoder"):
         return TEXT_ENCODER
     folders = {part for base in model_class.__mro__ for part in base.__module__.split(".")[:-1]}
-    is_model = any(base.__name__ == "ModelMixin" for base in model_class.__mro__)
     is_named_so = re.search("transformer|unet|controlnet", name)
     is_denoiser = is_named_so or not folders.isdisjoint(("transformers", "unets", "controlnets"))
-    return DENOISER if is_model and is_denoiser else "other"
+    return DENOISER if is_subclass(model_class, MODEL_CLASS) and is_denoiser else "other"
 
 
 def kept_layers(model: Module) -> Iterator[tuple[Module, str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch.nn import Module
 
 from fp8kit.integrations.diffusers.attention import attention_layers, route_attention
+from fp8kit.integrations.diffusers.fused_projections import keep_fused_in_fp8
 from fp8kit.integrations.diffusers.layers import MODEL_CLASS, components, kept_layers
 from fp8kit.integrations.diffusers.offloading import check_not_in_groups
 from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
@@ -12,7 +13,8 @@ from fp8kit.integrations.patching import wrap
 from fp8kit.models.libraries import Library
 
 IMPORTED_WITH = "diffusers.models.modeling_utils.ModelMixin"
-_DEQUANTIZED_KEY = "_fp8kit_dequantized"  # diffusers takes a key without "_" for an argument
+IS_LOADED = "fp8_from_checkpoint"
+DEQUANTIZED_KEY = "_fp8kit_dequantized"  # diffusers takes a key without "_" for an argument
 
 
 def patch() -> None:
@@ -22,6 +24,7 @@ def patch() -> None:
 
 
 def _guard(model: Module) -> None:
+    keep_fused_in_fp8(model)
     for each in models_in(model, MODEL_CLASS):
         keep_dtype(each)
         if first_frozen(each) is not None:  # its class may have a `save_pretrained` of its own
@@ -30,12 +33,12 @@ def _guard(model: Module) -> None:
 
 def _mark_dequantized(model: Module) -> None:
     for each in models_in(model, MODEL_CLASS):
-        each.register_to_config(**{_DEQUANTIZED_KEY: True})
+        each.register_to_config(**{DEQUANTIZED_KEY: True})
 
 
 def _was_dequantized(model: Module) -> bool:
     configs = (getattr(each, "config", None) for each in model.modules())
-    return any(getattr(config, _DEQUANTIZED_KEY, False) is True for config in configs)
+    return any(getattr(config, DEQUANTIZED_KEY, False) is True for config in configs)
 
 
 LIBRARY = Library(
@@ -44,6 +47,7 @@ LIBRARY = Library(
     check_replaceable=check_not_in_groups,
     attention_layers=attention_layers,
     route_attention=route_attention,
+    is_from_fp8_checkpoint=lambda module: IS_LOADED in vars(module),
     guard=_guard,
     mark_dequantized=_mark_dequantized,
     was_dequantized=_was_dequantized,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from fp8kit.checkpoints import Checkpoint
+from fp8kit.checkpoints import Checkpoint, CheckpointWriter
+from fp8kit.integrations.quantizing.roles import Role, Roles
 from fp8kit.integrations.transformers.experts import stacks
 from fp8kit.integrations.transformers.experts.llama4 import is_llama4_stack
+from fp8kit.integrations.transformers.library import DEQUANTIZED_KEY
 from fp8kit.models.layer_kinds import (
     holds_experts,
     is_linear,
@@ -27,23 +29,16 @@ _EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-class Role(NamedTuple):
-    """A "stack" has a matrix for each expert."""
-
-    kind: Literal["matrix", "stack", "left", "other"]
-    reason: str = ""  # why a weight is left
-    is_transposed: bool = False  # it is stored as [..., K, N]
-    parts: tuple[str, ...] = ()  # what an expert's matrices are called when stored one by one
-
-
 class _Place(NamedTuple):
     key: str  # in the model's state dict
     steps: set[str]  # what loading does to the tensor on the way
     transposes: bool = False
 
 
-class RoleFinder:
+class RoleFinder(Roles):
     """It chooses the layers that `quantize_model` would, if the config fits the weights."""
+
+    dequantized_key = DEQUANTIZED_KEY
 
     def __init__(
         self, checkpoint: Checkpoint, skip: Skip, trust_remote_code: bool, stacks_experts: bool
@@ -104,8 +99,17 @@ class RoleFinder:
         return is_used and is_transposed_linear(self.model.get_submodule(self.owner(name)))
 
     def owner(self, name: str) -> str:
-        """The model's own name for the module that a stored tensor belongs to."""
         return self._places[name].key.rpartition(".")[0]
+
+    def experts_form(self, convention: str | None, quantized: list[str]) -> Any:
+        from fp8kit.integrations.transformers.pretrained.llama4_layers import ExpertsForm
+
+        return ExpertsForm(self.model, self.routes, convention, quantized)
+
+    def describe(self, writer: CheckpointWriter, owners: Mapping[str, str]) -> None:
+        from fp8kit.integrations.transformers.pretrained.plain_loading import describe_layers
+
+        describe_layers(writer, self.model, owners)
 
     def _possible_parts(self) -> list[str]:
         return [

@@ -1,4 +1,4 @@
-"""from_pretrained: an FP8 checkpoint of any convention becomes a transformers model."""
+"""An FP8 checkpoint of any convention becomes a transformers model."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from fp8kit.checkpoints import Checkpoint, open_checkpoint
+from fp8kit.checkpoints import Checkpoint
+from fp8kit.checkpoints.comfyui.reading import SingleFile
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG
 from fp8kit.checkpoints.hub import download_more, hub_files
+from fp8kit.formats import E4M3FN
 from fp8kit.integrations.transformers.experts.interface import IMPLEMENTATION
 from fp8kit.models.report import first_few
 
@@ -20,25 +22,20 @@ _UNSUPPORTED = (
 )
 
 
-def from_pretrained(
-    name_or_path: str | os.PathLike[str],
-    *,
-    model_class: type | None = None,
-    allow_pickle: bool = False,
-    **transformers_kwargs: Any,
-) -> Any:
-    """Load a folder or a Hub model whose weights are FP8. They stay so, in the card's encoding.
+def pop_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None)) is not None}
 
-    The class is the one that its config names, unless `model_class` gives another, or an Auto
-    class. `transformers_kwargs`, such as `device_map` and `dtype`, mean what they do there.
-    """
-    options = dict(transformers_kwargs)
-    for name in _UNSUPPORTED:
-        if options.pop(name, None) is not None:
-            raise ValueError(f"fp8kit.from_pretrained does not take {name}.")
-    hub = {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None)) is not None}
-    checkpoint = open_checkpoint(name_or_path, allow_pickle=allow_pickle, **hub)
-    return load_model(checkpoint, name_or_path, model_class, allow_pickle, options)
+
+def pop_dtype(options: dict[str, Any]) -> Any:
+    older = options.pop("torch_dtype", None)
+    return options.pop("dtype", None) or older or "auto"
+
+
+def not_fp8(name: object, library: str) -> ValueError:
+    return ValueError(
+        f"{name} has no FP8 weights. Load it with {library} and call fp8kit.quantize_model, or "
+        "convert it with `fp8kit quantize`."
+    )
 
 
 def load_model(
@@ -47,20 +44,22 @@ def load_model(
     model_class: type | None,
     allow_pickle: bool,
     options: dict[str, Any],
+    is_whole: bool = False,
 ) -> Any:
-    """`from_pretrained` for a checkpoint that is open. It uses up `options`."""
+    """It uses up `options`. With `is_whole`, no weight may be missing even for a `model_class`."""
     from fp8kit.integrations.transformers.pretrained import configs, fit, quantizer
 
+    for name in _UNSUPPORTED:
+        if options.pop(name, None) is not None:
+            raise ValueError(f"fp8kit.from_pretrained does not take {name}.")
     if checkpoint.scheme is None or not checkpoint.layers:
-        raise ValueError(
-            f"{name_or_path} has no FP8 weights. Load it with transformers and call "
-            "fp8kit.quantize_model, or convert it with `fp8kit quantize`."
-        )
+        raise not_fp8(name_or_path, "transformers")
+    if is_file := isinstance(checkpoint, SingleFile):
+        _check_single_file(checkpoint, options)
 
     trusted = bool(options.pop("trust_remote_code", False))
     wants_info = options.pop("output_loading_info", False)
-    older_dtype = options.pop("torch_dtype", None)
-    dtype = options.pop("dtype", None) or older_dtype or "auto"
+    dtype = pop_dtype(options)
     request = quantizer.Request(checkpoint, options.pop("key_mapping", None))
     if options.get("experts_implementation") == IMPLEMENTATION:  # float experts cannot run on it
         request.stacks_experts = bool(options.pop("experts_implementation"))
@@ -68,7 +67,7 @@ def load_model(
     found_class = configs.find_model_class(checkpoint, config, model_class, trusted)
     dtype = configs.stored_dtype(checkpoint, config) if dtype == "auto" else dtype
     config = configs.config_for(found_class, config)
-    if found_class.can_generate() and options.get("generation_config") is None:
+    if found_class.can_generate() and options.get("generation_config") is None and not is_file:
         options["generation_config"] = configs.generation_config(checkpoint)
 
     try:
@@ -87,16 +86,26 @@ def load_model(
         raise
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     needed = [key for key in info["missing_keys"] if not fit.matches_any(key, fit.OFTEN_MISSING)]
+    if needed and (is_whole or is_file):
+        raise ValueError(f"{name_or_path} lacks {first_few(sorted(needed))}.")
     if needed and model_class is None:
         missing = first_few(sorted(needed))
         raise ValueError(
             f"{name_or_path} lacks {missing}. If those are meant to start from random values, "
             f"pass model_class={found_class.__name__}."
         )
-    if (checkpoint.folder / ADAPTER_CONFIG).exists():  # as transformers does
+    if not is_file and (checkpoint.folder / ADAPTER_CONFIG).exists():  # as transformers does
         _load_adapter(model, checkpoint.folder, allow_pickle)
     _report(request)
     return (model, info) if wants_info else model
+
+
+def _check_single_file(checkpoint: Checkpoint, options: dict[str, Any]) -> None:
+    if options.get("config") is None:
+        raise ValueError(f"{checkpoint.path} is a single file, so it needs its model's config.")
+    for layer in checkpoint.layers.values():
+        if checkpoint.tensors[layer.weight].dtype != E4M3FN.dtype:
+            raise ValueError(f"Unsupported scheme: {layer.weight} of a transformers model is E5M2.")
 
 
 def _load_adapter(model: Any, folder: Path, allow_pickle: bool) -> None:

@@ -1,4 +1,4 @@
-"""save_pretrained: a transformers model with FP8 layers becomes a checkpoint."""
+"""A transformers model with FP8 layers becomes a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,38 +8,24 @@ import os
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
 
 from fp8kit.checkpoints import CheckpointWriter, write_checkpoint
-from fp8kit.checkpoints.conventions import check_writable
-from fp8kit.checkpoints.writer import SHARD_BYTES
 from fp8kit.integrations.model_guards import DTYPE_MARKER
-from fp8kit.nn.distributed.local_parts import is_distributed
-from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
 
 
-def save_pretrained(
-    model: Module,
+def save_model(
+    pretrained: Any,
     folder: str | os.PathLike[str],
-    *,
-    convention: str = "compressed-tensors",
-    tokenizer: Any = None,
-    max_shard_bytes: int = SHARD_BYTES,
+    convention: str,
+    tokenizer: Any,
+    max_shard_bytes: int,
     overwrite: bool = False,
 ) -> None:
-    """Write a model from `from_pretrained` or `quantize_model`, in OCP, whole or not at all.
-
-    `convention` is "compressed-tensors" or "fp8". `tokenizer` may also be a processor. Without
-    one, `folder` keeps its tokenizer if that is this model's, and else gets that of the model's
-    source. A model in `folder` that is not FP8 is replaced only with `overwrite`.
-    """
     from fp8kit.integrations.transformers.pretrained.plain_loading import describe_layers
     from fp8kit.integrations.transformers.pretrained.saved_files import add_side_files
     from fp8kit.integrations.transformers.pretrained.stored_layers import stored_layers
 
-    pretrained = _checked_model(model)
-    check_writable(convention)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have save_pretrained; got {type(tokenizer).__name__}.")
 
@@ -56,33 +42,6 @@ def save_pretrained(
         quantizer = getattr(pretrained, "hf_quantizer", None)
         for name, scale in getattr(quantizer, "kv_scales", {}).items():
             writer.add_kv_scale(name, scale)
-
-
-def _checked_model(model: Any) -> Any:
-    from transformers import PreTrainedModel
-
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    modules = dict(model.named_modules()) if isinstance(model, Module) else {}
-    for name, module in modules.items():
-        if "base_layer" in module._modules:
-            raise ValueError(
-                f"{name} has an adapter, which a checkpoint cannot hold. Save the adapter with "
-                "PEFT, or call fp8kit.merge_adapters first."
-            )
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            f"model must be a transformers model; got {type(model).__name__}. "
-            "Save any other through its state_dict()."
-        )
-    if not any(isinstance(module, FrozenModule) for module in modules.values()):
-        raise ValueError(
-            "model has no frozen FP8 layer. Save it with its own save_pretrained, or call "
-            "fp8kit.quantize_model first."
-        )
-    for name, parameter in model.named_parameters():
-        if is_distributed(parameter):
-            raise ValueError(f"model must be whole in this process, but {name} is sharded.")
-    return model
 
 
 def _config(model: Any) -> dict[str, Any]:

@@ -1,0 +1,194 @@
+"""Saving, loading and quantising the folders of diffusers' models and pipelines."""
+
+import json
+
+import diffusers
+import pytest
+import safetensors.torch
+import torch
+
+import fp8kit
+from fp8kit import conversion_report, from_pretrained, quantize_model, save_pretrained
+from tests.support import assert_same
+from tests.support.checkpoint_files import snapshot
+from tests.support.diffusers_models import DENOISERS, draw, flux, flux_pipeline, step, wan
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def converted(model):
+    return {each.module for each in conversion_report(model).converted}
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pipeline")
+    flux_pipeline().save_pretrained(folder)
+    (folder / "LICENSE").write_text("terms")
+    return folder
+
+
+@pytest.mark.parametrize("name", DENOISERS)
+def test_saving_and_the_command_both_give_the_converted_model(name, tmp_path, run):
+    model = DENOISERS[name]()
+    model.save_pretrained(tmp_path / "float", max_shard_size="20KB")
+    assert run("quantize", tmp_path / "float", tmp_path / "command", "--shard-gb", 2e-5)[0] == 0
+    save_pretrained(quantize_model(model), tmp_path / "saved")
+    for folder in (tmp_path / "command", tmp_path / "saved"):
+        loaded = from_pretrained(folder)
+        assert (type(loaded), converted(loaded)) == (type(model), converted(model))
+        assert_same(step(loaded), step(model))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "convention"),
+    [("rowwise", "compressed-tensors"), ("tensorwise", "fp8"), ("blockwise", "fp8")],
+)
+def test_plain_diffusers_refuses_the_folder_and_its_file(recipe, convention, tmp_path):
+    model = quantize_model(flux(), recipe=recipe)
+    save_pretrained(model, tmp_path, convention=convention)
+    assert_same(step(from_pretrained(tmp_path)), step(model))
+    with pytest.raises(ValueError, match=convention):
+        type(model).from_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="__contains__"):
+        type(model).from_single_file(str(tmp_path / WEIGHTS), config=str(tmp_path))
+    with pytest.raises(ValueError, match="give the folder"):
+        from_pretrained(tmp_path / WEIGHTS, model_class=type(model))
+
+
+def test_a_dtype_leaves_what_the_model_keeps_in_float32_as_diffusers_does(tmp_path):
+    wan().save_pretrained(tmp_path / "float")
+    load = diffusers.WanTransformer3DModel.from_pretrained
+    save_pretrained(quantize_model(load(tmp_path / "float")), tmp_path / "fp8")
+    plain = load(tmp_path / "float", torch_dtype=torch.bfloat16)
+    loaded = from_pretrained(tmp_path / "fp8", dtype=torch.bfloat16, device_map="auto")
+    own = dict(loaded.named_parameters())
+    assert all(own[key].equal(each) for key, each in plain.named_parameters() if key in own)
+    assert (loaded.dtype, loaded.scale_shift_table.dtype) == (torch.bfloat16, torch.float32)
+    save_pretrained(loaded, tmp_path / "fp8")
+    assert_same(step(from_pretrained(tmp_path / "fp8")), step(loaded))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_layers": 2}, "lacks transformer_blocks.1"),
+        ({"num_single_layers": 0}, "has the FP8 layers single_transformer_blocks.0"),
+        ({"in_channels": 8}, r"x_embedder.weight has shape \(32, 4\)"),
+        ({"num_layers": "two"}, "cannot be built"),
+        ({"_class_name": "Unknown"}, "no class 'Unknown'"),
+    ],
+)
+def test_a_config_that_does_not_fit_the_weights_is_named(change, message, tmp_path):
+    save_pretrained(quantize_model(flux()), tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
+
+
+def test_a_model_that_would_not_load_again_is_not_saved(tmp_path):
+    model = quantize_model(flux())
+    model.encoder_hid_proj = torch.nn.Linear(4, 4)
+    with pytest.raises(ValueError, match=r"differs from its config in encoder_hid_proj\.weight"):
+        save_pretrained(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_float_model_is_not_written_over(tmp_path):
+    (model := flux()).save_pretrained(tmp_path)
+    before = snapshot(tmp_path)
+    with pytest.raises(ValueError, match="not quantised"):
+        save_pretrained(quantize_model(model), tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_pipeline_is_the_same_by_saving_and_by_the_command(source, tmp_path, run):
+    skip = "text_encoder_2"
+    pipeline = quantize_model(diffusers.FluxPipeline.from_pretrained(source), skip=skip)
+    save_pretrained(pipeline, tmp_path / "saved")
+    status, output, errors = run("quantize", source, tmp_path / "command", "--skip", skip, "--json")
+    assert (status, "warning" in errors.lower()) == (0, False)
+    assert "VAE" in json.loads(output)["left"]["vae"]
+    assert (tmp_path / "command" / "LICENSE").read_text() == "terms"
+    for folder in (tmp_path / "saved", tmp_path / "command"):
+        loaded = from_pretrained(folder)
+        assert (type(loaded), converted(loaded)) == (type(pipeline), converted(pipeline))
+        torch.testing.assert_close(draw(loaded), draw(pipeline), atol=1e-6, rtol=0)
+        with pytest.raises(ValueError, match="compressed-tensors"):
+            diffusers.FluxPipeline.from_pretrained(folder)
+    part = from_pretrained(tmp_path / "command", subfolder="transformer")
+    assert_same(step(part), step(pipeline.transformer))
+    given = from_pretrained(tmp_path / "saved", transformer=part, vae=None, dtype=torch.bfloat16)
+    assert (given.transformer, given.vae, given.text_encoder_2.dtype) == (
+        part,
+        None,
+        torch.bfloat16,
+    )
+
+
+def test_a_pipeline_goes_back_to_floats_that_plain_diffusers_reads(source, tmp_path, run):
+    assert run("quantize", source, tmp_path / "fp8")[0] == 0
+    assert run("quantize", tmp_path / "fp8", tmp_path / "bf16", "--to", "bf16")[0] == 0
+    plain = diffusers.FluxPipeline.from_pretrained(tmp_path / "bf16")
+    layer = from_pretrained(tmp_path / "fp8").transformer.transformer_blocks[0].attn.to_q
+    weight = plain.transformer.transformer_blocks[0].attn.to_q.weight
+    assert_same(weight.data, layer.qweight.dequantize(torch.bfloat16).float())
+    assert "not quantised" in run("quantize", source, tmp_path / "bf16")[2]
+
+
+def test_a_variant_is_read_when_it_is_named(tmp_path, run):
+    flux_pipeline().save_pretrained(tmp_path / "float", variant="fp16", max_shard_size="20KB")
+    assert "--variant" in run("quantize", tmp_path / "float", tmp_path / "fp8")[2]
+    assert run("quantize", tmp_path / "float", tmp_path / "fp8", "--variant", "fp16")[0] == 0
+    assert not list((tmp_path / "fp8").rglob("*fp16*"))
+    assert draw(from_pretrained(tmp_path / "fp8")).isfinite().all()
+
+
+def test_writing_a_pipeline_again_loses_no_file_of_the_users(source, tmp_path, run):
+    out = tmp_path / "out"
+    assert run("quantize", source, out)[0] == 0
+    (out / "notes.txt").write_text("mine")
+    (out / "transformer" / "style.safetensors").write_text("mine too")
+    assert run("quantize", source, out, "--shard-gb", 2e-5)[0] == 0
+    assert (out / "notes.txt").exists()
+    assert (out / "transformer" / "style.safetensors").exists()
+    assert not (out / "transformer" / WEIGHTS).exists()
+
+    for name in (f"vae/{WEIGHTS}", "scheduler/scheduler_config.json"):
+        (out / name).write_text("edited")
+        before = files(out)
+        status, _, errors = run("quantize", source, out)
+        assert (status, name in errors, files(out) == before) == (1, True, True)
+        assert run("quantize", source, out, "--overwrite")[0] == 0
+    assert (out / "notes.txt").exists()
+    assert draw(from_pretrained(out)).isfinite().all()
+
+
+def test_a_float_pipeline_is_not_written_over_by_a_pipeline_or_a_model(source, run):
+    before, pipeline = files(source), quantize_model(flux_pipeline())
+    for model in (pipeline, pipeline.transformer):
+        with pytest.raises(ValueError, match=r"model_index\.json"):
+            save_pretrained(model, source)
+    assert "must not be the source" in run("quantize", source, source, "--overwrite")[2]
+    with pytest.raises(ValueError, match="no FP8 weights"):
+        from_pretrained(source)
+    assert files(source) == before
+
+
+def test_a_pipeline_that_fails_at_its_last_model_leaves_nothing(tmp_path, run):
+    flux_pipeline().save_pretrained(tmp_path / "float")
+    state = safetensors.torch.load_file(file := tmp_path / "float" / "transformer" / WEIGHTS)
+    state["transformer_blocks.0.attn.to_q.weight"][0, 0] = torch.nan
+    safetensors.torch.save_file({key: each.clone() for key, each in state.items()}, file)
+    assert "must be finite" in run("quantize", tmp_path / "float", tmp_path / "out")[2]
+    assert [path.name for path in tmp_path.iterdir()] == ["float"]
+
+
+def test_the_pipelines_own_saving_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match=r"fp8kit\.save_pretrained"):
+        fp8kit.quantize_model(flux_pipeline()).save_pretrained(tmp_path)
