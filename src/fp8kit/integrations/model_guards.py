@@ -14,6 +14,7 @@ from fp8kit.nn.frozen.state import keys_of
 
 TRANSFORMERS_CLASS = "transformers.PreTrainedModel"
 DTYPE_MARKER = "dtype_marker"
+_HAS_HOOK = "fp8_supplies_marker"
 
 
 def models_in(model: Module, base_class: str) -> list[Any]:
@@ -43,11 +44,14 @@ def keep_dtype(model: Any) -> None:
     if first is None:
         if hasattr(model, DTYPE_MARKER):
             delattr(model, DTYPE_MARKER)
-    elif model.dtype in FP8_DTYPES:
+        return
+    if _HAS_HOOK not in vars(model):  # now, since loading may freeze the first layer
+        vars(model)[_HAS_HOOK] = True
+        model.register_load_state_dict_pre_hook(_supply_marker)
+    if model.dtype in FP8_DTYPES:
         scale = first.get_buffer(keys_of(first.weight_names[0]).scale)
         marker = scale.new_empty(0, dtype=first.compute_dtype)
         model.register_parameter(DTYPE_MARKER, Parameter(marker, requires_grad=False))
-        model.register_load_state_dict_pre_hook(_supply_marker)
 
 
 def _supply_marker(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -69,11 +69,18 @@ def all_converted(model):
     return model
 
 
-@pytest.mark.parametrize("make", [flux, wan])
+def flux_without_biases():
+    """As in Flux.2, its first parameter is a weight, which `dtype` must not come from."""
+    model = flux()
+    model.time_text_embed.timestep_embedder.linear_1.bias = None
+    return model
+
+
+@pytest.mark.parametrize("make", [flux, wan, flux_without_biases])
 @pytest.mark.parametrize("loader", ["load_state_dict", "accelerate"])
 def test_a_state_dict_with_every_layer_in_fp8_and_no_recipes_loads_whole(make, loader, tmp_path):
     saved, model = all_converted(make()), copy.deepcopy(quantize_model(make()))
-    state = without_recipes(saved.state_dict())
+    state = without_recipes(quantize_model(saved).state_dict())
     if loader == "accelerate":
         safetensors.torch.save_file(state, tmp_path / "model.safetensors")
         accelerate.load_checkpoint_and_dispatch(model, str(tmp_path), device_map={"": "cpu"})

@@ -172,6 +172,14 @@ def test_a_truncated_file_and_a_missing_class_or_config_are_named(tmp_path):
         open_checkpoint(file)
 
 
+def test_a_file_with_the_models_own_names_is_told_what_it_lacks(tmp_path, config):
+    stored = in_form(denoiser().state_dict(), "bare")[0]
+    del stored["proj_out.bias"]
+    save_file(stored, file := tmp_path / "sd3.safetensors")
+    with pytest.raises(ValueError, match=r"lacks proj_out\.bias, which"):
+        from_pretrained(file, model_class=SD3, config=config)
+
+
 def test_a_file_of_the_familys_own_proportions_needs_no_config(tmp_path):
     stored, _, values = in_form(original_sd3(width=64, positions=8), "earlier")
     save_file(stored, file := tmp_path / "sd3.safetensors")

@@ -55,10 +55,8 @@ def load_model(
     else:
         config = checkpoint.config or configs.inferred_config(found_class, stored, hub)
     model = configs.empty_model(found_class, config, torch.float32 if dtype == "auto" else dtype)
-    needed = model.state_dict().keys()
-    # A conversion would change a file that has the model's names, even if it lacks some tensors.
-    if isinstance(checkpoint, SingleFile) and len(needed - stored.tensors.keys()) > len(needed) / 4:
-        stored.tensors = stored.converted(found_class, model.config)
+    if isinstance(checkpoint, SingleFile):
+        stored.take_names_of(model)
     if spare := stored.check_fit(model):
         warnings.warn(
             f"{found_class.__name__} does not use {report.first_few(spare)}.", stacklevel=3

@@ -72,11 +72,15 @@ def _merge(layer: Any, safe_merge: bool = False, adapter_names: list[str] | None
 
 
 def _unmerge(layer: Any, earlier: dict[str, Tensor]) -> None:
+    if not isinstance(layer.base_layer, Linear):  # it was dequantised since
+        del vars(layer)["unmerge"]
+        layer.unmerge()
+        return
     state = _state(layer.base_layer)
     if any(each.is_meta for each in state.values()) or _forms(state) != _forms(earlier):
         raise ValueError(
-            "The adapter cannot be unfused: its layer was offloaded, regrouped for a card or "
-            "dequantised since. Unfuse it before that, or load the model again."
+            "The adapter cannot be unfused: its layer was offloaded, or regrouped for a card, "
+            "since. Unfuse it before that, or load the model again."
         )
     for name, each in state.items():
         each.copy_(earlier[name])

@@ -18,6 +18,11 @@ from fp8kit.integrations.diffusers.traced import Traced
 from fp8kit.models.report import first_few
 from fp8kit.tensor import QTensor
 
+# ComfyUI saves these under a name of its own, and diffusers knows only their maker's.
+_FLUX_NORM = re.compile(
+    r"(\.norm\.(query|key)_norm|^distilled_guidance_layer\.norms\.\d+)\.weight$"
+)
+
 
 class StoredModel:
     """`tensors` has what the checkpoint holds for the model. Each is read when it is asked for."""
@@ -45,7 +50,9 @@ class StoredModel:
         prefix = DENOISER_PREFIX * (
             single_file_entry(model_class).get("default_subfolder") == "unet"
         )
-        tensors = {prefix + name: each for name, each in self.tensors.items()}
+        tensors = {
+            prefix + _FLUX_NORM.sub(r"\1.scale", name): each for name, each in self.tensors.items()
+        }
         try:
             result = convert(checkpoint=tensors, config=dict(config))
         except Exception as error:  # a file of another model fails in any way at all
@@ -54,6 +61,20 @@ class StoredModel:
                 f"{type(error).__name__}: {error}"
             ) from error
         return {name: _constant(each) for name, each in result.items() if each is not None}
+
+    def take_names_of(self, model: Any) -> None:
+        """Converts the tensors, unless their names fit the model better as they are."""
+        needed = model.state_dict().keys()
+        if not (missing := needed - self.tensors.keys()):
+            return
+        try:
+            converted = self.converted(type(model), model.config)
+        except ValueError:
+            if len(missing) > len(needed) / 2:
+                raise
+            return  # it has the model's names, and `check_fit` says what it lacks
+        if len(needed - converted.keys()) < len(missing):
+            self.tensors = converted
 
     def check_fit(self, model: Any) -> list[str]:
         """Raises unless it has each of the model's tensors. It gives the floats left over."""
