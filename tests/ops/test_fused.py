@@ -16,7 +16,9 @@ from fp8kit import silu_mul_quantize as silu_mul
 from fp8kit.backends import reference
 from fp8kit.bench.suites import fused as bench
 from fp8kit.check.oracles import oracle
+from fp8kit.ops.quantize.activated import activating_quantizer
 from fp8kit.runtime import operators
+from fp8kit.scales import Scaling
 from tests.support import (
     BLOCKS,
     E4M3,
@@ -330,3 +332,19 @@ WRONG_VALUES = {
 def test_the_error_names_the_argument(message):
     with pytest.raises(TypeError if message in WRONG_TYPES else ValueError, match=message):
         (WRONG_TYPES | WRONG_VALUES)[message]()
+
+
+@pytest.mark.parametrize("widths", [(5,), (1024, 1), (130, 3000, 7)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2fnuz], ids=str)
+def test_parts_are_activated_and_quantised_as_one_row(device, widths, dtype):
+    names = ("silu", "gelu", "gelu_tanh")[: len(widths)]
+    parts = [torch.randn(width, 4, device=device, dtype=torch.bfloat16).T for width in widths]
+    parts[0][1, 0], parts[-1][2, -1] = torch.nan, torch.inf
+    for each in parts:
+        each[3] = 0
+    codes, scale, *_ = activating_quantizer(parts, names, Scaling(dtype))
+    exact = torch.cat(list(map(oracle.activation, parts, names)), 1)
+    exact = exact.masked_fill(exact.isinf(), torch.nan)
+    needed = exact.nan_to_num(0).abs().amax(1, keepdim=True) / oracle.top_of(dtype)
+    needed[3] = 1
+    assert oracle.share_of_other_codes(fp8kit.QTensor(codes, scale, "row"), exact, needed) <= 1e-3

@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import fp8kit
 from fp8kit import QTensor
+from fp8kit.check.cases.fused import FUSED_BOUND, dynamic_error
 from fp8kit.check.oracles import oracle
 from fp8kit.runtime import custom_ops
 from tests.support import (
@@ -236,3 +237,50 @@ def test_other_products_are_not_taken_for_a_gate():
     inputs = torch.randn(2, 5, 64, dtype=torch.bfloat16)
     calls = our_calls(torch.compile(project, fullgraph=True), *inputs)[1]
     assert sorted(calls) == ["fp8kit::dense_gemm"] * 4 + ["fp8kit::quantizer"] * 4
+
+
+GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+@pytest.mark.parametrize("name", GELUS)
+@pytest.mark.parametrize("form", ["alone", "reshaped", "joined", "gating"])
+def test_gelu_is_computed_while_it_is_quantised(default_device, name, form):
+    def source(x, y, gelu):
+        return {
+            "alone": lambda: gelu(x),
+            "reshaped": lambda: gelu(x).view(-1, 40),
+            "joined": lambda: torch.cat([y[..., :24], gelu(x)], 2),
+            "gating": lambda: y * gelu(x),
+        }[form]()
+
+    def quantized(x, y):
+        return fp8kit.quantize(source(x, y, torch.nn.GELU(GELUS[name]).forward))
+
+    x, y = torch.randn(2, 3, 5, 80, device=default_device, dtype=torch.bfloat16)
+    torch.compiler.reset()
+    result, calls = our_calls(torch.compile(quantized, fullgraph=True), x, y)
+    assert calls == ["gated" if form == "gating" else "fp8kit::activating_quantizer"]
+    exact = source(x.double(), y.double(), lambda each: oracle.activation(each, name))
+    rows = fp8kit.QTensor(result.data.flatten(0, -2), result.scale.flatten(0, -2), "row")
+    assert dynamic_error(rows, exact.flatten(0, -2)) <= FUSED_BOUND
+
+
+def test_an_activation_stays_where_its_quantiser_would_be_wrong_or_wasteful():
+    gelu = torch.nn.functional.gelu
+
+    def quantized(x, wide):
+        kept, before = gelu(x + 1), gelu(x)
+        x.add_(1)
+        sources = kept, before, torch.cat([x, gelu(x * 2)]), gelu(x.float()), gelu(wide)
+        others = (
+            fp8kit.quantize(gelu(x * 3), scale=0.1),
+            fp8kit.quantize(gelu(x * 4), block=(1, 32)),
+        )
+        return kept, *others, *[fp8kit.quantize(each) for each in sources]
+
+    x, wide = (torch.randn(2, cols, dtype=torch.bfloat16) for cols in (64, 40000))
+    compiled = torch.compile(quantized, fullgraph=True)
+    found, expected = compiled(x.clone(), wide), quantized(x.clone(), wide)
+    for own, wanted in zip(found[1:], expected[1:], strict=True):
+        assert oracle.relative_error(own.dequantize(), oracle.values(wanted)) < 0.03
+    assert our_calls(compiled, x, wide)[1].count("fp8kit::activating_quantizer") <= 1

@@ -17,8 +17,10 @@ from fp8kit.ops.attention.rotary import embed_positions
 from fp8kit.ops.conv.pooling import max_pool
 from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from fp8kit.ops.gemm.joined import joined_gemm
+from fp8kit.ops.quantize.activated import activating_quantizer
 from fp8kit.runtime import operators
 from fp8kit.runtime.recording import leaves
+from fp8kit.scales import Scaling
 from tests.support import E8M0, RECIPES, offsets_of
 from tests.support.expert_layers import BLOCKS
 
@@ -135,6 +137,7 @@ def replay_cases(m, n, k, device):
         "rms_norm": lambda: fp8kit.rms_norm_quantize(x, weight),
         "add_rms_norm": lambda: fp8kit.add_rms_norm_quantize(x, other, weight, block=(1, 128)),
         "gated_rms_norm": lambda: fp8kit.gated_rms_norm_quantize(x, other, weight, block=(4, 32)),
+        "activated": lambda: activating_quantizer([x, other], ("identity", "gelu"), Scaling(own)),
         "silu_mul": lambda: fp8kit.silu_mul_quantize(x),
         "gemm": lambda: fp8kit.gemm(a, b, bias=bias),
         "gemm, blocks": lambda: fp8kit.gemm(*blocks, out_dtype=torch.float32),

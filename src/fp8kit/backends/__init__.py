@@ -48,6 +48,11 @@ class Backend(Protocol):
     ) -> None:
         """Quantise what `prologue` makes of `x`, [batch, rows, cols]. No block spans batches."""
 
+    def quantize_activated(
+        self, parts: Sequence[Tensor], activations: Sequence[str], out: Quantized, scaling: Scaling
+    ) -> None:
+        """Quantise by row the matrices that lie side by side, each after its activation."""
+
     def dequantize(self, source: Operand, out: Tensor) -> None:
         """Write the values of a matrix to contiguous `out`, as `QTensor.dequantize` gives them."""
 

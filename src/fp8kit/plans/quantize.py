@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from fp8kit.blocks import Extent, next_power_of_two
+from fp8kit.blocks import Extent, ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.tiles import TILE_SETS
 
@@ -67,6 +67,16 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent, few_warps: bool
     tile = _tile(_rows_for(tile_cols), tile_cols, holds_block=block_rows == 1)
     warps = max(4, tile.warps // 2) if few_warps else tile.warps
     return tile._replace(warps=warps, holds_rows=True, group=group)
+
+
+def plan_activated(architecture: Architecture, widths: tuple[int, ...]) -> QuantizeTile | None:
+    """Its `cols` are one chunk of a row of such parts. None if a program cannot hold the row."""
+    most_chunks = 8 if architecture.exact_convert else 4  # encoding with integers needs registers
+    for threads in (128, 256, 512):
+        cols = 8 * threads
+        if sum(ceil_div(width, cols) for width in widths) <= most_chunks:
+            return QuantizeTile(1, cols, threads // TILE_SETS[architecture.family].lanes, True)
+    return None
 
 
 def plan_inverse_rms(cols: int) -> QuantizeTile:

@@ -18,6 +18,7 @@ from fp8kit.backends.portable.moe.few_tokens import activating_gemv, combining_g
 from fp8kit.backends.portable.moe.mixing import combine, combine_gradients, dispatch
 from fp8kit.backends.portable.moe.sorting import sort_slots
 from fp8kit.backends.portable.parts.epilogue import finish
+from fp8kit.backends.portable.quantizers.activated import quantize_activated
 from fp8kit.backends.portable.quantizers.both_ways import quantize_both_ways
 from fp8kit.backends.portable.quantizers.dequantizer import dequantize
 from fp8kit.backends.portable.quantizers.quantizer import cast, quantize
@@ -47,6 +48,7 @@ __all__ = [
     "paged_attention",
     "prompt_attention",
     "quantize",
+    "quantize_activated",
     "quantize_both_ways",
     "sort_slots",
     "store_keys",

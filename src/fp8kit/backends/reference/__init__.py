@@ -20,7 +20,7 @@ from fp8kit.backends.reference.moe import (
     dispatch,
     sort_slots,
 )
-from fp8kit.backends.reference.quantizer import cast, dequantize, quantize
+from fp8kit.backends.reference.quantizer import cast, dequantize, quantize, quantize_activated
 from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "paged_attention",
     "prompt_attention",
     "quantize",
+    "quantize_activated",
     "quantize_both_ways",
     "sort_slots",
     "store_keys",

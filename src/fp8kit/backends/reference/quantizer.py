@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fp8kit import encoding
-from fp8kit.backends.arguments import Given, Operand, Prologue, Quantized
-from fp8kit.backends.reference.prologue import apply_prologue
+from fp8kit.backends.arguments import (
+    NO_PROLOGUE,
+    NOTHING_GIVEN,
+    Given,
+    Operand,
+    Prologue,
+    Quantized,
+)
+from fp8kit.backends.reference.prologue import ACTIVATIONS, apply_prologue
 from fp8kit.blocks import block_extents, block_max, spread
 from fp8kit.formats import FORMATS, Format
 from fp8kit.scales import Scaling
@@ -33,6 +41,14 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
     if scaling.top is not None and given.may_overflow(scaling):
         quotient = quotient.clamp(-scaling.top, scaling.top)
     copy_codes(out.data, encoding.encode(quotient, FORMATS[scaling.dtype]))
+
+
+def quantize_activated(
+    parts: Sequence[Tensor], activations: Sequence[str], out: Quantized, scaling: Scaling
+) -> None:
+    rows = [ACTIVATIONS[name](x.float()) for x, name in zip(parts, activations, strict=True)]
+    into = Quantized(out.data[None], out.scale[None])
+    quantize(torch.cat(rows, 1)[None], into, scaling, NOTHING_GIVEN, NO_PROLOGUE)
 
 
 def dequantize(source: Operand, out: Tensor) -> None:

@@ -11,12 +11,15 @@ from torch import Tensor
 from fp8kit.check.oracles import oracle
 from fp8kit.compat.aiter import act_mul_and_fp8_group_quant
 from fp8kit.compat.vllm import scaled_fp8_quant
+from fp8kit.devices import fp8_dtype
+from fp8kit.ops.quantize.activated import activating_quantizer
 from fp8kit.ops.quantize.fused import (
     add_rms_norm_quantize,
     gated_rms_norm_quantize,
     rms_norm_quantize,
     silu_mul_quantize,
 )
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 FUSED_BOUND = 1e-3  # the share of codes that float32 may move, by one step
@@ -72,6 +75,15 @@ def _gelu_mul_error(device: torch.device) -> float:
     return dynamic_error(QTensor(*codes, (1, 128)), oracle.activation(gate, "gelu") * up)
 
 
+def _activated_error(device: torch.device) -> float:
+    """With the widths of Flux's single blocks, less a little."""
+    (x, other, _), scaling = _inputs(3, 12280, device), Scaling(fp8_dtype(device))
+    parts = other[:, :3064], x
+    codes, scale, *_ = activating_quantizer(parts, ("identity", "gelu_tanh"), scaling)
+    exact = torch.cat([parts[0], oracle.activation(x, "gelu_tanh")], 1)
+    return dynamic_error(QTensor(codes, scale, "row"), exact)
+
+
 def _upper_bound_error(device: torch.device) -> float:
     x, _, _ = _inputs(_ROWS, _COLS, device)
     x[0] = 0
@@ -87,5 +99,6 @@ FUSED_CASES: dict[str, Callable[[torch.device], float]] = {
     "fused gated_rms_norm, gate first, block (16, 128)": _gated_norm_error,
     "fused silu_mul, a given scale": _silu_mul_error,
     "fused gelu, by AITER's rule": _gelu_mul_error,
+    "fused gelu beside another part": _activated_error,
     "an upper bound, by vLLM's rule": _upper_bound_error,
 }

@@ -124,6 +124,7 @@ def _kinds(architecture: Architecture) -> Iterator[_Kind]:
     yield _Kind("weight only, float16", torch.float16, own, tiles=_SMALLEST)
     yield _Kind("weight only, float32", torch.float32, own)
     yield _Kind("scales every 32", own, own, (1, 32), (1, 32), tiles=_SMALLEST)
+    yield _Kind("weight only, every 32", torch.bfloat16, own, b_block=MX_BLOCK)
     mx_tiles = _EVERY if architecture.scaled_mma else _SMALLEST
     yield _Kind("MXFP8", own, own, MX_BLOCK, MX_BLOCK, tiles=mx_tiles, scale_dtype=E8M0)
     if architecture.scaled_mma:

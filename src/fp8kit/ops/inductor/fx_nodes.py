@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-import fp8kit.ops.gemm.joined  # noqa: F401 (which defines its custom op)
+import fp8kit.ops.gemm.joined
+import fp8kit.ops.quantize.activated  # noqa: F401 (each defines its custom op)
 from fp8kit.runtime.custom_ops import pack, unpack
 
 QUANTIZER, DENSE_GEMM, JOINED_GEMM = (
     getattr(torch.ops.fp8kit, name).default for name in ("quantizer", "dense_gemm", "joined_gemm")
 )
+ACTIVATING_QUANTIZER = torch.ops.fp8kit.activating_quantizer.default
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
 
@@ -32,6 +34,11 @@ def arguments_of(call: Any) -> Any:
 
 def add_operator(beside: Node, op: Any, *arguments: Any) -> Node:
     return add_call(beside, op, *pack(arguments))
+
+
+def inputs_of(node: Any, op: Any) -> tuple[Any, ...]:
+    """Empty unless it is a call of `op`."""
+    return node.args if isinstance(node, Node) and node.target is op and not node.kwargs else ()
 
 
 def region_of(node: Node) -> object:

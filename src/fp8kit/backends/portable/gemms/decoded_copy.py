@@ -32,7 +32,7 @@ def decoded_copy(operand: Operand, dtype: torch.dtype, interleaved: bool) -> Ope
     rows, k = operand.data.shape
     padded_k = ceil_div(k, 16) * 16
     copy = operand.data.new_empty((rows, padded_k), dtype=dtype)
-    codes, reading = prepare_reading(operand, decoded=True, interleaved=interleaved)
+    codes, reading = prepare_reading(operand, True, interleaved, _DEPTH.value)
     dependent = architecture_of(copy.device).dependent_launch
     launcher(_decode_operand, ceil_div(rows, _ROWS.value) * ceil_div(padded_k, _DEPTH.value))(
         codes,

@@ -152,7 +152,6 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
     ROWS: tl.constexpr = CONFIG.rows
     THREADS: tl.constexpr = CONFIG.segments * CONFIG.threads
     STEP: tl.constexpr = CONFIG.threads * RUN
-    BY_STEP: tl.constexpr = CONFIG.scale_steps or CONFIG.input_block is not None
     first = tl.arange(0, THREADS) % CONFIG.threads * RUN
     SCALE_ROWS: tl.constexpr = CONFIG.scale_rows
     rows, scaled = _own_rows(tile, N, ROWS, CONFIG), _own_rows(tile, N, SCALE_ROWS, CONFIG)
@@ -173,7 +172,7 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
         k = first + step
         inside = active & (k < K)
         values = _load_runs(x + k, inside)
-        if BY_STEP:
+        if CONFIG.scale_steps:
             b_scale = _load_scales(
                 b_scale_rows + scale_offset(b_scales, tl.minimum(k, K - 1))[:, None], ROWS
             )
@@ -192,9 +191,13 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
         flat = current.reshape(THREADS, ROWS * _WORDS)
         weights = decode_words_natively(flat, B_FORMAT, HOW.exact_convert).to(tl.float32)
         sums = tl.sum(weights.reshape(THREADS, ROWS, RUN) * values[:, None, :], 2)
-        total += sums * (x_scale * b_scale) if BY_STEP else sums
-    if not BY_STEP:
-        total *= x_scale * _load_scales(b_scale_rows, ROWS)
+        if CONFIG.scale_steps:
+            total += sums * (x_scale * b_scale)
+        else:
+            total += sums if CONFIG.input_block is None else sums * x_scale
+    if not CONFIG.scale_steps:
+        b_scale = _load_scales(b_scale_rows, ROWS)
+        total *= x_scale * b_scale if CONFIG.input_block is None else b_scale
     if CONFIG.has_bias:  # by the first thread of each segment
         bias = b.bias_ptr + offset(groups, b.bias_group_stride)[:, None]
         bias += offset(rows, b.bias_stride)[None, :]

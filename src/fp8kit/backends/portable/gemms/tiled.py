@@ -315,10 +315,10 @@ def prepare_operands(
 ) -> tuple[Matrix, Matrix, _Config, dict[str, Any]]:
     """Both operands as `multiply_tile` takes them, its CONFIG, and the options of its launch."""
     assert plan.tile is not None
-    decoded, interleaved = not plan.fp8_units, plan.tile.interleaved
+    decoded, interleaved, k = not plan.fp8_units, plan.tile.interleaved, plan.tile.k
     # A copy is interleaved already.
-    a_matrix, a_reading = prepare_reading(a, decoded, interleaved and "a" not in plan.copied)
-    b_matrix, b_reading = prepare_reading(b, decoded, interleaved and "b" not in plan.copied)
+    a_matrix, a_reading = prepare_reading(a, decoded, interleaved and "a" not in plan.copied, k)
+    b_matrix, b_reading = prepare_reading(b, decoded, interleaved and "b" not in plan.copied, k)
     architecture, aligned_n = architecture_of(out.device), out.shape[-1] % 16 == 0
     settings = _settings(a_reading, b_reading, plan, architecture, out.dtype, aligned_n, fast_accum)
     return a_matrix, b_matrix, *settings

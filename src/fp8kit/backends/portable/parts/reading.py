@@ -25,18 +25,18 @@ class Reading:
     interleaved: bool  # each run of 16 along K is read as its even, then its odd elements
 
 
-def prepare_reading(operand: Operand, decoded: bool, interleaved: bool) -> tuple[Matrix, Reading]:
+def prepare_reading(
+    operand: Operand, decoded: bool, interleaved: bool, depth: int
+) -> tuple[Matrix, Reading]:
     """The matrix's strides count elements, also where it points to words of four."""
     data = operand.data
     fmt = FORMATS.get(data.dtype) if decoded else None
     by_words = fmt is not None and operand.aligned
     view = data if fmt is None else data.view(torch.int32 if by_words else torch.uint8)
     # NVIDIA's FP8 units read shared memory, which loads fill without passing through registers.
-    as_stored = (
-        operand.preshuffled
-        and operand.aligned
-        and (by_words or architecture_of(data.device).is_amd)
-    )
+    # Triton 3.6 cannot compile a shallow tile that is reordered on its way there.
+    may_reorder = (by_words and depth > 32) or architecture_of(data.device).is_amd
+    as_stored = operand.preshuffled and operand.aligned and may_reorder
     reading = Reading(fmt, by_words, operand.preshuffled, as_stored, interleaved)
     return Matrix(view, *data.stride()[-2:]), reading
 

@@ -1,0 +1,110 @@
+"""A step for Inductor: the activation that makes a layer's input is computed in its quantiser."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fp8kit.backends.arguments import NO_PROLOGUE, NOTHING_GIVEN, Given, Prologue
+from fp8kit.devices import architecture_of
+from fp8kit.ops.inductor.activations import activation_of
+from fp8kit.ops.inductor.fx_nodes import (
+    ACTIVATING_QUANTIZER,
+    JOINED_GEMM,
+    QUANTIZER,
+    RESHAPES,
+    add_call,
+    add_operator,
+    arguments_of,
+    inputs_of,
+    region_of,
+)
+from fp8kit.plans.quantize import plan_activated
+from fp8kit.scales import Scaling
+
+_aten = torch.ops.aten
+
+
+def fuse_activation(match: Any, *_: Any, **__: Any) -> None:
+    """Only in 16 bits, where Inductor already rounds in other places than eager code does."""
+    call = match.output_node()
+    if (arguments := arguments_of(call)) is None:
+        return
+    source, scaling, given, *rest = arguments
+    plain = Scaling(*scaling[:3], scale_dtype=scaling.scale_dtype)
+    is_plain = scaling == plain and rest in ([], [NO_PROLOGUE, (None, None)])
+    by_row = scaling.block == "row" or (isinstance(scaling.block, tuple) and scaling.block[0] == 1)
+    if not (is_plain and by_row and source.meta["val"].dtype.itemsize == 2):
+        return
+    with match.graph.inserting_before(call):
+        fused = _gated(call, source, scaling, given) or _joined(call, source, scaling, given)
+    if fused is not None:
+        call.replace_all_uses_with(fused)
+        match.graph.erase_node(call)
+
+
+def _gated(call: Node, source: Any, scaling: Scaling, given: Given) -> Node | None:
+    """For `activation(gate) * up`."""
+    product = _unshared(source)
+    factors = inputs_of(product, _aten.mul.Tensor)
+    for activated, up in (factors, factors[::-1]) if factors else ():
+        name, gate = activation_of(activated, call) or ("", None)
+        if all(_is_like(each, product) for each in (gate, up)):
+            gate, up = (_shaped_as(source, _uncopied(each), call) for each in (gate, up))
+            prologue = Prologue(gate=gate, activation=name)
+            return add_operator(call, QUANTIZER, up, scaling, given, prologue)
+    return None
+
+
+def _joined(call: Node, source: Any, scaling: Scaling, given: Given) -> Node | None:
+    """For `activation(x)`, alone or side by side with other parts."""
+    whole, example = _unshared(source), source.meta["val"]
+    if whole is None or scaling.block != "row" or given != NOTHING_GIVEN:
+        return None
+    parts, axis, *_ = *(inputs_of(source, _aten.cat.default) or ([whole], -1)), 0
+    if axis not in (-1, example.ndim - 1) or region_of(whole) != region_of(call):
+        return None
+    found = [
+        (len(each.users) == 1 and activation_of(each, call)) or ("identity", each) for each in parts
+    ]
+    names, values = zip(*[(name, x.meta["val"]) for name, x in found], strict=True)
+    widths = (example.shape[-1],) if len(parts) == 1 else tuple(each.shape[-1] for each in values)
+    is_plain = all(type(each) is int and each for each in widths)
+    if not is_plain or set(names) == {"identity"} or any(x.dtype != example.dtype for x in values):
+        return None
+    if plan_activated(architecture_of(example.device), widths) is None:
+        return None
+    nodes = [_shaped_as(source, _uncopied(x), call) for _, x in found]
+    return add_operator(call, ACTIVATING_QUANTIZER, nodes, names, scaling)
+
+
+def _unshared(node: Any) -> Any:
+    """What it is a view of. None if anything else reads that, which would be computed twice."""
+    while node.target in RESHAPES and len(node.users) == 1:
+        node = node.args[0]
+    return node if len(node.users) == 1 else None
+
+
+def _shaped_as(source: Any, node: Any, call: Node) -> Any:
+    is_view = source.target in RESHAPES
+    return add_call(call, _aten.reshape.default, node, source.args[1]) if is_view else node
+
+
+def _is_like(node: Any, model: Node) -> bool:
+    """With no broadcasting, and no change of type."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    found, needed = node.meta.get("val") if isinstance(node, Node) else None, model.meta["val"]
+    if not isinstance(found, torch.Tensor) or found.dtype != needed.dtype:
+        return False
+    return bool(statically_known_true(sym_eq(tuple(found.shape), tuple(needed.shape))))
+
+
+def _uncopied(node: Any) -> Any:
+    """A part of a joined GEMM is read where it lies."""
+    part = node.args[0] if node.target is _aten.clone.default else node
+    return (
+        part if part.target is _aten.slice.Tensor and part.args[0].target is JOINED_GEMM else node
+    )
