@@ -14,6 +14,7 @@ from tests.public_api import pinned
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+ON_THE_HUB = re.compile("HuggingFaceTB/|sentence-transformers/")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -46,7 +47,7 @@ def anchors(page):
         pytest.param(
             code,
             id=f"{page.name}-{number}",
-            marks=[pytest.mark.download] * ("HuggingFaceTB/" in code),
+            marks=[pytest.mark.download] * bool(ON_THE_HUB.search(code)),
         )
         for page in PAGES
         for number, code in enumerate(blocks(page, "python"), 1)

@@ -106,6 +106,11 @@ def step(model):
     return model(values(1, 4, 4, 4), values(1, 6, 16), values(1, 16), time).sample
 
 
+def assert_near(actual, expected):
+    """Sums in another order, as over weights at another alignment, may move an FP8 input a step."""
+    assert (actual - expected).norm() < 0.005 * expected.norm()
+
+
 def flux_pipeline():
     import transformers
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fp8kit.checkpoints import read_json
+from fp8kit.checkpoints.file_names import CONFIG, is_of_diffusers
 from fp8kit.cli.info import describe_device, versions
 from fp8kit.cli.options import is_onnx_file, require_extra
 from fp8kit.cli.output import (
@@ -19,6 +21,7 @@ from fp8kit.cli.output import (
     table,
     with_progress,
 )
+from fp8kit.integrations.diffusers.pipelines import is_pipeline
 from fp8kit.models.report import conversion_report
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.recipes import checked_recipe
@@ -51,6 +54,8 @@ def run(
         checked_recipe(recipe)
     if sum(map(bool, (text, audio, inputs))) > 1:
         raise ValueError("verify takes only one of --text, --audio and --inputs.")
+    for name in filter(None, (original, quantised)):
+        _check_kind(Path(name).expanduser())
     passage = None if text is None else read_passage(text)
     require_extra("transformers", "transformers", "fp8kit verify")
     if audio:
@@ -102,6 +107,15 @@ def run(
         _print(report, worst)
     if faults:
         fail(f"the quantised model does not pass: {'; '.join(faults)}.")
+
+
+def _check_kind(path: Path) -> None:
+    is_diffusers = (path / CONFIG).is_file() and is_of_diffusers(read_json(path / CONFIG))
+    if is_diffusers or is_pipeline(path) or (path.is_file() and path.suffix == ".safetensors"):
+        raise ValueError(
+            f"verify takes the folders of transformers models, and ONNX files; {path} is a single "
+            "file or of diffusers. Compare images made from one seed instead."
+        )
 
 
 def _print(report: dict[str, Any], worst: int) -> None:

@@ -9,7 +9,7 @@ import torch
 import fp8kit
 from fp8kit import conversion_report, from_pretrained, quantize_model, save_pretrained
 from tests.support import assert_same
-from tests.support.diffusers_models import DENOISERS, draw, flux, flux_pipeline, step
+from tests.support.diffusers_models import DENOISERS, assert_near, draw, flux, flux_pipeline, step
 
 ADAPTED = (
     "transformer.transformer_blocks.0.attn.to_q",
@@ -20,6 +20,7 @@ ADAPTED = (
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    torch.manual_seed(0)
     save_pretrained(quantize_model(flux_pipeline()), folder := tmp_path_factory.mktemp("fp8"))
     return folder
 
@@ -103,13 +104,13 @@ OFFLOADING = {
 def test_offloading_changes_no_value_and_what_is_saved_is_whole(pipeline, kind, tmp_path):
     expected = draw(pipeline)
     OFFLOADING[kind](pipeline, str(tmp_path / "offloaded"))
-    torch.testing.assert_close(draw(pipeline), expected, atol=1e-6, rtol=0)
+    assert_near(draw(pipeline), expected)
     if kind == "disk":
         with pytest.raises(ValueError, match="offloaded to disk"):
             save_pretrained(pipeline, tmp_path / "out")
     else:
         save_pretrained(pipeline, tmp_path / "out")
-        assert_same(draw(from_pretrained(tmp_path / "out")), expected)
+        assert_near(draw(from_pretrained(tmp_path / "out")), expected)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ def test_fused_projections_have_the_codes_of_their_parts(name, recipe, tmp_path)
     layer = next(each for each in model.modules() if hasattr(each, "to_qkv"))
     parts = [each.qweight.dequantize() for each in (layer.to_q, layer.to_k, layer.to_v)]
     assert_same(layer.to_qkv.qweight.dequantize(), torch.cat(parts))
-    torch.testing.assert_close(step(model), expected, atol=1e-3, rtol=0)
+    assert_near(step(model), expected)
     save_pretrained(model, tmp_path)
     assert_same(step(from_pretrained(tmp_path)), expected)
 
@@ -144,4 +145,4 @@ def test_a_loaded_model_compiles_into_one_graph_with_fp8_attention(saved):
     model.fuse_qkv_projections()
     compiled = copy.deepcopy(model)
     compiled.compile(backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(step(compiled), step(model), atol=1e-3, rtol=0)
+    assert_near(step(compiled), step(model))

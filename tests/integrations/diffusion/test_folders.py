@@ -11,7 +11,15 @@ import fp8kit
 from fp8kit import conversion_report, from_pretrained, quantize_model, save_pretrained
 from tests.support import assert_same
 from tests.support.checkpoint_files import snapshot
-from tests.support.diffusers_models import DENOISERS, draw, flux, flux_pipeline, step, wan
+from tests.support.diffusers_models import (
+    DENOISERS,
+    assert_near,
+    draw,
+    flux,
+    flux_pipeline,
+    step,
+    wan,
+)
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -26,6 +34,7 @@ def files(folder):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
+    torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("pipeline")
     flux_pipeline().save_pretrained(folder)
     (folder / "LICENSE").write_text("terms")
@@ -46,7 +55,12 @@ def test_saving_and_the_command_both_give_the_converted_model(name, tmp_path, ru
 
 @pytest.mark.parametrize(
     ("recipe", "convention"),
-    [("rowwise", "compressed-tensors"), ("tensorwise", "fp8"), ("blockwise", "fp8")],
+    [
+        ("rowwise", "compressed-tensors"),
+        ("tensorwise", "fp8"),
+        ("blockwise", "fp8"),
+        ("mxfp8", "compressed-tensors"),
+    ],
 )
 def test_plain_diffusers_refuses_the_folder_and_its_file(recipe, convention, tmp_path):
     model = quantize_model(flux(), recipe=recipe)
@@ -118,11 +132,15 @@ def test_a_pipeline_is_the_same_by_saving_and_by_the_command(source, tmp_path, r
     for folder in (tmp_path / "saved", tmp_path / "command"):
         loaded = from_pretrained(folder)
         assert (type(loaded), converted(loaded)) == (type(pipeline), converted(pipeline))
-        torch.testing.assert_close(draw(loaded), draw(pipeline), atol=1e-6, rtol=0)
+        assert_near(draw(loaded), draw(pipeline))
+        for name in ("transformer", "text_encoder", "text_encoder_2", "vae"):
+            state = getattr(loaded, name).state_dict()
+            for key, tensor in getattr(pipeline, name).state_dict().items():
+                assert_same(state[key].float(), tensor.float())
         with pytest.raises(ValueError, match="compressed-tensors"):
             diffusers.FluxPipeline.from_pretrained(folder)
     part = from_pretrained(tmp_path / "command", subfolder="transformer")
-    assert_same(step(part), step(pipeline.transformer))
+    assert_near(step(part), step(pipeline.transformer))
     given = from_pretrained(tmp_path / "saved", transformer=part, vae=None, dtype=torch.bfloat16)
     assert (given.transformer, given.vae, given.text_encoder_2.dtype) == (
         part,
@@ -139,6 +157,27 @@ def test_a_pipeline_goes_back_to_floats_that_plain_diffusers_reads(source, tmp_p
     weight = plain.transformer.transformer_blocks[0].attn.to_q.weight
     assert_same(weight.data, layer.qweight.dequantize(torch.bfloat16).float())
     assert "not quantised" in run("quantize", source, tmp_path / "bf16")[2]
+
+
+def test_a_pipeline_whose_denoiser_is_optional_loads_by_name_from_the_hubs_cache(tmp_path):
+    model, commit = quantize_model(wan()), "0" * 40
+    vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    parts = flux_pipeline()
+    pipeline = diffusers.WanPipeline(
+        parts.tokenizer_2, parts.text_encoder_2, vae, parts.scheduler, model
+    )
+    repository = tmp_path / "models--some--wan"
+    save_pretrained(pipeline, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    loaded = from_pretrained("some/wan", cache_dir=tmp_path, local_files_only=True)
+    assert loaded.transformer_2 is None
+    assert_same(step(loaded.transformer), step(model))
+
+
+def test_verify_says_that_it_takes_no_pipeline(source, run):
+    for folder in (source, source / "transformer"):
+        assert "of diffusers" in run("verify", folder, "--recipe", "rowwise")[2]
 
 
 def test_a_variant_is_read_when_it_is_named(tmp_path, run):

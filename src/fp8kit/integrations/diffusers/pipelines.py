@@ -102,7 +102,13 @@ def load_pipeline(
     ):
         raise transformers_loading.not_fp8(download.name_or_path, "diffusers")
     options.setdefault("use_safetensors", None if download.allow_pickle else True)
-    pipeline = (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(
+    if pipeline_class in (None, diffusers.DiffusionPipeline):
+        # The base class would load an optional component itself, even one that it is given.
+        named = find_class("diffusers", read_json(folder / PIPELINE_INDEX).get("_class_name"))
+        pipeline_class = (
+            named if is_subclass(named, PIPELINE_CLASS) else diffusers.DiffusionPipeline
+        )
+    pipeline = pipeline_class.from_pretrained(
         str(folder), dtype=dtypes, variant=download.variant, **loaded, **options
     )
     return pipeline if device is None else pipeline.to(device)
