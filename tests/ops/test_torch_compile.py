@@ -22,6 +22,7 @@ from tests.support import (
     name_of,
     random_operand,
 )
+from tests.support.replay_cases import without_replays
 
 
 @pytest.fixture(autouse=True)
@@ -147,6 +148,7 @@ def our_calls(compiled, *inputs):
         with (
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as calls,
             mock.patch.object(custom_ops, "unpack", wraps=custom_ops.unpack) as unpack,
+            without_replays(),
         ):
             result = compiled(*inputs)
     names = [event.name for event in calls.events() if event.name.startswith("fp8kit")]

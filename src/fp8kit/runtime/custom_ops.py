@@ -22,7 +22,10 @@ _CONSTANTS = {"None": None, "True": True, "False": False}
 def define(
     name: str, hints: dict[str, Any], run: Callable[..., Any], allocate: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """A function that calls `fp8kit::name`. If its first argument is `out`, it writes to that."""
+    """A function that calls `fp8kit::name`. If its first argument is `out`, it writes to that.
+
+    `run` and `allocate` take flat arguments, as `with_flat_arguments` gives them.
+    """
     for kind in (each for hint in hints.values() for each in types_in(hint)):
         if hasattr(kind, "_fields") and _RECORDS.setdefault(kind.__name__, kind) is not kind:
             raise TypeError(f"Two records are named {kind.__name__}.")
@@ -35,7 +38,8 @@ def define(
 
     def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*flat: Any) -> Any:
-            result = function(*unpack([*flat[:written], *flat[written]], *flat[-3:]))
+            tensors, integers, floats, words = flat[written:]
+            result = function(words, *flat[:written], *tensors, *integers, *floats)
             return tuple(result) if fields else result
 
         return call
@@ -56,6 +60,17 @@ def define(
             return None
         result = op(*outs, read, *rest)
         return returned(*result) if is_record else result
+
+    return call
+
+
+def with_flat_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A replay is found by these as they come, which spares the time to unpack them."""
+
+    def call(words: str, *flat: Any) -> Any:
+        tensors, integers = map(words.split().count, ("Tensor", "int"))
+        numbers = flat[tensors:]
+        return function(*unpack(flat[:tensors], numbers[:integers], numbers[integers:], words))
 
     return call
 

@@ -93,7 +93,9 @@ def operator(body: Callable[_P, Iterator[_Result]]) -> Callable[_P, _Result]:
     def allocate(*arguments: Any) -> Any:
         return next(body(*arguments))  # type: ignore[call-arg]
 
-    traced = custom_ops.define(name, hints, _entry(body, run, run, is_traced=False), allocate)
+    flat_run, flat_allocate = map(custom_ops.with_flat_arguments, (run, allocate))
+    replaying = _entry(body, flat_run, flat_run, is_traced=False)
+    traced = custom_ops.define(name, hints, replaying, flat_allocate)
     return _entry(body, run, dispatch)
 
 
