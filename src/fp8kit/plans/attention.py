@@ -56,6 +56,8 @@ def _prompt_tile(architecture: Architecture, depth: int, width: int, fp8_units: 
         return Tile(128, 64, min(width, 128), 8, 2)
     if family in ("rdna3", "unknown"):  # which hold each operand twice over in their registers
         return Tile(64 if depth <= 128 else 32, 16, min(width, 128), 4, 1)
+    if family == "hopper" and fp8_units and depth > 128:
+        return Tile(64, 64, min(width, 128), 4, 3)
     keys = 64 if fp8_units and depth <= 128 else 32
     keys //= 2 if family == "rdna4" else 1
     return Tile(64, keys, min(width, 128), 4, 2)
