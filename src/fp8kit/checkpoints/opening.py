@@ -24,24 +24,20 @@ def open_checkpoint(
     Weights of a `variant`, such as "fp16", are preferred. `hub_options`, such as `revision`, go to
     the download.
     """
-    found = locate(name_or_path, subfolder, allow_pickle, variant, **hub_options)
+    found = locate(
+        name_or_path, subfolder=subfolder, allow_pickle=allow_pickle, variant=variant, **hub_options
+    )
     return open_path(found, allow_pickle, variant)
 
 
-def locate(
-    name_or_path: str | os.PathLike[str],
-    subfolder: str = "",
-    allow_pickle: bool = False,
-    variant: str | None = None,
-    **hub_options: Any,
-) -> Path:
-    """The single file, or the folder."""
+def locate(name_or_path: str | os.PathLike[str], **options: Any) -> Path:
+    """The single file, or the folder. `options` are those of `find_folder`."""
     path = Path(name_or_path).expanduser()
     if path.is_file():
         return path
     if path.suffix == ".safetensors" and not path.exists():
         raise ValueError(f"The file {path} does not exist.")
-    return find_folder(name_or_path, subfolder, allow_pickle, variant=variant, **hub_options)
+    return find_folder(name_or_path, **options)
 
 
 def open_path(path: Path, allow_pickle: bool = False, variant: str | None = None) -> Checkpoint:

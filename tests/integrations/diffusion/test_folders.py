@@ -149,6 +149,16 @@ def test_a_pipeline_is_the_same_by_saving_and_by_the_command(source, tmp_path, r
     )
 
 
+def test_plain_diffusers_reads_a_pipelines_fp8_text_encoders_rightly(source, tmp_path, run):
+    assert run("quantize", source, tmp_path / "fp8", "--skip", "transformer")[0] == 0
+    ours = fp8kit.dequantize_model(from_pretrained(tmp_path / "fp8"))
+    plain = diffusers.FluxPipeline.from_pretrained(tmp_path / "fp8")
+    for name in ("text_encoder", "text_encoder_2"):
+        weights = dict(getattr(plain, name).named_parameters())
+        for key, weight in getattr(ours, name).named_parameters():
+            torch.testing.assert_close(weights[key], weight)
+
+
 def test_a_pipeline_goes_back_to_floats_that_plain_diffusers_reads(source, tmp_path, run):
     assert run("quantize", source, tmp_path / "fp8")[0] == 0
     assert run("quantize", tmp_path / "fp8", tmp_path / "bf16", "--to", "bf16")[0] == 0

@@ -9,7 +9,7 @@ import torch
 from fp8kit.checkpoints import Checkpoint, CheckpointWriter
 from fp8kit.integrations.diffusers import configs
 from fp8kit.integrations.diffusers.library import DEQUANTIZED_KEY
-from fp8kit.integrations.diffusers.saving import unlist_ambiguous
+from fp8kit.integrations.diffusers.saving import describe_layers
 from fp8kit.integrations.diffusers.stored import StoredModel
 from fp8kit.integrations.quantizing.roles import Role, Roles
 from fp8kit.models.layer_kinds import is_linear
@@ -38,4 +38,4 @@ class DiffusersRoles(Roles):
         return Role("left", reason) if reason else Role("matrix")
 
     def describe(self, writer: CheckpointWriter, owners: Mapping[str, str]) -> None:
-        unlist_ambiguous(writer)
+        describe_layers(writer)

@@ -38,15 +38,16 @@ def save_model(
                     out.add_layer(path, layer)
                 else:
                     out.add(key, getattr(module, leaf))
-        unlist_ambiguous(out)
+        describe_layers(out)
 
 
-def unlist_ambiguous(writer: CheckpointWriter) -> None:
+def describe_layers(writer: CheckpointWriter) -> None:
     """Under `fp8`, to leave out the model's own `proj_out` is to leave out every block's too.
 
     A float weight is read as it is, listed or not.
     """
     contents = writer.contents
+    writer.refusals.by_transformers = None  # which has no class for this model
     layers = [name for names in contents.layers.values() for name in names]
     if writer.convention == "fp8":
         contents.ignored = [
