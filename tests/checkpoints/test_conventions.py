@@ -216,7 +216,7 @@ def test_a_name_comes_before_a_pattern_and_that_before_the_class():
     [
         ({"quant_method": "awq"}, "awq"),
         ({"bits": 4}, "quant_method"),
-        ({**BLOCKS, "expert_dtype": "fp4"}, "fp4"),
+        ({**BLOCKS, "expert_dtype": "int4"}, "int4"),
         ({**BLOCKS, "weight_block_size": [128]}, "weight_block_size"),
         ({**BLOCKS, "ignored_layers": "lm_head"}, "ignored_layers"),
         (compressed_tensors({**CHANNELS, "type": "int"}), "int8"),

@@ -56,6 +56,7 @@ def unplaced_scales(model_class, folder, monkeypatch):
         ("gpt_oss", {}, {"convention": "fp8", "recipe": "blockwise"}),
         ("gpt_oss", {}, {}),
         ("granitemoe", {}, {}),
+        ("mixtral", {"intermediate_size": 32}, {"recipe": "mxfp8"}),  # a scale's shape would fit
         ("llama4", {}, {"convention": "fp8", "recipe": "blockwise"}),
         ("gpt2", {}, {"skip": ["c_attn", "mlp"]}),  # what is left is square, and so would load
     ],
@@ -70,6 +71,34 @@ def test_what_it_would_misread_it_refuses(write, tmp_path, run, name, changes, o
     assert_close(logits(from_pretrained(folder, device_map="cpu")), expected, 0.3)
     assert run("quantize", folder, tmp_path / "wide", "--to", "bf16")[0] == 0
     assert_close(logits(model_class.from_pretrained(tmp_path / "wide")), expected, 0.3)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama4", "bert"])
+def test_it_reads_mxfp8(write, name):
+    model = build(name, intermediate_size=64, intermediate_size_mlp=96).bfloat16()
+    folder = write(model, recipe="mxfp8")
+    ours = from_pretrained(folder, device_map="cpu")
+    plain = type(model).from_pretrained(folder)
+    assert_close(logits(plain), logits(ours), 0.05)
+    assert_same_values(plain, ours, [key for key in plain.state_dict() if is_shared(key, ours)])
+
+
+def is_shared(key, ours):
+    return key.endswith(".weight") and key in ours.state_dict()
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_it_raises_on_a_last_run_that_is_short(write, name):
+    model = build(name, intermediate_size=48).bfloat16()
+    with pytest.raises((ValueError, RuntimeError), match=r"group_size|conversion of the"):
+        logits(type(model).from_pretrained(write(model, recipe="mxfp8")))
+
+
+def test_it_refuses_to_decode_a_mix_with_mxfp8(tmp_path):
+    model = quantize_model(build("bert", intermediate_size=32), recipe="mxfp8", skip="attention")
+    save_pretrained(quantize_model(model), tmp_path)
+    with pytest.raises(ValueError, match="MXFP8 layers and others"):
+        type(model).from_pretrained(tmp_path)
 
 
 def test_the_refusal_does_not_outlive_its_cause(tmp_path):

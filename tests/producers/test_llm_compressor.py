@@ -7,7 +7,7 @@ from compressed_tensors.quantization import fake_quantize
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import QuIPModifier, SpinQuantModifier
-from tiny_models import TOKENS, assert_loads, each_family, float_model
+from tiny_models import FP4_ERROR, MX, TOKENS, assert_loads, each_family, float_model
 
 import fp8kit
 
@@ -41,6 +41,27 @@ def compress(model, scheme, *first):
 def test_its_weights_are_ours(family, scheme):
     weights, _ = compress(float_model(family, "float"), scheme)
     assert_loads("fp8", "float", weights, INPUTS[scheme], is_static=scheme == "FP8")
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        *((family, "MXFP8") for family in ("llama", "qwen3_moe", "gpt_oss", "llama4_text")),
+        ("llama", "MXFP8A16"),
+        ("llama", "MXFP4"),
+        ("mixtral", "MXFP4A16"),
+    ],
+)
+def test_its_microscaled_weights_are_ours(family, scheme):
+    weights, _ = compress(float_model(family, "float"), scheme)
+    coarseness = FP4_ERROR if "FP4" in scheme else 1.2  # its scales may clip
+    assert_loads("fp8", "float", weights, None if "A16" in scheme else MX, coarseness=coarseness)
+
+
+def test_nvfp4_is_refused():
+    compress(float_model("llama", "float"), "NVFP4A16")
+    with pytest.raises(ValueError, match=r"is float4 .* not as NVFP4"):
+        fp8kit.from_pretrained("fp8")
 
 
 @torch.no_grad()

@@ -1,10 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torchao.quantization as ao
 import transformers
-from tiny_models import assert_loads, float_model
+from tiny_models import E5M2_ERROR, FP4_ERROR, MX, assert_loads, float_model
+from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.quantization.quantize_.common import KernelPreference
 
 import fp8kit
+from fp8kit import devices
 
 Dynamic, WeightOnly = ao.Float8DynamicActivationFloat8WeightConfig, ao.Float8WeightOnlyConfig
 SCHEMES = {
@@ -22,12 +28,12 @@ def any_device(monkeypatch):
     monkeypatch.setattr(ao.quant_api, "_check_hardware_support", lambda granularity: None)
 
 
-def quantize(family, config):
-    float_model(family, "float", torch.bfloat16)
+def quantize(family, config, **sizes):
+    float_model(family, "float", torch.bfloat16, **sizes)
     settings = transformers.TorchAoConfig(config)
     model = transformers.AutoModelForCausalLM.from_pretrained("float", quantization_config=settings)
     model.save_pretrained("fp8")
-    in_fp8 = [each for each in model.parameters() if isinstance(each, ao.Float8Tensor)]
+    in_fp8 = [each for each in model.parameters() if isinstance(each, (ao.Float8Tensor, MXTensor))]
     return [each.dequantize(torch.float32) for each in in_fp8]
 
 
@@ -41,6 +47,47 @@ def test_its_weights_are_ours(scheme):
 def test_experts_that_are_chosen_by_name(family):
     config = ao.FqnToConfig({r"re:.*experts\.(gate_up|down)_proj": WeightOnly()})
     assert_loads("fp8", "float", quantize(family, config), None)
+
+
+def microscaled(dtype):
+    return MXDynamicActivationMXWeightConfig(
+        activation_dtype=dtype, weight_dtype=dtype, kernel_preference=KernelPreference.EMULATED
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "coarseness"),
+    [
+        (torch.float8_e4m3fn, 1),
+        (torch.float8_e5m2, E5M2_ERROR),
+        (torch.float4_e2m1fn_x2, FP4_ERROR),
+    ],
+    ids=str,
+)
+def test_its_swizzled_mx_scales_are_put_in_order(dtype, coarseness):
+    weights = quantize("llama", microscaled(dtype), intermediate_size=160)  # tiles are padded
+    assert_loads("fp8", "float", weights, MX, coarseness=coarseness)
+
+
+def test_microscaled_experts():
+    config = ao.FqnToConfig(
+        {r"re:.*experts\.(gate_up|down)_proj": microscaled(torch.float8_e4m3fn)}
+    )
+    assert_loads("fp8", "float", quantize("qwen3_moe", config), MX)
+
+
+def test_e5m2_weights():
+    weights = quantize("llama", WeightOnly(weight_dtype=torch.float8_e5m2))
+    assert_loads("fp8", "float", weights, None, coarseness=E5M2_ERROR)
+
+
+def test_fnuz_weights_are_exact_on_a_card_of_that_encoding_and_nearly_so_on_others(monkeypatch):
+    weights = quantize("llama", WeightOnly(weight_dtype=torch.float8_e4m3fnuz))
+    in_ocp = fp8kit.from_pretrained("fp8").model.layers[0].self_attn.q_proj.qweight
+    assert in_ocp.dtype == torch.float8_e4m3fn
+    assert ((in_ocp.dequantize() - weights[0]).abs() <= in_ocp.scale * 2.0**-10).all()
+    monkeypatch.setattr(devices, "_cpu_row", replace(devices.architecture_of("cpu"), fnuz=True))
+    assert_loads("fp8", "float", weights, None)
 
 
 def test_each_layer_gets_the_scheme_that_names_it():

@@ -29,12 +29,14 @@ FAMILIES = {
     "gpt_oss": _EXPERTS,
     "llama4_text": {**_EXPERTS, "intermediate_size_mlp": 128},
 }
+MX = (1, 32)
+E5M2_ERROR, FP4_ERROR = 2, 4.5
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-def float_model(family, folder, dtype=torch.float32):
+def float_model(family, folder, dtype=torch.float32, **sizes):
     """Loaded from disk, as a user's is. Rows differ in size, so that a wrong scale shows."""
-    config = transformers.AutoConfig.for_model(family, **_SIZES, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
         if "bias" in name:
@@ -54,9 +56,9 @@ def _distance(found, expected):
 
 
 @torch.no_grad()
-def assert_loads(folder, original, their_weights, inputs, is_static=False):
+def assert_loads(folder, original, their_weights, inputs, is_static=False, coarseness=1):
     """Producers rename and cut up weights. So their values are compared in any order, and their
-    places against the `original` folder's."""
+    places against the `original` folder's. `coarseness` is their error over that of E4M3."""
     model = fp8kit.from_pretrained(folder, dtype=torch.float32, experts_implementation="fp8kit")
     frozen = [
         (module, name)
@@ -72,6 +74,7 @@ def assert_loads(folder, original, their_weights, inputs, is_static=False):
     } == {(inputs, is_static)}
 
     floats = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    assert _distance(model(TOKENS).logits, floats(TOKENS).logits) < 0.12
+    assert _distance(model(TOKENS).logits, floats(TOKENS).logits) < 0.12 * coarseness
     state = fp8kit.dequantize_model(model).state_dict()
-    assert max(_distance(state[key], each) for key, each in floats.state_dict().items()) < 0.03
+    errors = [_distance(state[key], each) for key, each in floats.state_dict().items()]
+    assert max(errors) < 0.03 * coarseness

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fp8kit.checkpoints.conventions import read_scheme
+from fp8kit.checkpoints.conventions.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, PIPELINE_INDEX, SAFETENSORS
 from fp8kit.checkpoints.folder import list_tensors
 from fp8kit.checkpoints.model_config import quantization_of
+from fp8kit.checkpoints.packing import PACKED_DTYPES, unpacked
 from fp8kit.checkpoints.refusals import STOPPING_TENSORS, WEIGHTS_KEY
 from fp8kit.checkpoints.scales import checked_scale_values, checked_weight, stored_block
-from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme, layer_name
+from fp8kit.checkpoints.scheme import (
+    LayerScheme,
+    QuantizedLayer,
+    Scheme,
+    kind_when_read,
+    layer_name,
+)
 from fp8kit.checkpoints.shard import StoredTensor
 from fp8kit.checkpoints.text import read_json
-from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.formats import FORMATS, FP8_DTYPES, dtype_name
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|prob_output)_scale|[qkv]_proj\.output_scale)$")
 _ZERO_POINT = re.compile(r"\.(weight|input|output|[qkv])_zero_point$")
@@ -44,6 +52,7 @@ class Checkpoint:
 
     `layers` is keyed by module. A stack of experts goes by its tensor's own name.
     `plain` names the tensors that are not quantised, and `kv_scales` those of the KV cache.
+    `tensors` shows MXFP4 weights as the MXFP8 ones that they are read as.
     """
 
     def __init__(
@@ -69,6 +78,9 @@ class Checkpoint:
             if (name := self.scheme.usual_name(stored) if self.scheme else stored) in self.tensors:
                 raise ValueError(f"{folder} holds {name} twice, under two forms of its name.")
             self.tensors[name] = tensor
+        if self.scheme is not None:
+            self.scheme = self._with_experts_dtype(self.scheme, settings)
+            self.tensors = unpacked(self.tensors, self.scheme)
         self.layers = {
             layer_name(name, len(tensor.shape)): self._stored_layer(name)
             for name, tensor in self.tensors.items()
@@ -82,18 +94,28 @@ class Checkpoint:
                 self._sort(name)
 
     def read(self, name: str) -> Tensor:
-        """A tensor as it is stored, in memory of its own."""
+        """A tensor as `tensors` describes it, in memory of its own."""
         return self.tensors[name].read()
 
     def read_layer(self, module: str) -> QuantizedLayer:
-        """In OCP, on the CPU. A stack's input scale may have an element for each expert."""
+        """In its stored format, on the CPU. A stack may have an input scale for each expert."""
         scheme, weight, scale, input_name = self.layers[module]
-        block = scheme.recipe.weight_block
-        qweight = checked_weight(scale, self.read(weight), self.read(scale), block)
+        block, scale_dtype = scheme.recipe.weight_block, scheme.recipe.scale_dtype
+        qweight = checked_weight(scale, self.read(weight), self.read(scale), block, scale_dtype)
         if input_name is None:
             return QuantizedLayer(qweight, scheme.recipe)
         input_scale = checked_scale_values(input_name, self.read(input_name))
         return QuantizedLayer(qweight, scheme.recipe, input_scale.squeeze())
+
+    def _with_experts_dtype(self, scheme: Scheme, settings: Mapping[str, Any]) -> Scheme:
+        """Copies of DeepSeek-V4 in FP8 may keep that key, so it counts only for packed weights."""
+        is_packed = any(
+            name.endswith(".weight") and tensor.dtype in PACKED_DTYPES
+            for name, tensor in self.tensors.items()
+        )
+        if scheme.convention != "fp8" or not is_packed or EXPERT_DTYPE not in self.config:
+            return scheme
+        return read_scheme({EXPERT_DTYPE: self.config[EXPERT_DTYPE], **settings})
 
     def _stored_layer(self, weight: str) -> StoredLayer:
         module, stored = weight.removesuffix(".weight"), self.tensors[weight]
@@ -102,9 +124,10 @@ class Checkpoint:
         scheme = self.scheme.layer(module)
         if scheme is None:
             raise ValueError(f"{weight} is FP8, but quantization_config leaves {module} out.")
-        if stored.dtype != torch.float8_e4m3fn or len(stored.shape) not in (2, 3):
+        kind = kind_when_read(scheme.element)
+        if FORMATS[stored.dtype].kind != kind or len(stored.shape) not in (2, 3):
             raise ValueError(
-                f"Unsupported scheme: {weight} must be an e4m3fn matrix or a stack of them; got "
+                f"Unsupported scheme: {weight} must be an {kind} matrix or a stack of them; got "
                 f"{dtype_name(stored.dtype)} of shape {stored.shape}."
             )
         scale = self._find(module, scheme.weight_scales_of(weight))

@@ -1,4 +1,4 @@
-"""Scales as they are stored, turned into checked float32 multipliers."""
+"""Scales as they are stored, turned into checked multipliers."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import Block, block_extents, block_max, scale_shape
+from fp8kit.blocks import MX_BLOCK, Block, block_extents, block_max, scale_shape
 from fp8kit.checks import FLOAT_DTYPES
 from fp8kit.encoding import is_usable_scale
-from fp8kit.formats import SMALLEST_SCALE
-from fp8kit.tensor import QTensor
+from fp8kit.formats import E8M0, SMALLEST_SCALE
+from fp8kit.tensor import QTensor, with_scale_dtype
+
+_SMALLEST_E8M0 = 2.0**-127
 
 
 def decoded_scale(name: str, stored: Tensor) -> Tensor:
     """As float32. A byte e stands for 2^(e - 127)."""
     if stored.dtype == torch.uint8:
-        stored = stored.view(torch.float8_e8m0fnu)
-    if stored.dtype not in (*FLOAT_DTYPES, torch.float8_e8m0fnu):
+        stored = stored.view(E8M0)
+    if stored.dtype not in (*FLOAT_DTYPES, E8M0):
         raise ValueError(f"{name} must be a float or a power-of-two byte; got {stored.dtype}.")
     return stored.float()
 
@@ -43,9 +45,15 @@ def stored_block(name: str, stored: Sequence[int], block: Block, shape: Sequence
         block = "outer"  # ModelOpt takes a stack's experts for its channels
     elif len(shape) == 3 and block == "row" and tuple(stored) == (shape[0], 1, shape[2]):
         block = "column"  # a stack stored as [E, K, N]
+    elif len(shape) == 3 and block == MX_BLOCK and tuple(stored) == scale_shape((32, 1), shape):
+        block = (32, 1)  # the same
     needed = scale_shape(block, shape)
     if isinstance(block, tuple):
         forms = [needed, (*needed[:-1], 1, needed[-1], 1)]
+        if len(shape) == 3:
+            # ModelOpt gives a stack of [E, K, N] the shape of grid that [E, N, K] would have.
+            # It divides by those numbers in the order in which they lie, so they are not moved.
+            forms.append((needed[0], needed[2], 1, needed[1], 1))
     elif block == "row":
         forms = [needed, needed[:-1]]
     else:
@@ -58,7 +66,13 @@ def stored_block(name: str, stored: Sequence[int], block: Block, shape: Sequence
     return block
 
 
-def checked_weight(scale_name: str, codes: Tensor, stored_scale: Tensor, block: Block) -> QTensor:
+def checked_weight(
+    scale_name: str,
+    codes: Tensor,
+    stored_scale: Tensor,
+    block: Block,
+    scale_dtype: torch.dtype = torch.float32,
+) -> QTensor:
     """A stored weight and its scale, in any of the forms that the conventions give them."""
     block = stored_block(scale_name, stored_scale.shape, block, codes.shape)
     scale = decoded_scale(scale_name, stored_scale).reshape(scale_shape(block, codes.shape))
@@ -66,4 +80,13 @@ def checked_weight(scale_name: str, codes: Tensor, stored_scale: Tensor, block: 
     if vanishing.any():  # amax / 448 gives that to a block of zeros, for which any scale will do
         largest = block_max(codes.view(torch.uint8) & 0x7F, block_extents(block, codes.shape))
         scale = scale.masked_fill(vanishing & (largest.reshape(scale.shape) == 0), 1.0)
-    return QTensor(codes, checked_scale_values(scale_name, scale), block)
+    return with_checked_scale(scale_name, QTensor(codes, scale, block), scale_dtype)
+
+
+def with_checked_scale(name: str, weight: QTensor, scale_dtype: torch.dtype) -> QTensor:
+    """E8M0 has one value that is not a normal float32, and only its byte 255 is no number."""
+    scale = weight.scale.float()
+    if scale_dtype == E8M0:
+        scale = scale.masked_fill(scale == _SMALLEST_E8M0, 1.0)
+    checked_scale_values(name, scale)
+    return with_scale_dtype(weight, scale_dtype, name)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from fp8kit.blocks import MX_BLOCK, Block
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
+
+Element = Literal["e4m3", "e5m2", "e2m1"]  # of a stored weight; the last is widened to the first
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class LayerScheme:
     static_input: bool = False
     weight_scale_names: tuple[str, ...] = ("weight_scale",)
     input_scale_names: tuple[str, ...] = ("input_scale",)
+    element: Element = "e4m3"
 
     def weight_scales_of(self, weight: str) -> list[str]:
         """The whole names, for a weight such as `mlp.up.weight` or `experts.down_proj`."""
@@ -30,6 +34,17 @@ class LayerScheme:
 
     def input_scales_of(self, weight: str) -> list[str]:
         return _beside(weight, self.input_scale_names)
+
+
+def kind_when_read(element: Element) -> str:
+    return "e4m3" if element == "e2m1" else element
+
+
+def with_weight_block(recipe: Recipe, block: Block) -> Recipe:
+    """In any other block, MX scales are ordinary powers of two."""
+    return replace(
+        recipe, weight_block=block, microscaling=recipe.microscaling and block == MX_BLOCK
+    )
 
 
 def _beside(weight: str, names: tuple[str, ...]) -> list[str]:
@@ -48,6 +63,7 @@ class Scheme:
     convention: str
     layer: Callable[[str], LayerScheme | None]
     usual_name: Callable[[str], str] = str  # of a stored tensor
+    swizzles_scales: bool = False  # MX scales may lie in cuBLAS's tiles
 
 
 class QuantizedLayer(NamedTuple):

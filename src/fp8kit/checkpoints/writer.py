@@ -13,17 +13,21 @@ from typing import Any
 
 from torch import Tensor
 
+from fp8kit.blocks import MX_BLOCK, transposed_block
 from fp8kit.checkpoints.conventions import WRITERS, check_writable, fp8
 from fp8kit.checkpoints.earlier_output import MANIFEST, EarlierOutput
 from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, is_of_diffusers, weights_names
 from fp8kit.checkpoints.model_config import without_quantization
+from fp8kit.checkpoints.packing import WidenedTensor
 from fp8kit.checkpoints.reader import Checkpoint
 from fp8kit.checkpoints.refusals import STOPPING_TENSORS, Refusals, stopping_tensor
-from fp8kit.checkpoints.scales import checked_scale_values
+from fp8kit.checkpoints.scales import checked_scale_values, with_checked_scale
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, QuantizedLayer
 from fp8kit.checkpoints.shard import ShardWriter
 from fp8kit.checkpoints.text import write_json
-from fp8kit.formats import E4M3FN, FORMATS, dtype_name, input_scale_ratio
+from fp8kit.encoding import plain_scale
+from fp8kit.formats import E4M3FN, E8M0, FORMATS, dtype_name, input_scale_ratio
+from fp8kit.nn.frozen.regrouping import as_microscaled
 from fp8kit.staging import staged
 
 SHARD_BYTES = 5 * 10**9
@@ -49,12 +53,19 @@ def write_checkpoint(
     with staged(replaceable(folder)) as draft:
         earlier = EarlierOutput(folder, overwrite)
         earlier.check_model(writes_fp8=convention is not None)
+        if _is_mxfp4(earlier.model) and not overwrite:  # it opens as FP8, but could not be remade
+            earlier.refuse("a model in MXFP4")
         with closing(CheckpointWriter(draft, earlier, convention, max_shard_bytes)) as writer:
             yield writer
             writer.finish(config)
         earlier.keep_others(draft)
     if message := writer.refusals.message():
         warnings.warn(message, stacklevel=3)
+
+
+def _is_mxfp4(model: Checkpoint | None) -> bool:
+    tensors = () if model is None else model.tensors.values()
+    return any(isinstance(each, WidenedTensor) for each in tensors)
 
 
 def replaceable(folder: Path) -> Path:
@@ -121,12 +132,13 @@ class CheckpointWriter:
         if source.kind != "e4m3":
             raise ValueError(f"Checkpoints hold E4M3, but {module} is {dtype_name(source.dtype)}.")
         is_stack = layer.weight.ndim == 3
+        layer = _in_mxfp8(module, layer) if layer.recipe.microscaling else layer
         scheme = _scheme_of(self.convention, module, layer)
         weight = layer.weight.unshuffle().to_format(E4M3FN.dtype)
         scalar_shape = WRITERS[self.convention].scalar_shape
         data_name = module if is_stack else f"{module}.weight"
         scale_name = scheme.weight_scales_of(data_name)[0]
-        scale = checked_scale_values(scale_name, weight.scale)
+        scale = plain_scale(with_checked_scale(scale_name, weight, scheme.recipe.scale_dtype).scale)
         tensors = {
             data_name: weight.data,
             scale_name: scale if scale.ndim else scale.reshape(scalar_shape),
@@ -155,6 +167,8 @@ class CheckpointWriter:
         self._save_shard(**{MANIFEST: manifest})
         self._name_shards(weights_names(config)[0])
         config = without_quantization(config)
+        if fp8.EXPERT_DTYPE in config:  # the source's may have been FP4
+            config[fp8.EXPERT_DTYPE] = "fp8"
         if self.convention is not None and self.contents.layers:
             self.contents.ignored = sorted(set(self.contents.ignored))
             config["quantization_config"] = WRITERS[self.convention].describe(self.contents)
@@ -206,12 +220,29 @@ class CheckpointWriter:
         return self._unnamed / str(number)
 
 
+def _in_mxfp8(module: str, layer: QuantizedLayer) -> QuantizedLayer:
+    """With an E8M0 scale for each 32, also if it was regrouped or has them in float32."""
+    weight = layer.weight
+    is_transposed = weight.ndim == 3 and transposed_block(weight.block, 3) in (MX_BLOCK, "row")
+    weight = weight.mT if is_transposed else weight
+    if weight.block not in (MX_BLOCK, "row") or layer.input_scale is not None:
+        raise ValueError(
+            f"{module} has a microscaling recipe, so it must have blocks of {MX_BLOCK} and no "
+            f"input scale; got {layer.weight} and input_scale={layer.input_scale}."
+        )
+    weight = with_checked_scale(f"The scale of {module}", weight, E8M0)
+    weight, recipe = as_microscaled(weight, layer.recipe)
+    return QuantizedLayer(weight.mT if is_transposed else weight, recipe)
+
+
 def _scheme_of(convention: str, module: str, layer: QuantizedLayer) -> LayerScheme:
     """A stack's block is named for each of its matrices, whichever way round they lie."""
     block = layer.weight.block
     if layer.weight.ndim == 3 and block in ("outer", "column"):
         block = "tensor" if block == "outer" else "row"
-    recipe = replace(layer.recipe, weight_block=block)
+    recipe = (
+        layer.recipe if layer.recipe.microscaling else replace(layer.recipe, weight_block=block)
+    )
     try:
         return WRITERS[convention].stored_as(recipe, layer.input_scale is not None)
     except ValueError as error:

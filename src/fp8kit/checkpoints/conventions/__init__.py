@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fp8kit.checkpoints.conventions import compressed_tensors, fbgemm, fp8, modelopt, quark, torchao
+from fp8kit.checkpoints.conventions import (
+    compressed_tensors,
+    fbgemm,
+    fp8,
+    microscaling,
+    modelopt,
+    quark,
+    torchao,
+)
 from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
@@ -18,6 +26,8 @@ READERS = {
     "quark": quark.read,
     "modelopt": modelopt.read,
     "torchao": torchao.read,
+    "mxfp8": microscaling.read_mxfp8,
+    "mxfp4": microscaling.read_mxfp4,
 }
 
 
@@ -36,7 +46,7 @@ WRITERS = {
 
 
 def read_scheme(quantization_config: Mapping[str, Any]) -> Scheme:
-    """The scheme of a `quantization_config`, or of hf_quant_config.json. Others than FP8 raise."""
+    """The scheme of a `quantization_config`, or of hf_quant_config.json. Any other kind raises."""
     settings = Settings(quantization_config, "quantization_config")
     is_modelopt = "quantization" in settings or "quant_algo" in settings
     own = {OWN_METHOD_PREFIX + name: name for name in WRITERS}

@@ -7,18 +7,23 @@ from typing import Any
 
 from fp8kit.blocks import Block, ceil_div
 from fp8kit.checkpoints.conventions import input_rules
+from fp8kit.checkpoints.conventions.microscaling import is_routed_expert, mx_layer
 from fp8kit.checkpoints.conventions.settings import Settings
 from fp8kit.checkpoints.scheme import Contents, LayerScheme, Scheme
 from fp8kit.recipes import Recipe, recipe_for
 from fp8kit.tensor import QTensor
 
 _ALL_LAYERS = "all"
+EXPERT_DTYPE = "expert_dtype"  # DeepSeek-V4 has it beside its `quantization_config`
 
 
 def read(settings: Settings) -> Scheme:
     settings.choice("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
-    settings.choice("expert_dtype", ["fp8"], "fp8")
-    settings.choice("store_dtype", ["fp8"], "fp8")
+    settings.require_empty("moe_quant_algo")
+    experts_dtypes = {
+        settings.choice(EXPERT_DTYPE, ["fp8", "fp4"], "fp8"),
+        settings.choice("store_dtype", ["fp8", "mxfp4"], "fp8"),
+    }
     static = settings.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
     pow2 = settings.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
     block = settings.block("weight_block_size") if "weight_block_size" in settings else "tensor"
@@ -31,7 +36,14 @@ def read(settings: Settings) -> Scheme:
     )
     layer = input_rules.read(settings, _ALL_LAYERS, layer)
     ignored = settings.loose_matcher("ignored_layers", "modules_to_not_convert")
-    return Scheme("fp8", lambda module: None if ignored(module) else layer)
+    experts = layer
+    if experts_dtypes != {"fp8"}:
+        experts = replace(layer, recipe=mx_layer("e2m1", True, static).recipe, element="e2m1")
+
+    def layer_of(module: str) -> LayerScheme | None:
+        return None if ignored(module) else experts if is_routed_expert(module) else layer
+
+    return Scheme("fp8", layer_of)
 
 
 def _implied_recipe(block: Block, static_input: bool, pow2: bool) -> Recipe:
@@ -41,6 +53,8 @@ def _implied_recipe(block: Block, static_input: bool, pow2: bool) -> Recipe:
 
 def stored_as(recipe: Recipe, static_input: bool) -> LayerScheme:
     block = recipe.weight_block
+    if recipe.microscaling:
+        raise ValueError("The fp8 convention does not hold MXFP8. Use compressed-tensors.")
     if recipe.input_block is None or not (block == "tensor" or isinstance(block, tuple)):
         raise ValueError(
             "The fp8 convention holds only weights scaled per tensor or in blocks, with quantised "

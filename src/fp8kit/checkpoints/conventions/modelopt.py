@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fp8kit.blocks import checked_block
+from fp8kit.blocks import MX_BLOCK, checked_block
+from fp8kit.checkpoints.conventions.microscaling import mx_layer
 from fp8kit.checkpoints.conventions.settings import Settings, glob_regex
 from fp8kit.checkpoints.scheme import LayerScheme, Scheme
 from fp8kit.recipes import Recipe
@@ -10,6 +11,10 @@ from fp8kit.recipes import Recipe
 _ALGORITHMS = {
     "FP8": LayerScheme(Recipe("tensor", "tensor"), static_input=True),
     "FP8_PER_CHANNEL_PER_TOKEN": LayerScheme(Recipe("row", "row")),
+    "MXFP8": mx_layer("e4m3", True),
+    "MXFP4": mx_layer("e2m1", True),
+    "W4A16_MXFP4": mx_layer("e2m1", False),
+    "W4A8_MXFP4_FP8": mx_layer("e2m1", True, static_input=True),
 }
 _BLOCKS, _MIXED = "FP8_PB_WO", "MIXED_PRECISION"
 
@@ -37,6 +42,8 @@ def read(settings: Settings) -> Scheme:
 
 def _layer(settings: Settings) -> LayerScheme:
     algorithm = settings.choice("quant_algo", [*_ALGORITHMS, _BLOCKS])
+    if "MX" in algorithm:
+        settings.choice("group_size", [MX_BLOCK[1]], MX_BLOCK[1])
     if algorithm != _BLOCKS:
         return _ALGORITHMS[algorithm]
     size = settings.get("group_size", 128)

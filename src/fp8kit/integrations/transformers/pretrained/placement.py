@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fp8kit.blocks import Block
 from fp8kit.checkpoints import Checkpoint
+from fp8kit.encoding import plain_scale
 from fp8kit.integrations.transformers.experts.stacks import is_transposed, layout_of, weight_names
 from fp8kit.integrations.transformers.pretrained.fit import check_places, matches_any
 from fp8kit.integrations.transformers.pretrained.routes import Route, find_routes, numbered_rows
@@ -21,10 +21,14 @@ from fp8kit.models.expert_freezing import freeze_experts
 from fp8kit.models.layer_kinds import is_plain_linear
 from fp8kit.models.layer_swap import replace_layer
 from fp8kit.models.libraries import experts_interface
+from fp8kit.models.report import note
 from fp8kit.nn import Linear
+from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import Keys, keys_of
 from fp8kit.recipes import RECIPES
-from fp8kit.tensor import empty_quantized
+from fp8kit.tensor import QTensor, empty_quantized
+
+WIDENED = "widened from MXFP4, to 1.9 times the memory"
 
 
 class LazyTensor:
@@ -97,7 +101,9 @@ class Placement:
             return
         recipe = stored.recipe()
         frozen = Linear(
-            empty_quantized(stored.shape, recipe.weight_block, self._dtype, "meta"),
+            empty_quantized(
+                stored.shape, recipe.weight_block, stored.dtype_like(self._dtype), "meta"
+            ),
             layer.bias,
             recipe=recipe,
             input_scale=_meta_scale(()) if stored.has_input_scale else None,
@@ -106,7 +112,7 @@ class Placement:
         if target in self._model.all_tied_weights_keys:
             _untie(self._model, target)
         replace_layer(self._model, [name], layer, frozen)
-        self._expect(name, "weight", stored, recipe.weight_block)
+        self._expect(name, frozen, {"weight": stored})
 
     def _freeze_experts(self, prefix: str, experts: Any) -> None:
         stacks, recipes, input_scales, found = {}, {}, {}, {}
@@ -116,12 +122,12 @@ class Placement:
                 return
             recipes[name] = stored.recipe(layout_of(experts, name, RECIPES["rowwise"]).parts)
             layout = layout_of(experts, name, recipes[name])
-            stacks[name], found[name] = layout.empty(stored.shape, self._dtype, "meta"), stored
+            stacks[name] = layout.empty(stored.shape, stored.dtype_like(self._dtype), "meta")
+            found[name] = stored
             if stored.has_input_scale:
                 input_scales[name] = _meta_scale(stored.shape[:1])
-        freeze_experts(experts, stacks, recipe=recipes, input_scales=input_scales)
-        for name, stored in found.items():
-            self._expect(prefix, name, stored, stacks[name].block)
+        frozen = freeze_experts(experts, stacks, recipe=recipes, input_scales=input_scales)
+        self._expect(prefix, frozen, found)
 
     def _stored_weight(self, target: str, transposed: bool = False) -> StoredWeight | None:
         """None unless `target` is made of whole rows of FP8 layers that are scaled alike."""
@@ -140,12 +146,15 @@ class Placement:
         sources = [Source(self._checkpoint, module) for module in modules]
         return None if moved is None else StoredWeight(sources, moved)
 
-    def _expect(self, prefix: str, name: str, stored: StoredWeight, block: Block) -> None:
-        del self._routes[f"{prefix}.{name}"]
-        keys = keys_of(name, f"{prefix}.")
-        parts = _Parts(keys, stored, block, self._dtype)
-        for key in keys if stored.has_input_scale else keys[:2]:
-            self.state[key] = LazyTensor(partial(parts.take, key), may_be_cast=False)
+    def _expect(self, prefix: str, frozen: FrozenModule, weights: dict[str, StoredWeight]) -> None:
+        for name, stored in weights.items():
+            del self._routes[f"{prefix}.{name}"]
+            keys = keys_of(name, f"{prefix}.")
+            parts = _Parts(keys, stored, frozen.qweight_of(name))
+            for key in keys if stored.has_input_scale else keys[:2]:
+                self.state[key] = LazyTensor(partial(parts.take, key), may_be_cast=False)
+        if any(stored.is_widened for stored in weights.values()):
+            note(frozen, WIDENED)
 
     def _read_float(self, route: Route, target: str) -> Tensor:
         def read(name: str) -> Tensor:
@@ -159,8 +168,9 @@ class Placement:
 class _Parts:
     """A weight's tensors are read together, but asked for one by one, from several threads."""
 
-    def __init__(self, keys: Keys, stored: StoredWeight, block: Block, dtype: torch.dtype) -> None:
-        self._keys, self._read = keys, partial(stored.read, block, dtype)
+    def __init__(self, keys: Keys, stored: StoredWeight, like: QTensor) -> None:
+        self._keys, self._read = keys, partial(stored.read, like.block, like.dtype)
+        self._scale_dtype = like.scale.dtype
         self._waiting: dict[str, Any] = {}
         self._lock = threading.Lock()
 
@@ -168,7 +178,11 @@ class _Parts:
         with self._lock:
             if key not in self._waiting:
                 weight, input_scale = self._read()
-                tensors = (weight.data, weight.scale, input_scale)
+                tensors = (
+                    weight.data,
+                    plain_scale(weight.scale.to(self._scale_dtype)),
+                    input_scale,
+                )
                 self._waiting = dict(zip(self._keys, tensors, strict=True))
             tensor: Tensor = self._waiting.pop(key)
         return tensor

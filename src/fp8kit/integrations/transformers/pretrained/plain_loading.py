@@ -60,6 +60,21 @@ def describe_layers(writer: CheckpointWriter, model: Any, owners: Mapping[str, s
     else:
         must_decode = _is_called_in_parts(model) or (writer.folder / MODULES).exists()
     writer.contents.dequantize_on_load |= must_decode or _has_tied_head(model, quantized)
+    writer.refusals.stop_transformers(_misreading_of_mx(writer, quantized, owners))
+
+
+def _misreading_of_mx(
+    writer: CheckpointWriter, quantized: Mapping[str, Module], owners: Mapping[str, str]
+) -> str | None:
+    schemes = writer.contents.layers
+    layers = [name for each in schemes if each.recipe.microscaling for name in schemes[each]]
+    for module in (quantized.get(owners.get(name, "")) for name in layers):
+        if module is not None and not (is_linear(module) or is_llama4_stack(module)):
+            return "it would take the bytes of the experts' MX scales for their values"
+    is_mixed = len({each.recipe.microscaling for each in schemes}) > 1
+    if is_mixed and writer.contents.dequantize_on_load:
+        return "it would decode MXFP8 layers and others in the same way"
+    return None
 
 
 def _names_in_other_classes(name: str, roots: list[str], base_prefix: str) -> set[str]:

@@ -87,8 +87,9 @@ class Fp8kitQuantizer(HfQuantizer):
         self._hiding.remove()
         del self._request, self._hiding
         model._weight_conversions = None  # for a later save: the architecture's own
-        for module in model.modules():
-            for name in module.weight_names if isinstance(module, FrozenModule) else ():
+        for module in [each for each in model.modules() if isinstance(each, FrozenModule)]:
+            module.fit_to_card()
+            for name in module.weight_names:
                 # transformers makes every float parameter that it loads trainable.
                 module.get_parameter(keys_of(name).data).requires_grad_(False)
         _tie_on_disk(model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,8 +12,12 @@ from torch import Tensor
 
 from fp8kit.blocks import Block, block_extents, ceil_div, scale_shape
 from fp8kit.checkpoints import Checkpoint, QuantizedLayer, checked_scale_values
-from fp8kit.checkpoints.scales import stored_block
-from fp8kit.formats import E4M3FN
+from fp8kit.checkpoints.packing import WidenedTensor
+from fp8kit.checkpoints.scales import stored_block, with_checked_scale
+from fp8kit.checkpoints.scheme import with_weight_block
+from fp8kit.checkpoints.shard import StoredTensor
+from fp8kit.encoding import wide_scale
+from fp8kit.formats import E4M3FN, FORMATS, dtype_name, find_format, input_scale_ratio
 from fp8kit.integrations.transformers.pretrained.routes import as_slice
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor, empty_quantized
@@ -28,10 +32,14 @@ class Source(NamedTuple):
     module: str
     transposed: bool = False
 
+    @property
+    def codes(self) -> StoredTensor:
+        return self.checkpoint.tensors[self.checkpoint.layers[self.module].weight]
+
     def outline(self) -> QTensor:
         """Its shape and block, on the meta device."""
         layer, tensors = self.checkpoint.layers[self.module], self.checkpoint.tensors
-        shape, scale = tensors[layer.weight].shape, layer.weight_scale
+        shape, scale = self.codes.shape, layer.weight_scale
         block = stored_block(scale, tensors[scale].shape, layer.scheme.recipe.weight_block, shape)
         weight = empty_quantized(shape, block, E4M3FN.dtype, "meta")
         return weight.mT if self.transposed else weight
@@ -58,6 +66,14 @@ class StoredWeight:
         first = self.sources[0]
         return first.checkpoint.layers[first.module].input_scale is not None
 
+    @property
+    def is_widened(self) -> bool:
+        return isinstance(self.sources[0].codes, WidenedTensor)
+
+    def dtype_like(self, card: torch.dtype) -> torch.dtype:
+        """Its own kind of FP8, in the encoding of `card`."""
+        return find_format(FORMATS[self.sources[0].codes.dtype].kind, FORMATS[card].fnuz).dtype
+
     def recipe(self, parts: int = 1) -> Recipe:
         """With the coarsest block that fits each matrix, if each of ours holds `parts` of them."""
         first = self.sources[0]
@@ -68,9 +84,9 @@ class StoredWeight:
         owners = torch.cat(every)[self.rows].view(-1, self.rows.shape[-1] // parts)
         changes = (owners[:, 1:] != owners[:, :-1]).any(0).nonzero().flatten() + 1
         if width is None:
-            return replace(recipe, weight_block="row" if height or len(changes) else "tensor")
+            return with_weight_block(recipe, "row" if height or len(changes) else "tensor")
         height = math.gcd(height or owners.shape[1], *changes.tolist())
-        return replace(recipe, weight_block=(height, width))
+        return with_weight_block(recipe, (height, width))
 
     def read(self, block: Block, dtype: torch.dtype) -> tuple[QTensor, Tensor | None]:
         """The weight in `block`, which must fit its recipe, and the input scale of each matrix."""
@@ -91,7 +107,8 @@ class StoredWeight:
                 codes[filled] = stored
             else:
                 codes = stored.contiguous() if len(stored) == count else stored.clone()
-            scales[filled] = weight.scale.reshape(-1, scales.shape[1])[_scale_rows(weight)[taken]]
+            grid = wide_scale(weight.scale).reshape(-1, scales.shape[1])
+            scales[filled] = grid[_scale_rows(weight)[taken]]
             if input_scale is not None:
                 per_row = input_scale[..., None].expand(weight.shape[:-1])
                 input_scales[filled] = per_row.flatten()[taken]
@@ -126,14 +143,19 @@ def _recoded(module: str, layer: QuantizedLayer, dtype: torch.dtype) -> Quantize
     """`to_format` in place, by a table: its own temporaries are many times the weight's size."""
     weight = layer.weight
     every_code = torch.arange(256, dtype=torch.uint8, device="cpu").view(weight.dtype)
-    table = QTensor(every_code, weight.scale.new_ones(()), "tensor").to_format(dtype)
+    table = QTensor(
+        every_code, torch.ones((), dtype=torch.float32, device="cpu"), "tensor"
+    ).to_format(dtype)
     codes = weight.data.view(torch.uint8).contiguous()
     for chunk in codes.view(-1).split(_CODES_AT_ONCE):
         chunk.copy_(table.data.view(torch.uint8).index_select(0, chunk.int()))
 
-    def rescaled(scale: Tensor) -> Tensor:
-        return checked_scale_values(f"A scale of {module}, in FNUZ,", scale * table.scale)
-
-    weight = QTensor(codes.view(dtype), rescaled(weight.scale), weight.block)
-    input_scale = None if layer.input_scale is None else rescaled(layer.input_scale)
-    return QuantizedLayer(weight, layer.recipe, input_scale)
+    name, input_scale = f"A scale of {module}, in {dtype_name(dtype)},", layer.input_scale
+    if input_scale is not None:
+        input_scale = checked_scale_values(
+            name, input_scale * input_scale_ratio(weight.dtype, dtype)
+        )
+    recoded = QTensor(codes.view(dtype), wide_scale(weight.scale) * table.scale, weight.block)
+    return QuantizedLayer(
+        with_checked_scale(name, recoded, weight.scale.dtype), layer.recipe, input_scale
+    )
