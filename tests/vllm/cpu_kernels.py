@@ -84,7 +84,16 @@ def cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, slots, *_, 
 
 
 def cpu_attention_with_kv_cache(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_
+    query,
+    key_cache,
+    value_cache,
+    output,
+    query_start_loc,
+    seq_lens,
+    scale,
+    block_table,
+    s_aux=None,
+    **_,
 ):
     for place, _, span in batch(seq_lens, query_start_loc):
         length = int(seq_lens[place])
@@ -94,6 +103,12 @@ def cpu_attention_with_kv_cache(
             for cache in (key_cache, value_cache)
         )
         visible = torch.ones(length, length, dtype=torch.bool).tril()[span.start - span.stop :]
+        if s_aux is not None:  # a sink is a key with a fixed score and no value
+            keys, values = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            scores = visible.float().log().expand(len(s_aux), -1, -1)
+            visible = torch.cat(
+                [scores, s_aux.float()[:, None, None].expand(-1, len(visible), 1)], 2
+            )
         output[span] = torch.nn.functional.scaled_dot_product_attention(
             query[span].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)

@@ -15,7 +15,7 @@ from layers import (
 from stored import E4M3, FP8, FP8_BLOCK, assert_matches, compressed
 
 ROWWISE, STATIC, BLOCKS = "compressed-tensors", "fp8 static", "fp8 block"
-ONE = torch.tensor(1.0)
+ONE, BYTES = torch.tensor(1.0), torch.full((256, 6), 255, dtype=torch.uint8)
 
 
 def without(*names):
@@ -55,6 +55,12 @@ def load_changed(convention, changes, **settings):
         (BLOCKS, {"down_proj.weight": torch.ones(256, 192).char()}, "m.down_proj must be .* int8"),
         (BLOCKS, {"down_proj.weight": torch.ones(256, 192)}, "m.down_proj would go unused"),
         (BLOCKS, {"up_proj.weight": torch.ones(192, 256)}, "fuses m.gate_up_proj .* one type"),
+        ("mxfp8", {"down_proj.weight_scale": BYTES}, "m.down_proj must hold .* has nan"),
+        ("mxfp8", {"down_proj.weight_scale": BYTES / 85}, "m.down_proj must hold powers of two"),
+        ("mxfp8", {"down_proj.weight": BYTES.repeat(1, 32)}, "m.down_proj must be .* got uint8"),
+        ("mxfp4", {"down_proj.weight_scale": BYTES[:, :3]}, r"must have shape \(256, 6\)"),
+        ("mxfp4", {"down_proj.weight_packed": BYTES}, r"shape \(N, 192\)"),
+        ("mxfp4", without("experts.1.up_proj.weight_scale"), r"1, up\) has .* no weight scale"),
         ("16 bits", {"down_proj.weight": torch.ones(256, 192).to(E4M3)}, "m.down_proj must be"),
         ("16 bits", {"down_proj.weight_scale": torch.ones(256, 1)}, "m.down_proj has a scale, but"),
         (

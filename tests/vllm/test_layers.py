@@ -23,12 +23,18 @@ from layers import (
 from stored import CONVENTIONS, Checkpoint, assert_matches
 from torch.nn import functional
 from vllm.distributed import get_tensor_model_parallel_rank as this_rank
-from vllm.model_executor.layers.linear import ColumnParallelLinear, MergedColumnParallelLinear
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    RowParallelLinear,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-ONE_OF_EACH_KIND = ["fp8 static", "fp8 block", "16 bits"]
+from fp8kit.devices import known_gpu
+
+ONE_OF_EACH_KIND = ["fp8 static", "fp8 block", "16 bits", "mxfp4"]
 
 
 def share(columns):
@@ -135,7 +141,7 @@ def matches_in_fnuz(convention):
         assert moe_matches(convention).w2_weight.dtype == fnuz
 
 
-@pytest.mark.parametrize("convention", ["fp8 dynamic", "fp8 block", "quark", "16 bits"])
+@pytest.mark.parametrize("convention", ["fp8 dynamic", "fp8 block", "quark", "16 bits", "mxfp8"])
 def test_weights_and_static_scales_move_to_the_cards_encoding(one_rank, convention):
     one_rank(matches_in_fnuz, convention)
 
@@ -190,6 +196,39 @@ def test_blocks_that_nothing_cuts_keep_one_scale_each(one_rank):
     one_rank(whole_blocks_stay)
 
 
+def as_on_a_card_without_scaled_instructions():
+    return mock.patch("fp8kit.nn.frozen.regrouping.architecture_of", return_value=known_gpu("sm90"))
+
+
+def regrouped_matches():
+    with as_on_a_card_without_scaled_instructions():
+        dense, moe = dense_matches("mxfp4"), moe_matches("mxfp4")
+        if rank_count() == 1:
+            reloaded_matches("mxfp4", starts_as_dummy=True)
+    assert dense.down_proj.scale_of_weight.shape == (HIDDEN, 1)
+    assert moe.w2_scale_of_weight.shape == (EXPERTS, HIDDEN, 1)
+
+
+def test_mx_weights_are_regrouped_for_their_card(on_ranks):
+    on_ranks(regrouped_matches)
+
+
+def cut_inside_a_run_matches():
+    checkpoint, x = Checkpoint(CONVENTIONS["mxfp8"]), torch.randn(TOKENS, 96)
+    checkpoint.add("m.down_proj", HIDDEN, 96)
+    with in_vllm():
+        config = quant_config(checkpoint.convention.config)
+        layer = RowParallelLinear(
+            96, HIDDEN, False, False, quant_config=config, prefix="m.down_proj"
+        )
+        Model(config, down_proj=layer).load(checkpoint.tensors)
+        assert_matches(layer(x)[0], checkpoint.product(x, ["m.down_proj"], 2))
+
+
+def test_ranks_may_cut_mx_weights_inside_a_run(two_ranks):
+    two_ranks(cut_inside_a_run_matches)
+
+
 def traced_matches(convention):
     """A whole graph has no place for a value that is read on the host."""
     compiled = partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -206,7 +245,7 @@ def traced_matches(convention):
         check_moe(lambda x, logits: experts(x, *route(x, logits, 2, False)), moe)
 
 
-@pytest.mark.parametrize("convention", ["fp8 static", "fp8 block"])
+@pytest.mark.parametrize("convention", ["fp8 static", "fp8 block", "mxfp8"])
 def test_the_methods_trace_as_one_graph(one_rank, convention):
     one_rank(traced_matches, convention)
 

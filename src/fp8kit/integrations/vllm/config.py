@@ -54,6 +54,24 @@ class Fp8KitConfig(QuantizationConfig):
         usual_names = QuantizationConfig.get_cache_scale_mapper()
         return WeightsMapper(orig_to_new_suffix=quark_names) | usual_names
 
+    def get_checkpoint_weight_mapper(self) -> Any:
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        from fp8kit.integrations.vllm.streams import one_expert_at_a_time
+
+        transforms = [one_expert_at_a_time] if self.plans.convention == "mxfp4" else []
+        usual = QuantizationConfig.get_checkpoint_weight_mapper()
+        return WeightsMapper(weights_transforms=transforms) | usual
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: object = None, revision: str | None = None
+    ) -> None:
+        if self.plans.convention == "torchao":
+            from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+            names = get_safetensors_params_metadata(model_name, revision=revision)
+            self.plans.follow_torchaos_tensors(names)
+
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.plans.follow_renaming(hf_to_vllm_mapper.map_name)
 
@@ -63,8 +81,11 @@ class Fp8KitConfig(QuantizationConfig):
 
         from fp8kit.integrations.vllm.kv_cache import Fp8KitKVCacheMethod
         from fp8kit.integrations.vllm.linear import Fp8KitLinearMethod, WideLinearMethod
-        from fp8kit.integrations.vllm.moe import Fp8KitMoEMethod
+        from fp8kit.integrations.vllm.moe import Fp8KitMoEMethod, is_of_gpt_oss
+        from fp8kit.integrations.vllm.streams import rename_torchaos_tensors
 
+        if self.plans.convention == "torchao":
+            rename_torchaos_tensors()
         if isinstance(layer, LinearBase):
             plan = self.plans.for_linear(prefix, self.packed_modules_mapping)
             return WideLinearMethod() if plan is None else Fp8KitLinearMethod(plan)
@@ -74,7 +95,8 @@ class Fp8KitConfig(QuantizationConfig):
                 [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name],
                 layer.ckpt_down_proj_name,
             )
-            return None if plans is None else Fp8KitMoEMethod(layer, *plans)
+            is_streamed = self.plans.convention == "mxfp4" and is_of_gpt_oss(layer)
+            return None if plans is None else Fp8KitMoEMethod(layer, *plans, is_streamed)
         # Attention layers have no common class. vLLM takes no scales for an E5M2 cache.
         if getattr(layer, "kv_cache_dtype", None) not in (None, "fp8_e5m2"):
             return Fp8KitKVCacheMethod(self, prefix)

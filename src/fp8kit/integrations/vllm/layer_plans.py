@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from fp8kit.checkpoints import LayerScheme, read_scheme
+from fp8kit.checkpoints import LayerScheme, Scheme, read_scheme
+from fp8kit.checkpoints.conventions import torchao
+from fp8kit.checkpoints.conventions.microscaling import is_routed_expert
 from fp8kit.checkpoints.refusals import OWN_METHOD_PREFIX
+from fp8kit.checkpoints.scheme import Element
 from fp8kit.models.layer_kinds import is_in_head, is_in_router
 from fp8kit.models.layer_selection import matches_pattern
 from fp8kit.recipes import Recipe, checked_recipe
@@ -21,6 +24,7 @@ class LayerPlan:
     recipe: Recipe
     static_input: bool  # the checkpoint has a scale for the input
     quantizes_on_load: bool
+    element: Element = "e4m3"
 
 
 class LayerPlans:
@@ -32,21 +36,25 @@ class LayerPlans:
                 "vLLM cannot load this checkpoint's stacks of experts or Conv1D layers. Load it "
                 "with fp8kit.from_pretrained, or serve the 16-bit model."
             )
-        if settings.get("quant_method") == "torchao":
-            raise ValueError(
-                "vLLM's layers do not know torchao's names for tensors. Convert the checkpoint "
-                "first: fp8kit quantize OLD NEW."
-            )
+        if settings.get("quant_method") == "gpt_oss_mxfp4":  # vLLM's own name for it
+            settings = settings | {"quant_method": "mxfp4"}
         self._settings = settings
         self._stored_names: dict[str, str] = {}
+        self._experts_form: Literal["layers", "stacks", "floats"] = "layers"
         self._quantizes_on_load = settings.get("quant_method") == METHOD
-        self._scheme_of = (
-            _own_scheme(settings) if self._quantizes_on_load else read_scheme(settings).layer
-        )
+        scheme = _own_scheme(settings) if self._quantizes_on_load else read_scheme(settings)
+        self.convention, self._scheme_of = scheme.convention, scheme.layer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """vLLM pickles its config for the workers, and a scheme holds closures."""
-        return LayerPlans, (self._settings,), {"_stored_names": self._stored_names}
+        state = {"_stored_names": self._stored_names, "_experts_form": self._experts_form}
+        return LayerPlans, (self._settings,), state
+
+    def follow_torchaos_tensors(self, names: Collection[str]) -> None:
+        """Its config covers the linear layers, and does not say whether the experts were such."""
+        renamed = set(map(torchao.usual_name, filter(is_routed_expert, names))) - set(names)
+        if names and not any(name.endswith(".weight") for name in renamed):
+            self._experts_form = "stacks" if renamed else "floats"
 
     def follow_renaming(self, rename: Callable[[str], str | None]) -> None:
         """vLLM renames modules, and only one way, so find what the settings' own names become."""
@@ -66,8 +74,12 @@ class LayerPlans:
         self, name: str, gate_and_up: Sequence[str], down: str
     ) -> tuple[LayerPlan, LayerPlan] | None:
         """The first expert speaks for all. Loading refuses one that is stored in another way."""
-        first = self._plan(name, [f"{name}.0.{each}" for each in gate_and_up if each])
-        second = self._plan(name, [f"{name}.0.{down}"])
+        if self._experts_form == "floats":
+            return None
+        parts = [f"0.{each}" for each in gate_and_up if each], [f"0.{down}"]
+        if self._experts_form == "stacks":
+            parts = ["gate_up_proj"], ["down_proj"]
+        first, second = (self._plan(name, [f"{name}.{part}" for part in each]) for each in parts)
         if first is None and second is None:
             return None
         if first is None or second is None:
@@ -90,7 +102,7 @@ class LayerPlans:
         if recipe.input_block == "tensor" and not scheme.static_input:
             # One scale for a batch would let each request change the answers to the others.
             recipe = replace(recipe, input_block="row")
-        return LayerPlan(recipe, scheme.static_input, self._quantizes_on_load)
+        return LayerPlan(recipe, scheme.static_input, self._quantizes_on_load, scheme.element)
 
     def _scheme(self, name: str) -> LayerScheme | None:
         parent = name
@@ -99,7 +111,7 @@ class LayerPlans:
         return self._scheme_of(self._stored_names.get(parent, "") + name.removeprefix(parent))
 
 
-def _own_scheme(settings: dict[str, Any]) -> Callable[[str], LayerScheme | None]:
+def _own_scheme(settings: dict[str, Any]) -> Scheme:
     if unknown := sorted(settings.keys() - {"quant_method", "recipe", "skip"}):
         raise ValueError(f"fp8kit's quantization_config takes recipe and skip; got {unknown}.")
     scheme = LayerScheme(checked_recipe(settings.get("recipe", "rowwise")))
@@ -114,7 +126,7 @@ def _own_scheme(settings: dict[str, Any]) -> Callable[[str], LayerScheme | None]
         is_skipped = any(matches_pattern(name, pattern) for pattern in skip)
         return None if is_head or is_router or is_skipped else scheme
 
-    return scheme_of
+    return Scheme(METHOD, scheme_of)
 
 
 def _strings(value: object) -> Iterator[str]:

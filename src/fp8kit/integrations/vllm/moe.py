@@ -20,6 +20,7 @@ from fp8kit.integrations.vllm.weight import LayerWeight, Receive
 from fp8kit.nn.moe.layer import fused_moe
 
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
+_GPT_OSS_PROJECTIONS = {"gpt_oss_w13": "gate and up", "gpt_oss_w2": "down"}
 _UNSUPPORTED_FIELDS = (
     "qat_activation_key",
     "intermediate_pad",
@@ -29,16 +30,21 @@ _UNSUPPORTED_FIELDS = (
 
 
 class Fp8KitMoEMethod(FusedMoEMethodBase):
-    def __init__(self, layer: Any, gate_up: LayerPlan, down: LayerPlan) -> None:
+    """If it `is_streamed`, it gets gpt-oss's stacks from `one_expert_at_a_time`."""
+
+    def __init__(
+        self, layer: Any, gate_up: LayerPlan, down: LayerPlan, is_streamed: bool = False
+    ) -> None:
         super().__init__(layer.moe_config)
-        activation, options = activation_of(self.moe), _unsupported_options(layer, gate_up)
+        activation = activation_of(self.moe)
+        options = _unsupported_options(layer, gate_up, is_streamed)
         if activation is None:
             options.insert(0, describe_activation(self.moe))
         if activation is None or options:
             raise ValueError(f"fp8kit cannot run {layer.layer_name} with {', '.join(options)}.")
         self.plans, self._activation = (gate_up, down), activation
         self.uses_meta_device = down.quantizes_on_load  # to vLLM, "takes 16-bit weights"
-        self._is_dummy = loads_dummy_weights()
+        self._is_dummy, self._is_streamed = loads_dummy_weights(), is_streamed
 
     def create_weights(
         self,
@@ -57,20 +63,23 @@ class Fp8KitMoEMethod(FusedMoEMethodBase):
             ),
             "w2_": Share((num_experts, hidden_size, inner), self.moe.intermediate_size, []),
         }
-        self.weights = {}
+        self.weights, layout = {}, _GptOssLayout() if self._is_streamed else _ExpertsLayout()
         for plan, (stem, share) in zip(self.plans, shares.items(), strict=True):
-            self.weights[stem] = LayerWeight(layer, _ExpertsLayout(), plan, share, stem)
+            self.weights[stem] = LayerWeight(layer, layout, plan, share, stem)
             if self.moe.has_bias:
                 bias: Any = Parameter(torch.zeros(share.shape[:2], dtype=params_dtype), False)
                 bias.weight_loader = attributes["weight_loader"]
                 layer.register_parameter(f"{stem}bias", bias)
-        layer.quantizes_on_load = True  # vLLM must call our loaders, not replay their copies
+        # vLLM must call our loaders, not replay their copies. Its gpt-oss refuses such a layer
+        # when it is built, because stacks would pass the loaders by.
+        layer.quantizes_on_load = not self._is_streamed
         if _is_interleaved(self.moe):
             layer.load_weights = partial(_load_interleaved, layer.load_weights, layer.layer_name)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for weight in self.weights.values():
             weight.finish(self._is_dummy)
+        layer.quantizes_on_load = True
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """It describes scales to vLLM's own kernels, none of which runs."""
@@ -102,10 +111,14 @@ class Fp8KitMoEMethod(FusedMoEMethodBase):
         )
 
 
-def _unsupported_options(layer: Any, gate_up: LayerPlan) -> list[str]:
+def is_of_gpt_oss(layer: Any) -> bool:
+    return type(layer).__name__ == "GptOssRoutedExperts"
+
+
+def _unsupported_options(layer: Any, gate_up: LayerPlan, is_streamed: bool) -> list[str]:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     options = [f"{name}={getattr(moe, name)}" for name in _UNSUPPORTED_FIELDS if getattr(moe, name)]
-    if _is_interleaved(moe) and parallel.tp_size > 1:
+    if _is_interleaved(moe) and parallel.tp_size > 1 and not is_streamed:
         # vLLM cuts each half of the rows for itself, which parts them from their columns of down.
         options.append("activation=swigluoai under tensor parallel without expert parallel")
     if moe.moe_backend != "auto":
@@ -147,6 +160,8 @@ def _load_interleaved(
 class _ExpertsLayout:
     """A part's key is its expert's id among all ranks, and vLLM's name for its projection."""
 
+    projections = _PROJECTIONS
+
     def loader(self, layer: Any, receive: Receive) -> Callable[..., object]:
         def load(
             param: Parameter,
@@ -156,7 +171,7 @@ class _ExpertsLayout:
             expert_id: int,
             return_success: bool = False,
         ) -> bool:
-            if shard_id not in _PROJECTIONS:
+            if shard_id not in self.projections:
                 raise ValueError(
                     f"{layer.layer_name} is loaded in a way that fp8kit cannot follow, as "
                     f"shard {shard_id!r}."
@@ -177,6 +192,15 @@ class _ExpertsLayout:
         layer.weight_loader(view, source, kind, shard_id=key[1], expert_id=key[0])
 
     def describe(self, layer: Any, key: Any = None) -> str:
-        names = _PROJECTIONS if layer.moe_config.is_act_and_mul else _PROJECTIONS | {"w1": "up"}
+        names = self.projections | ({} if layer.moe_config.is_act_and_mul else {"w1": "up"})
         part = "" if key is None else f" (expert {key[0]}, {names[key[1]]})"
         return f"{layer.layer_name}{part}"
+
+
+class _GptOssLayout(_ExpertsLayout):
+    projections = _GPT_OSS_PROJECTIONS
+
+    def place(self, layer: Any, target: Tensor, source: Tensor, key: Any) -> None:
+        """Its loader takes a matrix as [K, N], and cuts gates and ups that lie in turn rightly."""
+        view = Parameter(target, requires_grad=False)
+        layer.weight_loader(view, source.T, "weight", shard_id=key[1], expert_id=key[0])

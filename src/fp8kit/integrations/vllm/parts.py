@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp8kit.blocks import Block, ceil_div, scale_shape, spread
 from fp8kit.checkpoints.scales import checked_scale_values, decoded_scale, stored_block
+from fp8kit.checkpoints.scheme import with_weight_block
 from fp8kit.formats import FORMATS, dtype_name
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.recipes import Recipe
@@ -49,7 +50,7 @@ class Share:
         if self.shape[-1] != self.whole_width:
             width = math.gcd(width, self.shape[-1])
             inputs = (1, width) if isinstance(inputs, tuple) else inputs
-        return replace(stored, weight_block=(height, width), input_block=inputs)
+        return replace(with_weight_block(stored, (height, width)), input_block=inputs)
 
 
 @dataclass

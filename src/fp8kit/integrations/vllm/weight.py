@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -14,15 +15,21 @@ from torch.nn import Module, Parameter
 
 from fp8kit.blocks import Block, ceil_div
 from fp8kit.checkpoints import checked_weight
+from fp8kit.checkpoints.packing import PACKED_DTYPES, widened
+from fp8kit.checkpoints.scheme import kind_when_read
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import fp8_dtype
-from fp8kit.formats import E4M3FN, E4M3FNUZ, FORMATS, dtype_name, input_scale_ratio
+from fp8kit.encoding import plain_scale
+from fp8kit.formats import FORMATS, dtype_name, find_format, input_scale_ratio
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.parts import SCALE_NAMES, Part, Share
+from fp8kit.nn.frozen.regrouping import fit_to_card, needs_regrouping
+from fp8kit.nn.frozen.state import stored_weight
 from fp8kit.ops.quantize.plain import quantize
 from fp8kit.tensor import QTensor
 
 _UNPLACED = -math.inf
+_E8M0_NAN = 255
 _DUMMY_SCALE = 2.0**-40  # for random codes, and for padding, where it must not be the largest
 
 # Takes a parameter, a tensor of the checkpoint, and the key of the part to which that belongs.
@@ -47,31 +54,38 @@ class LayerWeight:
 
     The parameters that bear the checkpoint's names for scales are empty, and only lead to a loader.
     The scales that are used are `<stem>scale_of_weight` and `<stem>scale_of_input`, which keep
-    their addresses on a reload.
+    their addresses on a reload. `recipe` is that of the product: MX weights may be regrouped.
     """
 
     def __init__(
         self, layer: Module, layout: Layout, plan: LayerPlan, share: Share, stem: str = ""
     ) -> None:
         self.plan, self.recipe = plan, share.recipe_for(plan.recipe)
+        self._placed_recipe, self._is_loaded = self.recipe, False
         self._layer = weakref.proxy(layer)  # vLLM keeps the loaders in a table of its own
         self._layout, self._share, self._stem = layout, share, stem
         self._parts: dict[Any, Part] = {}
 
-        codes = torch.empty(share.shape, dtype=fp8_dtype(torch.get_default_device()))
-        self._register("weight", codes, self._receive_weight)
+        is_fnuz = FORMATS[fp8_dtype(torch.get_default_device())].fnuz
+        dtype = find_format(kind_when_read(plan.element), is_fnuz).dtype
+        self._register("weight", torch.empty(share.shape, dtype=dtype), self._receive_weight)
+        if plan.element == "e2m1":  # compressed-tensors' name for it
+            packed = self._register("weight_packed", torch.empty(0), self._receive_packed)
+            # A reload keeps the old weights of a layer for which it has counted no element.
+            packed.output_dim, packed.weight_loader_numel = 0, 1
+        block = plan.recipe.weight_block
         for name, field in SCALE_NAMES.items():
             parameter = self._register(name, torch.empty(0), partial(self._receive_scale, name))
             # A reload finishes a layer once it has counted all elements, and must wait for these.
             parameter.weight_loader_numel = 0 if plan.quantizes_on_load else 1
-            if field == "weight_scale" and plan.recipe.weight_block == "row":
+            if field == "weight_scale" and block != "tensor":
                 parameter.output_dim = 0  # for models that split or reorder a weight's rows
-            elif field == "weight_scale" and plan.recipe.weight_block != "tensor":
+            if field == "weight_scale" and block not in ("row", "tensor"):
                 parameter.quant_method = "block"  # for models that transpose their experts
 
     def quantized(self, layer: Module) -> QTensor:
         codes, scale = (getattr(layer, self._stem + name) for name in ("weight", "scale_of_weight"))
-        return QTensor(codes, scale, self.recipe.weight_block)
+        return stored_weight(codes, scale, self.recipe.weight_block)
 
     def input_scale(self, layer: Module) -> Tensor | None:
         """One number, or one for each expert."""
@@ -96,17 +110,40 @@ class LayerWeight:
         if stored not in FORMATS:
             return
 
-        block = self.recipe.weight_block
+        block, scale_dtype = self._placed_recipe.weight_block, self._placed_recipe.scale_dtype
         height, width = block if isinstance(block, tuple) else (1, codes.shape[-1])
         by_row = partial(Part.weight_scale_by_row, block=self.plan.recipe.weight_block, width=width)
         scale = self._placed(parts, by_row, ceil_div(codes.shape[-1], width))
         scale = _one_row_for_each_block(name, scale, height)
-        _check_and_encode(f"The weight scale of {name}", codes, stored, scale, block)
-        self._keep("scale_of_weight", scale)
+        _check_and_encode(f"The weight scale of {name}", codes, stored, scale, block, scale_dtype)
+        scale = self._fit_to_card(name, QTensor(codes, scale.to(scale_dtype), block))
+        self._keep("scale_of_weight", plain_scale(scale))
         if self.plan.static_input:
             # Fused parts share their input, so the largest scale serves them all.
             largest = self._placed(parts, Part.input_scale_by_row).amax((-2, -1))
             self._keep("scale_of_input", largest * input_scale_ratio(stored, codes.dtype))
+
+    def _fit_to_card(self, name: str, weight: QTensor) -> Tensor:
+        """The scales for the codes, which it may change. A reload keeps the first load's form."""
+        was_loaded, self._is_loaded = self._is_loaded, True
+        if was_loaded and not self.recipe.is_regrouped:
+            return weight.scale
+        if fitted := fit_to_card(weight, self._placed_recipe, weight.device):
+            rows, self.recipe = fitted
+            weight.data.copy_(rows.data)
+            return rows.scale
+        if was_loaded:
+            raise ValueError(
+                f"{name} runs with a scale for each row, which cannot span its new values. "
+                "Start vLLM anew on these weights."
+            )
+        if needs_regrouping(weight, self.recipe, weight.device):
+            warnings.warn(
+                f"{name} keeps its MX scales, which is slow on this card, because a scale for each "
+                "row cannot span its values.",
+                stacklevel=2,
+            )
+        return weight.scale
 
     def _placed(
         self, parts: dict[Any, Part], by_row: Callable[[Part], Tensor], columns: int = 1
@@ -141,7 +178,8 @@ class LayerWeight:
     def _part(self, key: Any) -> Part:
         if not self._parts and self._has_scales():
             # Until `finish`, old scales would make new codes look like an answer.
-            self._tensor("scale_of_weight").fill_(math.nan)
+            scale = self._tensor("scale_of_weight")
+            scale.fill_(math.nan if scale.is_floating_point() else _E8M0_NAN)
         return self._parts.setdefault(key, Part(self._layout.describe(self._layer, key)))
 
     def _receive_scale(self, name: str, _: Parameter, scale: Tensor, key: Any) -> None:
@@ -150,8 +188,13 @@ class LayerWeight:
             raise ValueError(f"{part.name} has a scale, but the model's config says it is not FP8.")
         part.receive_scale(name, scale)
 
+    def _receive_packed(self, _: Parameter, weight: Tensor, key: Any) -> None:
+        self._receive_weight(self._layer.get_parameter(f"{self._stem}weight"), weight, key)
+
     def _receive_weight(self, parameter: Parameter, weight: Tensor, key: Any) -> None:
         part = self._part(key)
+        if self.plan.element == "e2m1" and weight.dtype in PACKED_DTYPES and weight.ndim:
+            weight = widened(weight.to(parameter.device))
         self._check_weight(part.name, weight)
         if self.plan.quantizes_on_load and parameter.is_meta:  # a reload is counting elements
             weight = torch.empty_like(weight, dtype=parameter.dtype, device="meta")
@@ -181,7 +224,10 @@ class LayerWeight:
             )
         allowed: tuple[torch.dtype, ...] = OUTPUT_DTYPES
         if not self.plan.quantizes_on_load:
-            allowed = (E4M3FN.dtype, E4M3FNUZ.dtype, *(() if self._stem else allowed))
+            kind = kind_when_read(self.plan.element)
+            own = [each.dtype for each in FORMATS.values() if each.kind == kind]
+            own = list(PACKED_DTYPES) + own if self.plan.element == "e2m1" else own
+            allowed = (*own, *(() if self._stem else allowed))
         if weight.dtype not in allowed:
             raise ValueError(
                 f"The weight of {name} must be {' or '.join(map(dtype_name, allowed))}, going by "
@@ -198,11 +244,17 @@ def _one_row_for_each_block(name: str, scale: Tensor, height: int) -> Tensor:
 
 
 def _check_and_encode(
-    name: str, codes: Tensor, stored: torch.dtype, scale: Tensor, block: Block
+    name: str,
+    codes: Tensor,
+    stored: torch.dtype,
+    scale: Tensor,
+    block: Block,
+    scale_dtype: torch.dtype,
 ) -> None:
     """Move `stored` bytes to the encoding of `codes`, in place and an expert at a time."""
     for matrix, grid in zip(codes, scale, strict=True) if codes.ndim == 3 else [(codes, scale)]:
-        own = checked_weight(name, matrix.view(stored), grid, block).to_format(codes.dtype)
+        own = checked_weight(name, matrix.view(stored), grid, block, scale_dtype)
+        own = own.to_format(codes.dtype)
         grid.copy_(own.scale.clone())  # it may be a view of the grid
         if stored != codes.dtype:
             matrix.copy_(own.data)
