@@ -54,7 +54,8 @@ def forward_pass(
     a = columns = None
     if isinstance(x, Tensor) and not setting.in_fp8 and _is_one_row(x):
         how = input_scaling(x, setting.recipe, setting.dtype, input_scale, setting.rules)
-        result = quantizing_gemm(x, *how, codes, bias, out_dtype)
+        is_regrouped = setting.recipe.is_regrouped and input_scale is None
+        result = quantizing_gemm(x, *how, codes, bias, out_dtype, is_regrouped)
     else:
         a, columns = _quantized_input(x, offsets, setting, input_scale, keeps_columns)
         if offsets is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8kit.backends import load_portable, preference_for
 from fp8kit.backends.arguments import QuantizingProduct, problem_of
+from fp8kit.blocks import MX_BLOCK
 from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
@@ -28,19 +29,24 @@ def quantizing_gemm(
     weight: QTensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
+    is_regrouped: bool,
 ) -> Iterator[Tensor]:
-    """Without `scaling`, `x` is not quantised."""
+    """Without `scaling`, `x` is not quantised.
+
+    For a regrouped layer the one launch keeps the runs of 32, which spares a pass over the row.
+    """
     yield (out := x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype))
     b, context = (
         as_operand(weight),
         PlanContext(architecture_of(x.device), preference_for(x.device)),
     )
     problem = problem_of(b, b, None, out_dtype)
-    tile = planned(plan_dense_gemv, problem, scaling, static_scale is not None, context)
+    fused = scaling._replace(block=MX_BLOCK) if scaling and is_regrouped else scaling
+    tile = planned(plan_dense_gemv, problem, fused, static_scale is not None, context)
     if tile is None:
         a = x if scaling is None else quantize_as(x, scaling, static_scale)
         launch_gemm(None, as_operand(a), b, bias, out)
     else:
         static = None if static_scale is None else static_scale.reshape(())
-        product = QuantizingProduct(b, bias, scaling, static)
+        product = QuantizingProduct(b, bias, fused, static)
         load_portable(x.device).gemv(x.contiguous(), product, out, tile)

@@ -152,7 +152,6 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
     ROWS: tl.constexpr = CONFIG.rows
     THREADS: tl.constexpr = CONFIG.segments * CONFIG.threads
     STEP: tl.constexpr = CONFIG.threads * RUN
-    BY_STEP: tl.constexpr = CONFIG.scale_steps or CONFIG.input_block is not None
     first = tl.arange(0, THREADS) % CONFIG.threads * RUN
     SCALE_ROWS: tl.constexpr = CONFIG.scale_rows
     rows, scaled = _own_rows(tile, N, ROWS, CONFIG), _own_rows(tile, N, SCALE_ROWS, CONFIG)
@@ -161,7 +160,7 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
     b_scale_rows = own_scales[:, None] + scale_rows(b_scales, scaled, N)[None, :]
     if CONFIG.loads_ahead:
         words = _load_words(b, start, rows, first, active & (first < K), CONFIG)
-        if not BY_STEP:  # after the loop, nothing would hide the wait for them
+        if not CONFIG.scale_steps:  # after the loop, nothing would hide the wait for them
             row_scales = _load_scales(b_scale_rows, ROWS)
 
     scale = tl.full((THREADS, 1), 1.0, tl.float32)
@@ -175,7 +174,7 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
         k = first + step
         inside = active & (k < K)
         values = _load_runs(x + k, inside)
-        if BY_STEP:
+        if CONFIG.scale_steps:
             b_scale = _load_scales(
                 b_scale_rows + scale_offset(b_scales, tl.minimum(k, K - 1))[:, None], ROWS
             )
@@ -194,9 +193,14 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
         flat = current.reshape(THREADS, ROWS * _WORDS)
         weights = decode_words_natively(flat, B_FORMAT, HOW.exact_convert).to(tl.float32)
         sums = tl.sum(weights.reshape(THREADS, ROWS, RUN) * values[:, None, :], 2)
-        total += sums * (x_scale * b_scale) if BY_STEP else sums
-    if not BY_STEP:
-        total *= x_scale * (row_scales if CONFIG.loads_ahead else _load_scales(b_scale_rows, ROWS))
+        if CONFIG.scale_steps:
+            total += sums * (x_scale * b_scale)
+        else:
+            total += sums if CONFIG.input_block is None else sums * x_scale
+    if not CONFIG.scale_steps:
+        if not CONFIG.loads_ahead:
+            row_scales = _load_scales(b_scale_rows, ROWS)
+        total *= x_scale * row_scales if CONFIG.input_block is None else row_scales
     if CONFIG.has_bias:  # by the first thread of each segment
         bias = b.bias_ptr + offset(groups, b.bias_group_stride)[:, None]
         bias += offset(rows, b.bias_stride)[None, :]

@@ -83,7 +83,8 @@ def _quantize_activated(parts, codes_ptr, scales_ptr, bounds, CONFIG: tl.constex
     COUNT: tl.constexpr = CONFIG.chunk_count
     row, lanes = tl.program_id(0), tl.arange(0, LANES)
     wait_for_inputs(CONFIG.dependent)
-    loaded, values, amax = (), (), tl.zeros((LANES,), tl.float32)
+    loaded, values = (), ()
+    amax = tl.zeros((LANES,), tl.float32)
     for i in tl.static_range(COUNT):
         loaded += (_load(parts, row, lanes, _chunk(CONFIG, i)),)
     for i in tl.static_range(COUNT):
