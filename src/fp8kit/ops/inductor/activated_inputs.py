@@ -33,7 +33,7 @@ def fuse_activation(match: Any, *_: Any, **__: Any) -> None:
     if (arguments := arguments_of(call)) is None:
         return
     source, scaling, given, *rest = arguments
-    plain = Scaling(*scaling[:3], scale_dtype=scaling.scale_dtype)
+    plain = Scaling(*scaling[:3])._replace(scale_dtype=scaling.scale_dtype)
     is_plain = scaling == plain and rest in ([], [NO_PROLOGUE, (None, None)])
     by_row = scaling.block == "row" or (isinstance(scaling.block, tuple) and scaling.block[0] == 1)
     if not (is_plain and by_row and source.meta["val"].dtype.itemsize == 2):
