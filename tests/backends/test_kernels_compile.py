@@ -64,6 +64,8 @@ def test_check_passes_every_kernel(target, share):
     for kernel in kernels:
         facts = kernel["facts"]
         assert facts["registers"] > 0, kernel
+        if ", rows of 8192" in kernel["case"] and target in ("gfx942", "gfx950", "gfx1201"):
+            assert 8 < kernel["element_instructions"] <= 16, kernel
         assert facts["spilled_bytes"] == 0, kernel
         assert facts["shared_bytes"] <= 1024 * shared_kib, kernel
         if kernel["plan"] and kernel["case"].startswith(

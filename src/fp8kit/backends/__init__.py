@@ -310,7 +310,7 @@ def check_triton() -> ModuleType:
     except ModuleNotFoundError:
         raise ImportError(
             "every backend but 'reference' needs Triton, which comes with PyTorch's CUDA and ROCm "
-            "builds. For a CPU build: pip install triton"
+            "builds for Linux. Elsewhere: pip install triton, or on Windows triton-windows"
         ) from None
     check_version("Triton", triton.__version__, (3, 6))
     return triton

@@ -34,6 +34,7 @@ class KernelFacts:
     loop_length: int  # instructions in the innermost loop that multiplies; 0 if there is none
     loop_products: int  # the matrix instructions among them
     loop_load_widths: tuple[int, ...]  # the bytes of each load from global memory there
+    vector_instructions: int = 0  # in all of an AMD kernel
 
 
 class _Listing(NamedTuple):
@@ -64,6 +65,7 @@ def inspect_kernel(kernel: Any) -> KernelFacts:
         len(loop),
         len(list(filter(_MATRIX.match, loop))),
         tuple(_load_width(opcode) for opcode in loop if _LOAD.match(opcode)),
+        sum(opcode.startswith("v_") for opcode in listing.opcodes),
     )
 
 

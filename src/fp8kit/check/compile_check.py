@@ -15,7 +15,12 @@ from fp8kit.check.assembly import KernelFacts, inspect_kernel
 from fp8kit.check.cases.case import Case
 from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.device_check import describe_error
-from fp8kit.check.expectations import instruction_faults, product_faults, resource_faults
+from fp8kit.check.expectations import (
+    instruction_faults,
+    product_faults,
+    quantizer_faults,
+    resource_faults,
+)
 from fp8kit.check.stand_in import Launch, pretend_to_be
 from fp8kit.devices import Architecture
 
@@ -28,6 +33,7 @@ class Compiled:
     plan: str  # empty for a kernel that is no product
     facts: KernelFacts | None  # None if it did not compile
     faults: tuple[str, ...]
+    element_instructions: float | None = None  # vector ones, in AMD's rowwise quantiser
 
     @property
     def label(self) -> str:
@@ -76,5 +82,10 @@ def _compile_case(architecture: Architecture, index: int) -> dict[str, Compiled]
         elif case.plan and facts.name.endswith(("_logits", "_attend", "_attention")):
             faults += instruction_faults(facts, architecture, case.plan)
             plan = summary
-        found[kernel.hash] = Compiled(name, plan, facts, tuple(faults))
+        cost = None
+        if case.row_length and architecture.is_amd:
+            threads = kernel.metadata.num_warps * kernel.metadata.warp_size
+            cost = facts.vector_instructions * threads / case.row_length
+            faults += quantizer_faults(cost, architecture)
+        found[kernel.hash] = Compiled(name, plan, facts, tuple(faults), cost)
     return found

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fp8kit.check.assembly import KernelFacts
 
 MOST_INSTRUCTIONS_FOR_A_PRODUCT = 8
+MOST_INSTRUCTIONS_FOR_AN_ELEMENT = 16
 
 _MFMA_16_BIT, _WMMA_16_BIT = r"v_mfma_f32_\w+_?b?f16", r"v_wmma_f32_\w+_b?f16"
 # For each family, the matrix instruction for FP8 operands, and for 16-bit ones.
@@ -44,6 +45,11 @@ def resource_faults(facts: KernelFacts, architecture: Architecture) -> Iterator[
         yield f"spills {facts.spilled_bytes} bytes"
     if facts.shared_bytes > architecture.shared_kib * 1024:  # the compiler does not check this
         yield f"needs more than the card's {architecture.shared_kib} KiB of shared memory"
+
+
+def quantizer_faults(element_instructions: float, architecture: Architecture) -> Iterator[str]:
+    if architecture.fp8_units and element_instructions > MOST_INSTRUCTIONS_FOR_AN_ELEMENT:
+        yield f"has more than {MOST_INSTRUCTIONS_FOR_AN_ELEMENT} vector instructions for an element"
 
 
 def instruction_faults(facts: KernelFacts, architecture: Architecture, plan: Plan) -> Iterator[str]:

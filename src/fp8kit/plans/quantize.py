@@ -69,6 +69,13 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent, few_warps: bool
     return tile._replace(warps=warps, holds_rows=True, group=group)
 
 
+def with_fewer_waves(tile: QuantizeTile, architecture: Architecture) -> QuantizeTile:
+    """With 64 lanes a thread would hold so little that finding the scale outweighs converting."""
+    is_wide = architecture.fp8_units and TILE_SETS[architecture.family].lanes == 64
+    has_room = tile.rows * tile.cols <= tile.warps * _ELEMENTS_PER_WARP
+    return tile._replace(warps=tile.warps // 2) if is_wide and has_room else tile
+
+
 def plan_activated(architecture: Architecture, widths: tuple[int, ...]) -> QuantizeTile | None:
     """Its `cols` are one chunk of a row of such parts. None if a program cannot hold the row."""
     most_chunks = 8 if architecture.exact_convert else 4  # encoding with integers needs registers

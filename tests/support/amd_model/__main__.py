@@ -9,6 +9,7 @@ from dataclasses import asdict
 import torch
 
 import fp8kit
+from fp8kit.backends.portable.parts.converters import conversion_fault
 from fp8kit.check.cases.case import PRODUCT_BOUND, Case, random_operand
 from fp8kit.check.cases.fused import FUSED_BOUND, dynamic_error
 from fp8kit.check.cases.kernels import kernel_cases
@@ -93,6 +94,10 @@ def _distant_logits_error(device):
     return logits_oracle.error(out, call.expected())
 
 
+def _trial_error(device):
+    return float(bool(conversion_fault(device)))
+
+
 def main(target, pattern=""):
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -105,6 +110,7 @@ def main(target, pattern=""):
         Case("grouped_gemm", "training on rows beyond 4 GiB", _distant_training_error),
         Case("fused_moe", "tokens beyond 4 GiB", _distant_experts_error),
         *moe_layer_cases(),
+        *[Case("cast", "the trial of conversions", _trial_error)] * architecture.fp8_units,
         Case("logits", "rows and pages beyond 4 GiB", _distant_logits_error, LOGITS_BOUND),
     ]
     with tempfile.TemporaryDirectory() as folder, fp8kit.use_backend("portable"):

@@ -8,22 +8,8 @@
 #include "model.h"
 
 // translate.py puts A's type in the variant's lowest four bits and B's in the next, then SCALED.
-typedef enum { E4M3, E5M2, HALF, BFLOAT, SINGLE, IN_ARGUMENTS } Type;
 static const int BYTES[] = {1, 1, 2, 2, 4};
 enum { SIDE = 16, MOST_DEPTH = 128, SCALED = 256 };
-
-static float fp8_value(int code, Type type) {
-    int mantissa_bits = type == E4M3 ? 3 : 2, bias = (type == E4M3 ? 7 : 15) + launch->fnuz;
-    int magnitude = code & 0x7F, exponent = magnitude >> mantissa_bits;
-    int significand = magnitude % (1 << mantissa_bits) + (exponent ? 1 << mantissa_bits : 0);
-    float value = ldexpf(significand, (exponent ? exponent : 1) - bias - mantissa_bits);
-    if (launch->fnuz) {
-        if (code == 0x80) value = NAN;
-    } else if (magnitude >= (type == E4M3 ? 0x7F : 0x7C)) {
-        value = magnitude == 0x7C ? INFINITY : NAN;
-    }
-    return code & 0x80 ? -value : value;
-}
 
 static float element(const void *values, int index, Type type) {
     if (type == SINGLE) return ((const float *)values)[index];

@@ -35,3 +35,7 @@ typedef void WaveInstruction(Call *calls[MOST_LANES], Call *any);
 void execute_together(WaveInstruction *instruction, Call *call);
 void wait_at_barrier(void);
 _Noreturn void fault(const char *message);
+
+typedef enum { E4M3, E5M2, HALF, BFLOAT, SINGLE, IN_ARGUMENTS } Type;
+
+float fp8_value(int code, Type type);

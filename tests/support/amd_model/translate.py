@@ -33,11 +33,15 @@ _MODELS = [
     (r"mbcnt\.hi", "count_earlier_lanes", 32),
     (r"perm$", "select_bytes", 0),
     (r"fdot2$", "add_two_products", 0),
+    (r"cvt\.pk\.fp8\.f32", "to_codes", 0),
+    (r"cvt\.pk\.bf8\.f32", "to_codes", 1),
+    (r"cvt\.f32\.fp8", "from_code", 0),
+    (r"cvt\.f32\.bf8", "from_code", 1),
     (r"exp2\.f32", "power_of_two", 0),
     (r"rcp\.f32", "reciprocal", 0),
     (r"rsq\.f32", "reciprocal_root", 0),
 ]
-_MATRIX_TYPES = ["fp8", "bf8", "f16", "bf16", "f32", "f8f6f4"]  # as `Type` in matrix.c
+_MATRIX_TYPES = ["fp8", "bf8", "f16", "bf16", "f32", "f8f6f4"]  # as `Type` in model.h
 _ANY_TYPE = "|".join(_MATRIX_TYPES)
 _MATRIX = re.compile(rf"(?:mfma|wmma)(?:\.scale)?\.f32\.16x16x\d+\.?({_ANY_TYPE})(?:\.(fp8|bf8))?")
 # Constant scales of zero make LLVM pick the unscaled form of gfx950's instruction.

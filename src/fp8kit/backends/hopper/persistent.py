@@ -275,7 +275,7 @@ def encoding_gemm(
 ) -> None:
     assert plan.tile is not None
     tile_rows, codes = ceil_div(a.data.shape[0], plan.tile.m), out.view(torch.uint8)
-    numbers, ending = epilogue_arguments(epilogue, architecture_of(out.device))
+    numbers, ending = epilogue_arguments(epilogue, out.device)
     launch(a, b, bias, codes, plan, 1, tile_rows, Options(ending=ending), numbers=numbers)
 
 

@@ -22,7 +22,7 @@ from fp8kit.tensor import QTensor
 PRODUCT_BOUND = 6e-4
 TRAINING_BOUND = 10 ** (-27.5 / 20)  # rounding both operands to E4M3 leaves 28.5 dB
 
-_ROWS, _COLS = 133, 400
+_ROWS, _COLS, _LONG_ROW = 133, 400, 8192
 _BLOCK_SIZES: dict[Block, tuple[int, int]] = {
     "row": (1, _COLS),
     "column": (_ROWS, 1),
@@ -42,6 +42,7 @@ class Case(NamedTuple):
     plan: Plan | None = None  # with its product, if the case forces one
     problem: Problem | None = None
     explain: Callable[[torch.device], Plan] | None = None  # or the plan that it gets
+    row_length: int = 0  # if each program quantises one whole row, with no loop
 
     @property
     def label(self) -> str:
@@ -55,6 +56,9 @@ def quantizer_cases(own: torch.dtype) -> Iterator[Case]:
         for block in list(_BLOCK_SIZES)[: None if dtype == own else 1]:
             run = functools.partial(_quantize_error, dtype, block)
             yield Case("quantize", f"{name}, block {block}", run)
+    yield Case(
+        "quantize", f"{dtype_name(own)}, rows of {_LONG_ROW}", _long_row_error, row_length=_LONG_ROW
+    )
     yield Case("quantize", f"{dtype_name(own)}, MXFP8", _microscaling_error)
     yield Case("quantize", f"{dtype_name(own)}, a given scale", _given_scale_error)
     for name, error in FUSED_CASES.items():
@@ -108,6 +112,12 @@ def _quantize_error(dtype: torch.dtype, block: Block, device: torch.device) -> f
     x = random_values((_ROWS, _COLS), torch.bfloat16, device)
     expected = oracle.quantized_values(x, dtype, *_BLOCK_SIZES[block])
     return share_wrong(oracle.values(quantize(x, dtype, block=block)), expected)
+
+
+def _long_row_error(device: torch.device) -> float:
+    x = random_values((3, _LONG_ROW), torch.bfloat16, device)
+    expected = oracle.quantized_values(x, fp8_dtype(device), 1, _LONG_ROW)
+    return share_wrong(oracle.values(quantize(x)), expected)
 
 
 def _microscaling_error(device: torch.device) -> float:

@@ -181,8 +181,8 @@ def attend(attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -
         width,
         float(score_scale),
         float(result_scale),
-        *epilogue_arguments(Epilogue(encoding=probabilities), architecture),
-        *epilogue_arguments(epilogue, architecture),
+        *epilogue_arguments(Epilogue(encoding=probabilities), q.device),
+        *epilogue_arguments(epilogue, q.device),
         CONFIG=config,
         **gemm_options(tile, architecture),
     )

@@ -16,6 +16,7 @@ from fp8kit.backends.portable.attention.heads import (
     row_places,
 )
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import (
     SMALLEST_NORMAL,
@@ -44,7 +45,7 @@ class _Config:
     static_keys: bool
     static_values: bool
     format: Format
-    exact_convert: bool
+    converter: int
     dependent: bool
 
 
@@ -61,7 +62,7 @@ def _store_rows(
         scale = tl.maximum(tl.div_rn(finite_amax(x, False, True), FORMAT.top), SMALLEST_NORMAL)
         tl.store(scale_ptr, scale, is_stored[:, None])
     encoded = encode(
-        divide(x, scale, reciprocal_for(scale), STATIC), FORMAT, True, CONFIG.exact_convert
+        divide(x, scale, reciprocal_for(scale), STATIC), FORMAT, True, CONFIG.converter
     )
     cols = tl.arange(0, CONFIG.cols)
     inside = is_stored[:, None] & (cols < SIZE)[None, :]
@@ -111,7 +112,7 @@ def store_kv(
         *sizes,
         *are_static,
         FORMATS[pages.keys.dtype],
-        architecture.exact_convert,
+        converter_of(k.device),
         architecture.dependent_launch,
     )
     launcher(_store_kv, ceil_div(tokens * heads, config.rows))(

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8kit.backends.portable.attention.heads import Heads, load_rows, pages_argument, row_places
-from fp8kit.backends.portable.parts.codec import decode_natively, decode_words
+from fp8kit.backends.portable.parts.codec import decode_natively, decode_words_natively
 from fp8kit.backends.portable.parts.floats import convert_exactly
 from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.devices import Architecture
@@ -15,7 +15,7 @@ _NO_AXIS, _TOKENS, _CHANNELS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(3)
 
 
 def codes_argument(codes: Tensor, architecture: Architecture) -> tuple[Heads, int]:
-    """And the axis along which they are read as words of four, which decode faster in software."""
+    """And the axis along which they are read as words, which is faster but on sm90 and later."""
     codes = codes.view(torch.uint8)
     for axis in () if architecture.exact_convert else (_CHANNELS.value, _TOKENS.value):
         others = [stride for other, stride in enumerate(codes.stride()) if other != axis]
@@ -63,13 +63,13 @@ def load_codes(
         cols = tl.arange(0, PADDED)[:, None]
         places = row_places(codes, page, head, place)[None, :] + offset(cols, codes.col_stride)
         words = tl.load(words_ptr + places, found[None, :] & (cols < SIZE), other=0)
-        values = decode_words(words, FORMAT).T
+        values = decode_words_natively(words, FORMAT, CONFIG.converter).T
     elif WORDS == _CHANNELS:
         cols = tl.arange(0, PADDED // 4)[None, :]
         places = row_places(codes, page, head, place)[:, None] + cols
         words = tl.load(words_ptr + places, found[:, None] & (cols < SIZE // 4), other=0)
-        values = decode_words(words, FORMAT)
+        values = decode_words_natively(words, FORMAT, CONFIG.converter)
     else:
         loaded = load_rows(codes, page, head, place, found, SIZE, PADDED)
-        values = decode_natively(loaded, FORMAT, CONFIG.exact_convert)
+        values = decode_natively(loaded, FORMAT, CONFIG.converter)
     return convert_exactly(values, tl.float16)

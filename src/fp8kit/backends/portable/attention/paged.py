@@ -22,6 +22,7 @@ from fp8kit.backends.portable.attention.heads import (
 from fp8kit.backends.portable.attention.page_reading import codes_argument
 from fp8kit.backends.portable.attention.paged_steps import HALF_TOP, read_step
 from fp8kit.backends.portable.attention.softmax import LOG2_E, NO_LIMIT, NO_SCORE, key_bounds
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import (
     SMALLEST_NORMAL,
@@ -63,7 +64,7 @@ class _Config:
     one_token: bool
     swapped: bool
     format: Format
-    exact_convert: bool
+    converter: int
     dependent: bool
 
 
@@ -255,7 +256,7 @@ def paged_attention(
         bool(tokens == 1),
         tile.swapped,
         FORMATS[pages.keys.dtype],
-        architecture.exact_convert,
+        converter_of(out.device),
         architecture.dependent_launch,
     )
     table_keys, window = table.shape[1] * page_size, softmax.window or NO_LIMIT

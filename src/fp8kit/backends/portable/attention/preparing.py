@@ -17,6 +17,7 @@ from fp8kit.backends.attention import Prompt, Softmax
 from fp8kit.backends.portable.attention.heads import heads_argument, load_rows
 from fp8kit.backends.portable.attention.softmax import KEY_BLOCK, key_bounds
 from fp8kit.backends.portable.parts.codec import decode_natively, encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.floats import (
     LARGEST,
@@ -59,7 +60,7 @@ class _Config:
     padded_width: int
     format: Format
     interleaves: bool
-    exact_convert: bool
+    converter: int
     dependent: bool
 
 
@@ -112,9 +113,9 @@ def _store_rounded(ptr, places, x, amax, CONFIG: tl.constexpr):
     FORMAT: tl.constexpr = CONFIG.format
     scale = power_of_two_above(tl.maximum(tl.div_rn(amax, FORMAT.top), SMALLEST_NORMAL))
     quotients = x * from_bits((254 << 23) - to_bits(scale))
-    codes = encode(quotients, FORMAT, True, CONFIG.exact_convert)
+    codes = encode(quotients, FORMAT, True, CONFIG.converter)
     if ptr.dtype.element_ty != tl.uint8:
-        codes = decode_natively(codes, FORMAT, CONFIG.exact_convert)
+        codes = decode_natively(codes, FORMAT, CONFIG.converter)
     tl.store(ptr + places, codes)
     return scale
 
@@ -234,7 +235,7 @@ def prepare(prompt: Prompt, softmax: Softmax, plan: Plan) -> Prepared:
         padded_size(width),
         fmt,
         plan.backend == "hopper",
-        architecture.exact_convert,
+        converter_of(q.device),
         architecture.dependent_launch,
     )
     dtype, block = plan.operand_dtype or torch.uint8, attention.KEY_BLOCK

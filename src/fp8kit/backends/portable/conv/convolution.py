@@ -251,7 +251,7 @@ def convolve(
         group_outputs,
         groups,
         *geometry_argument(x.data, out.either, window),
-        *epilogue_arguments(epilogue, architecture),
+        *epilogue_arguments(epilogue, x.data.device),
         CONFIG=config,
         **gemm_options(tile, architecture),
     )

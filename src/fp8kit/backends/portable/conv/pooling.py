@@ -71,7 +71,7 @@ def max_pool(x: Tensor, kernel: Pair, window: Window, epilogue: Epilogue, out: R
         pixels,
         channels,
         geometry_argument(x, out.either, window),
-        *epilogue_arguments(epilogue, architecture),
+        *epilogue_arguments(epilogue, x.device),
         CONFIG=_Config(
             *kernel, any(window.before + window.after), needs_long_offsets(x, out.either), dependent
         ),

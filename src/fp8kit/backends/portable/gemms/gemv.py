@@ -189,9 +189,9 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
         if X_FORMAT is not None:
             x_scale = power_of_two_above(scale) if HOW.pow2 else scale
             codes = encode_rows(values, x_scale, HOW)
-            values = decode_natively(codes, X_FORMAT, HOW.exact_convert).to(tl.float32)
+            values = decode_natively(codes, X_FORMAT, HOW.converter).to(tl.float32)
         flat = current.reshape(THREADS, ROWS * _WORDS)
-        weights = decode_words_natively(flat, B_FORMAT, HOW.exact_convert).to(tl.float32)
+        weights = decode_words_natively(flat, B_FORMAT, HOW.converter).to(tl.float32)
         sums = tl.sum(weights.reshape(THREADS, ROWS, RUN) * values[:, None, :], 2)
         if CONFIG.scale_steps:
             total += sums * (x_scale * b_scale)

@@ -13,6 +13,7 @@ from fp8kit.backends.portable.indexer.key_reading import (
     slot_offsets,
 )
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_bits, to_float32
 from fp8kit.backends.portable.parts.operands import (
@@ -51,7 +52,7 @@ def _store_keys(
     POW2: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    EXACT_CONVERT: tl.constexpr,
+    CONVERTER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     rows, cols = offset(tl.program_id(0), ROWS) + tl.arange(0, ROWS), tl.arange(0, COLS)
@@ -64,7 +65,7 @@ def _store_keys(
     scale = scale_for(finite_amax(x, False, True), bounds)
     if POW2:
         scale = power_of_two_above(scale)
-    encoded = encode(divide(x, scale, reciprocal_for(scale), False), FORMAT, True, EXACT_CONVERT)
+    encoded = encode(divide(x, scale, reciprocal_for(scale), False), FORMAT, True, CONVERTER)
 
     page, place = slot // PAGE, (slot % PAGE).to(tl.int32)
     stored = ((slot >= 0) & (page < pages))[:, None]
@@ -98,7 +99,7 @@ def store_keys(x: Tensor, slots: Tensor, cache: Keys, scaling: Scaling) -> None:
         POW2=scaling.pow2,
         ROWS=rows,
         COLS=cols,
-        EXACT_CONVERT=architecture.exact_convert,
+        CONVERTER=converter_of(x.device),
         DEPENDENT=architecture.dependent_launch,
         enable_fp_fusion=False,  # as `divide` needs
         **launch_options(architecture.dependent_launch),

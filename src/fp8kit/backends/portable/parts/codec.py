@@ -1,21 +1,30 @@
 """FP8 codes inside kernels. FORMAT is a row of `fp8kit.formats`.
 
 Triton's software casts misround and refuse formats that a card lacks, so codes travel as uint8
-and are converted with integer arithmetic, except where one exact instruction does it.
+and are converted with integer arithmetic, except where one exact instruction does it. CONVERTER
+says whose instructions a kernel may use; `converters.py` finds that out for a device.
 """
 
 import triton
 import triton.language as tl
 
+from fp8kit.backends.portable.parts import amd_conversions
 from fp8kit.backends.portable.parts.floats import to_bits
+
+INTEGERS, NVIDIA, AMD_OCP, AMD_FNUZ = map(tl.constexpr, range(4))
 
 
 @triton.jit
-def encode(x, FORMAT: tl.constexpr, SATURATE: tl.constexpr, EXACT_CONVERT: tl.constexpr):
+def encode(x, FORMAT: tl.constexpr, SATURATE: tl.constexpr, CONVERTER: tl.constexpr):
     """float32 to codes, to nearest even."""
-    if EXACT_CONVERT and SATURATE and not FORMAT.fnuz:
+    if CONVERTER == NVIDIA and SATURATE and not FORMAT.fnuz:
         converted = x.to(tl.float8e5 if FORMAT.has_infinity else tl.float8e4nv)
         codes = converted.to(tl.uint8, bitcast=True)
+    elif CONVERTER == AMD_OCP + FORMAT.fnuz and SATURATE:
+        # The instruction makes NaN of an overflow, and AMD does not say which code a NaN gets.
+        clamped = tl.minimum(tl.maximum(x, -FORMAT.max_value), FORMAT.max_value)
+        pair = amd_conversions.from_float32(clamped, FORMAT.mantissa_bits)
+        codes = tl.where(x != x, FORMAT.nan_code, pair).to(tl.uint8)
     else:
         codes = _encode_with_integers(x, FORMAT, SATURATE)
     return codes
@@ -63,11 +72,13 @@ def decode(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def decode_natively(codes, FORMAT: tl.constexpr, EXACT_CONVERT: tl.constexpr):
-    """As `decode`, by the card's own instruction if it has one."""
-    if EXACT_CONVERT and not FORMAT.fnuz:
+def decode_natively(codes, FORMAT: tl.constexpr, CONVERTER: tl.constexpr):
+    """As `decode`, by the card's own instruction if it has one. AMD's gives float32."""
+    if CONVERTER == NVIDIA and not FORMAT.fnuz:
         typed = codes.to(tl.float8e5 if FORMAT.has_infinity else tl.float8e4nv, bitcast=True)
         values = typed.to(tl.float16)
+    elif CONVERTER == AMD_OCP + FORMAT.fnuz:
+        values = amd_conversions.to_float32(codes.to(tl.int32), 0, FORMAT.mantissa_bits)
     else:
         values = decode(codes, FORMAT)
     return values
@@ -99,15 +110,21 @@ def decode_words(words, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def decode_words_natively(words, FORMAT: tl.constexpr, EXACT_CONVERT: tl.constexpr):
-    """As `decode_words`, by the card's own instruction if it has one."""
-    if EXACT_CONVERT and not FORMAT.fnuz and not FORMAT.has_infinity:
+def decode_words_natively(words, FORMAT: tl.constexpr, CONVERTER: tl.constexpr):
+    """As `decode_words`, by the card's own instruction if it has one. AMD's gives float32."""
+    if CONVERTER == NVIDIA and not FORMAT.fnuz and not FORMAT.has_infinity:
         a, b, c, d = tl.inline_asm_elementwise(
             "{ .reg .b16 low, high; .reg .b32 pair; mov.b32 {low, high}, $4; "
             "cvt.rn.f16x2.e4m3x2 pair, low; mov.b32 {$0, $1}, pair; "
             "cvt.rn.f16x2.e4m3x2 pair, high; mov.b32 {$2, $3}, pair; }",
             "=h,=h,=h,=h,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 1,
         )  # fmt: skip
+        values = tl.join(tl.join(a, c), tl.join(b, d)).reshape(words.shape[0], 4 * words.shape[1])
+    elif CONVERTER == AMD_OCP + FORMAT.fnuz:
+        a = amd_conversions.to_float32(words, 0, FORMAT.mantissa_bits)
+        b = amd_conversions.to_float32(words, 1, FORMAT.mantissa_bits)
+        c = amd_conversions.to_float32(words, 2, FORMAT.mantissa_bits)
+        d = amd_conversions.to_float32(words, 3, FORMAT.mantissa_bits)
         values = tl.join(tl.join(a, c), tl.join(b, d)).reshape(words.shape[0], 4 * words.shape[1])
     else:
         values = decode_words(words, FORMAT)

@@ -11,6 +11,7 @@ from torch import Tensor
 from fp8kit.backends.epilogues import Encoding, Epilogue, Results
 from fp8kit.backends.portable.parts.activations import activate, quick_gelu
 from fp8kit.backends.portable.parts.codec import decode_natively, encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import (
     LARGEST,
@@ -21,7 +22,7 @@ from fp8kit.backends.portable.parts.floats import (
 )
 from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.blocks import ceil_div
-from fp8kit.devices import Architecture, architecture_of
+from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS, Format
 from fp8kit.runtime import launcher
 
@@ -36,7 +37,7 @@ class Ending:
     residual_format: Format | None
     format: Format | None  # of the codes, if there are any
     saturates_early: bool  # below the format's own limit
-    exact_convert: bool
+    converter: int
 
 
 class Numbers(NamedTuple):
@@ -48,7 +49,7 @@ class Numbers(NamedTuple):
     residual_scale: float
 
 
-def epilogue_arguments(epilogue: Epilogue, architecture: Architecture) -> tuple[Numbers, Ending]:
+def epilogue_arguments(epilogue: Epilogue, device: torch.device) -> tuple[Numbers, Ending]:
     residual, activation, bounds, residual_last, encoding, residual_scale = epilogue
     dtype, scale, largest = encoding or Encoding(torch.float32, 1.0, 0.0)
     fmt = FORMATS.get(dtype)
@@ -59,7 +60,7 @@ def epilogue_arguments(epilogue: Epilogue, architecture: Architecture) -> tuple[
         residual_format=None if residual is None else FORMATS.get(residual.dtype),
         format=fmt,
         saturates_early=fmt is not None and largest < fmt.max_value,
-        exact_convert=architecture.exact_convert,
+        converter=converter_of(device),
     )
     return Numbers(*map(float, (*bounds, scale, 1 / scale, largest, residual_scale))), ending
 
@@ -84,7 +85,7 @@ def _plus_residual(x, residual, numbers, ENDING: tl.constexpr):
     if FORMAT is None:
         return x + to_float32(residual)
     else:
-        values = decode_natively(residual, FORMAT, ENDING.exact_convert).to(tl.float32)
+        values = decode_natively(residual, FORMAT, ENDING.converter).to(tl.float32)
         return x + values * numbers.residual_scale
 
 
@@ -111,7 +112,7 @@ def _encoded(quotient, numbers, ENDING: tl.constexpr):
     FORMAT: tl.constexpr = ENDING.format
     if ENDING.saturates_early:
         quotient = _clamp(quotient, numbers.largest)
-    return encode(quotient, FORMAT, True, ENDING.exact_convert)
+    return encode(quotient, FORMAT, True, ENDING.converter)
 
 
 @triton.jit
@@ -169,7 +170,7 @@ def finish(x: Tensor, epilogue: Epilogue, out: Results) -> None:
         as_bytes(epilogue.residual),
         *result_pointers(out),
         x.numel(),
-        *epilogue_arguments(epilogue, architecture),
+        *epilogue_arguments(epilogue, x.device),
         _TILE,
         architecture.dependent_launch,
         # The division is exact only if its products and sums round where they are written.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8kit.backends.experts import ExpertRows
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.floats import divide, nan, reciprocal_for, round_to
 from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.backends.portable.quantizers.scale_rule import (
@@ -20,7 +21,6 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
     scale_for,
     store_scale,
 )
-from fp8kit.devices import architecture_of
 from fp8kit.encoding import plain_scale
 from fp8kit.formats import FORMATS, Format
 from fp8kit.scales import Scaling
@@ -47,7 +47,7 @@ class Writing:
     is_static: bool = False
     pow2: bool = False
     may_overflow: bool = False
-    exact_convert: bool = False
+    converter: int = 0
 
 
 def target_arguments(out: ExpertRows) -> tuple[Target, Writing]:
@@ -68,11 +68,11 @@ def target_arguments(out: ExpertRows) -> tuple[Target, Writing]:
 
 
 def writing_of(scaling: Scaling | None, is_static: bool, device: torch.device) -> Writing:
-    exact_convert = architecture_of(device).exact_convert
+    converter = converter_of(device)
     if scaling is None:
-        return Writing(exact_convert=exact_convert)
+        return Writing(converter=converter)
     may_overflow = is_static or scaling.amax_limit is not None
-    return Writing(FORMATS[scaling.dtype], is_static, scaling.pow2, may_overflow, exact_convert)
+    return Writing(FORMATS[scaling.dtype], is_static, scaling.pow2, may_overflow, converter)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def encode_rows(values, scale, HOW: tl.constexpr):
     quotient = divide(values, scale, reciprocal_for(scale), HOW.may_overflow)
     if HOW.is_static:
         quotient = tl.where(is_usable(scale), quotient, nan())
-    return encode(quotient, FORMAT, True, HOW.exact_convert)
+    return encode(quotient, FORMAT, True, HOW.converter)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import Quantized
 from fp8kit.backends.portable.parts.activations import activate
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import INTERPRETED, to_float32
 from fp8kit.backends.portable.parts.operands import matrix_argument, offset
@@ -48,7 +49,7 @@ class _Config(NamedTuple):
     width: int
     format: Format
     pow2: bool
-    exact_convert: bool
+    converter: int
     dependent: bool
 
 
@@ -96,7 +97,7 @@ def _quantize_activated(parts, codes_ptr, scales_ptr, bounds, CONFIG: tl.constex
 
     factor = tl.div_rn(tl.full((1,), 1.0, tl.float32), scale)
     for i in tl.static_range(COUNT):
-        codes = encode(values[i] * factor, FORMAT, True, CONFIG.exact_convert)
+        codes = encode(values[i] * factor, FORMAT, True, CONFIG.converter)
         _store(codes_ptr + offset(row, CONFIG.width), codes, lanes, _chunk(CONFIG, i))
 
 
@@ -111,7 +112,12 @@ def quantize_activated(
         for i, width in enumerate(widths)
         for start in range(0, width, tile.cols)
     )
-    settings = FORMATS[scaling.dtype], scaling.pow2, card.exact_convert, card.dependent_launch
+    settings = (
+        FORMATS[scaling.dtype],
+        scaling.pow2,
+        converter_of(out.data.device),
+        card.dependent_launch,
+    )
     launcher(_quantize_activated, out.data.shape[0])(
         tuple(map(matrix_argument, parts)),
         out.data.view(torch.uint8),

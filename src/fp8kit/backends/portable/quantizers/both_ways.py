@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import BothWays, Groups, Quantized
 from fp8kit.backends.experts import Maxima
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
 from fp8kit.backends.portable.parts.group_table import (
@@ -57,7 +58,7 @@ class _Config(NamedTuple):
     pow2: bool
     may_overflow: bool
     tile_cols: int
-    exact_convert: bool
+    converter: int
     dependent: bool
     steps: int
     stages: int
@@ -106,7 +107,7 @@ def _encode(x, amax, bounds, AXIS: tl.constexpr, CONFIG: tl.constexpr):
         scale = power_of_two_above(scale)
     reciprocal = tl.expand_dims(reciprocal_for(scale), AXIS)
     quotient = divide(x, tl.expand_dims(scale, AXIS), reciprocal, CONFIG.may_overflow)
-    return encode(quotient, FORMAT, True, CONFIG.exact_convert), scale
+    return encode(quotient, FORMAT, True, CONFIG.converter), scale
 
 
 @triton.jit
@@ -270,7 +271,7 @@ def quantize_both_ways(x: Tensor, groups: Groups | None, wanted: BothWays) -> No
             scaling.pow2,
             scaling.amax_limit is not None,
             tile.cols,
-            architecture.exact_convert,
+            converter_of(x.device),
             architecture.dependent_launch,
             tile.steps,
             tile.stages,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.parts.codec import decode_natively
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.floats import LARGEST, nan, round_to
 from fp8kit.backends.portable.parts.operands import (
     from_corner,
@@ -21,7 +22,6 @@ from fp8kit.backends.portable.parts.operands import (
 )
 from fp8kit.backends.portable.quantizers.transposer import scales_in
 from fp8kit.blocks import ceil_div
-from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS
 from fp8kit.runtime import launcher
 
@@ -38,7 +38,7 @@ def _dequantize(
     largest,
     FORMAT: tl.constexpr,
     SCALE_COLS: tl.constexpr,
-    EXACT_CONVERT: tl.constexpr,
+    CONVERTER: tl.constexpr,
 ):
     col_tiles = (C - 1) // _COLS + 1
     row = offset(tl.program_id(0) // col_tiles, _ROWS)
@@ -49,7 +49,7 @@ def _dequantize(
     scale = tl.load(scale_pointers(scales, row + rows, R)[:, None] + by_col[None, :])
     scale = wide_scales(scale)
     stored = tl.load(tile_pointers(from_corner(codes, row, col), rows, cols), inside, other=0)
-    x = decode_natively(stored, FORMAT, EXACT_CONVERT).to(tl.float32)
+    x = decode_natively(stored, FORMAT, CONVERTER).to(tl.float32)
 
     values = x * tl.where(tl.abs(scale) <= LARGEST, scale, nan())
     clamped = tl.maximum(values, -largest, tl.PropagateNan.ALL)
@@ -71,6 +71,6 @@ def dequantize(source: Operand, out: Tensor) -> None:
         torch.finfo(out.dtype).max,
         FORMAT=FORMATS[source.data.dtype],
         SCALE_COLS=scales_in(_COLS.value, source.block_cols),
-        EXACT_CONVERT=architecture_of(out.device).exact_convert,
+        CONVERTER=converter_of(out.device),
         enable_fp_fusion=False,
     )

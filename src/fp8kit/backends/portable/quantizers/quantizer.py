@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Given, Prologue, Quantized
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import (
     divide,
@@ -39,7 +40,7 @@ from fp8kit.blocks import block_extents, ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.encoding import plain_scale
 from fp8kit.formats import FORMATS, Format
-from fp8kit.plans.quantize import plan_norm, plan_quantize
+from fp8kit.plans.quantize import plan_norm, plan_quantize, with_fewer_waves
 from fp8kit.runtime import launcher, planned
 from fp8kit.scales import Scaling
 
@@ -54,16 +55,16 @@ def _cast(
     stride,
     FORMAT: tl.constexpr,
     SATURATE: tl.constexpr,
-    EXACT_CONVERT: tl.constexpr,
+    CONVERTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
     index = offset(tl.program_id(0), TILE) + tl.arange(0, TILE)
     x = to_float32(tl.load(x_ptr + index * stride, mask=index < count))
-    tl.store(codes_ptr + index, encode(x, FORMAT, SATURATE, EXACT_CONVERT), mask=index < count)
+    tl.store(codes_ptr + index, encode(x, FORMAT, SATURATE, CONVERTER), mask=index < count)
 
 
 def cast(x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
-    exact_convert = architecture_of(x.device).exact_convert
+    converter = converter_of(x.device)
     launcher(_cast, ceil_div(x.numel(), _CAST_TILE))(
         x,
         out.view(torch.uint8),
@@ -71,7 +72,7 @@ def cast(x: Tensor, out: Tensor, fmt: Format, saturate: bool) -> None:
         x.stride(0),
         fmt,
         saturate,
-        exact_convert,
+        converter,
         _CAST_TILE,
         enable_fp_fusion=False,
     )
@@ -139,7 +140,7 @@ def _quantize(
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
     GROUP: tl.constexpr,
-    EXACT_CONVERT: tl.constexpr,
+    CONVERTER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     """STAGE is "whole", "given", or "measure" followed by "measured" for blocks beyond a tile."""
@@ -195,7 +196,7 @@ def _quantize(
         if largest is not None:
             quotient = tl.maximum(quotient, -largest, tl.PropagateNan.ALL)
             quotient = tl.minimum(quotient, largest, tl.PropagateNan.ALL)
-        encoded = encode(quotient, FORMAT, True, EXACT_CONVERT)
+        encoded = encode(quotient, FORMAT, True, CONVERTER)
         if GROUP is not None:
             encoded, scale = encoded.reshape(inside.shape), scale.reshape(block_exists.shape)
         tl.store(pointers(codes, batch, row, col), encoded, mask=inside)
@@ -234,6 +235,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
         tile = planned(plan_norm, *sizes, few_warps)
     else:
         tile = planned(plan_quantize, *sizes, architecture.dependent_launch)
+        tile = tile if prologue.gate is not None else with_fewer_waves(tile, architecture)
     inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
     rows = _divide_axis(x.shape[1], block_rows, tile.rows)
     cols = _divide_axis(x.shape[2], None if tile.group else block_cols, tile.cols)
@@ -273,7 +275,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
             TILE_ROWS=tile.rows,
             TILE_COLS=tile.cols,
             GROUP=tile.group,
-            EXACT_CONVERT=architecture.exact_convert,
+            CONVERTER=converter_of(x.device),
             DEPENDENT=architecture.dependent_launch,
             num_warps=tile.warps,
             # The division is exact only if its products and sums round where they are written.

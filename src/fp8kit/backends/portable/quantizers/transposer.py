@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Factors, Operand
 from fp8kit.backends.portable.parts.codec import encode
+from fp8kit.backends.portable.parts.converters import converter_of
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import divide, reciprocal_for, to_float32
 from fp8kit.backends.portable.parts.operands import (
@@ -42,7 +43,7 @@ def _transpose(
     TILE_COLS: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_COLS: tl.constexpr,
-    EXACT_CONVERT: tl.constexpr,
+    CONVERTER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     row_tiles, col_tiles = (R - 1) // TILE_ROWS + 1, (C - 1) // TILE_COLS + 1
@@ -73,7 +74,7 @@ def _transpose(
             by_col = scale_offset(scales, tl.minimum(col + tl.arange(0, SCALE_COLS), C - 1))
             scale = tl.load(by_row[:, None] + by_col[None, :])
             reciprocal = reciprocal_for(scale)
-        codes = encode(divide(to_float32(x), scale, reciprocal, False), FORMAT, True, EXACT_CONVERT)
+        codes = encode(divide(to_float32(x), scale, reciprocal, False), FORMAT, True, CONVERTER)
         amax = finite_amax(to_float32(x), False, True)
     tl.store(out_ptr + offset(offset(batch, C) + col + cols, R) + row + rows, codes, inside)
     if factors is not None:  # every tile that writes to a place writes the same
@@ -103,7 +104,7 @@ def transpose_codes(source: Operand, out: Tensor, factors: Factors | None) -> No
         TILE_COLS=tile.cols,
         SCALE_ROWS=scales_in(tile.rows, source.block_rows),
         SCALE_COLS=scales_in(tile.cols, source.block_cols),
-        EXACT_CONVERT=architecture.exact_convert,
+        CONVERTER=converter_of(out.device),
         DEPENDENT=architecture.dependent_launch,
         num_warps=tile.warps,
         enable_fp_fusion=False,  # the division is exact only without it
