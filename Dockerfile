@@ -7,7 +7,7 @@ WORKDIR /opt/fp8kit
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
 # The image's own PyTorch and Triton stay, since fp8kit asks for no version of either.
-RUN python3 -m pip install --no-cache-dir ".[transformers,plot]" \
+RUN python3 -m pip install --no-cache-dir ".[transformers,diffusers,plot]" \
     && python3 -c "from fp8kit.backends import check_triton; check_triton()"
 
-CMD ["fp8kit", "check"]
+CMD ["fp8kit", "check", "--speed"]

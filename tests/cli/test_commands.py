@@ -224,6 +224,21 @@ def test_check_reports_every_operator_and_the_versions(run):
     assert report["versions"]["torch"] == torch.__version__
 
 
+def test_check_also_times_products_for_a_report(run, default_device):
+    options = "check", "--device", default_device, "--only", "^cast", "--speed"
+    code, out, _ = run(*options, "--json")
+    entrants = json.loads(out)["speed"][-1]["entrants"]
+    assert code == 0
+    assert ("fp8kit portable" in entrants) == (default_device == "cuda")
+    for name in ("fp8kit default", "bf16"):
+        assert (entrants[name]["correct"], entrants[name]["microseconds"] > 0) == (True, True)
+    text = run(*options)[1]
+    assert (
+        text.index(torch.__version__) < text.index("agree with float64") < text.index("torch row")
+    )
+    assert "cannot take --speed" in run("check", "--target", "gfx942", "--speed")[2]
+
+
 def test_check_fails_on_a_wrong_product_and_lists_the_other_cases_too(run, monkeypatch):
     real = fp8kit.backends.reference.gemm
 

@@ -17,7 +17,7 @@ from fp8kit.bench.harness.regressions import (
     is_judged,
     read_old_run,
 )
-from fp8kit.bench.harness.results import ShapeResult, is_ours
+from fp8kit.bench.harness.results import ShapeResult
 from fp8kit.bench.harness.shapes import Shape, shape_text
 from fp8kit.cli.info import describe_device, versions
 from fp8kit.cli.options import best_device
@@ -77,7 +77,7 @@ class Run:
             _print_changes(changes, self._old)
 
     def judge(self, results: Sequence[ShapeResult]) -> None:
-        _fail_if_wrong(results)
+        fail_if_wrong(results)
         _fail_if_slower(self._changes(results))
 
     def _changes(self, results: Sequence[ShapeResult]) -> list[Change]:
@@ -129,14 +129,10 @@ def _label(row: Change | ShapeResult) -> str:
     return f"{row.case} {shape_text(row.shape)}".strip()
 
 
-def _fail_if_wrong(results: Sequence[ShapeResult]) -> None:
+def fail_if_wrong(results: Sequence[ShapeResult]) -> None:
     for result in results:
-        for name, measurement in result.entrants.items():
-            if is_ours(name) and measurement.correct is False:
-                fail(
-                    f"{name} gave a wrong result on {_label(result)}: "
-                    f"error {measurement.error:.2g}."
-                )
+        for name, error in result.wrong_entrants().items():
+            fail(f"{name} gave a wrong result on {_label(result)}: error {error:.2g}.")
 
 
 def _fail_if_slower(changes: Sequence[Change]) -> None:

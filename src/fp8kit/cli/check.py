@@ -14,9 +14,13 @@ import typer
 
 from fp8kit.backends import check_triton
 from fp8kit.backends.vendor import vendor_trial
+from fp8kit.bench.harness.timing import describe_method
+from fp8kit.bench.suites import first_look
 from fp8kit.check.cases.case import Case
 from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.device_check import Outcome, cases_for, run_case
+from fp8kit.cli.bench_run import fail_if_wrong
+from fp8kit.cli.bench_tables import print_times
 from fp8kit.cli.info import describe_device, describe_versions, versions
 from fp8kit.cli.options import DeviceOption, JsonFlag, chosen_device
 from fp8kit.cli.output import fail, print_json, report_console, table, with_progress
@@ -38,6 +42,9 @@ def check(
         str, typer.Option(metavar="REGEX", help="Run just the cases whose name or plan matches.")
     ] = "",
     as_json: JsonFlag = False,
+    speed: Annotated[
+        bool, typer.Option("--speed", help="Also time products, beside the vendor's and bf16.")
+    ] = False,
 ) -> None:
     """Run every operator on your card against float64.
 
@@ -45,7 +52,9 @@ def check(
     the exit status is 1 if anything fails.
     """
     if target is None:
-        _check_device(chosen_device(device), only, as_json)
+        _check_device(chosen_device(device), only, as_json, speed)
+    elif speed:
+        raise ValueError("--target runs nothing, so it cannot take --speed.")
     elif device is None:
         _check_target(known_gpu(target), only, as_json)
     else:
@@ -62,7 +71,7 @@ def _matching(cases: Iterable[Case], only: str) -> dict[int, Case]:
     return found
 
 
-def _check_device(device: torch.device, only: str, as_json: bool) -> None:
+def _check_device(device: torch.device, only: str, as_json: bool, speed: bool) -> None:
     architecture, forced = architecture_of(device), current_preference().backend
     if architecture.gpu:
         check_triton()
@@ -75,15 +84,31 @@ def _check_device(device: torch.device, only: str, as_json: bool) -> None:
         "forced_backend": forced,
         "tuning_file": str(tuning_path(architecture)) if tuning_for(architecture).choices else None,
         "vendor": _describe_vendor(device) if architecture.fp8_units else None,
+        "conversion_fault": _conversion_fault(device),
         "cases": [asdict(each) for each in outcomes],
         "passed": not failed,
     }
-    if as_json:
-        print_json(report)
-    else:
+    if not as_json:  # first, so that a card which dies under load has still been reported
         _print_device_report(report, outcomes)
+    times = first_look.measure(device) if speed else []
+    if as_json:
+        passed = not failed and not any(each.wrong_entrants() for each in times)
+        print_json(report | {"passed": passed, "speed": [asdict(each) for each in times]})
+    elif times:
+        title = f"Microseconds a product; {describe_method(device)}."
+        print_times(title, times, first_look.PAIRS, "MNK", False)
     if failed:
         fail(f"{len(failed)} of {len(outcomes)} cases failed.")
+    fail_if_wrong(times)
+
+
+def _conversion_fault(device: torch.device) -> str | None:
+    """Empty if an AMD card's own conversions passed, and None where there are none to try."""
+    if not (architecture_of(device).is_amd and architecture_of(device).fp8_units):
+        return None
+    from fp8kit.backends.portable.parts.converters import conversion_fault  # imports Triton
+
+    return conversion_fault(device)
 
 
 def _describe_vendor(device: torch.device) -> dict[str, Any]:
@@ -107,6 +132,9 @@ def _print_device_report(report: dict[str, Any], outcomes: list[Outcome]) -> Non
         )
         for call, fault in vendor["unused_kinds"].items():
             console.print(f"  Not used for {call}: it {fault}")
+    if (fault := report["conversion_fault"]) is not None:
+        verdict = f"are not used: {fault}" if fault else "passed on every code and tie"
+        console.print(f"The card's FP8 conversions {verdict}.")
 
     by_operator = defaultdict(list)
     for outcome in outcomes:
@@ -173,6 +201,9 @@ def _print_target_report(architecture: Architecture, kernels: list[Compiled]) ->
     console.print(f"Compiled for {architecture.name}, not run. {describe_versions()}")
     console.print(rows)
     console.print("Spills are bytes. The loop ratio is instructions for each matrix instruction.")
+    for each in kernels:
+        if cost := each.element_instructions:
+            console.print(f"{each.case}: {cost:.1f} vector instructions for each element.")
     for each in kernels:
         for fault in each.faults:
             console.print(f"FAILED {each.label}: {fault}")

@@ -57,6 +57,11 @@ class ShapeResult:
     eager: bool = False  # timed by the wall clock, on a GPU too
     floor: float | None = None  # an estimate of the fewest microseconds that an H100 needs
 
+    def wrong_entrants(self) -> dict[str, float | None]:
+        """Those of ours, with their errors."""
+        ours = {name: each for name, each in self.entrants.items() if is_ours(name)}
+        return {name: each.error for name, each in ours.items() if each.correct is False}
+
     def speedup(self, ours: str, peer: str) -> float | None:
         """None unless both ran and were right."""
         first, second = (self.entrants.get(name, Measurement()) for name in (ours, peer))
