@@ -5,7 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from fp8kit import Recipe, quantize_model
+from fp8kit import Recipe, conversion_report, quantize_model
+from fp8kit.devices import known_gpu
 from tests.support import E4M3, E4M3FNUZ, assert_same
 from tests.support.moe import build, logits, tokens_for
 from tests.support.state_dicts import Small, calibrated, without_recipes
@@ -38,6 +39,48 @@ def test_accelerate_casts_all_but_codes_and_scales_and_takes_the_recipe(place, d
     with torch.no_grad():
         assert_same(model(tokens_for(source)).logits, logits(source))
     assert model.model.layers[0].self_attn.q_proj.weight.dtype == (dtype or torch.float32)
+
+
+def pretend_to_regroup(patch):
+    patch.setattr("fp8kit.nn.frozen.regrouping.architecture_of", lambda _: known_gpu("sm90"))
+
+
+def blocks_of(model):
+    return {each.weight_block for each in conversion_report(model).converted}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("was_regrouped", [False, True])
+def test_accelerate_loads_mxfp8_as_any_card_saved_it(place, was_regrouped, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        if was_regrouped:
+            pretend_to_regroup(patch)
+        source = quantize_model(build("mixtral"), recipe="mxfp8")
+    model = dispatched(source.state_dict(), tmp_path, place, torch.float32, "mxfp8")
+    assert blocks_of(model) == blocks_of(source) == {"row" if was_regrouped else (1, 32)}
+    with torch.no_grad():
+        assert_same(model(tokens_for(source)).logits, logits(source))
+
+
+@pytest.mark.parametrize("by", ["loading", "dispatching"])
+def test_mxfp8_that_accelerate_puts_on_a_card_is_regrouped(by, tmp_path, monkeypatch):
+    source = quantize_model(build("mixtral"), recipe="mxfp8")
+    pretend_to_regroup(monkeypatch)
+    if by == "loading":
+        model = dispatched(source.state_dict(), tmp_path, recipe="mxfp8")
+    else:
+        model = accelerate.dispatch_model(source, {"": "cpu"}, force_hooks=True)
+    assert blocks_of(model) == {"row"}
+
+
+def test_an_mx_scale_that_is_nan_is_refused(tmp_path):
+    model = quantize_model(build("mixtral"), recipe="mxfp8")
+    state, key = model.state_dict(), "model.layers.0.self_attn.q_proj.weight_scale"
+    state[key] = torch.full_like(state[key], 255)
+    with pytest.raises(ValueError, match=f"{key} must hold numbers"):
+        model.load_state_dict(state)
+    with pytest.raises(ValueError, match=f"{key} must hold numbers"):
+        dispatched(state, tmp_path, recipe="mxfp8")
 
 
 def test_accelerate_loads_a_state_dict_without_recipes(tmp_path):

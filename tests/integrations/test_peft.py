@@ -421,6 +421,18 @@ def test_a_state_dict_with_frozen_adapters_still_loads():
     assert_same(layers[1].lora_A.default.weight.detach(), expected)
 
 
+def test_an_adapter_that_is_frozen_in_mxfp8_loads_as_its_values():
+    source, target = (quantize_model(adapted(build("llama"))) for _ in range(2))
+    adapters = source.base_model.model.model.layers[0].mlp.up_proj.lora_A
+    expected = oracle.microscaled_values(adapters.default.weight.detach(), torch.float8_e4m3fn)
+    adapters.default = fp8kit.nn.Linear.from_float(
+        adapters.default, recipe="mxfp8", dtype=torch.float8_e4m3fn
+    )
+    target.load_state_dict(source.state_dict())
+    key = "base_model.model.model.layers.0.mlp.up_proj.lora_A.default.weight"
+    assert_same(target.get_parameter(key).detach(), expected.float())
+
+
 def test_a_frozen_adapter_with_unknown_blocks_is_not_passed_over():
     source, target = (quantize_model(adapted(build("llama"))) for _ in range(2))
     adapters = source.base_model.model.model.layers[0].mlp.up_proj.lora_A

@@ -26,7 +26,7 @@ from fp8kit.formats import FP8_DTYPES
 from fp8kit.integrations.patching import wrap
 from fp8kit.models import frozen_on_load
 from fp8kit.models.libraries import Library
-from fp8kit.nn.frozen.module import FrozenModule
+from fp8kit.nn.frozen.module import FrozenModule, fit_to_cards
 from fp8kit.nn.frozen.state import Record, check_stored_shape, checked_scale, is_record, keys_of
 
 IMPORTED_WITH = "accelerate.utils.modeling.load_checkpoint_in_model"
@@ -55,6 +55,7 @@ def patch() -> None:
 
     for owner in (accelerate, accelerate.big_modeling):
         wrap(owner, "load_checkpoint_in_model", _load_checkpoint)
+    wrap(accelerate.big_modeling, "attach_align_device_hook_on_blocks", _dispatch)
     wrap(modeling, "set_module_tensor_to_device", _set_tensor)
     wrap(modeling, "offload_weight", _offload_tensor)
 
@@ -79,6 +80,13 @@ def _load_checkpoint(
     if frozen_on_load.is_allowed(model):
         frozen_on_load.freeze_stored(model, _stored_keys(Path(checkpoint)))
     original(model, checkpoint, *args, **kwargs)
+    fit_to_cards(model)
+
+
+def _dispatch(original: Callable[..., None], model: Module, *args: Any, **kwargs: Any) -> None:
+    """`dispatch_model` moves one tensor at a time, which a layer does not notice."""
+    original(model, *args, **kwargs)
+    fit_to_cards(model)
 
 
 def _stored_keys(path: Path) -> Collection[str]:
@@ -140,6 +148,10 @@ def _accept_entry(
         layer.set_format(name, value.dtype)  # its scales may be in another file
         if dtype in FLOAT_DTYPES:
             layer.compute_dtype = dtype
+    elif own_key == keys_of(name).scale:
+        if layer.recipe_of(name).microscaling:  # its record may come later
+            layer.expect_mx(name, is_regrouped=value.dtype != torch.uint8)
+        checked_scale(key, value, getattr(layer, own_key).shape, layer.recipe_of(name).scale_dtype)
     else:
         checked_scale(key, value, getattr(layer, own_key).shape)
 
@@ -147,9 +159,12 @@ def _accept_entry(
 def _accept_record(layer: FrozenModule, name: str, key: str, value: Tensor) -> None:
     if not is_record(value):
         raise ValueError(f"{key} is a float weight. Load it before converting the model.")
-    record, own = Record.from_tensor(key, value), layer.record_of(name)
-    shape = getattr(layer, keys_of(name).data).shape
+    record = Record.from_tensor(key, value)
+    if record.recipe.microscaling and layer.recipe_of(name).microscaling:
+        layer.expect_mx(name, record.recipe.is_regrouped)
+    own, shape = layer.record_of(name), getattr(layer, keys_of(name).data).shape
     fits = scale_shape(record.scale_block, shape) == scale_shape(own.scale_block, shape)
+    fits &= record.recipe.scale_dtype == own.recipe.scale_dtype
     if not fits or record.has_input_scale != own.has_input_scale:
         raise ValueError(
             f"{key} was saved with {record.recipe} and "

@@ -14,9 +14,8 @@ from fp8kit.integrations.peft import target_parameters
 from fp8kit.models.dequantize import dequantize_model
 from fp8kit.models.layer_kinds import is_transposed_linear
 from fp8kit.models.libraries import Library, is_instance
-from fp8kit.nn.frozen.state import Record, is_record, keys_of
+from fp8kit.nn.frozen.state import Record, is_record, keys_of, stored_weight
 from fp8kit.recipes import RECIPES
-from fp8kit.tensor import QTensor
 
 IMPORTED_WITH = "peft.peft_model.PeftModel"
 
@@ -112,7 +111,7 @@ def _dequantize_entry(_: Module, state: dict[str, Any], prefix: str, *_rest: Any
         blocks = [Record.from_tensor(prefix + "weight", record).scale_block]
     for block in blocks:
         if state[keys.scale].shape == scale_shape(block, state[keys.data].shape):
-            weight = QTensor(state.pop(keys.data), state.pop(keys.scale), block)
+            weight = stored_weight(state.pop(keys.data), state.pop(keys.scale), block)
             state[prefix + "weight"] = weight.dequantize()
             return
     # PEFT loads with strict=False, which would pass over the entry and leave the adapter as it is.

@@ -15,7 +15,7 @@ from fp8kit.blocks import Block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_dtype
 from fp8kit.encoding import plain_scale
 from fp8kit.nn.frozen.read_only import Project, ReadOnlyWeight, TracedWeight, refuse_write
-from fp8kit.nn.frozen.regrouping import fit_to_card
+from fp8kit.nn.frozen.regrouping import fit_to_card, mx_recipe
 from fp8kit.nn.frozen.state import Record, adapt_state, is_record, keys_of, stored_weight
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor, with_scale_dtype
@@ -78,6 +78,12 @@ class FrozenModule(Module):
                 setattr(self, keys.data, Parameter(weight.data, requires_grad=False))
                 setattr(self, keys.scale, weight.scale)
                 self.set_recipe(name, Record(recipe, weight.block, False))
+
+    def expect_mx(self, name: str, is_regrouped: bool) -> None:
+        """Make room for an MXFP8 weight in the form that the card which saved it gave it."""
+        recipe = mx_recipe(self.recipe_of(name), is_regrouped)
+        record = Record(recipe, recipe.weight_block, False)
+        self._make_room(name, record, getattr(self, keys_of(name).data).dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.weight_names:
@@ -174,16 +180,16 @@ class FrozenModule(Module):
 
     def _make_room(self, name: str, record: Record, dtype: torch.dtype) -> None:
         """Become the layer that was saved. Tensors that fit stay, since a graph may hold them."""
-        keys, weight = keys_of(name), self.qweight_of(name)
-        shape = scale_shape(record.scale_block, weight.shape)
-        scale = getattr(self, keys.scale)
+        keys = keys_of(name)
+        codes, scale = getattr(self, keys.data), getattr(self, keys.scale)
+        shape = scale_shape(record.scale_block, codes.shape)
         scale_dtype = plain_scale(scale.new_empty(0, dtype=record.recipe.scale_dtype)).dtype
         if (scale.shape, scale.dtype) != (shape, scale_dtype):
             setattr(self, keys.scale, scale.new_empty(shape, dtype=scale_dtype))
         if not record.has_input_scale:
             setattr(self, keys.input_scale, None)
         elif self.input_scale_of(name) is None:
-            setattr(self, keys.input_scale, scale.new_empty(weight.shape[:-2], dtype=torch.float32))
+            setattr(self, keys.input_scale, scale.new_empty(codes.shape[:-2], dtype=torch.float32))
         self.set_format(name, dtype)
         self.set_recipe(name, record)
 
@@ -193,6 +199,12 @@ class FrozenModule(Module):
             f"{prefix}{name} cannot be loaded into an FP8 layer, which needs {keys.data} and "
             f"{keys.scale}. Load float weights before converting the model."
         )
+
+
+def fit_to_cards(model: Module) -> None:
+    for module in model.modules():
+        if isinstance(module, FrozenModule):
+            module.fit_to_card()
 
 
 def _call_use_hooks() -> None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import MX_BLOCK, scale_shape
+from fp8kit.blocks import MX_BLOCK, Block, scale_shape
 from fp8kit.devices import architecture_of
 from fp8kit.encoding import decode, finite_magnitudes
 from fp8kit.formats import E8M0, FORMATS
@@ -35,7 +35,13 @@ def fit_to_card(
     """The weight and the recipe that `device` runs faster, or None if both should stay."""
     if not needs_regrouping(weight, recipe, device) or not (rows := regrouped(weight, device)):
         return None
-    return rows, replace(recipe, weight_block="row", input_block=recipe.input_block and "row")
+    return rows, mx_recipe(recipe, is_regrouped=True)
+
+
+def mx_recipe(recipe: Recipe, is_regrouped: bool) -> Recipe:
+    """Either form of a microscaling recipe."""
+    block: Block = "row" if is_regrouped else MX_BLOCK
+    return replace(recipe, weight_block=block, input_block=recipe.input_block and block)
 
 
 def regrouped(weight: QTensor, device: torch.device) -> QTensor | None:
@@ -64,7 +70,7 @@ def regrouped(weight: QTensor, device: torch.device) -> QTensor | None:
 def as_microscaled(weight: QTensor, recipe: Recipe) -> tuple[QTensor, Recipe]:
     """A weight of a microscaling recipe, regrouped or not, with an E8M0 scale for each 32."""
     scale = with_scale_dtype(weight, E8M0).scale.expand(scale_shape(MX_BLOCK, weight.shape))
-    recipe = replace(recipe, weight_block=MX_BLOCK, input_block=recipe.input_block and MX_BLOCK)
+    recipe = mx_recipe(recipe, is_regrouped=False)
     return QTensor(weight.unshuffle().data, scale.contiguous(), MX_BLOCK), recipe
 
 

@@ -23,6 +23,7 @@ from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
 _LENGTH = 256  # always the same, for loaders that read into a state dict in place
+_E8M0_NAN = 255
 
 
 class Record(NamedTuple):
@@ -96,11 +97,7 @@ def adapt_state(
     check_tensor(keys.data, data, FP8_DTYPES)
     check_stored_shape(keys.data, data, current.shape)
     scale, shape = state[keys.scale], torch.Size(scale_shape(block, data.shape))
-    if record.recipe.scale_dtype == E8M0:
-        check_tensor(keys.scale, scale, (torch.uint8,))
-        check_stored_shape(keys.scale, scale, shape)
-    else:
-        scale = checked_scale(keys.scale, scale, shape)
+    scale = checked_scale(keys.scale, scale, shape, record.recipe.scale_dtype)
     # E4M3 and E5M2 give different answers, so only the encoding follows the layer.
     dtype = find_format(FORMATS[data.dtype].kind, FORMATS[current.dtype].fnuz).dtype
     loaded = stored_weight(data, scale, block).to_format(dtype)
@@ -124,7 +121,16 @@ def check_stored_shape(key: str, tensor: Tensor, shape: torch.Size) -> None:
         )
 
 
-def checked_scale(key: str, stored: Tensor, shape: torch.Size) -> Tensor:
+def checked_scale(
+    key: str, stored: Tensor, shape: torch.Size, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """As a layer holds scales of `dtype`."""
+    if dtype == E8M0:
+        check_tensor(key, stored, (torch.uint8,))
+        check_stored_shape(key, stored, shape)
+        if not stored.is_meta and (stored == _E8M0_NAN).any():
+            raise ValueError(f"{key} must hold numbers; it has the byte {_E8M0_NAN}, which is NaN.")
+        return stored
     check_tensor(key, stored, FLOAT_DTYPES)
     scale = stored.float()
     if scale.numel() == 1:

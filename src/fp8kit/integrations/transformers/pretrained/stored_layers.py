@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8kit.checkpoints import QuantizedLayer
+from fp8kit.integrations.accelerate import in_memory
 from fp8kit.integrations.transformers.experts.llama4 import is_llama4_stack
 from fp8kit.integrations.transformers.experts.stacks import layout_of
 from fp8kit.integrations.transformers.pretrained.llama4_layers import weights_of
@@ -19,7 +19,6 @@ from fp8kit.integrations.transformers.pretrained.routes import (
     numbered_rows,
     row_numbers,
 )
-from fp8kit.models.libraries import has_device_hook
 from fp8kit.nn.frozen.module import FrozenModule
 from fp8kit.nn.frozen.state import keys_of
 
@@ -64,7 +63,7 @@ def stored_layers(model: Any) -> Iterator[tuple[str, str, QuantizedLayer]]:
         matrices = probes[key][..., 0].reshape(-1, weight.shape[-2] // weight.parts)
         found = [names.get((first, matrices.shape[1])) for first in matrices[:, 0].tolist()]
         owner = key.rpartition(".")[0]
-        with _in_memory(weight.module):
+        with in_memory(weight.module):
             if None in found:
                 yield key.removesuffix(".weight"), owner, _whole(weight)
                 continue
@@ -97,12 +96,3 @@ def _whole(weight: FrozenWeight) -> QuantizedLayer:
     qweight = module.qweight_of(name)
     qweight = qweight.mT if module.was_transposed else qweight
     return QuantizedLayer(qweight, module.recipe_of(name), module.input_scale_of(name))
-
-
-def _in_memory(module: FrozenModule) -> AbstractContextManager[Any]:
-    if not has_device_hook(module):
-        return nullcontext()
-    from accelerate.utils import align_module_device
-
-    context: AbstractContextManager[Any] = align_module_device(module)
-    return context
