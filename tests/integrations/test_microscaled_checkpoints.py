@@ -12,6 +12,7 @@ from fp8kit import conversion_report, from_pretrained, quantize_model, save_pret
 from fp8kit.devices import architecture_of, known_gpu
 from tests.support import assert_close, assert_same
 from tests.support.checkpoint_files import snapshot, stored_config, stored_tensors, write_folder
+from tests.support.diffusers_models import flux_pipeline
 from tests.support.microscaled import MINIMAX, MXFP4, random_mx
 from tests.support.pretrained import (
     BLOCK,
@@ -102,8 +103,9 @@ def test_a_model_loads_exactly_and_is_saved_again(tmp_path, run, name):
 def test_an_mxfp4_model_is_not_written_over_unasked(tmp_path):
     folder, _ = written(tmp_path, "gpt-oss")
     model, before = from_pretrained(folder, device_map="cpu"), snapshot(folder)
-    with pytest.raises(ValueError, match="a model in MXFP4"):
-        save_pretrained(model, folder)
+    for each in (model, quantize_model(flux_pipeline())):
+        with pytest.raises(ValueError, match="a model in MXFP4"):
+            save_pretrained(each, folder)
     assert snapshot(folder) == before
 
 

@@ -1,5 +1,7 @@
 """sentence-transformers' models: converted, saved and loaded again."""
 
+import os
+
 import pytest
 import torch
 import transformers
@@ -75,3 +77,24 @@ def test_a_cross_encoder_keeps_its_head_in_floats(tmp_path):
     loaded = from_pretrained(tmp_path / "fp8", device="cpu")
     assert (type(loaded), converted(loaded)) == (CrossEncoder, converted(model))
     assert loaded.predict([TEXTS]) == model.predict([TEXTS])
+
+
+def test_its_modules_go_with_it_when_another_model_takes_its_folder(tmp_path):
+    model, folder = quantize_model(embedder(tmp_path / "float")), tmp_path / "fp8"
+    save_pretrained(model, folder)
+    save_pretrained(from_pretrained(folder, model_class=transformers.BertModel), folder)
+    assert_same(embed(from_pretrained(folder, device="cpu")), embed(model))
+
+    other = transformers.AutoModel.from_pretrained(stored_encoder(tmp_path / "other"))
+    quantize_model(other)
+    for each in (folder, tmp_path / "new"):
+        save_pretrained(other, each, tokenizer=model.tokenizer)
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "new"))
+    assert type(from_pretrained(folder)) is transformers.BertModel
+
+
+def test_a_model_that_plain_transformers_is_told_to_refuse_loads(tmp_path):
+    model = quantize_model(embedder(tmp_path / "float"), recipe="tensorwise")
+    with pytest.warns(UserWarning, match="Plain transformers does not load"):
+        save_pretrained(model, tmp_path / "fp8", convention="fp8")
+    assert_same(embed(from_pretrained(tmp_path / "fp8", device="cpu")), embed(model))

@@ -10,15 +10,19 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fp8kit.checkpoints.file_names import ADAPTER_CONFIG, CONFIG, PIPELINE_INDEX, is_weights_file
+from fp8kit.checkpoints.packing import WidenedTensor
 from fp8kit.checkpoints.reader import Checkpoint
 from fp8kit.checkpoints.shard import metadata_of
+from fp8kit.checkpoints.text import read_json
 
 # In the last shard's metadata, which another program's save does not carry over as it would a key
 # of the config. It has the SHA-256 of each side file, and names those that are mere copies.
 MANIFEST = "fp8kit_side_files"
+# In a folder of several models, this file has the SHA-256 of each that was written.
+RECORD = ".fp8kit-files.json"
 
 
 class EarlierOutput:
@@ -48,7 +52,17 @@ class EarlierOutput:
         digests, copied = manifest or ({}, set())
         self.unchanged = unchanged_files(folder, digests)
         self.copied = self.unchanged.keys() & copied
-        self.outdated = self._standard_files | self._shards | self.unchanged.keys()
+        self.outdated = self._standard_files | self._shards
+        self._record: dict[str, Any] = {}
+        self._recorded: dict[str, str] = {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = read_json(folder / RECORD)
+            self._recorded, self._record = unchanged_files(folder, dict(record["sha256"])), record
+        # Such as sentence-transformers' modules, which would be loaded around any other model.
+        self.unchanged |= {
+            name: digest for name, digest in self._recorded.items() if name not in self.outdated
+        }
+        self.outdated |= {RECORD, *self.unchanged}
 
     def check_model(self, writes_fp8: bool) -> None:
         """FP8 may replace only FP8, and wider weights only those that fp8kit wrote."""
@@ -63,6 +77,8 @@ class EarlierOutput:
             self.refuse(f"a {min(self._standard_files)} that is not of an FP8 model")
         if writes_fp8 and not self.model.layers:
             self.refuse("a model that is not quantised")
+        if any(isinstance(each, WidenedTensor) for each in self.model.tensors.values()):
+            self.refuse("a model in MXFP4")  # it opens as FP8, but could not be made again
         if not writes_fp8 and not self.is_ours:
             self.refuse("a model that fp8kit has no record of writing")
         for name in sorted(self._standard_files - self._shards):

@@ -5,18 +5,14 @@ from __future__ import annotations
 import filecmp
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from fp8kit.checkpoints import file_names
-from fp8kit.checkpoints.earlier_output import EarlierOutput, digest_of, unchanged_files
-from fp8kit.checkpoints.text import read_json, write_json
+from fp8kit.checkpoints.earlier_output import RECORD, EarlierOutput, digest_of
+from fp8kit.checkpoints.text import write_json
 from fp8kit.checkpoints.writer import replaceable
 from fp8kit.staging import staged
-
-# The SHA-256 of each file that was written, which tells it later from one that the user put there.
-RECORD = ".fp8kit-files.json"
 
 
 @contextmanager
@@ -41,11 +37,8 @@ def write_model_set(
 class _EarlierSet(EarlierOutput):
     def __init__(self, folder: Path, overwrite: bool) -> None:
         super().__init__(folder, overwrite)
-        self._record: dict[str, Any] = {}
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            record = read_json(folder / RECORD)
-            self.outdated = {RECORD, *unchanged_files(folder, dict(record["sha256"]))}
-            self._record = record
+        if self._record:
+            self.outdated = {RECORD, *self._recorded}
 
     def check_model(self, writes_fp8: bool) -> None:
         if not self._record or (self.folder / file_names.ADAPTER_CONFIG).exists():

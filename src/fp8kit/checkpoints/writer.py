@@ -18,7 +18,6 @@ from fp8kit.checkpoints.conventions import WRITERS, check_writable, fp8
 from fp8kit.checkpoints.earlier_output import MANIFEST, EarlierOutput
 from fp8kit.checkpoints.file_names import CONFIG, INDEX_SUFFIX, is_of_diffusers, weights_names
 from fp8kit.checkpoints.model_config import without_quantization
-from fp8kit.checkpoints.packing import WidenedTensor
 from fp8kit.checkpoints.reader import Checkpoint
 from fp8kit.checkpoints.refusals import STOPPING_TENSORS, Refusals, stopping_tensor
 from fp8kit.checkpoints.scales import checked_scale_values, with_checked_scale
@@ -53,19 +52,12 @@ def write_checkpoint(
     with staged(replaceable(folder)) as draft:
         earlier = EarlierOutput(folder, overwrite)
         earlier.check_model(writes_fp8=convention is not None)
-        if _is_mxfp4(earlier.model) and not overwrite:  # it opens as FP8, but could not be remade
-            earlier.refuse("a model in MXFP4")
         with closing(CheckpointWriter(draft, earlier, convention, max_shard_bytes)) as writer:
             yield writer
             writer.finish(config)
         earlier.keep_others(draft)
     if message := writer.refusals.message():
         warnings.warn(message, stacklevel=3)
-
-
-def _is_mxfp4(model: Checkpoint | None) -> bool:
-    tensors = () if model is None else model.tensors.values()
-    return any(isinstance(each, WidenedTensor) for each in tensors)
 
 
 def replaceable(folder: Path) -> Path:

@@ -147,5 +147,6 @@ def _given_config(config: Any) -> Any:
         raise TypeError(f"config must be a PreTrainedConfig; got {type(config).__name__}.")
     config = copy.deepcopy(config)
     for section in (config, config.get_text_config(decoder=True)):
-        vars(section).pop("quantization_config", None)
+        for key in vars(section).keys() - without_quantization(vars(section)):
+            del vars(section)[key]
     return config
