@@ -89,11 +89,12 @@ def step(model):
     """One call of any of DENOISERS, on fixed inputs."""
 
     def values(*shape):
-        return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(model.dtype)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+        return noise.to(model.device, model.dtype)
 
-    text, time = values(1, 6, 32), torch.tensor([3])
+    text, time = values(1, 6, 32), torch.tensor([3], device=model.device)
     if isinstance(model, diffusers.FluxTransformer2DModel):
-        places = torch.arange(16.0)[:, None].expand(-1, 3)
+        places = torch.arange(16.0, device=model.device)[:, None].expand(-1, 3)
         pooled = values(1, 32)
         return model(values(1, 16, 4), text, pooled, time / 9, places, places[:6] * 0).sample
     if isinstance(model, diffusers.WanTransformer3DModel):
@@ -151,3 +152,56 @@ def draw(pipeline):
     pipeline.set_progress_bar_config(disable=True)
     noise = torch.Generator().manual_seed(0)
     return pipeline(**PROMPT, num_inference_steps=2, generator=noise, output_type="pt").images
+
+
+def sd3_pipeline():
+    import transformers
+
+    parts = flux_pipeline()
+    clip = parts.text_encoder.config
+    clip.hidden_size, clip.projection_dim = 8, 8
+    t5 = parts.text_encoder_2.config
+    t5.d_model = 16
+    vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=1, shift_factor=0.1)
+    return diffusers.StableDiffusion3Pipeline(
+        denoiser(),
+        parts.scheduler,
+        vae.eval(),
+        transformers.CLIPTextModelWithProjection(clip).eval(),
+        parts.tokenizer,
+        transformers.CLIPTextModelWithProjection(clip).eval(),
+        parts.tokenizer,
+        transformers.T5EncoderModel(t5).eval(),
+        parts.tokenizer_2,
+    )
+
+
+def qwen_image_pipeline():
+    import tokenizers
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    ids = {"vocab_size": 260, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=sizes | heads | ids | {"rope_parameters": rope},
+        vision_config=sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    )
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vae = diffusers.AutoencoderKLQwenImage(
+        base_dim=8,
+        z_dim=4,
+        dim_mult=[1, 1],
+        num_res_blocks=1,
+        temperal_downsample=[False],
+        latents_mean=[0.0] * 4,
+        latents_std=[1.0] * 4,
+    )
+    return diffusers.QwenImagePipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae.eval(),
+        transformers.Qwen2_5_VLForConditionalGeneration(config).eval(),
+        transformers.Qwen2Tokenizer({each: number for number, each in enumerate(letters)}, []),
+        qwen_image(),
+    )

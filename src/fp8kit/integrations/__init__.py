@@ -2,7 +2,6 @@
 
 from fp8kit.integrations import accelerate, patching
 from fp8kit.integrations.diffusers import library as diffusers_library
-from fp8kit.integrations.diffusers import lora
 from fp8kit.integrations.peft import library as peft_library
 from fp8kit.integrations.sentence_transformers import library as embeddings_library
 from fp8kit.integrations.transformers import library as transformers_library
@@ -13,6 +12,6 @@ INTEGRATIONS = (accelerate, diffusers_library, peft_library, transformers_librar
 for _each in INTEGRATIONS:
     LIBRARIES.append(_each.LIBRARY)
     patching.patch_when_used(_each.IMPORTED_WITH, _each.patch)
-for _path, _patch in lora.PATCHES.items():
+for _path, _patch in diffusers_library.PATCHES.items():
     patching.patch_when_used(_path, _patch)
 LIBRARIES.append(embeddings_library.LIBRARY)  # it needs no patch

@@ -29,13 +29,17 @@ def save_unless_frozen(
     save: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Put on the class, since a part that is converted does not know its whole."""
+    check_not_frozen(model)
+    return save(model, *args, **kwargs)
+
+
+def check_not_frozen(model: Module) -> None:
     if first_frozen(model) is not None:
         raise RuntimeError(
             "This model has FP8 layers, which its own from_pretrained could not load back. Call "
             "fp8kit.save_pretrained(model, folder), on its whole pipeline if it has one, or save "
             "model.state_dict(). To save float weights, call fp8kit.dequantize_model(model) first."
         )
-    return save(model, *args, **kwargs)
 
 
 def keep_dtype(model: Any) -> None:

@@ -13,6 +13,7 @@ from fp8kit.integrations.diffusers import loading as diffusers_loading
 from fp8kit.integrations.diffusers import pipelines
 from fp8kit.integrations.diffusers import saving as diffusers_saving
 from fp8kit.integrations.diffusers.layers import MODEL_CLASS, PIPELINE_CLASS
+from fp8kit.integrations.diffusers.offloading import check_not_on_disk
 from fp8kit.integrations.model_guards import TRANSFORMERS_CLASS, first_frozen
 from fp8kit.integrations.sentence_transformers import pretrained as embeddings
 from fp8kit.integrations.sentence_transformers.library import is_model_class
@@ -112,6 +113,7 @@ def _check_model(model: Any) -> None:
             "model has no frozen FP8 layer. Save it with its own save_pretrained, or call "
             "fp8kit.quantize_model first."
         )
+    check_not_on_disk(whole, "Save")
     for name, parameter in whole.named_parameters():
         if is_distributed(parameter):
             raise ValueError(f"model must be whole in this process, but {name} is sharded.")

@@ -20,6 +20,7 @@ from fp8kit.encoding import finite_magnitudes
 from fp8kit.formats import Format
 from fp8kit.models.layer_kinds import product_weights
 from fp8kit.models.libraries import experts_interface
+from fp8kit.models.pipelines import Pipeline
 from fp8kit.recipes import OWN_RULES, Recipe
 
 # The largest of fewer values says too little of what an expert will meet later.
@@ -153,6 +154,9 @@ def _arguments(model: Module, batch: object, number: int) -> tuple[list[Any], di
         kwargs = dict(batch)
     else:
         args = list(batch) if isinstance(batch, (tuple, list)) else [batch]
+    if isinstance(model, Pipeline):  # it tokenises, and its first argument is not always the prompt
+        is_prompts = args and all(isinstance(each, str) for each in args)
+        return ([], {"prompt": args}) if is_prompts else (args, kwargs)
     if not any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves((args, kwargs))):
         raise TypeError(
             f"calibration batch {number} must be a tensor, or a tuple or dict with tensors; "

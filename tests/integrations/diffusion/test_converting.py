@@ -10,8 +10,17 @@ import torch
 
 import fp8kit
 from fp8kit import conversion_report, convert_attention, dequantize_model, quantize_model
-from tests.support import assert_same
-from tests.support.diffusers_models import DENOISERS, PROMPT, draw, flux, flux_pipeline, step, wan
+from tests.support import E4M3, assert_same
+from tests.support.diffusers_models import (
+    DENOISERS,
+    PROMPT,
+    draw,
+    flux,
+    flux_pipeline,
+    sd3_pipeline,
+    step,
+    wan,
+)
 from tests.support.state_dicts import without_recipes
 
 LEFT = {
@@ -111,6 +120,30 @@ def test_a_pipeline_is_calibrated_by_its_own_calls():
     batch = {**PROMPT, "num_inference_steps": 1, "latents": torch.randn(1, 16, 4)}
     report = conversion_report(quantize_model(pipeline, calibration=[batch]))
     assert {each.input_scale for each in report.converted} == {"static"}
+
+
+@pytest.mark.parametrize("batch", ["a cat", ["a cat", "a"], {"prompt": ["a cat", "a"]}])
+def test_a_pipeline_is_calibrated_by_prompts_alone(batch):
+    pipeline, seen = sd3_pipeline(), []
+    pipeline.set_progress_bar_config(disable=True)
+    name = "encoder.block.0.layer.0.SelfAttention.q"
+    pipeline.text_encoder_3.get_submodule(name).register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0])
+    )
+    quantize_model(pipeline, dtype=E4M3, calibration=[batch])
+    assert len(seen[0]) == (1 if batch == "a cat" else 2)
+    scale = pipeline.text_encoder_3.get_submodule(name).input_scale
+    torch.testing.assert_close(scale, torch.stack(seen).abs().max() / 448)
+
+
+def test_a_list_of_controlnets_is_dequantised_and_is_not_saved(tmp_path):
+    parts = flux_pipeline().components
+    nets = [diffusers.FluxControlNetModel.from_transformer(flux(), 1, 1, 16, 2) for _ in range(2)]
+    pipeline = quantize_model(diffusers.FluxControlNetPipeline(**parts, controlnet=nets))
+    assert all(conversion_report(each).converted for each in nets)
+    with pytest.raises(ValueError, match="FluxMultiControlNetModel has no config"):
+        fp8kit.save_pretrained(pipeline, tmp_path / "out")
+    assert not conversion_report(dequantize_model(pipeline)).converted
 
 
 def test_only_a_pipelines_denoiser_gets_fp8_attention():

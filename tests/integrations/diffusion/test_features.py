@@ -3,11 +3,15 @@
 import copy
 
 import accelerate
+import diffusers
 import pytest
 import torch
 
 import fp8kit
 from fp8kit import conversion_report, from_pretrained, quantize_model, save_pretrained
+from fp8kit.devices import known_gpu
+from fp8kit.nn.frozen import regrouping
+from fp8kit.nn.frozen.module import fit_to_cards
 from tests.support import assert_same
 from tests.support.diffusers_models import DENOISERS, assert_near, draw, flux, flux_pipeline, step
 
@@ -69,6 +73,33 @@ def test_a_lora_is_loaded_fused_and_unfused_with_no_trace(pipeline):
             assert_same(layer_of(pipeline, name).weight.clone(), weight)
 
 
+def test_a_lora_is_unfused_from_layers_that_were_regrouped_since(monkeypatch):
+    pipeline = quantize_model(flux_pipeline(), recipe="mxfp8")
+    never_fused = copy.deepcopy(pipeline.transformer)
+    load_lora(pipeline)
+    pipeline.fuse_lora()
+    monkeypatch.setattr(regrouping, "architecture_of", lambda _: known_gpu("sm90"))
+    for model in (pipeline.transformer, never_fused):
+        fit_to_cards(model)
+    pipeline.unfuse_lora()
+    pipeline.unload_lora_weights()
+    for name in ADAPTED[:2]:
+        layer = layer_of(pipeline, name)
+        expected = never_fused.get_submodule(name.removeprefix("transformer."))
+        assert layer.recipe.is_regrouped
+        assert_same(layer.weight.clone(), expected.weight.clone())
+
+
+def test_a_lora_is_not_unfused_from_codes_that_lie_on_disk(tmp_path):
+    load_lora(pipeline := quantize_model(flux_pipeline()))
+    pipeline.fuse_lora()
+    pipeline.transformer.enable_group_offload(
+        "cpu", num_blocks_per_group=1, offload_to_disk_path=str(tmp_path)
+    )
+    with pytest.raises(ValueError, match="offloaded to disk"):
+        pipeline.unfuse_lora()
+
+
 @pytest.mark.parametrize("by", ["diffusers", "fp8kit"])
 def test_a_merged_lora_stays_in_fp8_and_is_saved(pipeline, by, tmp_path):
     changes = load_lora(pipeline)
@@ -111,6 +142,20 @@ def test_offloading_changes_no_value_and_what_is_saved_is_whole(pipeline, kind, 
     else:
         save_pretrained(pipeline, tmp_path / "out")
         assert_near(draw(from_pretrained(tmp_path / "out")), expected)
+
+
+@pytest.mark.parametrize("skip", [None, "text_encoder_2"])
+def test_a_text_encoder_that_lies_on_disk_is_not_saved(skip, tmp_path):
+    pipeline = quantize_model(flux_pipeline(), skip=skip)
+    diffusers.hooks.apply_group_offloading(
+        pipeline.text_encoder_2,
+        "cpu",
+        offload_type="leaf_level",
+        offload_to_disk_path=str(tmp_path / "offloaded"),
+    )
+    for model in [pipeline] if skip else [pipeline, pipeline.text_encoder_2]:
+        with pytest.raises(ValueError, match="offloaded to disk"):
+            save_pretrained(model, tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 import fp8kit
 from fp8kit import conversion_report, from_pretrained, quantize_model, save_pretrained
+from fp8kit.devices import architecture_of
 from tests.support import assert_same
 from tests.support.checkpoint_files import snapshot
 from tests.support.diffusers_models import (
@@ -17,9 +18,12 @@ from tests.support.diffusers_models import (
     draw,
     flux,
     flux_pipeline,
+    qwen_image_pipeline,
+    sd3_pipeline,
     step,
     wan,
 )
+from tests.support.pretrained import pretend_to_be_gfx942
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -149,6 +153,102 @@ def test_a_pipeline_is_the_same_by_saving_and_by_the_command(source, tmp_path, r
     )
 
 
+@pytest.mark.parametrize(
+    ("make", "dtype", "recipe"),
+    [(sd3_pipeline, torch.float16, "blockwise"), (qwen_image_pipeline, torch.bfloat16, "mxfp8")],
+)
+def test_pipelines_in_16_bits_are_the_same_by_each_route(make, dtype, recipe, tmp_path, run):
+    (pipeline := make()).save_pretrained(tmp_path / "float32")
+    pipeline = type(pipeline).from_pretrained(tmp_path / "float32", dtype=dtype)
+    pipeline.save_pretrained(tmp_path / "float")
+    exact = draw(pipeline).float()
+    expected = draw(quantize_model(pipeline, recipe=recipe))
+    assert 0 < (expected - exact).norm() < 0.05 * exact.norm()
+    save_pretrained(pipeline, tmp_path / "saved")
+    assert run("quantize", tmp_path / "float", tmp_path / "command", "--recipe", recipe)[0] == 0
+    for folder in (tmp_path / "saved", tmp_path / "command"):
+        loaded = from_pretrained(folder)
+        assert converted(loaded) == converted(pipeline)
+        assert_same(draw(loaded), expected)
+
+
+def test_t5_in_float16_keeps_in_float32_what_would_overflow(tmp_path):
+    encoder, tokens = flux_pipeline().text_encoder_2, torch.tensor([[3, 4, 1]])
+    layers = encoder.encoder.block[0].layer[1].DenseReluDense
+    layers.wi.weight.data *= 1000
+    layers.wo.weight.data *= 1000
+    save_pretrained(quantize_model(encoder), tmp_path)
+    expected = encoder(tokens).last_hidden_state
+    found = from_pretrained(tmp_path, dtype=torch.float16)(tokens).last_hidden_state
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("skip", ["text_encoder", "transformer"])
+def test_models_that_are_stored_in_several_types_follow_the_denoiser(skip, tmp_path, run):
+    pipeline = sd3_pipeline().to(torch.float16)
+    pipeline.transformer.bfloat16()
+    pipeline.vae.float()
+    pipeline.save_pretrained(tmp_path / "float")
+    assert run("quantize", tmp_path / "float", tmp_path / "fp8", "--skip", skip)[0] == 0
+    expected = from_pretrained(tmp_path / "fp8", dtype=torch.bfloat16)
+    for given in ({}, {"transformer": expected.transformer}):
+        assert_same(draw(from_pretrained(tmp_path / "fp8", **given)), draw(expected))
+
+    loaded = from_pretrained(tmp_path / "fp8", dtype={"vae": torch.float32})
+    save_pretrained(loaded, tmp_path / "saved")
+    again = from_pretrained(tmp_path / "saved")
+    assert (again.vae.dtype, again.text_encoder.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("is_auto", [False, True])
+def test_a_pipeline_with_a_shared_model_and_a_missing_one_comes_back(is_auto, tmp_path):
+    model_class = diffusers.AutoPipelineForText2Image if is_auto else None
+    pipeline = sd3_pipeline()
+    pipeline.register_modules(
+        text_encoder_2=pipeline.text_encoder, text_encoder_3=None, tokenizer_3=None
+    )
+    save_pretrained(quantize_model(pipeline), tmp_path)
+    assert_near(draw(from_pretrained(tmp_path, model_class=model_class)), draw(pipeline))
+    (tmp_path / "vae" / "config.json").unlink()
+    with pytest.raises(ValueError, match=r"vae must hold a config\.json"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
+def test_a_model_loads_in_fnuz_and_is_saved_from_it(recipe, tmp_path, monkeypatch):
+    save_pretrained(model := quantize_model(flux(), recipe=recipe), tmp_path / "ocp")
+    with monkeypatch.context() as patch:
+        pretend_to_be_gfx942(patch)
+        loaded = from_pretrained(tmp_path / "ocp", device_map="cpu")
+    assert loaded.transformer_blocks[0].attn.to_q.qweight.dtype == torch.float8_e4m3fnuz
+    assert_near(step(loaded), step(model))
+    save_pretrained(loaded, tmp_path / "again")
+    assert_near(step(from_pretrained(tmp_path / "again", device_map="cpu")), step(model))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device_map", ["cuda", "auto"])
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
+def test_a_model_loads_onto_a_card_in_the_form_that_it_runs_fast(recipe, device_map, tmp_path):
+    save_pretrained(model := quantize_model(flux(), recipe=recipe), tmp_path)
+    loaded, expected = from_pretrained(tmp_path, device_map=device_map), step(model)
+    assert all(each.is_cuda for each in (*loaded.parameters(), *loaded.buffers()))
+    stays = recipe == "mxfp8" and architecture_of(loaded.device).scaled_mma
+    blocks = {each.weight_block for each in conversion_report(loaded).converted}
+    assert blocks == {(1, 32) if stays else "row"}
+    assert (step(loaded).cpu() - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.gpu
+def test_a_pipeline_loads_onto_a_card(tmp_path):
+    save_pretrained(pipeline := quantize_model(flux_pipeline()), tmp_path)
+    loaded, expected = from_pretrained(tmp_path, device_map="cuda"), draw(pipeline)
+    assert converted(loaded) == converted(pipeline)
+    models = [each for each in loaded.components.values() if isinstance(each, torch.nn.Module)]
+    assert all(each.is_cuda for model in models for each in (*model.parameters(), *model.buffers()))
+    assert (draw(loaded).cpu() - expected).norm() < 0.05 * expected.norm()
+
+
 def test_plain_diffusers_reads_a_pipelines_fp8_text_encoders_rightly(source, tmp_path, run):
     assert run("quantize", source, tmp_path / "fp8", "--skip", "transformer")[0] == 0
     ours = fp8kit.dequantize_model(from_pretrained(tmp_path / "fp8"))
@@ -238,6 +338,7 @@ def test_a_pipeline_that_fails_at_its_last_model_leaves_nothing(tmp_path, run):
     assert [path.name for path in tmp_path.iterdir()] == ["float"]
 
 
-def test_the_pipelines_own_saving_is_refused(tmp_path):
+def test_the_pipelines_own_saving_is_refused_before_it_writes(tmp_path):
     with pytest.raises(RuntimeError, match=r"fp8kit\.save_pretrained"):
         fp8kit.quantize_model(flux_pipeline()).save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())

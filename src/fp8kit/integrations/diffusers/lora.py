@@ -52,8 +52,8 @@ def _fuse_lora(fuse: Callable[..., Any], model: Module, /, *args: Any, **kwargs:
         check_holds_weights(name, layer.base_layer, "Fuse adapters into")
     if layers:
         check_not_on_disk(model, "Fuse adapters into")
-    for layer in layers.values():
-        vars(layer)["merge"] = partial(_merge, layer)
+    for name, layer in layers.items():
+        vars(layer)["merge"] = partial(_merge, model, name, layer)
     try:
         return fuse(model, *args, **kwargs)
     finally:
@@ -61,36 +61,30 @@ def _fuse_lora(fuse: Callable[..., Any], model: Module, /, *args: Any, **kwargs:
             vars(layer).pop("merge", None)
 
 
-def _merge(layer: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+def _merge(
+    model: Module,
+    name: str,
+    layer: Any,
+    safe_merge: bool = False,
+    adapter_names: list[str] | None = None,
+) -> None:
     del vars(layer)["merge"]
-    earlier = {name: each.to("cpu", copy=True) for name, each in _state(layer.base_layer).items()}
+    state = layer.base_layer.state_dict()
+    earlier = {key: each.to("cpu", copy=True) for key, each in state.items()}
     try:
         merge_layer(layer.base_layer, [layer], adapter_names)
     finally:
         if layer.merged:
-            vars(layer).setdefault("unmerge", partial(_unmerge, layer, earlier))
+            vars(layer).setdefault("unmerge", partial(_unmerge, model, name, layer, earlier))
 
 
-def _unmerge(layer: Any, earlier: dict[str, Tensor]) -> None:
+def _unmerge(model: Module, name: str, layer: Any, earlier: dict[str, Tensor]) -> None:
     if not isinstance(layer.base_layer, Linear):  # it was dequantised since
         del vars(layer)["unmerge"]
         layer.unmerge()
         return
-    state = _state(layer.base_layer)
-    if any(each.is_meta for each in state.values()) or _forms(state) != _forms(earlier):
-        raise ValueError(
-            "The adapter cannot be unfused: its layer was offloaded, or regrouped for a card, "
-            "since. Unfuse it before that, or load the model again."
-        )
-    for name, each in state.items():
-        each.copy_(earlier[name])
+    check_holds_weights(name, layer.base_layer, "Unfuse adapters from")
+    check_not_on_disk(model, "Unfuse adapters from")
+    layer.base_layer.load_state_dict(earlier)  # which regroups them, if it has moved to a card
     layer.merged_adapters.clear()
     del vars(layer)["unmerge"]
-
-
-def _state(layer: Module) -> dict[str, Tensor]:
-    return {name: each.data for name, each in (*layer.named_parameters(), *layer.named_buffers())}
-
-
-def _forms(state: dict[str, Tensor]) -> dict[str, object]:
-    return {name: each.shape for name, each in state.items()}

@@ -12,7 +12,6 @@ from fp8kit.checkpoints import CheckpointWriter, QuantizedLayer, write_checkpoin
 from fp8kit.integrations.accelerate import in_memory
 from fp8kit.integrations.diffusers.configs import empty_model
 from fp8kit.integrations.diffusers.fused_projections import FUSED
-from fp8kit.integrations.diffusers.offloading import check_not_on_disk
 from fp8kit.integrations.model_guards import DTYPE_MARKER, first_frozen
 from fp8kit.models.report import first_few
 from fp8kit.nn import Linear
@@ -26,7 +25,11 @@ def save_model(
     max_shard_bytes: int,
     overwrite: bool = False,
 ) -> None:
-    check_not_on_disk(model, "Save")
+    if not hasattr(model, "to_json_string"):
+        raise ValueError(
+            f"A {type(model).__name__} has no config, so it would not load again. Save each model "
+            "in it by itself, and a pipeline without it."
+        )
     config = json.loads(model.to_json_string())
     keys, written_as = _stored_keys(model, config), convention if first_frozen(model) else None
     with write_checkpoint(folder, config, written_as, max_shard_bytes, overwrite=overwrite) as out:

@@ -107,12 +107,18 @@ class Placement:
             layer.bias,
             recipe=recipe,
             input_scale=_meta_scale(()) if stored.has_input_scale else None,
-            compute_dtype=layer.weight.dtype,
+            compute_dtype=self._float_dtype(target),
         )
         if target in self._model.all_tied_weights_keys:
             _untie(self._model, target)
         replace_layer(self._model, [name], layer, frozen)
         self._expect(name, frozen, {"weight": stored})
+
+    def _float_dtype(self, target: str) -> torch.dtype:
+        """T5 casts an input to the type of the weight, which is float32 where float16 overflows."""
+        dtype: torch.dtype = self._float_state[target].dtype
+        kept = [each.replace("*", ".*") for each in self._model._get_dtype_plan(dtype)]
+        return torch.float32 if matches_any(target, kept) else dtype
 
     def _freeze_experts(self, prefix: str, experts: Any) -> None:
         stacks, recipes, input_scales, found = {}, {}, {}, {}
