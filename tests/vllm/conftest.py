@@ -1,9 +1,12 @@
-"""Real vLLM on the CPU. Its state is global, so every test does its work in forked processes."""
+"""Real vLLM on the CPU. Its state is global, so every test does its work in other processes."""
 
 import gc
 import importlib
 import os
 import tempfile
+from functools import cache
+
+import pytest
 
 _folder = tempfile.TemporaryDirectory()
 os.environ.update(
@@ -19,36 +22,53 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
-gc.disable()  # vLLM's import makes millions of objects, which each collection would walk
 
-import cpu_kernels  # noqa: E402
-import pytest  # noqa: E402
-from ranks import Ranks  # noqa: E402
 
-cpu_kernels.install()
-# Otherwise each process that builds an engine would import these again.
-for module in (
-    "entrypoints.llm",
-    "entrypoints.common.cli_args",
-    "model_executor.layers.quantization.online.base",
-    "v1.worker.cpu_worker",
-):
-    importlib.import_module(f"vllm.{module}")
-importlib.import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
-gc.freeze()
-gc.enable()
+@cache
+def import_vllm():
+    """Once, for all the processes that fork from this one."""
+    gc.disable()  # vLLM's import makes millions of objects, which each collection would walk
+    importlib.import_module("cpu_kernels").install()
+    for module in (
+        "entrypoints.llm",
+        "entrypoints.common.cli_args",
+        "model_executor.layers.quantization.online.base",
+        "v1.worker.cpu_worker",
+    ):
+        importlib.import_module(f"vllm.{module}")
+    methods = importlib.import_module("vllm.model_executor.layers.quantization")
+    methods.get_quantization_config("fp8")
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_collectstart(collector):
+    # That file runs without the engine's packages.
+    if isinstance(collector, pytest.Module) and collector.path.name != "test_devices.py":
+        import_vllm()
+
+
+def pytest_collection_modifyitems(items):
+    # Unlike is_available(), this does not start the driver, which a fork would inherit.
+    has_gpu = importlib.import_module("torch").cuda.device_count() > 0
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def running_on(count):
+    with importlib.import_module("ranks").Ranks(count) as ranks:
+        yield ranks.run
 
 
 @pytest.fixture(scope="session")
 def one_rank():
-    with Ranks(1) as ranks:
-        yield ranks.run
+    yield from running_on(1)
 
 
 @pytest.fixture(scope="session")
 def two_ranks():
-    with Ranks(2) as ranks:
-        yield ranks.run
+    yield from running_on(2)
 
 
 @pytest.fixture(params=["one_rank", "two_ranks"])

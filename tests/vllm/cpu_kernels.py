@@ -93,6 +93,7 @@ def cpu_attention_with_kv_cache(
     scale,
     block_table,
     s_aux=None,
+    alibi_slopes=None,
     **_,
 ):
     for place, _, span in batch(seq_lens, query_start_loc):
@@ -103,6 +104,8 @@ def cpu_attention_with_kv_cache(
             for cache in (key_cache, value_cache)
         )
         visible = torch.ones(length, length, dtype=torch.bool).tril()[span.start - span.stop :]
+        if alibi_slopes is not None:
+            visible = visible.float().log() + alibi_slopes[:, None, None] * torch.arange(length)
         if s_aux is not None:  # a sink is a key with a fixed score and no value
             keys, values = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
             scores = visible.float().log().expand(len(s_aux), -1, -1)

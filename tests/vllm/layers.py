@@ -110,3 +110,15 @@ def moe_checkpoint(convention, bias=False):
         checkpoint.add(f"m.experts.{expert}.up_proj", EXPERT_INNER, HIDDEN, bias)
         checkpoint.add(f"m.experts.{expert}.down_proj", HIDDEN, EXPERT_INNER, bias)
     return checkpoint
+
+
+def moe_result(checkpoint, x, logits, cuts=1, top_k=2, weigh_input=False):
+    weights, ids = route(x, logits, top_k, False)
+    expected = torch.zeros(x.shape, dtype=torch.float64)
+    for expert in range(EXPERTS):
+        weight, name = (weights * (ids == expert)).sum(1, keepdim=True), f"m.experts.{expert}"
+        rows = x * weight.clamp(min=1e-3) if weigh_input else x
+        gate, up = checkpoint.product(rows, [f"{name}.gate_proj", f"{name}.up_proj"]).chunk(2, 1)
+        result = checkpoint.product(gate * gate.sigmoid() * up, [f"{name}.down_proj"], cuts)
+        expected += result * (weight > 0 if weigh_input else weight)
+    return expected

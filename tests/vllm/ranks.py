@@ -7,7 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from vllm.config import CompilationConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.plugins import load_general_plugins
+
+from fp8kit.integrations.vllm import register
 
 _PATIENCE_SECONDS = 300
 
@@ -35,7 +36,7 @@ class Ranks:
     def __init__(self, count):
         self._folder = tempfile.TemporaryDirectory()
         address = f"file://{self._folder.name}/meeting"
-        self._processes = [new_process(_join, count, rank, address) for rank in range(count)]
+        self._processes = [new_process(join, count, rank, address) for rank in range(count)]
 
     def __enter__(self):
         return self
@@ -53,8 +54,8 @@ class Ranks:
                 raise error
 
 
-def _join(count, rank, address):
-    load_general_plugins()
+def join(count, rank, address):
+    register()
     with set_current_vllm_config(vllm_config(count)):
         init_distributed_environment(count, rank, address, rank, "gloo")
         initialize_model_parallel(count, 1)

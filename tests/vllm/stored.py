@@ -82,6 +82,9 @@ CONVENTIONS = {
         ROW, WHOLE, torch.clone, amax_limit=2.0,
     ),
     "quark": Convention(quark("per_channel", "per_tensor", False), ROW, "static", torch.flatten),
+    "quark, dynamic": Convention(
+        quark("per_channel", "per_channel", True), ROW, WHOLE, torch.flatten
+    ),
     "modelopt": Convention(
         {"quant_method": "modelopt", "quant_algo": "FP8"}, TENSOR, "static", torch.squeeze
     ),
@@ -134,7 +137,7 @@ class Checkpoint:
         if kind.on_disk is None:
             self.tensors[f"{name}.weight"] = weight = (weight * magnitude / 16).bfloat16()
             self.values[name] = (
-                self._quantized(weight.float(), [name], 1)
+                self.rounded(weight.float(), [name])
                 if kind.pow2
                 else oracle.quantized_values(weight, E4M3, *kind.block)
             )
@@ -154,12 +157,12 @@ class Checkpoint:
 
     def product(self, x, names, cuts=1):
         """Of fused layers. Each of `cuts` ranks quantises its own share of K."""
-        pieces = [self._quantized(each, names, cuts) for each in x.float().chunk(cuts, dim=1)]
+        pieces = [self.rounded(each, names, cuts) for each in x.float().chunk(cuts, dim=1)]
         x = torch.cat(pieces, dim=1).double()
         results = [x @ self.values[n].T + self.tensors.get(f"{n}.bias", 0) for n in names]
         return torch.cat(results, dim=1)
 
-    def _quantized(self, x, names, cuts):
+    def rounded(self, x, names, cuts=1):
         kind = self.convention
         if kind.inputs is None:
             return x

@@ -29,9 +29,9 @@ def engine(model, **options):
 
 def fp8_layers(model):
     return {
-        name: each.quant_method.plans[0] if "experts" in name else each.quant_method.plan
+        name: getattr(each.quant_method, "plan", None) or each.quant_method.plans[0]
         for name, each in model.named_modules()
-        if any(p.element_size() == 1 for p in each.parameters(recurse=False))
+        if any(p.element_size() == 1 and p.numel() for p in each.parameters(recurse=False))
     }
 
 
@@ -58,13 +58,34 @@ def tiny_moe():
     return transformers.Qwen3MoeForCausalLM(config).eval()
 
 
-def served(folder, **options):
-    """The logits of the token after PROMPT, and the FP8 layers."""
+def tiny_gpt_oss():
+    sizes = SIZES | {"head_dim": 64, "layer_types": ["full_attention"]}
+    config = transformers.GptOssConfig(**sizes, num_local_experts=3, num_experts_per_tok=2)
+    return transformers.GptOssForCausalLM(config).eval()
+
+
+def tiny_qwen3_next():
+    config = transformers.Qwen3NextConfig(
+        **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32,
+        shared_expert_intermediate_size=32, layer_types=["full_attention"],
+    )  # fmt: skip
+    return transformers.Qwen3NextForCausalLM(config).eval()
+
+
+def generated(folder, count, **options):
+    """The tokens after PROMPT, their logits, and the FP8 layers."""
     llm, seen = engine(folder, skip_tokenizer_init=True, **options), []
     (model,) = llm.apply_model(lambda model: model)
-    model.logits_processor.register_forward_hook(lambda *call: seen.append(call[-1].tolist()))
-    llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(temperature=0, max_tokens=1))
-    return seen[0][0], fp8_layers(model)
+    processor = getattr(model, "language_model", model).logits_processor
+    processor.register_forward_hook(lambda *call: seen.append(call[-1][0].tolist()))
+    greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+    (result,) = llm.generate({"prompt_token_ids": PROMPT}, greedy)
+    return list(result.outputs[0].token_ids), seen, fp8_layers(model)
+
+
+def served(folder, **options):
+    _, (logits,), layers = generated(folder, 1, **options)
+    return logits, layers
 
 
 def assert_same_logits(logits, model):
@@ -94,11 +115,7 @@ def test_a_16_bit_model_is_quantised_as_quantize_model_does_it(tmp_path):
 
 def test_a_shared_experts_gate_is_left_as_vllm_needs_it(tmp_path):
     torch.manual_seed(0)
-    config = transformers.Qwen3NextConfig(
-        **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32,
-        shared_expert_intermediate_size=32, layer_types=["full_attention"],
-    )  # fmt: skip
-    model = fp8kit.quantize_model(transformers.Qwen3NextForCausalLM(config).eval())
+    model = fp8kit.quantize_model(tiny_qwen3_next())
     fp8kit.save_pretrained(model, tmp_path)
     assert_same_logits(in_new_process(served, tmp_path)[0], model)
 
@@ -120,8 +137,9 @@ def refusal(function, folder):
 @pytest.mark.filterwarnings("ignore:Only fp8kit loads")
 @pytest.mark.parametrize("convention", ["compressed-tensors", "fp8"])
 def test_stacks_of_experts_are_refused_with_the_plugin_and_without(tmp_path, convention):
-    config = transformers.GptOssConfig(**SIZES, num_local_experts=2, num_experts_per_tok=2)
-    model = fp8kit.quantize_model(transformers.GptOssForCausalLM(config), recipe="blockwise")
+    sizes = SIZES | {"intermediate_size": 128}
+    config = transformers.GraniteMoeConfig(**sizes, num_local_experts=2, num_experts_per_tok=2)
+    model = fp8kit.quantize_model(transformers.GraniteMoeForCausalLM(config), recipe="blockwise")
     fp8kit.save_pretrained(model, tmp_path, convention=convention)
     stock = in_new_process(refusal, method_without_the_flag, tmp_path)
     assert f"Unknown quantization method: fp8kit-{convention}" in stock

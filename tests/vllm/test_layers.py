@@ -16,13 +16,15 @@ from layers import (
     in_vllm,
     moe_checkpoint,
     moe_model,
+    moe_result,
     quant_config,
     rank_count,
     route,
 )
-from stored import CONVENTIONS, Checkpoint, assert_matches
+from stored import CONVENTIONS, E4M3, Checkpoint, assert_matches
 from torch.nn import functional
 from vllm.distributed import get_tensor_model_parallel_rank as this_rank
+from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -31,6 +33,8 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.models.utils import AutoWeightsLoader
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fp8kit.devices import known_gpu
 
@@ -55,15 +59,7 @@ def check_dense(layers, checkpoint):
 def check_moe(run, checkpoint, cuts=1, top_k=2, weigh_input=False):
     x, logits = torch.randn(TOKENS, HIDDEN), torch.randn(TOKENS, EXPERTS)
     logits[:, 1] -= 100  # an expert with no tokens
-    weights, ids = route(x, logits, top_k, False)
-    expected = torch.zeros(TOKENS, HIDDEN, dtype=torch.float64)
-    for expert in range(EXPERTS):
-        weight, name = (weights * (ids == expert)).sum(1, keepdim=True), f"m.experts.{expert}"
-        rows = x * weight.clamp(min=1e-3) if weigh_input else x
-        gate, up = checkpoint.product(rows, [f"{name}.gate_proj", f"{name}.up_proj"]).chunk(2, 1)
-        result = checkpoint.product(functional.silu(gate) * up, [f"{name}.down_proj"], cuts)
-        expected += result * (weight > 0 if weigh_input else weight)
-    assert_matches(run(x, logits), expected)
+    assert_matches(run(x, logits), moe_result(checkpoint, x, logits, cuts, top_k, weigh_input))
 
 
 def dense_matches(convention):
@@ -171,20 +167,55 @@ def test_a_layer_that_is_fused_on_disk_matches_the_oracle(two_ranks, convention)
     two_ranks(fused_on_disk_matches, convention)
 
 
+def latent_layer(checkpoint):
+    config = quant_config(checkpoint.convention.config)
+    layer = ColumnParallelLinear(HIDDEN, INNER, False, quant_config=config, prefix="m.kv_b_proj")
+    return Model(config, kv_b_proj=layer).load(checkpoint.tensors).kv_b_proj
+
+
 def latent_weight_is_read_exactly():
     checkpoint = Checkpoint(CONVENTIONS["fp8 static"])
     checkpoint.add("m.kv_b_proj", INNER, HIDDEN)
     with in_vllm():
-        config = quant_config(checkpoint.convention.config)
-        layer = ColumnParallelLinear(
-            HIDDEN, INNER, False, quant_config=config, prefix="m.kv_b_proj"
-        )
-        Model(config, kv_b_proj=layer).load(checkpoint.tensors)
+        layer = latent_layer(checkpoint)
     assert_matches(get_and_maybe_dequant_weights(layer), checkpoint.values["m.kv_b_proj"])
 
 
 def test_a_static_input_scale_does_not_distort_the_weight_that_latent_attention_reads(one_rank):
     one_rank(latent_weight_is_read_exactly)
+
+
+def cached_latents_match(convention):
+    """With --kv-cache-dtype fp8 and FP8 prefill, they come as they lie in the cache."""
+    checkpoint, cached = Checkpoint(CONVENTIONS[convention]), torch.randn(TOKENS, HIDDEN + 64)
+    checkpoint.add("m.kv_b_proj", INNER, HIDDEN)
+    with in_vllm():
+        layer = latent_layer(checkpoint)
+    latents = cached.to(_get_kv_b_proj_input_dtype(layer, use_fp8_prefill=True))[:, :HIDDEN]
+    assert latents.dtype == E4M3
+    assert_matches(layer(latents)[0], latents.double() @ checkpoint.values["m.kv_b_proj"].T)
+
+
+@pytest.mark.parametrize("convention", [*ONE_OF_EACH_KIND, "mxfp8"])
+def test_an_fp8_input_is_multiplied_as_it_is(one_rank, convention):
+    one_rank(cached_latents_match, convention)
+
+
+def scales_load_quietly(convention):
+    checkpoint = dense_checkpoint(convention)
+    scales = {name: each for name, each in checkpoint.tensors.items() if "down_proj." in name}
+    with in_vllm(), set_default_torch_dtype(torch.bfloat16):
+        layer = dense_model(quant_config(checkpoint.convention.config)).m.down_proj
+    with mock.patch("vllm.model_executor.models.utils.logger") as logger:
+        AutoWeightsLoader(layer).load_weights(
+            (name.rpartition(".")[2], each) for name, each in scales.items() if "scale" in name
+        )
+    logger.warning.assert_not_called()
+
+
+@pytest.mark.parametrize("convention", ["fp8 static", "compressed-tensors", "mxfp8"])
+def test_a_bfloat16_model_takes_its_scales_without_a_warning(one_rank, convention):
+    one_rank(scales_load_quietly, convention)
 
 
 def whole_blocks_stay():
@@ -261,6 +292,7 @@ def reloaded_matches(convention, starts_as_dummy):
         layers = model.load({} if starts_as_dummy else first.tensors)
         assert layers.qkv_proj(torch.randn(TOKENS, HIDDEN)).isfinite().all()
         addresses = {name: each.data_ptr() for name, each in model.named_parameters()}
+        assert all(layer.quantizes_on_load for layer in layers.values())  # so no copy is replayed
 
         reload.initialize_layerwise_reload(model)
         model.load_weights(second.tensors.items())

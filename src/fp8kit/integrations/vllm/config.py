@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,15 +58,16 @@ class Fp8KitConfig(QuantizationConfig):
     def get_checkpoint_weight_mapper(self) -> Any:
         from vllm.model_executor.models.utils import WeightsMapper
 
-        from fp8kit.integrations.vllm.streams import one_expert_at_a_time
+        from fp8kit.integrations.vllm.streams import with_wide_layers_decoded
 
-        transforms = [one_expert_at_a_time] if self.plans.convention == "mxfp4" else []
+        transforms = [partial(with_wide_layers_decoded, self.plans)]
         usual = QuantizationConfig.get_checkpoint_weight_mapper()
         return WeightsMapper(weights_transforms=transforms) | usual
 
     def maybe_update_config(
         self, model_name: str, hf_config: object = None, revision: str | None = None
     ) -> None:
+        self.plans.check_model_type(getattr(hf_config, "model_type", None))
         if self.plans.convention == "torchao":
             from vllm.transformers_utils.config import get_safetensors_params_metadata
 
@@ -81,9 +83,11 @@ class Fp8KitConfig(QuantizationConfig):
 
         from fp8kit.integrations.vllm.kv_cache import Fp8KitKVCacheMethod
         from fp8kit.integrations.vllm.linear import Fp8KitLinearMethod, WideLinearMethod
-        from fp8kit.integrations.vllm.moe import Fp8KitMoEMethod, is_of_gpt_oss
+        from fp8kit.integrations.vllm.models import wrap_imported_models
+        from fp8kit.integrations.vllm.moe import Fp8KitMoEMethod
         from fp8kit.integrations.vllm.streams import rename_torchaos_tensors
 
+        wrap_imported_models()
         if self.plans.convention == "torchao":
             rename_torchaos_tensors()
         if isinstance(layer, LinearBase):
@@ -95,8 +99,7 @@ class Fp8KitConfig(QuantizationConfig):
                 [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name],
                 layer.ckpt_down_proj_name,
             )
-            is_streamed = self.plans.convention == "mxfp4" and is_of_gpt_oss(layer)
-            return None if plans is None else Fp8KitMoEMethod(layer, *plans, is_streamed)
+            return None if plans is None else Fp8KitMoEMethod(layer, *plans)
         # Attention layers have no common class. vLLM takes no scales for an E5M2 cache.
         if getattr(layer, "kv_cache_dtype", None) not in (None, "fp8_e5m2"):
             return Fp8KitKVCacheMethod(self, prefix)

@@ -31,11 +31,6 @@ class LayerPlans:
     """`settings` are a checkpoint's, or ours for a 16-bit model: a `recipe` and a `skip` list."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        if str(settings.get("quant_method")).startswith(OWN_METHOD_PREFIX):
-            raise ValueError(
-                "vLLM cannot load this checkpoint's stacks of experts or Conv1D layers. Load it "
-                "with fp8kit.from_pretrained, or serve the 16-bit model."
-            )
         if settings.get("quant_method") == "gpt_oss_mxfp4":  # vLLM's own name for it
             settings = settings | {"quant_method": "mxfp4"}
         self._settings = settings
@@ -49,6 +44,14 @@ class LayerPlans:
         """vLLM pickles its config for the workers, and a scheme holds closures."""
         state = {"_stored_names": self._stored_names, "_experts_form": self._experts_form}
         return LayerPlans, (self._settings,), state
+
+    def check_model_type(self, model_type: str | None) -> None:
+        is_marked = str(self._settings.get("quant_method")).startswith(OWN_METHOD_PREFIX)
+        if is_marked and model_type != "gpt_oss":
+            raise ValueError(
+                "vLLM cannot load this checkpoint's stacks of experts or Conv1D layers. Load it "
+                "with fp8kit.from_pretrained, or serve the 16-bit model."
+            )
 
     def follow_torchaos_tensors(self, names: Collection[str]) -> None:
         """Its config covers the linear layers, and does not say whether the experts were such."""

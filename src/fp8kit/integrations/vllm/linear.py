@@ -22,10 +22,16 @@ from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.parts import SCALE_NAMES, Share
 from fp8kit.integrations.vllm.weight import LayerWeight, Receive
 from fp8kit.nn.functional import linear
+from fp8kit.tensor import QTensor
 
 
 def loads_dummy_weights() -> bool:
     return bool(get_current_vllm_config().load_config.load_format == "dummy")
+
+
+def keep_loaders_on_reload(layer: Any) -> None:
+    """vLLM would replay their copies. Its gpt-oss refuses such a layer while it is being built."""
+    layer.quantizes_on_load = True
 
 
 class Fp8KitLinearMethod(LinearMethodBase):
@@ -49,18 +55,23 @@ class Fp8KitLinearMethod(LinearMethodBase):
         share = Share(shape, input_size, cuts, getattr(layer, "padding_size", 0))
         self.weight = LayerWeight(layer, _LinearLayout(), self.plan, share)
         layer.weight.output_dim, layer.weight.input_dim = 0, 1
-        layer.quantizes_on_load = True  # vLLM must call our loaders, not replay their copies
         # Latent attention reads this weight by multiplying an identity, which a static scale
         # would round or saturate.
         self._scales_each_token = self.plan.static_input and layer.prefix.endswith("kv_b_proj")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.weight.finish(self._is_dummy)
+        keep_loaders_on_reload(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.weight.dtype not in FORMATS:
             return torch.nn.functional.linear(x.to(layer.weight.dtype), layer.weight, bias)
         weight, recipe = self.weight.quantized(layer), self.weight.recipe
+        if x.dtype in FORMATS:  # latent attention's cached values, which have no scale
+            if recipe.input_block is not None:
+                codes = QTensor(x, x.new_ones((len(x), 1), dtype=torch.float32), "row")
+                return linear(codes, weight, bias, out_dtype=layer.params_dtype)
+            x = x.to(layer.params_dtype)
         input_scale = self.weight.input_scale(layer)
         if self._scales_each_token:
             recipe, input_scale = replace(recipe, input_block="row"), None

@@ -14,13 +14,12 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from fp8kit.checks import INDEX_DTYPES
 from fp8kit.integrations.vllm.activations import activation_of, describe_activation
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
-from fp8kit.integrations.vllm.linear import loads_dummy_weights
+from fp8kit.integrations.vllm.linear import keep_loaders_on_reload, loads_dummy_weights
 from fp8kit.integrations.vllm.parts import Share
 from fp8kit.integrations.vllm.weight import LayerWeight, Receive
 from fp8kit.nn.moe.layer import fused_moe
 
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
-_GPT_OSS_PROJECTIONS = {"gpt_oss_w13": "gate and up", "gpt_oss_w2": "down"}
 _UNSUPPORTED_FIELDS = (
     "qat_activation_key",
     "intermediate_pad",
@@ -30,21 +29,17 @@ _UNSUPPORTED_FIELDS = (
 
 
 class Fp8KitMoEMethod(FusedMoEMethodBase):
-    """If it `is_streamed`, it gets gpt-oss's stacks from `one_expert_at_a_time`."""
-
-    def __init__(
-        self, layer: Any, gate_up: LayerPlan, down: LayerPlan, is_streamed: bool = False
-    ) -> None:
+    def __init__(self, layer: Any, gate_up: LayerPlan, down: LayerPlan) -> None:
         super().__init__(layer.moe_config)
         activation = activation_of(self.moe)
-        options = _unsupported_options(layer, gate_up, is_streamed)
+        options = _unsupported_options(layer, gate_up)
         if activation is None:
             options.insert(0, describe_activation(self.moe))
         if activation is None or options:
             raise ValueError(f"fp8kit cannot run {layer.layer_name} with {', '.join(options)}.")
         self.plans, self._activation = (gate_up, down), activation
         self.uses_meta_device = down.quantizes_on_load  # to vLLM, "takes 16-bit weights"
-        self._is_dummy, self._is_streamed = loads_dummy_weights(), is_streamed
+        self._is_dummy = loads_dummy_weights()
 
     def create_weights(
         self,
@@ -63,23 +58,21 @@ class Fp8KitMoEMethod(FusedMoEMethodBase):
             ),
             "w2_": Share((num_experts, hidden_size, inner), self.moe.intermediate_size, []),
         }
-        self.weights, layout = {}, _GptOssLayout() if self._is_streamed else _ExpertsLayout()
+        self.weights, layout = {}, _GptOssLayout() if is_of_gpt_oss(layer) else _ExpertsLayout()
         for plan, (stem, share) in zip(self.plans, shares.items(), strict=True):
             self.weights[stem] = LayerWeight(layer, layout, plan, share, stem)
+            self.weights[stem].rows_may_move = is_of_gpt_oss(layer)
             if self.moe.has_bias:
                 bias: Any = Parameter(torch.zeros(share.shape[:2], dtype=params_dtype), False)
-                bias.weight_loader = attributes["weight_loader"]
+                bias.weight_loader = layout.bias_loader(attributes["weight_loader"])
                 layer.register_parameter(f"{stem}bias", bias)
-        # vLLM must call our loaders, not replay their copies. Its gpt-oss refuses such a layer
-        # when it is built, because stacks would pass the loaders by.
-        layer.quantizes_on_load = not self._is_streamed
         if _is_interleaved(self.moe):
             layer.load_weights = partial(_load_interleaved, layer.load_weights, layer.layer_name)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for weight in self.weights.values():
             weight.finish(self._is_dummy)
-        layer.quantizes_on_load = True
+        keep_loaders_on_reload(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """It describes scales to vLLM's own kernels, none of which runs."""
@@ -115,10 +108,10 @@ def is_of_gpt_oss(layer: Any) -> bool:
     return type(layer).__name__ == "GptOssRoutedExperts"
 
 
-def _unsupported_options(layer: Any, gate_up: LayerPlan, is_streamed: bool) -> list[str]:
+def _unsupported_options(layer: Any, gate_up: LayerPlan) -> list[str]:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     options = [f"{name}={getattr(moe, name)}" for name in _UNSUPPORTED_FIELDS if getattr(moe, name)]
-    if _is_interleaved(moe) and parallel.tp_size > 1 and not is_streamed:
+    if _is_interleaved(moe) and parallel.tp_size > 1 and not is_of_gpt_oss(layer):
         # vLLM cuts each half of the rows for itself, which parts them from their columns of down.
         options.append("activation=swigluoai under tensor parallel without expert parallel")
     if moe.moe_backend != "auto":
@@ -130,7 +123,8 @@ def _unsupported_options(layer: Any, gate_up: LayerPlan, is_streamed: bool) -> l
         options.append("fused shared experts")
     block = gate_up.recipe.weight_block
     is_ragged = isinstance(block, tuple) and moe.intermediate_size % block[0]
-    if is_ragged and moe.is_act_and_mul and not gate_up.quantizes_on_load:
+    has_halves = moe.is_act_and_mul and not is_of_gpt_oss(layer)
+    if is_ragged and has_halves and not gate_up.quantizes_on_load:
         # vLLM halves the scales of a gate and up that are stored as one, wherever a block ends.
         options.append(f"blocks of {block} on an intermediate size of {moe.intermediate_size}")
     return options
@@ -184,6 +178,9 @@ class _ExpertsLayout:
         load.supports_moe_loading = True  # type: ignore[attr-defined]
         return load
 
+    def bias_loader(self, load: Callable[..., object]) -> Callable[..., object]:
+        return load
+
     def place(self, layer: Any, target: Tensor, source: Tensor, key: Any) -> None:
         """vLLM cuts a matrix along K only if it takes it for a weight."""
         view: Any = Parameter(target, requires_grad=False)
@@ -198,9 +195,32 @@ class _ExpertsLayout:
 
 
 class _GptOssLayout(_ExpertsLayout):
-    projections = _GPT_OSS_PROJECTIONS
+    """The rows of gate and up lie in turn, whether they are stored so or apart."""
+
+    projections = _PROJECTIONS | {"w13": "gate and up"}
+
+    def bias_loader(self, load: Callable[..., object]) -> Callable[..., object]:
+        def load_bias(
+            param: Parameter, loaded_weight: Tensor, weight_name: str, shard_id: str, **more: Any
+        ) -> object:
+            view, shard_id = _rows_of_shard(param.data, shard_id)
+            return load(view, loaded_weight, weight_name, shard_id, **more)
+
+        return load_bias
 
     def place(self, layer: Any, target: Tensor, source: Tensor, key: Any) -> None:
-        """Its loader takes a matrix as [K, N], and cuts gates and ups that lie in turn rightly."""
-        view = Parameter(target, requires_grad=False)
-        layer.weight_loader(view, source.T, "weight", shard_id=key[1], expert_id=key[0])
+        """Its loader takes a matrix as [K, N], and would leave the rest of a larger target."""
+        view, shard = _rows_of_shard(target, key[1])
+        ranks = 1 if shard == "gpt_oss_w2" else layer.moe_config.moe_parallel_config.tp_size
+        if len(source) != (rows := view.shape[1] * ranks):
+            raise ValueError(
+                f"{self.describe(layer, key)} must have {rows} rows; got {len(source)}."
+            )
+        layer.weight_loader(view, source.T, "weight", shard_id=shard, expert_id=key[0])
+
+
+def _rows_of_shard(stack: Tensor, shard: str) -> tuple[Parameter, str]:
+    """With the name that vLLM's gpt-oss has for it."""
+    if shard in ("w1", "w3"):
+        stack = stack[:, int(shard == "w3") :: 2]
+    return Parameter(stack, requires_grad=False), "gpt_oss_w2" if shard == "w2" else "gpt_oss_w13"

@@ -89,9 +89,15 @@ class Part:
                 cause = "the config has none" if is_fp8 else f"it is {dtype_name(self.dtype)}"
                 raise ValueError(f"The {what} of {self.name} would go unused: {cause}.")
 
-    def weight_scale_by_row(self, block: Block, width: int) -> Tensor:
+    def weight_scale_by_row(self, block: Block, width: int, rows_may_move: bool = False) -> Tensor:
         """[N, 1], or with a column for every `width` of K."""
         assert self.weight_scale is not None
+        if (
+            rows_may_move
+            and isinstance(block, tuple)
+            and self.weight_scale.shape[:1] == self.shape[:1]
+        ):
+            block = (1, block[1])
         name = f"The weight scale of {self.name}"
         stored_block(name, self.weight_scale.shape, block, self.shape)
         scale = decoded_scale(name, self.weight_scale).reshape(scale_shape(block, self.shape))

@@ -6,32 +6,54 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fp8kit.checkpoints import checked_weight
 from fp8kit.checkpoints.conventions import torchao
-from fp8kit.checkpoints.packing import check_blocks, is_swizzled, unswizzled
+from fp8kit.checkpoints.packing import PACKED_DTYPES, is_swizzled, unswizzled, widened
 from fp8kit.formats import E8M0, FP8_DTYPES
 from fp8kit.integrations.patching import wrap
+from fp8kit.integrations.vllm.layer_plans import LayerPlans
+from fp8kit.integrations.vllm.parts import SCALE_NAMES, Part
 
 Stream = Iterable[tuple[str, Tensor]]
 
-_GPT_OSS_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)_(blocks|scales|bias)")
-_STEMS = {"gate_up_proj": "w13_", "down_proj": "w2_"}
-_KINDS = {"blocks": "weight", "scales": "weight_scale", "bias": "bias"}
+_OF_WIDE_LAYER = re.compile(
+    r"((?:.*\.)?(?:indexer\.wk|indexer\.weights_proj|shared_expert_gate))"
+    rf"\.(weight|weight_packed|{'|'.join(SCALE_NAMES)})"
+)
 
 
-def one_expert_at_a_time(weights: Stream) -> Iterator[tuple[str, Tensor]]:
-    """vLLM's gpt-oss cuts a whole stack for its own kernels, but hands on one expert as it is."""
+def with_wide_layers_decoded(plans: LayerPlans, weights: Stream) -> Iterator[tuple[str, Tensor]]:
+    """vLLM runs these few in 16 bits, whatever the method and however they are stored."""
+    parts: dict[str, Part] = {}
+    waiting: dict[str, Tensor] = {}
     for name, tensor in weights:
-        if (match := _GPT_OSS_STACK.fullmatch(name)) is None:
+        if (match := _OF_WIDE_LAYER.fullmatch(name)) is None:
             yield name, tensor
             continue
-        experts, projection, kind = match.groups()
-        if kind == "blocks":
-            check_blocks(f"{experts}.{projection}", tensor.shape)
-            tensor = tensor.flatten(2)
-        for expert, part in enumerate(tensor):
-            yield f"{experts}.{expert}.{_STEMS[projection]}{_KINDS[kind]}", part
+        module, kind = match.groups()
+        if kind == "weight" and tensor.dtype.itemsize > 1:
+            yield name, tensor
+            continue
+        plan, part = plans.for_linear(module, {}), parts.setdefault(module, Part(module))
+        if plan is None or plan.quantizes_on_load:
+            raise ValueError(f"{module} is stored in FP8, but the model's config leaves it out.")
+        if kind in SCALE_NAMES:
+            part.receive_scale(kind, tensor)
+        else:
+            is_packed = plan.element == "e2m1" and tensor.dtype in PACKED_DTYPES
+            waiting[module] = widened(tensor) if is_packed else tensor.clone()
+            part.dtype = waiting[module].dtype
+        if module in waiting and part.weight_scale is not None:
+            label, block = f"The weight scale of {module}", plan.recipe.weight_block
+            weight = checked_weight(label, waiting.pop(module), part.weight_scale, block)
+            yield f"{module}.weight", weight.dequantize(torch.float32)
+    for part in parts.values():
+        if part.dtype is None or part.name in waiting:
+            lack = "a scale but no FP8 weight" if part.dtype is None else "no weight scale"
+            raise ValueError(f"{part.name} has {lack}.")
 
 
 def with_usual_names(weights: Stream) -> Iterator[tuple[str, Tensor]]:

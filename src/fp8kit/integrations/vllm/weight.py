@@ -16,7 +16,7 @@ from torch.nn import Module, Parameter
 from fp8kit.blocks import Block, ceil_div
 from fp8kit.checkpoints import checked_weight
 from fp8kit.checkpoints.packing import PACKED_DTYPES, widened
-from fp8kit.checkpoints.scheme import kind_when_read
+from fp8kit.checkpoints.scheme import kind_when_read, with_weight_block
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import fp8_dtype
 from fp8kit.encoding import plain_scale
@@ -65,6 +65,7 @@ class LayerWeight:
         self._layer = weakref.proxy(layer)  # vLLM keeps the loaders in a table of its own
         self._layout, self._share, self._stem = layout, share, stem
         self._parts: dict[Any, Part] = {}
+        self.rows_may_move = False  # out of their blocks, each with its own scales
 
         is_fnuz = FORMATS[fp8_dtype(torch.get_default_device())].fnuz
         dtype = find_format(kind_when_read(plan.element), is_fnuz).dtype
@@ -74,14 +75,27 @@ class LayerWeight:
             # A reload keeps the old weights of a layer for which it has counted no element.
             packed.output_dim, packed.weight_loader_numel = 0, 1
         block = plan.recipe.weight_block
+        # vLLM warns of each tensor whose type its parameter cannot hold exactly.
+        scale_dtype = torch.uint8 if plan.recipe.microscaling else torch.float32
         for name, field in SCALE_NAMES.items():
-            parameter = self._register(name, torch.empty(0), partial(self._receive_scale, name))
+            empty = torch.empty(0, dtype=scale_dtype if field == "weight_scale" else torch.float32)
+            parameter = self._register(name, empty, partial(self._receive_scale, name))
             # A reload finishes a layer once it has counted all elements, and must wait for these.
             parameter.weight_loader_numel = 0 if plan.quantizes_on_load else 1
-            if field == "weight_scale" and block != "tensor":
+            if field == "weight_scale" and _height(block) == 1:
                 parameter.output_dim = 0  # for models that split or reorder a weight's rows
             if field == "weight_scale" and block not in ("row", "tensor"):
                 parameter.quant_method = "block"  # for models that transpose their experts
+
+    def movable_scale(self, name: str, scale: Tensor, rows: int) -> Tensor:
+        """The stored scale of a part of so many rows, in a form that can be reordered with them."""
+        block = self.plan.recipe.weight_block
+        if not isinstance(block, tuple):
+            return scale
+        self.rows_may_move = True
+        self._layer.get_parameter(self._stem + name.rpartition(".")[2]).output_dim = 0
+        part = Part(name.rpartition(".")[0], (rows, self._share.whole_width), weight_scale=scale)
+        return part.weight_scale_by_row(block, block[1]).contiguous()
 
     def quantized(self, layer: Module) -> QTensor:
         codes, scale = (getattr(layer, self._stem + name) for name in ("weight", "scale_of_weight"))
@@ -112,9 +126,18 @@ class LayerWeight:
 
         block, scale_dtype = self._placed_recipe.weight_block, self._placed_recipe.scale_dtype
         height, width = block if isinstance(block, tuple) else (1, codes.shape[-1])
-        by_row = partial(Part.weight_scale_by_row, block=self.plan.recipe.weight_block, width=width)
-        scale = self._placed(parts, by_row, ceil_div(codes.shape[-1], width))
-        scale = _one_row_for_each_block(name, scale, height)
+        by_row = partial(
+            Part.weight_scale_by_row, block=self.plan.recipe.weight_block, width=width,
+            rows_may_move=self.rows_may_move,
+        )  # fmt: skip
+        by_rows = self._placed(parts, by_row, ceil_div(codes.shape[-1], width))
+        if (scale := _one_row_for_each_block(by_rows, height)) is None:
+            if self._is_loaded or not self.rows_may_move:
+                raise ValueError(
+                    f"vLLM cuts {name} inside its blocks, where its sizes show no cut."
+                )
+            scale, block = by_rows, (1, width)
+            self.recipe = self._placed_recipe = with_weight_block(self._placed_recipe, block)
         _check_and_encode(f"The weight scale of {name}", codes, stored, scale, block, scale_dtype)
         scale = self._fit_to_card(name, QTensor(codes, scale.to(scale_dtype), block))
         self._keep("scale_of_weight", plain_scale(scale))
@@ -235,12 +258,15 @@ class LayerWeight:
             )
 
 
-def _one_row_for_each_block(name: str, scale: Tensor, height: int) -> Tensor:
+def _height(block: Block) -> int | None:
+    return block[0] if isinstance(block, tuple) else 1 if block == "row" else None
+
+
+def _one_row_for_each_block(scale: Tensor, height: int) -> Tensor | None:
+    """None if the rows of a block differ."""
     firsts = scale[..., ::height, :].clone(memory_format=torch.contiguous_format)
     repeated = firsts.repeat_interleave(height, dim=-2)[..., : scale.shape[-2], :]
-    if not torch.equal(repeated.nan_to_num(), scale.nan_to_num()):
-        raise ValueError(f"vLLM cuts {name} inside its blocks, where its sizes show no cut.")
-    return firsts
+    return firsts if torch.equal(repeated.nan_to_num(), scale.nan_to_num()) else None
 
 
 def _check_and_encode(
