@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import itertools
 
@@ -215,3 +216,56 @@ def test_bad_input_raises():
         torchao._scaled_grouped_mm(a, torch.ones(2, 6, 8), offs)
     with pytest.raises(TypeError, match=r"offs\.dtype must be"):
         torchao._scaled_grouped_mm(a, torch.ones(2, 8, 6), offs.long())
+
+
+@pytest.mark.parametrize("name", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
+def test_from_float_is_a_converted_layer_on_the_same_parameters(fast_device, name):
+    config, plain = Float8LinearConfig.from_recipe_name(name), torch.nn.Linear(40, 24)
+    layer = torchao.Float8Linear.from_float(plain.to(fast_device), config)
+    assert type(plain) is torch.nn.Linear
+    assert (layer.weight is plain.weight, layer.bias is plain.bias) == (True, True)
+    converted = convert_to_float8_training(copy.deepcopy(plain), config=config)
+    x = torch.randn(7, 40, device=fast_device)
+    results = [each(x) for each in (layer, converted)]
+    assert_same(results[0].detach(), results[1].detach())
+    sum(each.square().sum() for each in results).backward()
+    assert_same(plain.weight.grad, converted.weight.grad)
+    assert layer.config == converted.config == config
+
+
+def test_from_float_marks_only_its_own_weight_for_the_all_gather():
+    plain, config = torch.nn.Linear(4, 4), Float8LinearConfig(enable_fsdp_float8_all_gather=True)
+    layer = torchao.Float8Linear.from_float(plain, config)
+    assert type(plain.weight) is torch.nn.Parameter
+    assert hasattr(layer.weight, "fsdp_pre_all_gather")
+
+
+def dynamic(x, axis=None):
+    granularity = torchao.ScalingGranularity("tensorwise" if axis is None else "axiswise")
+    return torchao.hp_tensor_to_float8_dynamic(
+        x, torchao.e4m3_dtype, None, scaling_granularity=granularity, axiswise_dim=axis
+    )
+
+
+def test_training_tensors_multiply_by_their_values(fast_device):
+    x, w = (torch.randn(shape, device=fast_device) for shape in ((2, 3, 41), (5, 41)))
+    a, b = dynamic(x, -1).reshape(6, 41), dynamic(w, -1)
+    values = [each._data.double() / each._scale for each in (a, b)]
+    assert oracle.relative_error(values[0], x.double().view(6, 41)) < 0.04
+    assert oracle.relative_error(a @ b.t(), values[0] @ values[1].T) < 1e-3
+
+
+def test_codes_never_move_under_another_scale():
+    a, b, rows = dynamic(torch.randn(4, 4)), dynamic(torch.randn(4, 4)), dynamic(torch.eye(4), -1)
+    for call in (
+        lambda: torch.cat([a, b]),
+        lambda: a.copy_(b),
+        lambda: a.copy_(torch.ones(4, 4)),
+        lambda: a.index_put_((torch.arange(4),), b),
+        lambda: rows.split(2),
+        lambda: rows.reshape(2, 8),
+    ):
+        with pytest.raises(RuntimeError, match="scale"):
+            call()
+    with pytest.raises(ValueError, match="axiswise_dim must be the axis of the sum"):
+        rows @ rows

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 
@@ -13,10 +14,11 @@ from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FORMATS, FP8_DTYPES, find_format
 from fp8kit.recipes import Recipe, TrainingRules
 
-TORCHAO_RULES = TrainingRules(full_range=True, amax_floor=1e-12)
+AMAX_FLOOR = 1e-12
+TORCHAO_RULES = TrainingRules(full_range=True, amax_floor=AMAX_FLOOR)
 
 
-def _check_type(name: str, value: object, kind: type) -> None:
+def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__} from {__package__}; got {value!r:.80}.")
 
@@ -46,8 +48,8 @@ class CastConfig:
     target_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        _check_type("scaling_type", self.scaling_type, ScalingType)
-        _check_type("scaling_granularity", self.scaling_granularity, ScalingGranularity)
+        check_type("scaling_type", self.scaling_type, ScalingType)
+        check_type("scaling_granularity", self.scaling_granularity, ScalingGranularity)
         if self.target_dtype is not None:
             check_dtype("target_dtype", self.target_dtype, FP8_DTYPES)
 
@@ -55,6 +57,21 @@ class CastConfig:
 @dataclass(frozen=True)
 class Float8GemmConfig:
     use_fast_accum: bool = False  # it permits a short accumulator, which is never used here
+
+
+class ScaledMMConfig(NamedTuple):
+    """A record of one product's settings, none of which changes its result here."""
+
+    emulate: bool = False
+    use_fast_accum: bool = False
+    fp8_output: bool = False  # torchao does not read it either
+    pad_inner_dim: bool = False
+
+
+class LinearMMConfig(NamedTuple):
+    output: ScaledMMConfig = ScaledMMConfig(use_fast_accum=True)
+    grad_input: ScaledMMConfig = ScaledMMConfig()
+    grad_weight: ScaledMMConfig = ScaledMMConfig()
 
 
 @dataclass(frozen=True)
@@ -84,7 +101,7 @@ class Float8LinearConfig:
             if getattr(self, second) is None:
                 object.__setattr__(self, second, getattr(self, first))
             for name in (first, second):
-                _check_type(name, getattr(self, name), CastConfig)
+                check_type(name, getattr(self, name), CastConfig)
         translate(self)
 
     @staticmethod
@@ -112,7 +129,7 @@ class Float8LinearConfig:
             rowwise,
             cast_config_input_for_grad_weight=wide,
             cast_config_weight_for_grad_input=CastConfig(),
-            cast_config_grad_output_for_grad_weight=wide,
+            cast_config_grad_output_for_grad_weight=replace(wide, target_dtype=fp8_dtype()),
         )
 
 
@@ -154,6 +171,20 @@ def translate(config: Float8LinearConfig) -> tuple[Recipe, torch.dtype | None, T
     )
     block: Block = "row" if is_rowwise else "tensor"
     return Recipe(block, block, config.round_scales_to_power_of_2), dtype, rules
+
+
+def summary(config: Float8LinearConfig) -> str:
+    """How the input, the weight and the output's gradient are cast, in torchao's shorthand."""
+    parts = []
+    for second, labels in enumerate((("i", "w", "go"), ("i_gw", "w_gi", "go_gw"))):
+        for label, names in zip(labels, _CAST_FIELDS, strict=True):
+            cast = getattr(config, names[second])
+            if not second or cast != getattr(config, names[0]):
+                usual = "e5m2" if label.startswith("go") else "e4m3"
+                kind = usual if cast.target_dtype is None else FORMATS[cast.target_dtype].kind
+                axis = "axs" if cast.scaling_granularity is ScalingGranularity.AXISWISE else "ten"
+                parts.append(f"{label}:{cast.scaling_type.value[:3]}_{axis}_{kind}")
+    return ",".join(parts)
 
 
 def _granularity(cast: CastConfig) -> str:
