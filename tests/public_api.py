@@ -38,7 +38,9 @@ MODULES = {
         for each in pkgutil.iter_modules(fp8kit.compat.__path__)
         if each.ispkg
     },
+    "fp8kit.compat.aiter.triton": None,
     "fp8kit.compat.aiter.dtypes": [
+        "fp4x2",
         "fp8",
         "fp8_e8m0",
         "fp16",
@@ -114,6 +116,8 @@ def compare(old, new):
 
 
 def _still_callable(old, new):
+    if not old and new.startswith("(*args, ") and new.endswith("**kwargs)"):
+        return True  # a class that took PyTorch's arguments, and hands them on
     if not (old.startswith("(") and new.startswith("(")):
         return False
     (old_by_place, old_by_name), (by_place, by_name) = map(_parts, (old, new))

@@ -316,6 +316,7 @@ def test_shuffled_weights_reach_gemm_without_a_copy(monkeypatch):
         return fp8kit.gemm(a, b, **options)
 
     monkeypatch.setattr("fp8kit.compat.aiter.a8w8.gemm", recording_gemm)
+    monkeypatch.setattr("fp8kit.compat.aiter.operands.gemm", recording_gemm)
     monkeypatch.setattr("fp8kit.compat.epilogue.gemm", recording_gemm)
     arguments = arguments_of_every_product("cpu")
     every_product(*arguments)
@@ -354,7 +355,7 @@ WRONG_VALUES = {
     "x must have shape": lambda: shuffle_weight(ONE),
     "layout must be": lambda: shuffle_weight(SQUARE, (32, 16)),
     "use_int4 must be False": lambda: shuffle_weight(SQUARE, use_int4=True),
-    "is_guinterleave must be False": lambda: shuffle_weight(SQUARE, is_guinterleave=True),
+    "x must have a multiple of 32 rows": lambda: aiter.shuffle_weight_a16w4(DEEP, 16, True),
     "pad_k_to must be": lambda: shuffle_weight(SQUARE, pad_k_to=-32),
     r"WQ \(N, K\); got": lambda: a8w8(SQUARE, DEEP, ONE, ONE),
     "or a longer K": lambda: bpreshuffle(DEEP, SHUFFLED, ONE, ONE),

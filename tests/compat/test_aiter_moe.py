@@ -295,7 +295,7 @@ def valid():
     ("changes", "message"),
     [
         ({"quant_type": QuantType.No}, "quant_type must be one of QuantType.per_Tensor"),
-        ({"quant_type": QuantType.per_1x32}, "quant_type must be"),
+        ({"quant_type": QuantType.per_256x128}, "quant_type must be"),
         ({"quant_type": ActivationType.Gelu}, "quant_type must be"),
         ({"activation": ActivationType.Situv2}, "activation must be one of ActivationType.Silu"),
         ({"activation": ActivationType.No}, "activation must be"),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_tensor, check_tensor_on
+from fp8kit.compat.scale_marks import check_layout
 from fp8kit.formats import FP8_DTYPES
 
 FP8_OR_WIDER = FP8_DTYPES + OUTPUT_DTYPES
@@ -45,6 +46,7 @@ def check_scale(name: str, scale: Tensor, device: torch.device) -> None:
             "operands, in compat.torch.scaled_mm, fp8kit.gemm or fp8kit.grouped_gemm."
         )
     check_tensor_on(name, scale, (torch.float32,), "the operands", device)
+    check_layout(name, scale, "plain")
 
 
 def single_scale(name: str, scale: Tensor | None, device: torch.device) -> Tensor | None:

@@ -16,6 +16,18 @@ def mark_shuffled(weight: Tensor) -> None:
         weight.untyped_storage().is_shuffled = True  # type: ignore[attr-defined]
 
 
+def mark_interleaved(weight: Tensor, is_interleaved: bool) -> None:
+    weight.is_guinterleave = is_interleaved  # type: ignore[attr-defined]
+    if not torch.compiler.is_compiling():
+        weight.untyped_storage().is_guinterleave = is_interleaved  # type: ignore[attr-defined]
+
+
+def marked_interleaved(weight: Tensor) -> bool | None:
+    """Whether its gates and ups alternate, if `shuffle_weight` made it."""
+    has_own = torch.compiler.is_compiling() or hasattr(weight, "is_guinterleave")
+    return getattr(weight if has_own else weight.untyped_storage(), "is_guinterleave", None)
+
+
 def is_marked_shuffled(weight: object) -> bool:
     return bool(getattr(weight, "is_shuffled", False))
 

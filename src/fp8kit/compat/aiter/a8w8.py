@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import checked_scale
 from fp8kit.checks import OUTPUT_DTYPES, check_device, check_dtype
+from fp8kit.compat.aiter.operands import plain_operand, product
 from fp8kit.compat.aiter.shuffle import check_shuffled
 from fp8kit.compat.arguments import (
     bias_vector,
@@ -18,9 +18,6 @@ from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.ops.gemm.dense import gemm
 from fp8kit.preshuffle import padded_shape
 from fp8kit.tensor import QTensor
-
-_INPUT_BLOCK = (1, 128)
-_WEIGHT_BLOCK = (128, 128)
 
 
 def gemm_a8w8(
@@ -42,6 +39,9 @@ def gemm_a8w8(
     x = QTensor(XQ, _row_scales("x_scale", x_scale, *XQ.shape), "row")
     weight = QTensor(WQ, _row_scales("w_scale", w_scale, *WQ.shape), "row")
     return gemm(x, weight, bias=bias_vector(bias, WQ.shape[0], XQ.device), out_dtype=dtype)
+
+
+gemm_a8w8_CK = gemm_a8w8
 
 
 def gemm_a8w8_bpreshuffle(
@@ -72,28 +72,13 @@ def gemm_a8w8_bpreshuffle(
     return gemm(QTensor(XQ, x_scale, "row"), weight, bias=bias, out_dtype=dtype)
 
 
-def gemm_a8w8_blockscale(
-    XQ: Tensor,
-    WQ: Tensor,
-    x_scale: Tensor,
-    w_scale: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
-    isBpreshuffled: bool = False,
-) -> Tensor:
-    """`XQ @ WQ.T` with scales [M, K/128] and [N/128, K/128], rounding up.
-
-    With `isBpreshuffled`, `WQ` is from `shuffle_weight`.
-    """
-    _check_types(XQ, WQ, x_scale, w_scale, dtype)
-    check_pair("XQ", XQ, "WQ", WQ, k_axis=1)
-    if isBpreshuffled:
-        check_shuffled("WQ", WQ)
-    else:
-        check_not_shuffled("WQ", WQ, "Pass isBpreshuffled=True.")
-    x_scale = checked_scale(x_scale, _INPUT_BLOCK, XQ.shape, XQ.device, "x_scale")
-    w_scale = checked_scale(w_scale, _WEIGHT_BLOCK, WQ.shape, XQ.device, "w_scale")
-    weight = QTensor(WQ, w_scale, _WEIGHT_BLOCK, preshuffled=bool(isBpreshuffled))
-    return gemm(QTensor(XQ, x_scale, _INPUT_BLOCK), weight, out_dtype=dtype)
+def wvSplitKQ(
+    in_a: Tensor, in_b: Tensor, out_c: Tensor, scale_a: Tensor, scale_b: Tensor, CuCount: int
+) -> None:
+    """Writes `(in_b * scale_b) @ (in_a * scale_a).T` to `out_c`. The weight comes first."""
+    weight = plain_operand("in_a", in_a, "scale_a", scale_a, "tensor")
+    x = plain_operand("in_b", in_b, "scale_b", scale_b, "tensor")
+    product(x, weight, out=out_c, out_name="out_c")
 
 
 def _check_types(

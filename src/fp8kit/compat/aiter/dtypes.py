@@ -8,6 +8,7 @@ from fp8kit.devices import fp8_dtype
 
 fp8: torch.dtype  # found on use, because asking the GPU initialises CUDA, which breaks a later fork
 fp8_e8m0 = torch.float8_e8m0fnu
+fp4x2 = torch.float4_e2m1fn_x2  # no call takes it, but programs compare types with it
 fp16 = torch.float16
 bf16 = torch.bfloat16
 fp32 = torch.float32

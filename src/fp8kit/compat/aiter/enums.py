@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import TypeVar
 
 _Member = TypeVar("_Member", bound=IntEnum)
@@ -26,6 +26,11 @@ class QuantType(IntEnum):
     per_128x128 = 5
     per_256x128 = 6
     per_1024x128 = 7
+
+
+class GateMode(str, Enum):
+    SEPARATED = "separated"
+    INTERLEAVE = "interleave"
 
 
 def checked_member(name: str, given: object, supported: Sequence[_Member]) -> _Member:

@@ -8,26 +8,37 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8kit.blocks import Block, scale_shape
-from fp8kit.checks import check_device
+from fp8kit.blocks import MX_BLOCK, Block, scale_shape
+from fp8kit.checks import check_device, check_tensor_on
 from fp8kit.compat.aiter.enums import QuantType
+from fp8kit.compat.aiter.layouts import BYTE_SCALES, MFMA_SCALES
+from fp8kit.compat.aiter.operands import as_e8m0
 from fp8kit.compat.aiter.quant import per_tensor_quant
 from fp8kit.compat.aiter.shuffle import check_shuffled
 from fp8kit.compat.arguments import check_operand, check_scale, single_scale
-from fp8kit.formats import FP8_DTYPES
+from fp8kit.compat.scale_marks import check_layout
+from fp8kit.compat.shuffle_marks import marked_interleaved
+from fp8kit.encoding import wide_scale
+from fp8kit.formats import E8M0, FP8_DTYPES
 from fp8kit.tensor import QTensor
 
 # The blocks of the weights, and of tokens that come in FP8.
 BLOCKS: dict[QuantType, tuple[Block, Block]] = {
     QuantType.per_Tensor: ("outer", "tensor"),
     QuantType.per_Token: ("row", "row"),
+    QuantType.per_1x32: (MX_BLOCK, MX_BLOCK),
     QuantType.per_1x128: ((128, 128), (1, 128)),
     QuantType.per_128x128: ((128, 128), (1, 128)),
 }
 
 
 def expert_weights(
-    w1: Tensor, w2: Tensor, scales: Sequence[Tensor | None], quant_type: QuantType, x: Tensor
+    w1: Tensor,
+    w2: Tensor,
+    scales: Sequence[Tensor | None],
+    quant_type: QuantType,
+    x: Tensor,
+    is_interleaved: bool = False,
 ) -> tuple[QTensor, QTensor]:
     for name, weight in (("w1", w1), ("w2", w2)):
         check_operand(name, weight)
@@ -43,6 +54,13 @@ def expert_weights(
             "w1 must have shape (E, 2 * I, H), or (E, I, H) without a gate, and w2 (E, H, I), "
             f"where hidden_states has H = {x.shape[1]}; got {tuple(w1.shape)} and "
             f"{tuple(w2.shape)}."
+        )
+    if is_interleaved and (quant_type != QuantType.per_1x32 or w1.shape[1] == w2.shape[2]):
+        raise ValueError("gate_mode must be 'separated' but for QuantType.per_1x32 with a gate.")
+    if marked_interleaved(w1) not in (None, is_interleaved):
+        raise ValueError(
+            "gate_mode must be 'interleave' if, and only if, w1 was shuffled with both "
+            "is_guinterleave and gate_up."
         )
     block = BLOCKS[quant_type][0]
     if isinstance(block, tuple) and w1.shape[1] != w2.shape[2] and w1.shape[1] % block[0]:
@@ -64,6 +82,9 @@ def _weight(name: str, weight: Tensor, scale: Tensor | None, block: Block) -> QT
     if shuffled:
         check_shuffled(name, weight)
     grid = scale_shape(block, weight.shape)
+    if block == MX_BLOCK:
+        scale = _unswizzled(f"{name}_scale", scale, grid, weight.device)
+        return QTensor(weight, scale, block, preshuffled=bool(shuffled))
     flat = (grid[0], math.prod(grid[1:]))
     shapes = [grid, (*grid, 1), flat]
     if block == "outer":
@@ -90,6 +111,8 @@ def expert_tokens(
             raise TypeError(f"hidden_states must be wider or have w1's type, {fp8}; got {x.dtype}.")
         grid = scale_shape(block, x.shape)
         shapes = [grid, grid[:1]] if block == "row" else [grid]
+        if block == MX_BLOCK and scale is not None and scale.dtype in BYTE_SCALES:
+            scale = wide_scale(as_e8m0("a1_scale", scale))
         scale = _scale_grid("a1_scale", scale, shapes, x.device)
     else:
         scale = static_scale("a1_scale", scale, quant_type, x.device)
@@ -116,6 +139,27 @@ def static_scale(
             "floats that it quantises. Only per_Tensor takes a static one."
         )
     return single_scale(name, scale, device)
+
+
+def _unswizzled(
+    name: str, scale: Tensor | None, grid: tuple[int, ...], device: torch.device
+) -> Tensor:
+    if scale is None:
+        raise ValueError(f"{name} must be given for an FP8 tensor; got None.")
+    check_tensor_on(name, scale, BYTE_SCALES, "hidden_states", device)
+    experts, rows, runs = grid
+    least, width = MFMA_SCALES.padded_shape(experts * rows, runs)
+    if (
+        scale.ndim != 2
+        or scale.shape[1] != width
+        or scale.shape[0] - least not in range(0, 256, 32)
+    ):
+        raise ValueError(
+            f"{name} must come from shuffle_scale, for scales of shape {(experts * rows, runs)}; "
+            f"got {tuple(scale.shape)}."
+        )
+    check_layout(name, scale, "swizzled")
+    return MFMA_SCALES.undo(scale)[: experts * rows, :runs].view(E8M0).view(grid)
 
 
 def _scale_grid(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from fp8kit.activations import ACTIVATIONS, Activation
+from fp8kit.backends.reference.moe import activated
 from fp8kit.checks import (
-    INDEX_DTYPES,
     OUTPUT_DTYPES,
     check_dtype,
     check_shape,
@@ -16,6 +18,8 @@ from fp8kit.checks import (
 )
 from fp8kit.compat.aiter.enums import ActivationType, QuantType, checked_member
 from fp8kit.compat.aiter.expert_operands import BLOCKS, expert_tokens, expert_weights, static_scale
+from fp8kit.compat.aiter.routing import check_routing, expert_map, without_spare_rows
+from fp8kit.compat.aiter.shuffle import GATE_TILE, interleaved
 from fp8kit.compat.arguments import FP8_OR_WIDER, check_matrix
 from fp8kit.nn.moe import layer
 
@@ -69,7 +73,6 @@ def fused_moe(
     for name, value, default in (
         ("beta", beta, None),
         ("linear_beta", linear_beta, None),
-        ("gate_mode", gate_mode, "separated"),
         ("shared_w1", shared_w1, None),
         ("shared_w2", shared_w2, None),
         ("shared_w1_scale", shared_w1_scale, None),
@@ -79,29 +82,39 @@ def fused_moe(
     ):
         if value is not None if default is None else value != default:
             raise ValueError(f"{name} must be {default!r}: no other value is supported with FP8.")
+    if gate_mode not in ("separated", "interleave"):
+        raise ValueError(f"gate_mode must be 'separated' or 'interleave'; got {gate_mode!r}.")
+    is_interleaved = gate_mode == "interleave"
     x, quant_type = hidden_states, checked_member("quant_type", quant_type, list(BLOCKS))
     check_matrix("hidden_states", x, FP8_OR_WIDER)
     dtype = x.dtype if dtype is None else dtype
     check_dtype("dtype", dtype, OUTPUT_DTYPES)
-    gate_up, down = expert_weights(w1, w2, (w1_scale, w2_scale), quant_type, x)
+    gate_up, down = expert_weights(w1, w2, (w1_scale, w2_scale), quant_type, x, is_interleaved)
     for name, bias, weight in (("bias1", bias1, w1), ("bias2", bias2, w2)):
         if bias is not None:
             check_tensor_on(name, bias, OUTPUT_DTYPES, "hidden_states", x.device)
             check_shape(name, bias, weight.shape[:2], "a row for each expert")
-    _check_routing(x, topk_weight, topk_ids)
+    check_routing(x, topk_weight, topk_ids)
     if num_local_tokens is not None:
         if quant_type == QuantType.per_Tensor and a1_scale is None:
             raise ValueError(
                 "num_local_tokens must be None with QuantType.per_Tensor and no a1_scale, because "
                 "the rows past it would set the scale."
             )
-        topk_ids = _without_spare_rows(topk_ids, num_local_tokens)
+        topk_ids = without_spare_rows(topk_ids, num_local_tokens)
+
+    function: layer.AnyActivation
+    function = checked = _activation(activation, w1.shape[1] != w2.shape[2], swiglu_limit)
+    if is_interleaved:
+        function = partial(_of_interleaved, checked)
+        bias1 = None if bias1 is None else interleaved("bias1", bias1[..., None])[..., 0]
 
     with torch.no_grad():
         x, a1_scale, quantizes = expert_tokens(
             x, a1_scale, quant_type, w1.dtype, dtype, doweight_stage1
         )
         recipe = "blockwise" if isinstance(down.block, tuple) else "rowwise"
+        recipe = "mxfp8" if quant_type == QuantType.per_1x32 else recipe
         result = layer.fused_moe(
             x,
             gate_up,
@@ -110,14 +123,20 @@ def fused_moe(
             topk_weight,
             gate_up_bias=bias1,
             down_bias=bias2,
-            activation=_activation(activation, w1.shape[1] != w2.shape[2], swiglu_limit),
+            activation=function,
             recipe=(recipe if quantizes else "weight_only", recipe),
-            expert_map=None if expert_mask is None else _expert_map(expert_mask, x.device),
+            expert_map=None if expert_mask is None else expert_map(expert_mask, x.device),
             gate_up_input_scale=a1_scale,
             down_input_scale=static_scale("a2_scale", a2_scale, quant_type, x.device),
             weigh_input=bool(doweight_stage1),
         )
     return result.to(dtype)
+
+
+def _of_interleaved(activation: Activation, product: Tensor) -> Tensor:
+    """Sorting the columns of the product costs less than sorting the rows of the weights."""
+    halves = product.unflatten(1, (-1, 2, GATE_TILE)).transpose(1, 2).flatten(1)
+    return activated(halves, activation)
 
 
 def _activation(kind: ActivationType, gated: bool, limit: float | None) -> Activation:
@@ -134,34 +153,3 @@ def _activation(kind: ActivationType, gated: bool, limit: float | None) -> Activ
             f"got {kind.name} and {limit or None}."
         )
     return activation._replace(gated=False)
-
-
-def _check_routing(x: Tensor, weights: Tensor, ids: Tensor) -> None:
-    check_tensor_on("topk_ids", ids, INDEX_DTYPES, "hidden_states", x.device)
-    check_tensor_on("topk_weight", weights, OUTPUT_DTYPES, "hidden_states", x.device)
-    if ids.ndim != 2 or ids.shape[0] != x.shape[0]:
-        raise ValueError(
-            f"topk_ids must have shape ({x.shape[0]}, topk), a row for each of hidden_states; "
-            f"got {tuple(ids.shape)}."
-        )
-    check_shape("topk_weight", weights, ids.shape, "as topk_ids has")
-
-
-def _without_spare_rows(ids: Tensor, count: Tensor) -> Tensor:
-    check_tensor_on("num_local_tokens", count, INDEX_DTYPES, "hidden_states", ids.device)
-    if count.numel() != 1:
-        raise ValueError(f"num_local_tokens must have one element; got shape {tuple(count.shape)}.")
-    rows = torch.arange(ids.shape[0], device=ids.device)
-    return ids.masked_fill(rows[:, None] >= count.reshape(()), -1)
-
-
-def _expert_map(mask: Tensor, device: torch.device) -> Tensor:
-    """This rank's experts lie in the order of their ids."""
-    check_tensor_on("expert_mask", mask, (*INDEX_DTYPES, torch.bool), "hidden_states", device)
-    if mask.ndim != 1:
-        raise ValueError(
-            "expert_mask must have one dimension, with 1 for each expert of this rank and 0 for "
-            f"the others; got shape {tuple(mask.shape)}."
-        )
-    is_local = mask != 0
-    return is_local.cumsum(0) * is_local - 1

@@ -8,11 +8,12 @@ from torch import Tensor
 from fp8kit.backends.arguments import NOTHING_GIVEN, Given, Prologue
 from fp8kit.blocks import Block
 from fp8kit.checks import OUTPUT_DTYPES, check_device
+from fp8kit.compat.aiter.norms import normalized
 from fp8kit.compat.aiter.quant import quantize_groups
 from fp8kit.compat.arguments import check_matrix
 from fp8kit.compat.quantizing import checked_format, checked_top, group_block
-from fp8kit.devices import fp8_dtype
-from fp8kit.formats import E4M3FNUZ, Format
+from fp8kit.compat.scale_marks import mark_layout
+from fp8kit.formats import E4M3FNUZ, Format, format_of
 from fp8kit.ops.quantize.fused_checks import (
     GATE_ACTIVATIONS,
     check_alike,
@@ -25,7 +26,7 @@ from fp8kit.ops.quantize.plain import given_scale, quantizer
 from fp8kit.recipes import check_positive_float32
 from fp8kit.scales import Scaling
 
-_MUL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+MUL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 def fused_rms_fp8_group_quant(
@@ -54,7 +55,7 @@ def fused_rms_fp8_group_quant(
         first,
         checked_format("dtype_quant", dtype_quant, inp1.device),
         group_size,
-        transposed=transpose_scale,
+        "transposed" if transpose_scale else "plain",
         strided=is_x_scale_strided,
         by_product_dtypes=_by_product_dtypes(inp1, res1, output_unquantized_inp1),
     )
@@ -118,7 +119,8 @@ def fused_rms_gated_fp8_group_quant(
     scaling = Scaling(fmt.dtype, block, bool(use_ue8m0), top=top, scale_floor=floor, alignment=None)
     prologue = Prologue(None, z, weight, bias, eps, activation, bool(norm_before_gate))
     result = quantizer(x, scaling, NOTHING_GIVEN, prologue)
-    return result.data, result.scale[:, 0] if group_size is None else result.scale
+    scales = result.scale[:, 0] if group_size is None else mark_layout(result.scale, "plain")
+    return result.data, scales
 
 
 def fused_silu_mul_fp8_per_tensor_static_quant(
@@ -141,9 +143,16 @@ def act_mul_and_fp8_group_quant(
     """Codes of `activation(x[:, :N]) * x[:, N:]`, and scales [M, N / group_size], rounding up."""
     check_matrix("x", x, OUTPUT_DTYPES)
     gate, up = checked_halves("x", x)
-    prologue = Prologue(gate=gate, activation=checked_activation(activation, _MUL_ACTIVATIONS))
+    prologue = Prologue(gate=gate, activation=checked_activation(activation, MUL_ACTIVATIONS))
     fmt = checked_format("dtype_quant", dtype_quant, x.device)
     return quantize_groups(up, prologue, fmt, group_size)[:2]
+
+
+def get_fp8_min_max_bounds(fp8_dtype: torch.dtype) -> tuple[float, float]:
+    """The gated norm's default bounds: the format's own, but 224 in E4M3FNUZ."""
+    fmt = format_of(fp8_dtype)
+    top = fmt.top if fmt is E4M3FNUZ else fmt.max_value
+    return -top, top
 
 
 def _first_norm(
@@ -174,10 +183,7 @@ def _second_norm(
 
 
 def _normalized(x: Tensor | None, norm: Prologue | None, dtype: torch.dtype) -> Tensor | None:
-    if x is None or norm is None:
-        return None
-    # Codes that nobody reads cost less than the several passes of a norm in PyTorch.
-    return quantizer(x, Scaling(fp8_dtype(x.device)), NOTHING_GIVEN, norm, (None, dtype)).values
+    return None if x is None or norm is None else normalized(x, norm, dtype)
 
 
 def _by_product_dtypes(
@@ -189,7 +195,7 @@ def _by_product_dtypes(
 def _top_and_floor(
     fmt: Format, fp8_min: float | None, fp8_max: float | None, floor: float | None
 ) -> tuple[float, float | None]:
-    top = fmt.top if fmt is E4M3FNUZ else fmt.max_value
+    top = get_fp8_min_max_bounds(fmt.dtype)[1]
     if fp8_max is not None:
         top = checked_top("fp8_max", fp8_max, fmt)
     if fp8_min != (None if fp8_max is None else -top):

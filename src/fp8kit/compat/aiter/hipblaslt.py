@@ -29,6 +29,11 @@ def hipb_destroy_extension() -> None:
     """Does nothing. It pairs with `hipb_create_extension`."""
 
 
+def hipb_findallsols(mat1: Tensor, mat2: Tensor, *args: object, **kwargs: object) -> list[int]:
+    """The values of `solution_index` that are worth trying. Whatever the operands, that is -1."""
+    return [-1]
+
+
 def hipb_mm(
     mat1: Tensor,
     mat2: Tensor,

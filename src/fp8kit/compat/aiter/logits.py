@@ -39,12 +39,30 @@ def fp8_mqa_logits(
     check_contiguous_call(Q, KV, weights, cu_starts, cu_ends, _NAMES)
     check_scale("kv_scales", kv_scales, KV.device)
     count = KV.shape[0]
-    if kv_scales.shape not in ((count,), (count, 1)):
+    if kv_scales.shape not in ((count,), (count, 1)) and (count, kv_scales.ndim) != (1, 0):
         raise ValueError(
             f"kv_scales must have shape {(count,)}, one for each key; got {tuple(kv_scales.shape)}."
         )
     keys = QTensor(KV, kv_scales.reshape(count, 1), "row")
     return mqa_logits(Q, keys, weights, cu_starts, cu_ends)
+
+
+def flydsl_fp8_mqa_logits(
+    Q: Tensor,
+    KV: Tensor,
+    kv_scales: Tensor,
+    weights: Tensor,
+    cu_starts: Tensor,
+    cu_ends: Tensor,
+    clean_logits: bool = True,
+    stream: torch.cuda.Stream | None = None,
+    variant: str | None = None,
+) -> Tensor:
+    """`fp8_mqa_logits` on `stream`. `variant` chooses among AITER's kernels."""
+    if stream is None:
+        return fp8_mqa_logits(Q, KV, kv_scales, weights, cu_starts, cu_ends)
+    with torch.cuda.stream(stream):
+        return fp8_mqa_logits(Q, KV, kv_scales, weights, cu_starts, cu_ends)
 
 
 def deepgemm_fp8_paged_mqa_logits(

@@ -1,0 +1,144 @@
+"""AITER's attention on FP8 operands and caches."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from fp8kit.check.oracles import attention_oracle, oracle
+from fp8kit.compat import aiter
+from fp8kit.compat.aiter import triton
+from tests.support import E4M3, assert_same, random_operand
+
+HEADS, KEY_HEADS, DEPTH, PAGE = 4, 2, 64, 32
+MOST_ERROR = 0.07  # the wrong keys, scale or mask give 0.3 and more
+QUERY_BOUNDS, LENGTHS, TABLE = [0, 3, 4, 9], [40, 7, 33], [[5, 0], [2, 0], [1, 6]]
+
+
+def indices(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def encoded(shape, device):
+    """Codes, their one scale, and normal values."""
+    codes = random_operand(shape, device=device).data
+    scale = (0.8 + 0.4 * torch.rand(1, device=device)) / 32
+    return codes, scale, codes.double() * scale
+
+
+def assert_attends(result, queries, keys, values, **options):
+    """Each is a list of one [T, heads, D] for each sequence."""
+    expected = [
+        attention_oracle.attention(*[x.transpose(0, 1)[None] for x in each], **options)[0]
+        for each in zip(queries, keys, values, strict=True)
+    ]
+    assert oracle.relative_error(result, torch.cat(expected, 1).transpose(0, 1)) < MOST_ERROR
+
+
+def split(rows, bounds):
+    return [rows[start:end] for start, end in pairwise(bounds)]
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({}, {}),
+        ({"causal": True, "softmax_scale": 0.1}, {"causal": True, "scale": 0.1}),
+        ({"window_size": (2, 0, 0)}, {"window": 3}),
+    ],
+)
+def test_attention_on_codes(fast_device, given, meant):
+    shapes = (9, HEADS, DEPTH), (30, KEY_HEADS, DEPTH), (30, KEY_HEADS, DEPTH)
+    codes, scales, (q, k, v) = zip(*[encoded(shape, fast_device) for shape in shapes], strict=True)
+    batch = [each.unflatten(0, (3, -1)) for each in codes]
+    result = aiter.flash_attn_fp8_pertensor_func(*batch, *scales, **given)
+    assert_attends(result.flatten(0, 1), q.chunk(3), k.chunk(3), v.chunk(3), **meant)
+
+    ends = [0, 20, 24, 30]
+    arguments = *codes, *scales, indices(QUERY_BOUNDS, fast_device), indices(ends, fast_device)
+    result = aiter.flash_attn_varlen_fp8_pertensor_func(*arguments, 5, 20, **given)
+    assert_attends(result, split(q, QUERY_BOUNDS), split(k, ends), split(v, ends), **meant)
+
+    # A longest length that is too small must not pass for a result.
+    short = aiter.flash_attn_varlen_fp8_pertensor_func(*arguments, 4, 19, **given)
+    assert short.isnan().flatten(1).all(1).tolist() == [True] * 3 + [False] + [True] * 5
+
+
+def in_tiles(keys, values):
+    """From [pages, P, heads, D]."""
+    keys = keys.unflatten(3, (-1, 16)).permute(0, 2, 3, 1, 4)
+    return keys.contiguous(), values.unflatten(1, (-1, 16)).permute(0, 3, 1, 4, 2).contiguous()
+
+
+def sequences(pages):
+    return [pages[row].flatten(0, 1)[:length] for row, length in zip(TABLE, LENGTHS, strict=True)]
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_unified_attention(fast_device, is_tiled):
+    (k, k_scale, keys), (v, v_scale, values) = (
+        encoded((7, PAGE, KEY_HEADS, DEPTH), fast_device) for _ in range(2)
+    )
+    q = torch.randn(10, HEADS, DEPTH, device=fast_device).bfloat16()
+    out, sinks = torch.full_like(q, 7), 3 * torch.rand(HEADS, device=fast_device)
+    triton.unified_attention(
+        q, *(in_tiles(k, v) if is_tiled else (k, v)), out, indices(QUERY_BOUNDS, fast_device), 5,
+        indices(LENGTHS, fast_device), 40, 0.1, True, (7, 0), indices(TABLE, fast_device), 2.0,
+        None, k_scale.expand(3, KEY_HEADS), v_scale, output_scale=k_scale, sinks=sinks,
+        shuffled_kv_cache=is_tiled,
+    )  # fmt: skip
+    options = {"scale": 0.1, "window": 8, "softcap": 2.0, "sinks": sinks}
+    operands = split(q, QUERY_BOUNDS), sequences(keys), sequences(values)
+    assert_attends(out[:9] * k_scale, *operands, **options)
+    assert (out[9] == 7).all()
+
+
+@pytest.mark.parametrize("pages", [7, 9])
+def test_decoding_from_tiles_with_a_scale_for_each_token(fast_device, pages):
+    k, v = (random_operand((pages, PAGE, KEY_HEADS, DEPTH), device=fast_device) for _ in range(2))
+    q = torch.randn(9, HEADS, DEPTH, device=fast_device).bfloat16() / 2
+    table = indices([row + [-1] * (pages == 7) for row in TABLE], fast_device)  # 7 are all copied
+    scales = [each.scale[..., 0].mT.contiguous() for each in (k, v)]
+    cache, where = in_tiles(k.data, v.data), (table, indices(LENGTHS, fast_device), table.stride(0))
+    stored = sequences(oracle.values(k)), sequences(oracle.values(v))
+
+    result = aiter.pa_fwd_asm(q[:3], *cache, *where, 1, *scales)
+    assert_attends(result, q[:3].chunk(3), *stored)
+    result = aiter.paged_attention_common(
+        q, *cache, None, None, None, *where, 0.2, 5, 40, None, None, *scales,
+        qo_indptr=indices(QUERY_BOUNDS, fast_device),
+    )  # fmt: skip
+    assert_attends(result, split(q, QUERY_BOUNDS), *stored, causal=True, scale=0.2)
+
+
+@pytest.mark.parametrize("asm_layout", [False, True])
+@pytest.mark.parametrize("slots", [[-1, 50, 0, 17], [-1] * 4])
+def test_keys_and_values_are_stored_in_tiles(fast_device, asm_layout, slots):
+    new = torch.randn(2, 4, KEY_HEADS, DEPTH, device=fast_device)
+    scales = torch.tensor([0.25, 0.5], device=fast_device)
+    plain = torch.ones(2, 2 * PAGE, KEY_HEADS, DEPTH, device=fast_device)
+
+    def caches():
+        keys, values = plain.to(E4M3).unflatten(1, (2, PAGE))
+        tiles = in_tiles(keys, values)
+        return tiles if asm_layout else (tiles[0], values.permute(0, 2, 3, 1).contiguous())
+
+    found = caches()
+    aiter.reshape_and_cache(*new, *found, indices(slots, fast_device), "fp8", *scales, asm_layout)
+    for token, slot in enumerate(slots):
+        if slot >= 0:
+            plain[:, slot] = oracle.nearest_values(new[:, token] / scales[:, None, None], E4M3)
+    for actual, expected in zip(found, caches(), strict=True):
+        assert_same(actual.float(), expected.float())
+
+
+def test_what_cannot_be_honoured_raises():
+    codes, scale, _ = encoded((1, 4, 2, DEPTH), "cpu")
+    call = aiter.flash_attn_fp8_pertensor_func
+    for window in ((3, 3, 0), (3, -1, 0), (3, 0, 2)):
+        with pytest.raises(ValueError, match="window_size must"):
+            call(codes, codes, codes, scale, scale, scale, window_size=window)
+    with pytest.raises(ValueError, match="k_descale must have one element"):
+        call(codes, codes, codes, scale, torch.ones(1, 2), scale)
+    with pytest.raises(ValueError, match="alibi_slopes"):
+        triton.unified_attention(*[None] * 9, True, *[None] * 6, alibi_slopes=scale)
