@@ -6,6 +6,7 @@ in a new interpreter, because vLLM's CPU worker replaces PyTorch's streams as it
 
 import importlib
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -24,6 +25,7 @@ CASES = [
 
 
 def start(address):
+    sys.modules["xgrammar"] = mock.MagicMock()  # vLLM's config imports it for annotations alone
     # As in a CPU build, so that vLLM leaves its own Triton kernels alone.
     with mock.patch("vllm.platforms.vllm_version_matches_substr", return_value=True):
         importlib.import_module("vllm.triton_utils")

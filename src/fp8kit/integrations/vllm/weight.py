@@ -71,7 +71,8 @@ class LayerWeight:
         dtype = find_format(kind_when_read(plan.element), is_fnuz).dtype
         self._register("weight", torch.empty(share.shape, dtype=dtype), self._receive_weight)
         if plan.element == "e2m1":  # compressed-tensors' name for it
-            packed = self._register("weight_packed", torch.empty(0), self._receive_packed)
+            empty = torch.empty(0, dtype=torch.uint8)
+            packed = self._register("weight_packed", empty, self._receive_packed)
             # A reload keeps the old weights of a layer for which it has counted no element.
             packed.output_dim, packed.weight_loader_numel = 0, 1
         block = plan.recipe.weight_block
