@@ -59,6 +59,11 @@ def test_attention_on_codes(fast_device, given, meant):
     result = aiter.flash_attn_varlen_fp8_pertensor_func(*arguments, 5, 20, **given)
     assert_attends(result, split(q, QUERY_BOUNDS), split(k, ends), split(v, ends), **meant)
 
+    if not given:
+        names = "q_descale", "k_descale", "v_descale", "cu_seqlens_q", "cu_seqlens_kv"
+        options = dict(zip(names, arguments[3:], strict=True), max_seqlen_q=5, max_seqlen_kv=20)
+        assert_same(aiter.flydsl_flash_attn_fp8_func(*codes, causal=False, **options), result)
+
     # A longest length that is too small must not pass for a result.
     short = aiter.flash_attn_varlen_fp8_pertensor_func(*arguments, 4, 19, **given)
     assert short.isnan().flatten(1).all(1).tolist() == [True] * 3 + [False] + [True] * 5
@@ -130,6 +135,28 @@ def test_keys_and_values_are_stored_in_tiles(fast_device, asm_layout, slots):
             plain[:, slot] = oracle.nearest_values(new[:, token] / scales[:, None, None], E4M3)
     for actual, expected in zip(found, caches(), strict=True):
         assert_same(actual.float(), expected.float())
+
+
+@pytest.mark.parametrize("wide", [None, "cache", "weight"])
+@pytest.mark.parametrize("block", ["row", (128, 128)])
+def test_latents_are_gathered_and_projected(fast_device, block, wide):
+    cache, scale, cached = encoded((7, PAGE, 256 + 16), fast_device)
+    weight = random_operand((2 * (64 + 32), 256), block, device=fast_device)
+    if wide == "cache":
+        cached = cache = cached.bfloat16()
+    codes = aiter.shuffle_weight(weight.data.bfloat16() if wide == "weight" else weight.data)
+    keys, values = (torch.full((81, 2, size), 7.0, device=fast_device) for size in (80, 32))
+    where = [
+        indices(each, fast_device) for each in ([0, 2, 3, 5], [5, 0, 2, 1, 6], [0, 40, 47, 80])
+    ]
+    triton.gather_kv_b_proj(cache, scale, *where, codes, weight.scale, keys, values, True)
+
+    rows = torch.cat(sequences(cached.double()))
+    heads = (rows[:, :256] @ oracle.values(weight).T).view(80, 2, 96)
+    assert oracle.relative_error(keys[:80, :, :64], heads[..., :64]) < 5e-3
+    assert oracle.relative_error(keys[:80, 1, 64:], rows[:, 256:]) < 1e-6
+    assert oracle.relative_error(values[:80], heads[..., 64:]) < 5e-3
+    assert (keys[80] == 7).all()
 
 
 def test_what_cannot_be_honoured_raises():

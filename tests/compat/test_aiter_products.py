@@ -123,6 +123,22 @@ def test_no_call_reads_a_quantisers_plain_scales_by_column(reader):
         READERS_BY_COLUMN[reader](codes, shuffled_by_formula(w.data), scales, w.scale)
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("reader", READERS_BY_COLUMN)
+def test_a_slice_of_transposed_scales_is_refused(reader, rows):
+    codes, scales = quantized(uneven(5, "cpu"), transpose_scale=True)
+    w = random_operand((32, 384), BLOCKS[1])
+    with pytest.raises(ValueError, match="A slice of transposed"):
+        READERS_BY_COLUMN[reader](codes[:rows], w.data, scales[:rows], w.scale)
+
+
+def test_one_tile_is_its_own_plain_order():
+    x, w = microscaled((32, 128), RUNS, "cpu"), microscaled((32, 128), RUNS, "cpu")
+    codes = aiter.shuffle_mxfp8fp4_a(x.data), aiter.shuffle_mxfp8fp4_b(w.data)
+    scales = [aiter.shuffle_mxfp8fp4_scale(each.scale) for each in (x, w)]
+    assert_product(aiter.gemm_a8w8_mxfp8(*codes, *scales), x, w)
+
+
 def test_a_buffer_of_scales_is_read_as_it_was_last_written():
     x, w = uneven(5, "cpu"), random_operand((32, 384), BLOCKS[1])
     codes, scales = written(x)

@@ -17,6 +17,7 @@ _READERS = {
     "plain": "Quantise with transpose_scale=True, or pass scale.t().contiguous().t().",
     "transposed": "gemm_a8w8_blockscale_bpreshuffle reads those of transpose_scale=True, and "
     "scale.view(G, M).t() gives them true strides.",
+    "cut": "A slice of transposed or swizzled scales does not hold those of its rows.",
     "swizzled": "Quantise without shuffling the scales.",
 }
 
@@ -45,19 +46,32 @@ def _mark(scale: Tensor, layout: Layout) -> None:
 
 def marked_layout(scale: Tensor) -> str | None:
     """A tensor's own mark decides, if it has one."""
-    layout = getattr(scale, "scale_layout", None)
-    if layout is None and not torch.compiler.is_compiling():
-        return getattr(scale.untyped_storage(), "scale_layout", None)
-    return layout if layout is not None else getattr(scale._base, "scale_layout", None)
+    if hasattr(scale, "scale_layout"):
+        return str(scale.scale_layout)
+    if not torch.compiler.is_compiling():
+        return _layout_of_memory(scale)
+    base = scale._base
+    if base is None or not hasattr(base, "scale_layout"):
+        return None
+    return _of_part(base.scale_layout, scale.numel() == base.numel())
+
+
+def _layout_of_memory(scale: Tensor) -> str | None:
+    memory = scale.untyped_storage()
+    return _of_part(getattr(memory, "scale_layout", None), memory.nbytes() == scale.nbytes)
+
+
+def _of_part(layout: str | None, is_whole: bool) -> str | None:
+    return layout if is_whole or layout in (None, "plain") else "cut"
 
 
 def check_layout(name: str, scale: Tensor, needed: Layout) -> None:
-    """Other strides than a contiguous tensor's are true, and so are those of a vector."""
-    if scale.ndim < 2 or scale.shape[-1] <= 1 or scale.numel() == scale.shape[-1]:
-        return
-    if not scale.is_contiguous():
+    """Other strides than a contiguous tensor's are true, and so are those of a whole vector."""
+    if scale.ndim < 2 or scale.shape[-1] <= 1 or not scale.is_contiguous():
         return
     layout = marked_layout(scale)
+    if scale.numel() == scale.shape[-1] and layout != "cut":
+        return
     if layout is None and torch.compiler.is_compiling():
         _traced_check(scale, name, needed)
     _check(name, layout, needed)
@@ -74,7 +88,7 @@ def _check(name: str, layout: str | None, needed: str) -> None:
 def _check_memory(scale: Tensor, name: str, needed: str) -> None:
     # Memory that held plain scales may be reused for the graph's own transposed copy of others.
     if needed == "plain":
-        _check(name, getattr(scale.untyped_storage(), "scale_layout", None), needed)
+        _check(name, _layout_of_memory(scale), needed)
 
 
 _traced_check = torch.library.custom_op("fp8kit::check_layout", _check_memory, mutates_args=())

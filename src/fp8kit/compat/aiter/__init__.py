@@ -76,6 +76,7 @@ from fp8kit.compat.aiter.paged_attention import (
 from fp8kit.compat.aiter.prompt_attention import (
     flash_attn_fp8_pertensor_func,
     flash_attn_varlen_fp8_pertensor_func,
+    flydsl_flash_attn_fp8_func,
 )
 from fp8kit.compat.aiter.quant import (
     get_hip_quant,
@@ -132,6 +133,7 @@ __all__ = [
     "e8m0_shuffle",
     "flash_attn_fp8_pertensor_func",
     "flash_attn_varlen_fp8_pertensor_func",
+    "flydsl_flash_attn_fp8_func",
     "flydsl_fp8_mqa_logits",
     "fmoe_fp8_blockscale_g1u1",
     "fp8_mqa_logits",

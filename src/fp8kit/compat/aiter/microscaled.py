@@ -39,6 +39,7 @@ def gemm_a8w8_mxfp8(
     if a_preshuffle:
         _check_whole_tiles("A", A)
         A = WMMA_INPUTS.undo(A)
+        A.is_shuffled = False  # type: ignore[attr-defined]  # one tile across, it is a view
     x = plain_operand("A", A, "ScaleA", _untiled_scales("ScaleA", ScaleA, A), MX_BLOCK)
     weight = operand("B", B, "ScaleB", _untiled_scales("ScaleB", ScaleB, B), MX_BLOCK, True)
     return product(x, weight, dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.compat.aiter.operands import check_rank
+from fp8kit.compat.aiter.outputs import delivered
 from fp8kit.compat.aiter.sequences import check_bounds, owners, padded, unpadded
 from fp8kit.compat.arguments import check_operand, check_scale
 from fp8kit.ops.attention.prompt import attention
@@ -78,6 +79,34 @@ def flash_attn_varlen_fp8_pertensor_func(
     lost_keys = starts[owners(cu_seqlens_q, q.shape[0])[0]] < 0  # max_seqlen_k was too small
     rows = rows.masked_fill(lost_keys[:, None, None], math.nan)
     return rows.masked_fill(~is_used[:, None, None], 0).bfloat16()
+
+
+def flydsl_flash_attn_fp8_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    q_descale: Tensor,
+    k_descale: Tensor,
+    v_descale: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_kv: int,
+    causal: bool,
+    cross_seqlen: bool = True,
+    softmax_scale: float | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor:
+    """The same under vLLM's keywords. `cross_seqlen` chooses among AITER's kernels."""
+    if return_lse:
+        raise ValueError("return_lse must be False: fp8kit.attention does not keep those sums.")
+    result = flash_attn_varlen_fp8_pertensor_func(
+        q, k, v, q_descale, k_descale, v_descale, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q,
+        max_seqlen_kv, causal=causal, softmax_scale=softmax_scale,
+    )  # fmt: skip
+    return delivered("out", out, result)
 
 
 def decoded(name: str, codes: Tensor, scale: Tensor, ndim: int) -> Tensor:

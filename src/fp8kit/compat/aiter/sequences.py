@@ -43,3 +43,8 @@ def unpadded(batch: Tensor, bounds: Tensor, count: int) -> tuple[Tensor, Tensor]
     lengths = bounds.diff()[sequence]
     rows = batch[sequence, (place + batch.shape[1] - lengths).clamp(0, batch.shape[1] - 1)]
     return rows.masked_fill((lengths > batch.shape[1])[:, None, None], math.nan), is_used
+
+
+def rows_of(x: Tensor, *indices: Tensor) -> Tensor:
+    """`x[indices]`, which PyTorch lacks for some one-byte floats."""
+    return x[indices] if x.element_size() > 1 else x.view(torch.uint8)[indices].view(x.dtype)

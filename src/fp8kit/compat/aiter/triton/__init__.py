@@ -29,6 +29,7 @@ from fp8kit.compat.aiter.triton.gemm import (
     gemm_afp8wfp8,
     gemm_afp8wfp8_preshuffle,
 )
+from fp8kit.compat.aiter.triton.latent import gather_kv_b_proj
 from fp8kit.compat.aiter.triton.moe import (
     RoutingData,
     moe_gemm_a8w8,
@@ -89,6 +90,7 @@ __all__ = [
     "fused_rms_gated_fp8_group_quant",
     "fused_rms_mxfp8_quant",
     "fused_silu_mul_fp8_per_tensor_static_quant",
+    "gather_kv_b_proj",
     "gemm_a8w8",
     "gemm_a8w8_blockscale",
     "gemm_a8w8_blockscale_preshuffle",

@@ -26,6 +26,7 @@ from fp8kit.compat.aiter.operands import (
     plain_operand,
 )
 from fp8kit.compat.aiter.routing import top_experts
+from fp8kit.compat.aiter.sequences import rows_of
 from fp8kit.compat.arguments import FP8_OR_WIDER, check_operand, single_scale
 from fp8kit.compat.epilogue import finish
 from fp8kit.encoding import wide_scale
@@ -230,8 +231,8 @@ def _product(
     gather, scatter = indices
     if gather is not None:
         rows = _indices("gather_indx", gather, x.device) // routes.n_expts_act
-        scale = x.scale if x.block == "tensor" else _rows_of(x.scale, rows)
-        x = QTensor(_rows_of(x.data, rows), scale, x.block)
+        scale = x.scale if x.block == "tensor" else rows_of(x.scale, rows)
+        x = QTensor(rows_of(x.data, rows), scale, x.block)
 
     ends = routes.expt_hist.cumsum(0, dtype=torch.int32)
     y = grouped_gemm(x, weight, ends, bias=bias, out_dtype=torch.float32)
@@ -258,7 +259,3 @@ def _indices(name: str, indices: Tensor, device: torch.device) -> Tensor:
     check_tensor_on(name, indices, _ROW_INDICES, "x", device)
     check_rank(name, indices, 1)
     return indices.long()
-
-
-def _rows_of(x: Tensor, rows: Tensor) -> Tensor:
-    return x[rows] if x.element_size() > 1 else x.view(torch.uint8)[rows].view(x.dtype)

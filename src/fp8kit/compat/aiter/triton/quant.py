@@ -178,8 +178,8 @@ def fused_clamp_act_mul(
             "transpose_scale=False."
         )
     if dtype_quant is None:
-        if scale_dtype_fmt != "fp32":
-            raise ValueError("dtype_quant must be given with scale_dtype_fmt='ue8m0'; got None.")
+        if scale_dtype_fmt != "fp32" or scale is not None:
+            raise ValueError("dtype_quant must be given with a scale or with 'ue8m0'; got None.")
         values = ACTIVATIONS[activation](gate.float()) * up
         return values.to(inp.dtype) if out is None else delivered("out", out, values)
 
