@@ -33,6 +33,7 @@ def card(monkeypatch):
 
         monkeypatch.setattr(converters, "architecture_of", lambda _: known_gpu(name))
         monkeypatch.setattr(converters, "launcher", lambda *_: convert)
+        monkeypatch.setattr(converters, "INTERPRETED", False)
         monkeypatch.setattr(converters, "_faults", {})
         converters._faults[CARD] = converters.conversion_fault(CPU)
         return converters._faults[CARD], converters.converter_of(CARD)

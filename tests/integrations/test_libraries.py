@@ -67,7 +67,7 @@ def test_the_manual_lists_every_private_name_and_patch():
     ours = re.findall(r"(?:def |class |self\.|^)(_\w+)", text, re.MULTILINE)
     ours += ["_asdict", "_fields", "_replace", "_fp8kit_dequantized"]  # the first three are public
     ours += ["_data", "_scale", "_input_scale", "_bias", "_head", "_scratch_size"]  # ends of names
-    ours += ["_no_mul", "_fp8kit_keeps_dtypes"]
+    ours += ["_no_mul", "_inv", "_fp8kit_keeps_dtypes"]
     used = {name for code in codes for name in names_in(code) if re.fullmatch(r"_\w*[a-z]", name)}
     patched = re.findall(r'\bwrap\((?!FrozenModule)[^"\n]+"(\w+)"', text)
 

@@ -206,3 +206,14 @@ def test_tune_stores_a_right_plan_in_place_of_a_wrong_one(path, run, monkeypatch
     (entry,) = json.loads(path.read_text())["entries"]
     assert (code, entry["plan"]["splits"]) == (1, 1)
     assert "gave a wrong result" in err
+
+
+def test_a_file_tells_mxfp8_from_float32_scales_in_the_same_blocks(tmp_path):
+    card, choices = devices.known_gpu("gfx950"), {}
+    for microscaled in (False, True):
+        side = OperandLayout(torch.float8_e4m3fn, 1, 32, True, False, microscaled)
+        problem = Problem(256, 512, 1024, side, side)
+        choices[problem] = choice_of(plan_gemm(problem, PlanContext(card)))
+    write_tuning(tmp_path / "tuning.json", card, Tuning(choices))
+    assert len(set(choices.values())) == 2
+    assert read_tuning(tmp_path / "tuning.json", card).choices == choices

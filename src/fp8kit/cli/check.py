@@ -104,11 +104,11 @@ def _check_device(device: torch.device, only: str, as_json: bool, speed: bool) -
 
 def _conversion_fault(device: torch.device) -> str | None:
     """Empty if an AMD card's own conversions passed, and None where there are none to try."""
-    if not (architecture_of(device).is_amd and architecture_of(device).fp8_units):
+    if not architecture_of(device).is_amd:
         return None
-    from fp8kit.backends.portable.parts.converters import conversion_fault  # imports Triton
+    from fp8kit.backends.portable.parts import converters  # imports Triton
 
-    return conversion_fault(device)
+    return converters.conversion_fault(device) if converters.can_try(device) else None
 
 
 def _describe_vendor(device: torch.device) -> dict[str, Any]:

@@ -73,6 +73,9 @@ def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None
 
 def _entry(problem: Problem, choice: Choice) -> dict[str, Any]:
     a, b = (side._asdict() | {"dtype": dtype_name(side.dtype)} for side in (problem.a, problem.b))
+    for side in (a, b):
+        if not side["microscaled"]:  # an optional field
+            del side["microscaled"]
     return {"shape": problem[:3], "a": a, "b": b, "plan": choice._asdict()}
 
 
@@ -116,7 +119,8 @@ def _layout(side: dict[str, Any]) -> OperandLayout:
     if any(extent is not None and extent < 1 for extent in (rows, cols)):
         raise ValueError("needs positive blocks")
     aligned, preshuffled = (_field(side, name, bool) for name in ("aligned", "preshuffled"))
-    return OperandLayout(_DTYPES[dtype], rows, cols, aligned, preshuffled)
+    microscaled = "microscaled" in side and _field(side, "microscaled", bool)
+    return OperandLayout(_DTYPES[dtype], rows, cols, aligned, preshuffled, microscaled)
 
 
 def _choice(stored: dict[str, Any], problem: Problem, architecture: Architecture) -> Choice:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8kit import encoding
 from fp8kit.backends.portable.parts import codec
+from fp8kit.backends.portable.parts.floats import INTERPRETED
 from fp8kit.devices import architecture_of
 from fp8kit.formats import FORMATS, Format, dtype_name
 from fp8kit.runtime import launcher
@@ -18,10 +19,16 @@ from fp8kit.runtime import launcher
 _SAMPLES = tl.constexpr(2048)
 
 
+def can_try(device: torch.device) -> bool:
+    """Whether it has AMD's conversions. Triton's interpreter has none."""
+    card = architecture_of(device)
+    return card.is_amd and card.fp8_units and not INTERPRETED
+
+
 def converter_of(device: torch.device) -> int:
     """All give the same bytes. The trial waits for the device, so a capture may come too early."""
     card = architecture_of(device)
-    if not (card.is_amd and card.fp8_units):
+    if not can_try(device):
         return int(codec.NVIDIA.value if card.exact_convert else codec.INTEGERS.value)
     if device.type == "cuda":  # or else kernels are only being compiled for the card
         is_early = device not in _faults and torch.cuda.is_current_stream_capturing()
