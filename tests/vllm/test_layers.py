@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -199,6 +200,22 @@ def cached_latents_match(convention):
 @pytest.mark.parametrize("convention", [*ONE_OF_EACH_KIND, "mxfp8"])
 def test_an_fp8_input_is_multiplied_as_it_is(one_rank, convention):
     one_rank(cached_latents_match, convention)
+
+
+def multiply_rounded_latents():
+    stored = CONVENTIONS["quark e5m2"]
+    weights_only = {"weight": stored.config["global_quant_config"]["weight"]}
+    config = stored.config | {"global_quant_config": weights_only}
+    checkpoint = Checkpoint(replace(stored, config=config, inputs=None))
+    checkpoint.add("m.kv_b_proj", INNER, HIDDEN)
+    with in_vllm():
+        layer = latent_layer(checkpoint)
+    layer(torch.randn(TOKENS, HIDDEN).to(_get_kv_b_proj_input_dtype(layer, use_fp8_prefill=False)))
+
+
+def test_an_input_that_vllm_has_rounded_against_the_checkpoint_is_refused(one_rank):
+    with pytest.raises(ValueError, match=r"rounded the input of m\.kv_b_proj to E5M2"):
+        one_rank(multiply_rounded_latents)
 
 
 def scales_load_quietly(convention):

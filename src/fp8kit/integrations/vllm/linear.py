@@ -71,6 +71,11 @@ class Fp8KitLinearMethod(LinearMethodBase):
             if recipe.input_block is not None:
                 codes = QTensor(x, x.new_ones((len(x), 1), dtype=torch.float32), "row")
                 return linear(codes, weight, bias, out_dtype=layer.params_dtype)
+            if FORMATS[x.dtype].kind == "e5m2":  # vLLM casts even a 16-bit cache to such a weight
+                raise ValueError(
+                    f"vLLM has rounded the input of {layer.prefix} to E5M2, but the checkpoint "
+                    "does not quantise inputs. Store this layer in E4M3 or 16 bits."
+                )
             x = x.to(layer.params_dtype)
         input_scale = self.weight.input_scale(layer)
         if self._scales_each_token:
