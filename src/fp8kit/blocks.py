@@ -92,6 +92,9 @@ def checked_scale(
     """`scale` in the block's shape; a single element is repeated without a copy."""
     check_tensor(name, scale, SCALE_DTYPES)
     check_device(name, scale.device, "the data", device)
+    layout = getattr(scale, "scale_layout", "plain")  # AITER's quantisers can give false strides
+    if layout != "plain" and scale.ndim > 1 and 1 < scale.shape[-1] < scale.numel():
+        raise ValueError(f"{name} must hold plain scales; got {layout} ones.")
     needed = scale_shape(block, shape)
     if scale.shape == needed:
         return scale

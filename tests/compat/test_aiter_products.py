@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fp8kit
 from fp8kit import QTensor
 from fp8kit.check.oracles import oracle
 from fp8kit.compat import aiter
@@ -290,3 +291,9 @@ WRONG = {
 def test_the_error_names_the_argument(message):
     with pytest.raises((TypeError, ValueError), match=message):
         WRONG[message]()
+
+
+def test_a_qtensor_refuses_transposed_scales():
+    codes, scales = quantized(torch.randn(6, 384), transpose_scale=True)
+    with pytest.raises(ValueError, match="must hold plain scales"):
+        fp8kit.QTensor(codes, scales, (1, 128))
