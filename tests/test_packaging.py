@@ -4,6 +4,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from fp8kit.checks import check_version
+from tests.support import run_python
 
 try:
     import tomllib
@@ -25,3 +26,15 @@ def test_vendor_builds_pass_the_version_check_and_old_ones_do_not():
     check_version("PyTorch", "2.11.0a0+rocm7.1.git1234", (2, 11))
     with pytest.raises(ImportError, match=r"2\.11 or later; found 2\.9\.1"):
         check_version("PyTorch", "2.9.1+rocm7.1", (2, 11))
+
+
+def test_the_command_runs_without_any_extra():
+    program = """
+import sys
+for name in ("onnx", "transformers", "diffusers", "accelerate", "safetensors", "matplotlib"):
+    sys.modules[name] = None
+from fp8kit.cli import main
+sys.argv = ["fp8kit", "info"]
+main()
+"""
+    assert "reference" in run_python("-c", program)

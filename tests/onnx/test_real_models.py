@@ -13,8 +13,8 @@ from onnx import numpy_helper
 from fp8kit.cli.options import best_device
 from fp8kit.onnx import Session, quantization_report, quantize
 from fp8kit.onnx.verify.comparison import compare_models
-from fp8kit.onnx.verify.limits import Limits, failures
 from fp8kit.verify.language_model import sample_text
+from fp8kit.verify.onnx_limits import Limits, failures
 from tests.support.onnx.quantized import run_by_default, sqnr
 from tests.support.onnx.text import oracle
 

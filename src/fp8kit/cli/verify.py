@@ -20,9 +20,9 @@ from fp8kit.cli.options import (
     refuse_other_kinds_options,
     require_extra,
 )
-from fp8kit.onnx.verify.limits import E5M2_ALLOWANCE, NODE_SQNR, SQNR, Limits
 from fp8kit.recipes import RECIPES
 from fp8kit.verify.limits import MEASURES
+from fp8kit.verify.onnx_limits import E5M2_ALLOWANCE, NODE_SQNR, SQNR, Limits
 
 _FOR_CHECKPOINTS = (
     "recipe",

@@ -20,7 +20,7 @@ from fp8kit.cli.output import (
 from fp8kit.onnx.files.batches import BATCH_SIZE, read_batches
 from fp8kit.onnx.files.loading import load_model
 from fp8kit.onnx.verify.comparison import Findings, compare_models
-from fp8kit.onnx.verify.limits import Limits, failures, node_faults
+from fp8kit.verify.onnx_limits import Limits, failures, node_faults
 
 _MOST_NAMED = 5  # in the error; the report has them all
 

@@ -1,4 +1,4 @@
-"""What a quantised ONNX model may lose and still pass."""
+"""What a quantised ONNX model may lose and still pass. The command needs it without onnx."""
 
 from __future__ import annotations
 
