@@ -116,7 +116,8 @@ def test_mxfp8_experts(fast_device, mode):
 
     expected = moe_oracle.mixture(
         x.double(), (oracle.values(w1), oracle.values(w2)), ids, shares.double(), Activation(),
-        (bias.double(), None), lambda rows, *_: oracle.microscaled_values(rows, E4M3),
+        (bias.double(), None),
+        lambda rows, *_: oracle.microscaled_values(rows, E4M3).to(x.device),
     )  # fmt: skip
     assert_mixture(call(mode), expected.cpu())
     with pytest.raises(ValueError, match="gate_mode"):

@@ -169,7 +169,7 @@ def test_products_with_scales_for_rows(fast_device):
 def test_a_wide_input_by_block_scales(fast_device, prequant):
     x, w = uneven(5, fast_device), random_operand((144, 384), BLOCKS[1], device=fast_device)
     x = x.bfloat16()
-    values = oracle.quantized_values(x, E4M3, 1, 128) if prequant else x.double()
+    values = oracle.quantized_values(x, E4M3, 1, 128).to(x.device) if prequant else x.double()
     for call, weight in (
         (triton.gemm_a16w8_blockscale, w.data),
         (triton.gemm_a16w8_blockscale_preshuffle, folded(w.data)),
@@ -259,7 +259,7 @@ def test_batches_that_are_quantised_on_the_way(fast_device):
     bias = torch.randn(2, 1, 24, device=fast_device)
     call = triton.batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant
     result = call(x.view(3, 2, -1), w.data, w.scale, 128, bias, FP32, None, None, True, True)
-    values = oracle.quantized_values(x, E4M3, 1, 128).view(3, 2, -1).transpose(0, 1)
+    values = oracle.quantized_values(x, E4M3, 1, 128).to(x.device).view(3, 2, -1).transpose(0, 1)
     assert_close(result.transpose(0, 1), values @ oracle.values(w).mT + bias, 1e-3)
 
 

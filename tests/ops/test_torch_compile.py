@@ -10,6 +10,7 @@ import fp8kit
 from fp8kit import QTensor
 from fp8kit.check.cases.fused import FUSED_BOUND, dynamic_error
 from fp8kit.check.oracles import oracle
+from fp8kit.ops.inductor import teach_inductor
 from fp8kit.runtime import custom_ops
 from tests.support import (
     E4M3,
@@ -260,6 +261,7 @@ def test_gelu_is_computed_while_it_is_quantised(default_device, name, form):
 
     x, y = torch.randn(2, 3, 5, 80, device=default_device, dtype=torch.bfloat16)
     torch.compiler.reset()
+    teach_inductor()  # as the first compiled product does
     result, calls = our_calls(torch.compile(quantized, fullgraph=True), x, y)
     assert calls == ["gated" if form == "gating" else "fp8kit::activating_quantizer"]
     exact = source(x.double(), y.double(), lambda each: oracle.activation(each, name))
@@ -281,6 +283,7 @@ def test_an_activation_stays_where_its_quantiser_would_be_wrong_or_wasteful():
         return kept, *others, *[fp8kit.quantize(each) for each in sources]
 
     x, wide = (torch.randn(2, cols, dtype=torch.bfloat16) for cols in (64, 40000))
+    teach_inductor()
     compiled = torch.compile(quantized, fullgraph=True)
     found, expected = compiled(x.clone(), wide), quantized(x.clone(), wide)
     for own, wanted in zip(found[1:], expected[1:], strict=True):

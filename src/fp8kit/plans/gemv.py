@@ -28,6 +28,11 @@ class GemvTile(NamedTuple):
     warps: int
     loads_ahead: bool = False  # by a step, for which it needs more registers
 
+    @property
+    def waits_for_row(self) -> bool:
+        """Whether a pass to find the row's maximum is long, with too few programs to hide it."""
+        return self.threads == _THREADS
+
 
 @functools.lru_cache(maxsize=1024)
 def plan_gemv(

@@ -45,7 +45,7 @@ def gemv_cases(architecture: Architecture) -> Iterator[Case]:
         _Kind("row scales", own, top_k=2),
         _Kind("block scales", own, (1, 128), (128, 128)),
         _Kind("MXFP8", own, MX_BLOCK, MX_BLOCK, top_k=4, scale_dtype=E8M0),
-        _Kind("row scales by runs of 32", own, MX_BLOCK, top_k=2),
+        _Kind("row scales, input in blocks", own, (1, 128), top_k=2),
         _Kind("weight only", own, None, (3, 32), activation=ACTIVATIONS["gpt_oss"], top_k=4),
         _Kind("static scales", own, is_static=True, activation=Activation(gated=False), top_k=1),
         _Kind(f"{dtype_name(foreign)}, preshuffled", foreign, preshuffled=True, top_k=9),

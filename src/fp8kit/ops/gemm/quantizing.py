@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fp8kit.backends import load_portable, preference_for
 from fp8kit.backends.arguments import QuantizingProduct, problem_of
-from fp8kit.blocks import MX_BLOCK
 from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
@@ -19,6 +18,8 @@ from fp8kit.plans.gemv import plan_dense_gemv
 from fp8kit.runtime import operator, planned
 from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
+
+_SHORT_BLOCK = (1, 128)
 
 
 @operator
@@ -33,7 +34,7 @@ def quantizing_gemm(
 ) -> Iterator[Tensor]:
     """Without `scaling`, `x` is not quantised.
 
-    For a regrouped layer the one launch keeps the runs of 32, which spares a pass over the row.
+    A regrouped layer's input may take any shorter block, which spares a pass over the row.
     """
     yield (out := x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype))
     b, context = (
@@ -41,12 +42,13 @@ def quantizing_gemm(
         PlanContext(architecture_of(x.device), preference_for(x.device)),
     )
     problem = problem_of(b, b, None, out_dtype)
-    fused = scaling._replace(block=MX_BLOCK) if scaling and is_regrouped else scaling
-    tile = planned(plan_dense_gemv, problem, fused, static_scale is not None, context)
+    tile = planned(plan_dense_gemv, problem, scaling, static_scale is not None, context)
     if tile is None:
         a = x if scaling is None else quantize_as(x, scaling, static_scale)
         launch_gemm(None, as_operand(a), b, bias, out)
     else:
         static = None if static_scale is None else static_scale.reshape(())
-        product = QuantizingProduct(b, bias, fused, static)
+        if scaling and is_regrouped and tile.waits_for_row:
+            scaling = scaling._replace(block=_SHORT_BLOCK)
+        product = QuantizingProduct(b, bias, scaling, static)
         load_portable(x.device).gemv(x.contiguous(), product, out, tile)
