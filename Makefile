@@ -70,8 +70,9 @@ test-migraphx: $(VENV)/.fp8kit-dev $(MIGRAPHX_DIR)/.fp8kit-migraphx
 	$(MIGRAPHX_LIB)/ld-linux-x86-64.so.2 --library-path $(MIGRAPHX_LIB):$(MIGRAPHX_LIB)/migraphx/lib \
 		$(BIN)/python -m pytest -q -o pythonpath=examples tests/migraphx
 
+# Ruff sorts imports by which modules exist, and its cache does not notice one that has moved.
 lint: $(VENV)/.fp8kit-dev
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo

@@ -23,9 +23,9 @@ from fp8kit.onnx.files.loading import load_model
 from fp8kit.onnx.quantizer.reasons import HEAD
 from fp8kit.onnx.runtime.interpreter import Interpreter
 from fp8kit.onnx.verify.comparison import compare_models
-from fp8kit.onnx.verify.limits import Limits, failures
 from fp8kit.onnx.verify.measures import OutputComparison
 from fp8kit.verify.language_model import silence_logs
+from fp8kit.verify.onnx_limits import Limits, failures
 
 ENCODINGS = {"OCP": torch.float8_e4m3fn, "FNUZ": torch.float8_e4m3fnuz}
 WITH_LOGITS = ("resnet50", "distilgpt2", "whisper")
