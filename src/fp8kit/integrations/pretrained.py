@@ -33,9 +33,43 @@ def from_pretrained(
     """Load a folder, a single file or a Hub model whose weights are FP8, and keep them so.
 
     It gives a transformers, diffusers or sentence-transformers model, or a pipeline. The class is
-    the one that its config names, unless `model_class` gives another, or an Auto class. A single
-    file needs `model_class`, and `config` unless its shapes tell that. Other keywords, such as
-    `device_map` and `dtype`, mean what they do in the model's library.
+    the one that its config names, unless `model_class` gives another, or an Auto class. Other
+    keywords, such as `device_map` and `dtype`, mean what they do in the model's library. No pickle
+    is read without `allow_pickle`, and no code of the model's runs without `trust_remote_code`.
+    Inputs are quantised as the checkpoint says. Weights take the encoding of the first GPU in
+    `device_map`, or else of the current GPU.
+
+    For a transformers model:
+
+    - Offloaded weights stay FP8, and a `device_map` with "disk" needs an `offload_folder`.
+    - `quantization_config`, `state_dict`, `gguf_file`, `variant`, `proxies`, `code_revision`,
+      `adapter_kwargs` and transformers' tensor parallelism are refused. Plain transformers goes on
+      using its own quantisers in the same process.
+    - Where transformers stacks, joins or splits matrices, each row keeps its codes and scale, in
+      smaller blocks if need be. Each expert keeps its static input scale, and joined matrices take
+      the larger of theirs.
+    - An FP8 layer that the model lacks raises ValueError, unless the class ignores it, as some do
+      their multi-token prediction layers. So does a missing weight, unless `model_class` is given:
+      it then starts from random values, as a new head should.
+    - An FP8 embedding, router or other weight that has no FP8 layer here is dequantised, with a
+      warning that names it. A PEFT adapter beside the weights is loaded, as in transformers.
+    - KV-cache scales are not used, which a warning says. They are kept in
+      `model.hf_quantizer.kv_scales`, and are saved again.
+    - Meta's FP8 Llama 4 loads with a layer for each expert's matrix, as adapters made for it
+      expect. Each multiplies every token, and a warning says so. `experts_implementation="fp8kit"`
+      stacks them without changing a weight. What fp8kit wrote from stacks loads as stacks.
+
+    A pipeline takes components as keywords, such as `vae=`, and its `device_map` is one device. Its
+    models get the denoiser's stored type, or keep their own if `save_pretrained` wrote them.
+    `dtype={"vae": torch.float32}` sets one apart.
+
+    A single file needs `model_class`, and `config` unless its shapes tell that. `config` is a dict,
+    a config.json, or a pipeline's folder or name on the Hub. Flux.1, Wan, SD3 and SDXL need none,
+    and no network. Other models that diffusers recognises get theirs from the Hub. A text encoder's
+    E4M3 file loads with its transformers class and config. Weights stay FP8, but for convolutions
+    and what the model keeps in float32. Inputs take the file's scale, or else one for each token.
+    They stay in floats where the file asks for `full_precision_matrix_mult`, and, without a scale,
+    in E5M2 layers, embedders and the output projection.
     """
     options = dict(transformers_kwargs)
     hub = loading.pop_hub_options(options)
@@ -72,10 +106,25 @@ def save_pretrained(
 ) -> None:
     """Write a model or pipeline that has FP8 layers, in OCP, whole or not at all.
 
-    `convention` is "compressed-tensors" or "fp8". `tokenizer` is for a transformers model, and may
-    also be a processor. Without one, `folder` keeps its tokenizer if that is this model's, and else
-    gets that of the model's source. A model in `folder` that is not FP8 is replaced only with
-    `overwrite`.
+    `convention` is "compressed-tensors" or "fp8". The model may be offloaded, and `folder` may be
+    the FP8 one that it came from. A model there that is not FP8 is replaced only with `overwrite`,
+    as `checkpoints.write_checkpoint` describes. Saving, loading and saving again changes no value.
+    A model with PEFT adapters is refused: save those with PEFT, or merge them first.
+
+    Tensors get the names that the architecture's checkpoints have, with a layer for each expert.
+    Experts that have no such names, as in gpt-oss and Granite, are written as stacks, which only
+    fp8kit loads.
+
+    `tokenizer` is for a transformers model, and may also be a processor. Without one, the
+    tokenizer, configs, licence and code of the model's source come along, from disk or the Hub's
+    cache. Nothing is downloaded, no other weights are copied, and a model whose vocabulary was
+    resized takes nothing. The folder keeps a tokenizer that you saved for this model, with new
+    tokens or not, and one that came with an earlier output of another model is replaced. Where only
+    you can tell whose it is, saving is refused: pass `tokenizer`.
+
+    The `save_pretrained` methods of transformers and diffusers raise on a converted model, because
+    those libraries could not load the result. They work after `dequantize_model`. That of
+    transformers also works after `add_adapter`, where it saves only the adapter, as `Trainer` does.
     """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     _check_model(model)

@@ -45,14 +45,40 @@ def quantize_model(
 ) -> ModelOrPipeline:
     """Freeze each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts in FP8, in place.
 
-    The output head is left alone unless `convert_head` is set, and so are experts' routers, PEFT's
-    adapters, other layers whose weight is tied, sharded or computed, and layers with a `forward` or
-    state of their own. `skip` leaves more: it holds names or patterns such as "layers.0" and
-    "*_proj", or is a function of (name, module). With `calibration`, an iterable of batches, inputs
-    get static scales. `conversion_report(model)` says what was done, and why.
+    Layers keep their hooks, and a call that raises has changed nothing. `dtype` is the format, by
+    default the E4M3 of each weight's device. So move the model to its GPU first, but convert it
+    before offloading it with accelerate. `conversion_report(model)` says what was done, and why.
 
-    Of a diffusers model, the embedders, the output projection and what it keeps in float32 are
-    left too. Of a pipeline, the denoisers and text encoders are converted.
+    These are left as they are:
+
+    - the output head, unless `convert_head` is set. That is what transformers calls the output
+      embeddings, and the model's own children named `head`, `*_head`, `classifier`, `score`,
+      `qa_outputs`, `embed_out` or `logits_proj`;
+    - routers: a `router`, a `shared_expert_gate`, and a `gate` beside `experts`;
+    - layers whose weight is tied, computed or a DTensor, or that have a `forward` or state of their
+      own;
+    - stacked experts outside transformers' experts interface, such as DBRX's, except Llama 4's;
+    - PEFT's adapters and `modules_to_save`, and sentence-transformers' `Dense`;
+    - a diffusers model's embedders, its output projection (which counts as its head) and what it
+      keeps in float32, and all models of a pipeline but its denoisers and text encoders;
+    - whatever `skip` names. It holds patterns such as "layers.0" and "*_proj", or is a function of
+      (name, module). A pattern matches whole parts of a dotted name, so "mlp" takes everything
+      below any `mlp`. In a pipeline, names begin with their model's, as in "transformer.blocks.0".
+
+    With `calibration`, an iterable of batches, inputs get static scales. The float model runs on
+    them once, in evaluation mode, and a layer's largest input, padding included, sets its scale. A
+    batch is a tensor, a dict of keywords, or a tuple of arguments, less those that `forward` has no
+    place for. Tensors are moved to the model's device. Give a transformers model dicts, since it
+    would take a label for its attention mask. For a pipeline, a batch is a prompt, a list of
+    prompts or a dict of keywords. Three cases give a warning and a note in the report: a layer that
+    is never called or sees only zeros stays dynamic, an expert that gets fewer than 64 tokens takes
+    the largest scale of its layer, and NaN and infinity are left out.
+
+    A model from `prepare_training` can be frozen too. Its layers that are left go on quantising
+    their weights on each call. Weights that were FP8 and have changed a little since, as by a
+    merged adapter, are rounded stochastically, so that the change stays.
+
+    `help(fp8kit.nn)` describes the frozen layers and experts.
     """
     whole, recipe = as_module(model), checked_recipe(recipe)
     check_format_or_none(dtype)

@@ -24,6 +24,10 @@ def dequantize_model(model: ModelOrPipeline, *, skip: Skip = None) -> ModelOrPip
 
     The weight gets the model's dtype, and is trainable unless the model has PEFT adapters.
     `skip` is as in `quantize_model`.
+
+    Weights that are then changed a little are rounded stochastically when `quantize_model` or
+    `fp8kit quantize` freezes them again. This call sets `fp8kit_dequantized` in the model's config,
+    so that also holds for a model that was saved and loaded in between.
     """
     whole = as_module(model)
     is_skipped = skip_rule(skip, whole)

@@ -31,6 +31,9 @@ def merge_adapters(
     the sum is rounded stochastically: to nearest, most of a small adapter would vanish.
     `adapter_names` defaults to the active adapters. `model` is a PeftModel, or has its adapters
     from `add_adapter` or `load_adapter`, or is a pipeline after `load_lora_weights`.
+
+    A layer that becomes float takes twice the memory. The stochastic rounding is the same on each
+    run. PEFT's own `merge_and_unload` and `merge_adapter` raise on a frozen weight.
     """
     if hasattr(model, "merge_and_unload"):
         return _merge(model, keep_fp8, adapter_names)

@@ -35,8 +35,23 @@ def rms_norm_quantize(
 ) -> QTensor:
     """Quantise `x * rsqrt(mean(x**2) + eps) * weight`, with the mean over the last axis.
 
-    It is computed in float32 and rounded only to FP8. A row whose sum of squares is not finite
-    becomes NaN. `dtype`, `block`, `scale` and `pow2` are `quantize`'s. There is no gradient.
+    `dtype`, `block`, `scale`, `pow2` and `scale_dtype` are `quantize`'s. There is no gradient.
+    Inputs are bfloat16, float16 or float32, in any mix, with any width and strides. Loads are
+    widest where the last axis is contiguous, and its length, the other strides and the address are
+    multiples of 16. Up to 16384 columns take one pass over memory: by row, in (1, c) blocks where c
+    is a power of two from 16 up, or with a given "tensor" scale. The rest take two or three.
+
+    It is computed in float32 and rounded only to FP8. So the bfloat16 row [23, 14] gets the codes
+    [448, 288], where a bfloat16 norm followed by `quantize` gives [448, 256]. Every code is within
+    one step of float64's. With varied weights, at most 0.1% differ. When all weights are equal, one
+    bfloat16 quotient in 200 is an exact tie, and up to 0.2% differ. Those codes, and the last bits
+    of a scale, may also differ between cards, but not between runs.
+
+    A row whose sum of squares is not finite in float32 becomes NaN. A NaN or infinity in `x` does
+    that, and so does a magnitude above 1.8e19. With `eps=0` a row of zeros is NaN too, and on a GPU
+    so may be one whose root mean square is below 1e-19. The norm's factor is applied last, so `x *
+    weight` must itself be within float32's range. Any other result that is not finite is stored as
+    NaN and harms no neighbour.
     """
     check_rows("x", x)
     check_vector("weight", weight, "x", x)
@@ -88,7 +103,9 @@ def gated_rms_norm_quantize(
 ) -> QTensor:
     """Quantise `norm(x) * activation(gate)`, or `norm(x * activation(gate))`.
 
-    The norm is that of `rms_norm_quantize`. `activation` is "silu", also "swish", or "sigmoid".
+    The norm is that of `rms_norm_quantize`, and `norm_before_gate` chooses the first form.
+    `activation` is "silu", also "swish", or "sigmoid". The sigmoid of an infinite gate is 0 or 1.
+    `x * weight * activation(gate)` must be within float32's range.
     """
     check_rows("x", x)
     check_alike("gate", gate, "x", x)
@@ -117,6 +134,9 @@ def silu_mul_quantize(
 
     It is computed in float32 and rounded only to FP8. `dtype`, `block`, `scale` and `pow2` are
     `quantize`'s, and apply to the result's shape. There is no gradient.
+
+    It takes one pass over memory with given scales, or with blocks of up to 32768 elements, each
+    side rounded up to a power of two. Inputs are as in `rms_norm_quantize`.
     """
     gate, up = checked_halves("x", x)
     return _quantize(up, Prologue(gate=gate), dtype, block, scale, pow2, scale_dtype)[0]
