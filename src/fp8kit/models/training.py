@@ -52,9 +52,27 @@ def prepare_training(
 ) -> Model:
     """Make each `torch.nn.Linear`, GPT-2 `Conv1D` and transformers' experts train in FP8, in place.
 
-    Modules and parameters stay the same objects, and weights keep their type. `skip` and
-    `convert_head` choose layers as in `quantize_model`, but tied layers are converted too.
-    With `fp8_all_gather`, FSDP2 sends the converted weights that are not tied as FP8.
+    Modules and parameters stay the same objects, and weights keep their type. The model may be on
+    the meta device or hold DTensors. `skip` and `convert_head` choose layers as in
+    `quantize_model`, but tied layers are converted too. `dtype` is the format of inputs and
+    weights, by default that of the device that the model runs on. Gradients are E4M3 in the same
+    encoding, OCP or FNUZ. A second call gives a new recipe to the layers that it selects, and a
+    call that raises has changed nothing.
+
+    Experts run through `fused_moe`, in every layout of transformers' experts interface and in Llama
+    4's, with their activation settled now (see `help(fp8kit.nn)`). They hold their own copy of the
+    config, so other models that share it are unchanged, and `set_experts_implementation` no longer
+    reaches them.
+
+    Other experts, such as DBRX's, stay in high precision with a warning, unless they are skipped.
+    So do layers that their parent never calls: `MultiheadAttention.out_proj`, Mamba's `dt_proj` and
+    `LinearCrossEntropyLoss.linear`. Any other code that multiplies by a layer's `.weight` itself
+    also does so in high precision, and that cannot be detected. `TransformerEncoderLayer` would in
+    evaluation, so its fused path is turned off.
+
+    With `fp8_all_gather`, FSDP2 sends the converted weights as FP8, as
+    `nn.all_gather.gather_in_fp8` describes. Call this before `fully_shard`. Tied weights and biases
+    are gathered in high precision.
     """
     check_model(model)
     recipe = checked_recipe(recipe)

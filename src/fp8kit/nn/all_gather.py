@@ -25,8 +25,24 @@ def gather_in_fp8(
 ) -> None:
     """Mark a weight, in place, so that FSDP2 sends it as FP8. Without FSDP2 nothing changes.
 
-    It is [N, K] or [E, N, K], or with `transposed` [..., K, N]. Only `linear` and `grouped_linear`
-    may use it, with these same settings. Give its module to `keep_state_plain`.
+    It is [N, K] or [E, N, K], or with `transposed` [..., K, N]. Only `linear`, `grouped_linear` and
+    `fused_moe` may use it, with these same settings: while it is gathered it has no high-precision
+    values, and any other use raises. Give its module to `keep_state_plain`.
+
+    Each rank quantises its shard before every all-gather, to the codes and scales that the whole
+    weight would get. It works with uneven and empty shards, `shard_placement_fn`, gradient
+    accumulation, activation checkpointing, compiled blocks, and a model built on the meta device.
+    `reshard_after_forward` must be a bool, because FSDP2 cannot reshard such a weight to a smaller
+    mesh.
+
+    On W ranks, the scales ride in the all-gather for:
+
+    - [N, K] if N is a multiple of W (rowwise) or of 128 W (blockwise);
+    - [K, N], as in GPT-2, if K is a multiple of 128 W (blockwise);
+    - a stack of E experts if E is a multiple of W.
+
+    Any other weight, and one that is sharded along a later axis, first costs an all-reduce of one
+    float32 for each of its scales.
     """
     check_tensor("parameter", parameter, OUTPUT_DTYPES)
     local = local_part(parameter)

@@ -43,7 +43,32 @@ def linear(
     A QTensor is frozen and used as it is; `recipe=None` then follows its block, and the gradient of
     `x` is not quantised. `input_scale` is a static scale for `x`. A QTensor `x` is used as it is.
     The result has the type of `x`, or autocast's, or bfloat16 for a QTensor.
-    DTensors are multiplied shard by shard, each with its own scales.
+
+    In training, the input's block lies over the result's gradient too, with its second side along
+    each product's sum. So `Recipe(w, (r, c))` scales r x c of that gradient for the input's, and c
+    tokens of r columns for the weight's. Blocks other than a row, the tensor or (1, 128) take more
+    passes. Where `amax_limit` or `input_scale` makes `x` saturate, the weight's gradient sees the
+    saturated values, and that of `x` passes straight through. A NaN or infinity reaches only the
+    results that depend on it, as NaN.
+
+    The backward pass keeps `x` as transposed codes, and the weight's scales. Where that would be no
+    smaller, or `x` has an `input_scale` or such another block, it keeps `x` itself, and the
+    weight's scales only in a compiled layer. Under `torch.compile` the number of tokens may depend
+    on data, unless the graph returns a tensor of that length. There are no second derivatives,
+    forward-mode gradients or `torch.func` transforms.
+
+    DTensors are multiplied shard by shard, each with its own scales, and the weight never moves.
+    `x`, `weight` and `bias` must all be DTensors on one mesh, and `input_scale` one number. Along
+    each axis of the mesh, a weight that is:
+
+    - sharded along N gets `x` replicated, and gives a result that is sharded along N;
+    - sharded along K gets `x` sharded along K, and gives a partial result, with the bias in rank
+      0's part;
+    - replicated takes an `x` that is sharded along tokens as it is, gives a result like it, and has
+      a partial gradient. With any other `x`, all is replicated.
+
+    Other placements and QTensors raise. Shards may be uneven, though PyTorch 2.11 then replicates
+    the gradient of a weight that is sharded along K.
     """
     return project(
         x, weight, None, bias, recipe=recipe, dtype=dtype, input_scale=input_scale,
@@ -67,6 +92,13 @@ def grouped_linear(
     `offsets` is as in `grouped_gemm`. The named recipes scale each group as a layer of its own.
     Rows past the last group influence nothing; their results and gradients are zeros, as are the
     gradients of empty groups. The gradient of `x` is an FP8 product with a frozen weight too.
+
+    So "tensorwise" has a scale for each expert and each group, and the runs of tokens that share a
+    scale in the weight's gradient start anew in each group. An input block of your own that has
+    several rows lies over all of `x`, whatever the groups.
+
+    With DTensors, `offsets` is plain or replicated. A stack that is sharded along E raises, and so
+    does a replicated one with `x` sharded along its rows.
     """
     check_tensor("offsets", offsets, (torch.int32,))
     return project(

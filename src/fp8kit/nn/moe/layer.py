@@ -42,15 +42,37 @@ def fused_moe(
 
     `x` is [T, H], `gate_up` [E, 2I, H] and `down` [E, H, I], with biases of [E, 2I] and [E, H].
     Tensors are trained and QTensors frozen, as in `linear`. `recipe` may be a pair, one for each.
-    `dtype` is the format of both inputs: by default a frozen weight's own, or the device's E4M3.
-    An input scale is static, and has one element or one for each expert.
+    `dtype` is the format of both inputs: by default a frozen weight's own, or the device's E4M3. An
+    input scale is static, and has one element or one for each expert. DTensors raise: pass each
+    rank's local tensors.
 
-    `expert_ids` and `expert_weights` are [T, k], and a token may name an expert twice. `expert_map`
-    turns the router's ids into this rank's. Ids are never read on the host, so one outside the map
-    or the experts, such as -1, counts as none. With `weigh_input` the weights multiply the token.
+    `expert_ids` and `expert_weights` are [T, k], with at most 2^30 ids, and a token may name an
+    expert twice. `expert_map` turns the router's ids into this rank's. Ids are never read on the
+    host, so one outside the map or the experts, such as -1, counts as none, and its weight is not
+    used. With `weigh_input` the weights multiply the token.
 
     `activation` is the name of a gated function, "gpt_oss", an `Activation`, or any function that
-    treats each row of the first product alone, which is slower. The result has the type of `x`.
+    treats each row of the first product alone. Slots with no expert give such a function zeros, at
+    which its gradient must be finite.
+
+    On every backend, both products and the activation are computed in float32 and rounded to the
+    type of `x`, or to autocast's, which the result has too. A token's results are weighed and
+    summed in float32, in a fixed order. A token is quantised once for all its experts, but for each
+    of them under "tensorwise", with a `gate_up_input_scale` for each expert, with `weigh_input`,
+    and in separate steps.
+
+    Between the passes the layer keeps its arguments, the weights' scales, the first product and the
+    order of its rows. The backward pass computes the activation and encodes each weight again. The
+    gradient of `expert_weights` comes from an FP8 product, and is as close to float64 as the
+    others.
+
+    These run the same routing and products as separate steps, which is slower and keeps more:
+
+    - an activation that is a function and, in a model, LoRA on the experts' weights or a norm after
+      each expert;
+    - an input block of several rows, which then lies over the rows as they are sorted by expert;
+    - with gradients, "weight_only", a static input scale, an `amax_limit`, or an input block other
+      than a row, the tensor or (1, 128), as in "mxfp8".
     """
     check_tensor("expert_weights", expert_weights, OUTPUT_DTYPES)
     recipes = recipe if isinstance(recipe, (tuple, list)) else (recipe, recipe)
