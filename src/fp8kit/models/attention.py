@@ -27,10 +27,20 @@ def convert_attention(
 ) -> ModelOrPipeline:
     """Make a transformers or diffusers model use `attention`, in place, but for what `skip` names.
 
-    A call that `attention` cannot express, such as one with a bias in its mask or one that needs
-    gradients, runs as before, and `conversion_report(model)` then says why. So does a call that a
-    GPU runs faster in 16 bits, unless `always` is set. Of a pipeline, only the denoisers are
-    converted.
+    `skip` is that of `quantize_model`. Of a pipeline, only the denoisers are converted. A layer
+    reads its mask, which waits for the device, and serves any that is a range of keys, causal or
+    not, with or without a window. These run as before, and `conversion_report(model).features`
+    gives the reason:
+
+    - any other mask or a bias, and any mask under `torch.compile` or in a device graph;
+    - a call with gradients, dropout, a request for the weights, or heads of more than 256;
+    - a transformers model whose `attn_implementation` is neither "sdpa" nor "eager", or that does
+      not use the library's attention interface;
+    - a diffusers processor or backend that does not end in PyTorch's attention;
+    - unless `always` is set, a call that a GPU runs faster in 16 bits: one with under 1024 queries
+      or keys, or with heads of more than 128 and no mask or cap.
+
+    A single query always keeps 16 bits, since quantising its keys would take longer than the rest.
     """
     if not route_layers(as_module(model), skip, always):
         warnings.warn(

@@ -34,6 +34,11 @@ class KVCache:
     `keys` and `values` are [pages, page_size, heads, head_dim]. `key_scales` and `value_scales` are
     float32, of [pages, page_size, heads], or if they are static of [heads] or []. `key_center`,
     [heads, head_dim], is taken from every key before it is rounded; results allow for that.
+
+    `key_scale` and `value_scale` give static scales, as a number or one for each head, and larger
+    values then saturate. A `key_center` is a typical key for each head, and must not change while
+    the cache is in use. `value_dim` is the size of the values' heads, if it is not `head_dim`. Any
+    page size works, and multiples of 64 are the fastest.
     """
 
     def __init__(
@@ -84,7 +89,11 @@ class KVCache:
         *,
         key_center: Tensor | None = None,
     ) -> KVCache:
-        """A cache in these tensors, which may have any strides. Nothing is copied."""
+        """A cache in these tensors, which may have any strides. Nothing is copied.
+
+        The format is read from the type, so view bytes as the format that wrote them. fp8kit's own
+        cache keeps a value's tokens contiguous, which reads faster.
+        """
         cache = cls.__new__(cls)
         cache._hold(keys, values, key_scales, value_scales, key_center=key_center)
         return cache

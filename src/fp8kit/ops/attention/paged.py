@@ -38,8 +38,11 @@ def paged_attention(
 ) -> Tensor:
     """Causal attention for `q` of [B, n, H, D]: the last n of each sequence's `lengths` tokens.
 
-    Token j of sequence b lies in page `block_table[b, j // page_size]`, and is not seen if the
-    table or the cache has no such page. The options are those of `attention`.
+    Token j of sequence b lies in page `block_table[b, j // page_size]`. Lengths and tables are read
+    only on the device, so a bad page number cannot raise: its keys are not seen. Unused places may
+    hold anything. The options are those of `attention`, but for `key_ends`.
+
+    Only the cache is FP8. Queries and weights keep 16 bits, and sums 32. There is no gradient.
     """
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an fp8kit.KVCache; got {type(cache).__name__}.")

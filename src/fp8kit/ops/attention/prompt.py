@@ -39,9 +39,36 @@ def attention(
 ) -> Tensor:
     """`softmax(q @ k.mT * scale) @ v` for `q` of [B, H, S, D] and `k` and `v` of [B, Hkv, T, D].
 
-    The queries are the last S of the T positions. With a `window`, which is always causal, a query
-    sees that many keys, its own included. Batch b sees the keys from `key_starts[b]` up to
-    `key_ends[b]`, and a query that sees none gives zeros. There is no gradient.
+    The operands are floats with any strides. H is a multiple of Hkv, heads have up to 256 elements,
+    and those of `v` may have another size. The result has the type of `q`, and if the heads of `q`
+    lie within its tokens, so do the result's. There is no gradient: an input that requires one
+    raises, unless gradients are off.
+
+    - With `causal`, the queries are the last S of the T positions, and see no later key. PyTorch's
+      `is_causal` takes the first S.
+    - `scale` is `D ** -0.5` by default.
+    - With a `window`, which is always causal, a query sees that many keys, its own included.
+    - With `softcap`, scores become `softcap * tanh(score / softcap)`.
+    - `sinks`, [H], is one more score in each softmax, which has no value and no cap.
+    - Batch b sees the keys from `key_starts[b]` up to `key_ends[b]`, which are integers of [B].
+      What lies outside that range changes no bit.
+
+    A query that sees no key gives zeros. A NaN or infinity spoils the queries that see its token,
+    and no others.
+
+    Every backend rounds the same values to E4M3, with scales that are powers of two, so backends
+    agree within 1%. Cards without FP8 units multiply those values in float16.
+
+    - Each run of 32 channels of the queries and keys is first mixed by a Hadamard matrix, which
+      spreads outliers. Each head's center, a median of 64 evenly spaced keys, is taken from its
+      keys, so that large constant channels cost nothing.
+    - Each query has a scale. Keys and values have one for 128 positions of a head, and one that is
+      30000 times smaller than another in its block loses digits.
+    - A weight's code is its score in eighths of a power of two, within 8% of the exponential. There
+      is a scale for each query and tile of keys, so that light keys do not underflow beside a heavy
+      one. A weight that is 30000 times lighter than another in its tile is lost.
+    - The softmax divides by the sum of the rounded weights, and sums leave the FP8 units at least
+      every 128 terms.
     """
     _check_operands(q, k, v)
     softmax = checked_softmax(q, q.shape[1], scale, window, softcap, sinks)

@@ -20,6 +20,31 @@ def prepare_generation(model: Model, *, kv_cache: str | None = "fp8") -> Model:
     It changes no weight, so call `quantize_model` first. `kv_cache=None` keeps the cache in the
     model's own type. `conversion_report(model)` says what the model got, and what its last call of
     `generate` went without.
+
+    fp8kit then runs the decoder's layers itself: norms and gates end in quantisers, projections
+    that share an input multiply together, and prompts use `attention`. Each step of decoding is one
+    device graph, with the output head and the sampling outside it.
+
+    The cache is a `DynamicCache` with fp8kit's layers, and an empty one that you pass is filled in
+    place. It can be copied, cropped and reordered, and the model's own `forward` can read it. To
+    read or set a layer's `keys` or `values` turns that layer into transformers' own, with floats,
+    so that your changes stay. It starts with room for `max_new_tokens`, or at most 1024, and grows
+    by an eighth or more. Each growth, and each new batch size, captures a new graph. A sliding
+    window keeps a ring of one page more than it sees, so at least its last 64 tokens can be
+    cropped. Channels of the keys that are constant over the first prompt get a center, as in
+    `KVCache`.
+
+    Each call looks at the model as it is then. These run on the model's own code:
+
+    - a call with `use_cache=False`, another kind of cache such as "static", or a cache that holds
+      floats;
+    - one that asks for hidden states, attention weights or router logits, or that has guidance;
+    - a mask that hides more than padding on the left, such as padding between two turns;
+    - an assistant's guesses with a sliding window;
+    - a model in training mode, in float64, under autocast, on several devices or offloaded;
+    - one whose decoder has hooks, replaced layers or an attention function of your own, or was
+      compiled;
+    - one whose attention is not causal, or whose heads have a LayerNorm or more than 256 elements.
     """
     check_model(model)
     if kv_cache not in ("fp8", None):
