@@ -1,4 +1,17 @@
-"""From the activation in vLLM's config of a layer of experts to `fused_moe`'s."""
+"""From the activation in vLLM's config of a layer of experts to `fused_moe`'s.
+
+Each activation takes only these settings:
+
+- `silu`: `swiglu_limit`.
+- `gelu`, `gelu_tanh` and `relu2`, and those and `silu` with `_no_mul`, which have no gate: none.
+- `swigluoai`: only its own, which are 7, 1.702 and 1. Except in gpt-oss, gate and up must be stored
+  as one matrix with their rows in turn, and several ranks need expert parallel.
+- `swigluoai_uninterleave`: `swiglu_limit`, which it needs, `swiglu_alpha` and `swiglu_beta`.
+- `swiglustep`: `swiglu_limit`.
+- `situ`: `activation_situ_beta`, which it needs, and `activation_situ_linear_beta`.
+
+The last two run in PyTorch, between separate products.
+"""
 
 from __future__ import annotations
 
