@@ -1,6 +1,8 @@
 """Making another loader refuse a checkpoint that it would misread.
 
-Loaders pass over scales that they do not expect, so the config has to stop them.
+Loaders pass over scales that they do not expect, so the config has to stop them. It holds a reason
+under `transformers_weights`, or a `quant_method` that begins with `fp8kit-`, and writing either
+gives a warning.
 """
 
 from __future__ import annotations

@@ -41,10 +41,25 @@ def write_checkpoint(
     *,
     overwrite: bool = False,
 ) -> Iterator[CheckpointWriter]:
-    """`folder` changes only when the block ends without an error, and then all at once.
+    """Give a writer for `folder`, which changes only if the block ends without an error.
 
-    `convention=None` is for a checkpoint without FP8. An earlier output is replaced, and the
-    folder's other files stay. Any other model there is refused, unless `overwrite` is set.
+    `convention=None` is for a checkpoint without FP8. Unless `overwrite` is set, FP8 output
+    replaces only an FP8 model, and float output only a model that fp8kit wrote. An MXFP4 model, and
+    any other model's weights or config.json, are refused. A folder with a PEFT adapter is always
+    refused, because transformers would add that on loading.
+
+    The earlier model's weights go, and so do the side files that fp8kit wrote with them. The last
+    shard's metadata lists those with their SHA-256, as `.fp8kit-files.json` does for a pipeline or
+    a saved sentence-transformers model. In a model that has no such list, the tokenizer and configs
+    count as the model's own. Files that you added or edited stay, and output that would replace one
+    is refused.
+
+    The output is built in a hidden folder beside `folder`, checked and synced, and then swapped
+    into place. The next run clears what a killed one left. On Linux the swap is one step.
+    Elsewhere, and on file systems that cannot do that, it is two renames: after a kill between them
+    the earlier output is in `.<folder>.fp8kit-partial/old`, and the next run puts it back. `folder`
+    cannot be a mount point or the current folder. Tensors wait on disk until their shard is full,
+    so the disk needs room for the output and one more shard.
     """
     if convention is not None:
         check_writable(convention)

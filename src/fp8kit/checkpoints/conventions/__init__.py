@@ -1,4 +1,25 @@
-"""One module for each way of describing FP8 weights in a config."""
+"""One module for each way of describing FP8 weights in a config.
+
+Each names the layers that are left out in its own way:
+
+- `compressed-tensors`: `ignore`, with names, or regexes after `re:`. Schemes go by config group.
+- `fp8` and `mxfp8`: `ignored_layers` or `modules_to_not_convert`, with names, their first or last
+  parts, or regexes.
+- `mxfp4`: all but the experts.
+- `fbgemm_fp8`: `modules_to_not_convert`.
+- `quark`: `exclude`, with names, or regexes after `re:`. Schemes go by layer.
+- `modelopt`: `ignore` or `exclude_modules`, with globs.
+- `torchao`: those that are stored in floats. Schemes may go by `FqnToConfig`.
+
+Inputs may be static, dynamic or not quantised under `compressed-tensors`, `quark` and `modelopt`.
+Under `fp8` they are static or dynamic, per tensor or in groups, and under `mxfp8` dynamic.
+`fbgemm_fp8` scales each token, up to `activation_scale_ub`. `torchao` has dynamic ones, up to
+`activation_value_ub`, or none that are quantised, like `mxfp4`.
+
+Neither convention that is written can name an `amax_limit` or every input block, so those are kept
+under `fp8kit_inputs` in `quantization_config`. MXFP8 is written as compressed-tensors'
+`mxfp8-quantized`, also from a model that was regrouped for its card.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The `fp8` convention of vLLM, transformers and DeepSeek: per tensor, or in blocks."""
+"""The `fp8` convention of vLLM, transformers and DeepSeek: per tensor, or in blocks.
+
+A tensor's one scale is named `weight_scale`, `weight_scale_inv`, `scale` or `qscale_weight`. With
+`weight_block_size` the scales are a grid, in floats or `ue8m0` bytes, and experts are in MXFP4 if
+`expert_dtype` (DeepSeek-V4) or `store_dtype` says so.
+"""
 
 from __future__ import annotations
 

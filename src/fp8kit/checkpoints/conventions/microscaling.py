@@ -1,4 +1,14 @@
-"""MX layers in any convention, and the two that have no others: `mxfp8` and `mxfp4`."""
+"""MX layers in any convention, and the two that have no others: `mxfp8` and `mxfp4`.
+
+`mxfp8` names its scales `weight_scale_inv`, and `mxfp4` stores experts as `_blocks` and `_scales`.
+In any convention, an MX layer gets:
+
+- a 16-bit product, if its inputs are not quantised, as in gpt-oss and Kimi-K3;
+- MXFP8 inputs, whose scales round up, if they are dynamic in FP8 or FP4;
+- float32 weight scales and no regrouping, if it has a static input scale;
+- blocks of 32x1, which are exact and slow, if its runs lie across the sum, as in ModelOpt's experts
+  of gpt-oss and Llama 4.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The `modelopt` convention of NVIDIA's Model Optimizer."""
+"""The `modelopt` convention of NVIDIA's Model Optimizer.
+
+ModelOpt misplaces the scales of `FP8_PB_WO` on the experts of gpt-oss and Llama 4, and so clips
+some weights as it exports them. These are read as the values that ModelOpt reads back.
+"""
 
 from __future__ import annotations
 

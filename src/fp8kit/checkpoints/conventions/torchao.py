@@ -1,4 +1,8 @@
-"""The `torchao` convention: its Float8Tensors and MXTensors, taken apart for safetensors."""
+"""The `torchao` convention: its Float8Tensors and MXTensors, taken apart for safetensors.
+
+On MI300 it writes FNUZ weights, which are exact on such a card. Elsewhere a value below 1/15,000 of
+its block's largest may lose its last bit.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Experts that a producer has stored as linear layers, under names that transformers lacks."""
+"""Experts that a producer has stored as linear layers, under names that transformers lacks.
+
+Each expert has a `gate_proj` and an `up_proj`, or a `gate_up_proj`, and a `down_proj`.
+"""
 
 from __future__ import annotations
 

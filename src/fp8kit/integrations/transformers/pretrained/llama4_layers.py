@@ -1,6 +1,10 @@
 """Llama 4's experts on disk: stacks in float checkpoints, and a layer for each in FP8 ones.
 
 transformers has no steps between the two. It gives the model the class that fits the checkpoint.
+
+FP8 experts are written with a layer for each, as Meta's are, and `fp8kit_stacked_experts` in
+`quantization_config` has fp8kit stack them again. Float experts are cut up in the same way under
+compressed-tensors and beside FP8 ones. `--to bf16` writes stacks.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""What plain transformers needs to be told of a checkpoint, to read it rightly or to refuse it."""
+"""What plain transformers needs to be told of a checkpoint, to read it rightly or to refuse it.
+
+`dequantize` in the config makes it decode the weights as it loads them. That is set for encoders,
+encoder-decoders such as T5 and Whisper, sentence-transformers models and a tied FP8 head, and under
+`fp8` for layers that transformers has no FP8 class for. Layers that are left out are listed under
+each name that its classes give them, so `AutoModel` and the class with a head both load.
+"""
 
 from __future__ import annotations
 
