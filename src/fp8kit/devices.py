@@ -143,8 +143,9 @@ def device_of(target: Target) -> torch.device | None:
 def fp8_dtype(target: Target = None, kind: str = "e4m3") -> torch.dtype:
     """The FP8 format of a device or architecture: FNUZ on gfx942, OCP everywhere else.
 
-    `target` is a device, a name such as "gfx942:sramecc+:xnack-", "sm90" or "MI300X", or None for
-    the current GPU (the CPU if there is none). An unknown name raises. `kind` is "e4m3" or "e5m2".
+    `target` is a device, an architecture such as "gfx942:sramecc+:xnack-" or "sm_90a", a card such
+    as "MI300X" or "NVIDIA H100 80GB HBM3", or None for the current GPU (the CPU if there is none).
+    An unknown name raises, unless a GPU of this machine has it. `kind` is "e4m3" or "e5m2".
     """
     return find_format(kind, architecture_of(target).fnuz).dtype
 

@@ -39,6 +39,17 @@ class QTensor:
 
     Scales are float32 or `torch.float8_e8m0fnu`. The latter, in blocks of (1, 32), makes it MXFP8.
     It is a pytree node, not a Tensor. `shape` is needed only for preshuffled data that is padded.
+
+    For `data` of [..., R, C], the scales have these shapes, or one element, and any strides:
+
+        "tensor"  []
+        "row"     [..., R, 1]
+        "column"  [..., 1, C]
+        "outer"   [D0, 1, ..., 1]
+        (r, c)    [..., ceil(R / r), ceil(C / c)]
+
+    The E8M0 byte e stands for 2^(e - 127), and 255 for NaN. Any block may have such scales, but
+    only (1, 32) is multiplied without a float32 copy of them.
     """
 
     def __init__(
@@ -109,8 +120,11 @@ class QTensor:
     def to_format(self, dtype: torch.dtype) -> QTensor:
         """The same values in another format.
 
-        Scales move by powers of two, so a value is rounded only if the format lacks it. Between an
-        OCP format and its FNUZ twin the bytes stay, but in a block with a code that the twin lacks.
+        Scales move by powers of two, so a value is rounded, to the nearest, only if the format
+        lacks it. Infinity becomes NaN. Between an OCP format and its FNUZ twin the bytes stay, and
+        the scale doubles or halves. A FNUZ block with a code that the twin lacks, such as 240,
+        keeps its scale instead, and OCP then lacks only the odd multiples of FNUZ's smallest value.
+        Between E4M3 and E5M2 a power of two fits each block to the range.
         """
         source, target = FORMATS[self.dtype], format_of(dtype)
         if source is target:

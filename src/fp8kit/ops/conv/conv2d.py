@@ -44,8 +44,20 @@ def conv2d(
 ) -> Tensor:
     """As PyTorch's, for `x` of [N, C, H, W] and `weight` of [O, C / groups, KH, KW].
 
-    Sums, scales and bias are float32, and the result is rounded once. It is channels-last if an
-    operand is. It is fastest if both are, with blocks "tensor" or "outer". There is no gradient.
+    Sums, scales and bias are float32, and the result is rounded once. There is no gradient.
+    `padding` may be "same" or "valid", and each side of a padded image must be under 2^31. The
+    kernel reads and writes channels last, so an operand in another layout is copied on each call.
+    The result is channels-last if either operand is.
+
+    - Blocks "tensor" or "outer", which is a scale for each image or output channel, run on the FP8
+      units if they are in the card's own format. In another format, or on a card without FP8 units,
+      they are decoded once into 16-bit copies.
+    - Any other block, such as `quantize`'s default, "row", is dequantised to float32 copies, which
+      is slow.
+    - If a group's input channels are no multiple of 16, as in a first layer, they are read a byte
+      at a time, which is slower than cuDNN's float16.
+    - Groups whose input channels times output channels are 16 or fewer, such as depthwise ones, run
+      without the matrix units.
     """
     check_quantized("x", x)
     check_quantized("weight", weight)

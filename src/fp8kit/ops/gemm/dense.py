@@ -40,6 +40,10 @@ def gemm(
     Sums, scales and bias are float32, and the result is rounded once. `fast_accum=True` lets sums
     stay in the short accumulator of FP8 units, which is less accurate the longer K is. `out` takes
     the result and must be of type `out_dtype`. There is no gradient: `linear` has one.
+
+    Scales may lie between 2^-60 and 2^60. `out_dtype` is bfloat16, float16 or float32. K = 0 gives
+    the bias or zeros. The error of FP8 units follows the size of the terms, not of the result, so
+    products with fewer than 16 outputs, where that could show, do not use them.
     """
     check_quantized("a", a)
     check_quantized("b", b)

@@ -37,6 +37,18 @@ def mqa_logits(q: Tensor, k: QTensor, weights: Tensor, starts: Tensor, ends: Ten
 
     `q` is FP8 [S, H, D], and its scales are folded into `weights`, [S, H]. `k` is [T, D], with one
     scale for each key. Row i is -inf outside `starts[i] <= j < ends[i]`. There is no gradient.
+
+    `weights` is float32 or has 16 bits, and may be negative. Windows are int32 or int64, and are
+    clamped to the keys. More than 2^30 keys raise. A NaN or an infinity spoils only the logits that
+    use it.
+
+    On normal random data a call is within 1e-3 of its largest logit, against float64 on the same
+    codes. On cards with a short accumulator (sm89, sm90, sm120), a logit whose heads cancel can be
+    off by more than 1e-3 of itself. `use_backend("portable", fp8_units=False)` avoids that.
+
+    The fast path needs the card's own encoding, and D of at most 256 in a multiple of 16. A
+    preshuffled `k` is copied. On an H100 a faster kernel takes up to 128 heads, with D of at most
+    128, if the keys are contiguous, and their scales are contiguous and aligned to 16 bytes.
     """
     check_quantized("k", k)
     check_contiguous_call(q, k, weights, starts, ends, _OWN_NAMES)
@@ -64,6 +76,11 @@ def paged_mqa_logits(
     `q` is FP8 [B, n, H, D], and the cache is read in its format. `weights` is [B * n, H]. Key j of
     sequence b lies in page `block_table[b, j // P]`, and its query t sees the keys
     `j <= lengths[b] - n + t`. All other cells are -inf, as are keys whose page is not in the cache.
+
+    `weights` may also be [B, n, H]. Lengths are clamped to the table and to `max_length`. Every
+    cell is written, so a large `max_length` costs time. The fast path also needs P in a multiple of
+    4, best of 64. The H100's faster kernel needs plain pages of a multiple of 64, so preshuffled
+    pages are much slower there.
     """
     check_paged_call(q, cache, weights, lengths, block_table, max_length, preshuffled, _OWN_NAMES)
     pages = Pages(cache, lengths, block_table, bool(preshuffled))

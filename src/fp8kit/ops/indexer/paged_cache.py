@@ -36,6 +36,17 @@ def store_paged_keys(
 
     `cache` is uint8 [pages, P, 1, D + 4]. Key i goes to place `slots[i] % P` of page
     `slots[i] // P`, or nowhere if that is negative or past the cache. No two may share a slot.
+
+    That is not checked, since it would wait for the device. The cache does not record its format or
+    layout, so read it with those that wrote it. The layout is that of AITER, DeepGEMM and vLLM:
+    despite the shape, a page holds all its codes and then all its scales, and padding may lie
+    between pages. For the key at place s, these are the bytes in its page:
+
+        code d               s * D + d
+        code d, preshuffled  s // 16 * 16 * D + d // 16 * 256 + s % 16 * 16 + d % 16
+        its float32 scale    P * D + 4 * s
+
+    With `preshuffled`, P and D are multiples of 16.
     """
     check_tensor("keys", keys, FLOAT_DTYPES)
     if keys.ndim != 2:

@@ -18,8 +18,9 @@ from fp8kit.runtime import operator, replayed
 def cast(x: Tensor, dtype: torch.dtype | None, *, saturate: bool = True) -> Tensor:
     """Round `x` once, to nearest even, to an FP8 format.
 
-    With `saturate`, overflow and infinities become the format's largest value. Without it they
-    become NaN, or infinity in E5M2. NaN stays NaN. The bytes are the same on every backend.
+    With `saturate`, overflow and infinities become the format's largest value, with their sign.
+    Without it they become NaN, or infinity in `float8_e5m2`. NaN becomes 0x7F, or 0x80 in FNUZ, and
+    -0 becomes 0 in FNUZ. The bytes are the same on every backend.
     """
     check_tensor("x", x, FLOAT_DTYPES + FP8_DTYPES)
     return _cast(x, format_on(x.device, dtype).dtype, bool(saturate))

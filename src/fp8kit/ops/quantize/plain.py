@@ -42,6 +42,12 @@ def quantize(
     A given `scale` has the block's shape or one element. `pow2` rounds scales up to powers of two.
     So does `scale_dtype=torch.float8_e8m0fnu`, which with `block=(1, 32)` gives MXFP8.
     Finite overflow saturates. NaN and infinity are stored as NaN and harm no other element.
+
+    A block with no finite value but zero gets the scale 1, and no scale is below 2^-126. `pow2`
+    rounds a given scale too. A given scale must be positive, finite and normal. A bad number
+    raises, and a bad element of a tensor makes its block NaN, because checking it would wait for
+    the device. The scales of (1, c) blocks are stored by column, as products read them, so they are
+    not contiguous.
     """
     check_tensor("x", x, FLOAT_DTYPES)
     scaling = checked_scaling(x, dtype, block, pow2, scale_dtype)
