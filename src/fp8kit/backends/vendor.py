@@ -2,6 +2,14 @@
 
 hipBLASLt has silently read row scales as something else. So each kind of call gets square operands
 with unequal scales, where a misreading fits every shape, and then a long positive sum.
+
+Each runs twice, and must give the same bits. The trial has one small shape, so it cannot vouch for
+the kernels that the library picks at others. A shape that the library refuses later goes to
+`portable`, in that call and for the rest of the process. A lack of memory or a fault of the device
+is no refusal, and raises.
+
+Block scales stay on fp8kit's kernels, because PyTorch's block product has given wrong results
+without an error.
 """
 
 from __future__ import annotations

@@ -1,4 +1,12 @@
-"""The portable backend, plus faster products, attention and logits for sm90."""
+"""The portable backend, plus faster products, attention and logits for sm90.
+
+Its products and the quantiser use dependent launch. Programs that start early go wherever there is
+room, so tiles are sized to keep them from sharing an SM while another idles. `fp8kit bench gemm`
+does not show that, so after changing a tile time `fp8kit bench linear` too.
+
+M is a run-time argument, and each N and K keeps to the ten kernels that it would miss most. A
+narrow layer with a long K can lose by that at some M; `fp8kit tune` weighs them all.
+"""
 
 from fp8kit.backends.hopper.attention import prompt_attention
 from fp8kit.backends.hopper.dense import gemm, joined_gemm

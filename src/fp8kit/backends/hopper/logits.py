@@ -1,4 +1,12 @@
-"""MQA logits on sm90: one warp feeds tiles of keys into a ring by TMA, and `scoring` reads them."""
+"""MQA logits on sm90: one warp feeds tiles of keys into a ring by TMA, and `scoring` reads them.
+
+For a prompt two consumers read each tile of keys. For pages one does, and an SM holds several
+programs.
+
+Two changes look better in `fp8kit bench logits` than they are. Prefetching keys before the
+dependent-launch wait gains a microsecond only after fp8kit's own kernels. Evicting keys from L2
+first gains only while calls reuse one result buffer.
+"""
 
 from torch import Tensor
 from triton.experimental import gluon

@@ -2,6 +2,7 @@
 
 Each consumer, a group of four warps, owns 64 rows of the tile. It multiplies 128 of K into a
 scratch accumulator and adds that to a float32 total, while another consumer multiplies.
+Block scales are applied in that addition.
 """
 
 from dataclasses import dataclass

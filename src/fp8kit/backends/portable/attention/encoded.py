@@ -2,6 +2,8 @@
 
 Probabilities are rounded to FP8 after they are normalised, so each row's maximum and sum must be
 known first. Keys that fill more than one tile are therefore scored twice.
+
+That is how a Q/DQ graph rounds, and why the ONNX runner cannot share the kernels of `attention`.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 Codes are decoded to float16 as they are read, and queries and weights are scaled into its range.
 A sequence's keys are dealt to several programs, by its length, and a second kernel joins them.
+
+Lengths stay on the device, so the number of programs follows the table's width.
 """
 
 import math

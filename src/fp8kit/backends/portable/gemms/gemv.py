@@ -2,6 +2,7 @@
 
 That leaves the vector units time to decode the weight and to quantise the row again in each
 program, which spares a launch. A thread takes 16 elements of K from several rows of the weight.
+The row gets the codes that the quantiser would give it.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,8 @@
 """The tiled product for groups, which lie along M or along K.
 
 For experts it can gather its rows from the tokens, and end in an activation.
+
+Unlike a dense product, it never splits K or makes a decoded copy.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""The tiled product: any shape, strides, blocks and formats, on any GPU."""
+"""The tiled product: any shape, strides, blocks and formats, on any GPU.
+
+Without FP8 units it loads codes as 32-bit words and decodes two with each operation. At large M
+that would repeat for every tile, so a plan may first decode one operand or both into a 16-bit copy.
+Unaligned operands that are not copied are read a byte at a time.
+"""
 
 import functools
 from typing import Any, NamedTuple

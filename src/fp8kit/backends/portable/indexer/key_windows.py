@@ -1,4 +1,10 @@
-"""Which keys each query sees, and how the programs of a logits kernel share them out."""
+"""Which keys each query sees, and how the programs of a logits kernel share them out.
+
+Lengths stay on the device, so each block of queries gets several programs, by the width of the
+result. They share the keys that its windows cover evenly, and then write -inf to the rest. So a
+long sequence cannot hold up a batch, and nothing but the result is allocated. Fewer, longer shares
+gain up to 3% on sequences of one length, and lose about 30% on uneven ones.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,5 +1,11 @@
 """The activation between the experts' two products, and its gradients. Rows with no expert are
-neither read nor written."""
+neither read nor written.
+
+The result's gradient is multiplied by `down` before the router's weights, so its dot product with
+the activation is their gradient. One kernel finds that, the activation's gradient, and the weighted
+activation that `down`'s gradient needs. It also finds the maxima for their quantisers, which spares
+a read of each.
+"""
 
 import triton
 import triton.language as tl

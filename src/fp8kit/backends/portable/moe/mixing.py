@@ -1,6 +1,9 @@
 """From tokens to their experts' rows and back.
 
 A program takes one token, so it reads or writes that once, and adds its rows in a fixed order.
+
+A sum over a token's experts needs atomics or a launch of its own. So that launch also applies the
+router's weights, and the second product scatters nothing.
 """
 
 import torch

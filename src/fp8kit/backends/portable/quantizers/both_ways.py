@@ -1,6 +1,11 @@
 """The quantiser of training: one read gives codes along the rows and, transposed, the columns.
 
 Scales that span more than a tile take a first launch, which finds the maxima of both.
+
+FP8 units need the summed axis contiguous, so a weight's gradient needs X and dY transposed. With
+row scales that moves 6 bytes for each bf16 element; a weight takes 3 for each of its two forms.
+Each group's columns are padded with zeros to whole blocks of 128, at least one, so the weight's
+gradient is a product over a range of steps, and an empty group needs no special case.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""The casting kernel and the quantising kernel."""
+"""The casting kernel and the quantising kernel.
+
+A block that fits a tile is read once. A larger one takes two launches, the first of which finds its
+maximum with integer atomics. Each fused quantiser is one setting of the kernel's prologue.
+"""
 
 from typing import NamedTuple
 
