@@ -1,4 +1,9 @@
-"""`fp8kit bench attention`: prompts and decoding, beside PyTorch's attention in bf16."""
+"""`fp8kit bench attention`: prompts and decoding, beside PyTorch's attention in bf16.
+
+Prompts start from bf16, so their times include the quantising, which on an H200 is 6 to 20% of
+them. Decoding has one query for each sequence. Ours reads pages of 64, and the peer contiguous
+keys.
+"""
 
 from __future__ import annotations
 

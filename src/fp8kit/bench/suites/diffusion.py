@@ -1,4 +1,10 @@
-"""`fp8kit bench diffusion`: one denoising step of Flux in FP8, beside the same in bf16."""
+"""`fp8kit bench diffusion`: one denoising step of Flux in FP8, beside the same in bf16.
+
+The step has 512 tokens of text. Its time is the median of 9 steps by the wall clock, taken in turn
+with bf16's. On an H100, products take 56% of the compiled step, and attention with its quantisers
+23%. The eager step spends more on diffusers' own elementwise steps than on products, and FP8 does
+not change those.
+"""
 
 from __future__ import annotations
 

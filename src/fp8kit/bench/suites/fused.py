@@ -1,4 +1,8 @@
-"""The fused quantisers beside the same steps in eager PyTorch and under torch.compile."""
+"""The fused quantisers beside the same steps in eager PyTorch and under torch.compile.
+
+Bandwidth counts 3 bytes an element for RMSNorm, 7 with a residual, and 5 for the gated norm and
+SiLU-mul, whose K is the result's width.
+"""
 
 from __future__ import annotations
 

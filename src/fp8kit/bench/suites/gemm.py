@@ -1,4 +1,9 @@
-"""`fp8kit bench gemm`: our product beside bf16 and PyTorch's three FP8 products."""
+"""`fp8kit bench gemm`: our product beside bf16 and PyTorch's three FP8 products.
+
+The operands are already quantised. The `torch` entrants are `torch._scaled_mm` with accurate sums,
+and with row scales, one scale (which is cuBLASLt), or 1x128 by 128x128 block scales. Up to 256 rows
+of each timed result are checked against float64.
+"""
 
 from __future__ import annotations
 

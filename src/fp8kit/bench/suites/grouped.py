@@ -1,4 +1,9 @@
-"""`fp8kit bench grouped`: our grouped product beside PyTorch's in bf16 and in FP8."""
+"""`fp8kit bench grouped`: our grouped product beside PyTorch's in bf16 and in FP8.
+
+M counts the rows of all E groups. Their sizes are uneven multiples of 16, as PyTorch needs, and in
+the last two standard shapes many are empty. PyTorch's FP8 product has row scales and accurate sums.
+Eight rows of every group are checked.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""`fp8kit bench host`: what an eager call costs the host, and the wait for the first product."""
+"""`fp8kit bench host`: what an eager call costs the host, and the wait for the first product.
+
+On a GPU each call is timed in turn with its peer, as the median of 25 rounds, and checked against
+float64.
+"""
 
 from __future__ import annotations
 

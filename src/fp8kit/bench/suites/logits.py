@@ -1,4 +1,14 @@
-"""`fp8kit bench logits`: causal MQA logits beside the same steps in eager PyTorch, in bf16."""
+"""`fp8kit bench logits`: causal MQA logits beside the same steps in eager PyTorch, in bf16.
+
+TFLOP/s counts only the cells inside the windows, and bandwidth only the keys and their scales.
+Sixteen rows of each result are checked. Prompts take an H100 to its power limit, so a long run of
+them is a little slower. At 64x2x32768, Nsight Compute shows its memory at 78% of the peak and the
+tensor cores at 33%; a kernel that only reads the same pages and writes as many results takes 103
+microseconds.
+
+The sequences have one length and the calls follow one another, so time a change on uneven lengths
+and after another library's kernel too.
+"""
 
 from __future__ import annotations
 

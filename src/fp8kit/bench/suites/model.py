@@ -1,4 +1,14 @@
-"""`fp8kit bench model`: a language model in FP8, or one block of it, beside the same in bf16."""
+"""`fp8kit bench model`: a language model in FP8, or one block of it, beside the same in bf16.
+
+`decode` and `prefill` compile one decoder layer, use it for all with a static cache, and replay the
+step as a graph. Their logits are checked against bf16's. With a static cache, transformers'
+attention copies each of Llama's keys and values four times over, for both models. On an H100 that
+is a third of FP8's step at batch 32, and it grows with the context.
+
+The other cases are wall times, taken in turn with bf16. Each generated token must lie near the bf16
+model's top logit. `train` and `lora` are checked against float32, and `lora` has PEFT's rank 16 on
+all seven layers of a frozen block and of a bf16 one.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,19 @@
-"""`fp8kit bench moe`: a whole layer of experts, frozen or trained, beside the same in bf16."""
+"""`fp8kit bench moe`: a whole layer of experts, frozen or trained, beside the same in bf16.
+
+The peer sorts the tokens, calls `torch._grouped_mm` twice and sums the weighed results. `frozen` is
+the device time from ids to the summed result, over 2 to 24 routings in rotation. `train` is the
+wall time of both eager passes. Tokens choose experts evenly at random, unless they are skewed.
+
+The floor is the time for the used experts' codes at 3 TB/s or for the products at 1350 TFLOP/s,
+whichever is longer. The timed result, and in training all four gradients, must lie within 10% of
+float64 on the unquantised weights, and bf16's within 2%. No plan is tuned on DeepSeek-V2-Lite's
+layer, 64x6x2048x1408, or on Qwen3-Next's, 512x10x2048x512.
+
+In a profile on an H200, Qwen's training step at 4096 tokens takes 2.9 ms: 1.15 in the six products,
+1.11 in quantising and transposing the weights, and 0.24 in the quantisers that gather tokens. A
+product that encodes the weights as it reads them saves only 5% of the two launches that it replaces
+there, and loses with more tokens.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""`fp8kit bench onnx`: an FP8 model beside its original, on the same runner."""
+"""`fp8kit bench onnx`: an FP8 model beside its original, on the same runner.
+
+On a GPU both run in float16 and are replayed as a graph. The time is that of `run_tensors` on
+inputs that are on the device, and both results are checked against float32.
+
+On an H100, ResNet's stem and first stage take about half of the FP8 time and gain nothing, since
+their most sensitive layers stay in float16. The gain also needs its shortcuts in FP8.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""`fp8kit bench portable`: each path of the portable backend, forced, with row scales."""
+"""`fp8kit bench portable`: each path of the portable backend, forced, with row scales.
+
+"decoded" has `fp8_units=False`, and "FNUZ preshuffled" is the same on E4M3FNUZ with preshuffled
+weights. "weight only" is `linear` on bf16 activations. The times include any decoded copy. Outliers
+are AITER's measure: the share of outputs outside rtol = atol = 0.01 of float64 rounded to bf16.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""`fp8kit bench training`: a layer's forward and backward pass, with all its quantising."""
+"""`fp8kit bench training`: a layer's forward and backward pass, with all its quantising.
+
+The peers are `F.linear` and `torch._grouped_mm`. The result and both gradients must reach 27.5 dB
+against float64, on 64 rows of every group. What a layer keeps is what stays allocated between the
+passes, for an input that nothing else holds.
+"""
 
 from __future__ import annotations
 
