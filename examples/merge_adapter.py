@@ -1,6 +1,9 @@
 """Tune a frozen FP8 model with LoRA, and show how much of the adapter each way of merging keeps.
 
 python examples/merge_adapter.py
+
+It needs PEFT. After 20 steps on SmolLM2-135M's attention, the adapter comes to 0.27% of the
+weights. The loss is on its training text.
 """
 
 import copy

@@ -1,9 +1,28 @@
-"""The ONNX tables in docs/accuracy.md: what five published models lose in FP8, on real inputs.
+"""The ONNX table in docs/accuracy.md: what five published models lose in FP8, on real inputs.
 
-    python examples/onnx_accuracy.py DATA WORK
+    apt-get download python3-skimage mate-backgrounds opencv-doc fortunes \\
+        pocketsphinx-testdata asterisk-core-sounds-en-wav
+    for package in *.deb; do dpkg-deb -x "$package" data; done
+    python examples/onnx_accuracy.py data work
 
-DATA holds the unpacked Debian packages that the page lists. WORK gets each model's ONNX files and
-inputs, and what is already there is used again. It fails if a file does not pass `fp8kit verify`.
+It needs Debian 12's packages, the `dev` extra and onnxruntime 1.32 or later, and takes about an
+hour of one CPU core; `--model` picks one model. Each package's `copyright` file names its authors
+and licences. `work` gets each model's ONNX files and inputs, and what is already there is used
+again. It fails if a file does not pass `fp8kit verify`.
+
+- ResNet's logits: 42 crops of 14 photos calibrate, and 280 crops of 28 others test. They are not
+  ImageNet's.
+- The hidden states of BERT and MiniLM, and DistilGPT2's logits: 8 rows of 128 tokens on science
+  calibrate, and 16 on law test.
+- Whisper's logits along its own transcripts: 3 clips of 12 s calibrate, and 6 from other
+  recordings, with 198 tokens, test. Allison Smith's voice is in both sets.
+
+FLOPs are those of the products, vocabulary heads aside. A second table shows how far an unquantised
+`Session` is from onnxruntime: 3.9e-04 at most, on outputs of up to 195.1.
+
+The published figures are from the `reference` backend, with PyTorch 2.13, transformers 5.27, onnx
+1.24 and onnxruntime 1.32. The H100's are for OCP on every second crop, where the SQNR is 31.9 dB in
+float32, 31.7 dB in float16 and 31.3 dB in bfloat16.
 """
 
 import argparse

@@ -4,6 +4,11 @@
     python examples/tolerances.py speech.wav
 
 Each row is what `fp8kit verify MODEL --recipe RECIPE` reports. It fails if any row does.
+
+The published figures are from a CPU, with the `reference` backend in float32, PyTorch 2.13 and
+transformers 5.27. The speech is by eSpeak NG 1.51 and takes 251 s; no recording of a person was
+tried. BERT has its masked-token head. Another processor rounds its sums in another order: on an AMD
+EPYC with AVX2, the first row has +1.70% and 0.0204 in place of +1.13% and 0.0197.
 """
 
 import argparse

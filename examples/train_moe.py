@@ -5,6 +5,11 @@
 Both runs start from the same weights and see the same batches. The text is the source of Python's
 standard library, with bytes as tokens, so nothing is downloaded.
 It needs the extras `transformers` and `plot`.
+
+The model is a two-layer Mixtral with four experts, which reads 0.5 MB once. The published figures
+are single runs with the default seed: on two AMD EPYC cores with Python 3.11.7's text, and on an
+H100 with Python 3.12's. Of the three other bf16 runs, on one core, two had their weights perturbed
+by 2%.
 """
 
 import argparse

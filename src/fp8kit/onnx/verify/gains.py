@@ -1,6 +1,9 @@
 """Finds a wrong scale by the size of an operand, which rounding alone hardly changes.
 
 A node's SQNR can miss one: a large bias hides it, and so do a thousand channels that are right.
+
+A scale that a quantise and its dequantise share is another matter. FP8 is floating point, so
+changing that is no fault until values are clipped or flushed to zero.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""How far a tensor is from its reference, over several batches."""
+"""How far a tensor is from its reference, over several batches.
+
+SQNR is the reference's energy over that of the difference. Integers and booleans are judged by the
+share that are equal. An output that is all zero, has another shape, or is not finite where the
+reference is, fails whatever the limits are. The RMS error is too lenient for a default limit:
+BERT's hidden states pass MIGraphX's 0.08 for 16-bit types when they are all zero.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Pairs each quantised product with its original, and cuts it out so that it can run alone."""
+"""Pairs each quantised product with its original, and cuts it out so that it can run alone.
+
+A MatMul, Gemm, Conv or ConvTranspose is paired with the original's node of the same output name, or
+else of the same name. With integers or a multiplier before the quantise, it is judged by SQNR
+alone. One with no such node, or control flow with quantised nodes in it, is unpaired. A Q/DQ pair
+that no product reads is held against the original's tensor. Any other dequantise, as of an
+embedding, is checked only through the outputs.
+"""
 
 from __future__ import annotations
 
