@@ -1,4 +1,9 @@
-"""ONNX in FP8: a quantiser, a runner and the backend interface."""
+"""ONNX in FP8: a quantiser, a runner and the backend interface.
+
+`files` turns a file into a checked `Graph`, and `operators` has each operator as a PyTorch
+function. `fusion` rewrites the graph, and `runtime` places and runs it. `quantizer` and `verify`
+run the file's own nodes one by one, on `runtime.interpreter`.
+"""
 
 try:
     import onnx as _onnx  # noqa: F401

@@ -28,6 +28,9 @@ def read_batches(
 
     They are cut into batches of the size that the model fixes, or else of `batch_size`. For
     batches of your own, give every array one more axis in front, or number the names: "0/image".
+
+    If the inputs share no first axis, the file is one batch. Numbered batches may differ in shape.
+    Pickles are refused.
     """
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more; got {batch_size}.")

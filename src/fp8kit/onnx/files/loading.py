@@ -1,4 +1,8 @@
-"""Reads an ONNX file and its external data, and refuses one that is cut short or reaches out."""
+"""Reads an ONNX file and its external data, and refuses one that is cut short or reaches out.
+
+External data must lie in the model's folder, and not be reached by "..", an absolute path or a
+link. A model in the Hugging Face cache may link to that cache's models and blobs.
+"""
 
 from __future__ import annotations
 

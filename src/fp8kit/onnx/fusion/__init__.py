@@ -1,4 +1,19 @@
-"""Rewrites a graph so that several nodes run as one kernel, and products of FP8 values in FP8."""
+"""Rewrites a graph so that several nodes run as one kernel, and products of FP8 values in FP8.
+
+A product is fused if both operands come from a DequantizeLinear of FP8, with constant scales and no
+zero point but 0. Reshapes and transposes may lie in between.
+
+- Conv needs one or two spatial axes, one scale for the input, and a constant weight with one scale
+  or one for each output channel. It takes a residual, an activation and the next quantising.
+- MatMul and Gemm take a bias, and in Hopper's persistent kernel an activation and the next
+  quantising. Otherwise those and a residual share a second kernel.
+- Two MatMuls around a Softmax, with a factor and a mask, need one scale for each operand and heads
+  of up to 128. They take the next quantising. Other shapes run node by node, still in FP8.
+
+The activations are Relu, Clip, Sigmoid, SiLU and GELU. Quantising in such a kernel sees the sum in
+float32 and multiplies by the scale's reciprocal, so a value near a tie may get the neighbouring
+code. No shapes are inferred.
+"""
 
 from __future__ import annotations
 

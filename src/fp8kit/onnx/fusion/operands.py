@@ -1,4 +1,9 @@
-"""The FP8 codes and the scale behind a product's operand, in the card's own format."""
+"""The FP8 codes and the scale behind a product's operand, in the card's own format.
+
+OCP to FNUZ is exact. From FNUZ to OCP, activations, and weights that use FNUZ's range above 224,
+round their smallest values by at most 2^-10 times their scale. The graph's own FP8 inputs stay as
+they are, and are decoded.
+"""
 
 from __future__ import annotations
 

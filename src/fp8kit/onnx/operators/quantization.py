@@ -54,6 +54,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
+    """It divides in the type of the scale, or in `precision`, and keeps -0."""
     dtype = torch.uint8 if zero_point is None else zero_point.dtype
     dtype = torch_dtype(output_dtype) if output_dtype else dtype
     scale = _spread(numbers(scale), x, axis, block_size)

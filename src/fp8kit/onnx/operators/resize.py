@@ -85,6 +85,7 @@ def resize(
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Tensor:
+    """Interpolated integers are rounded to nearest, where onnxruntime drops the fraction."""
     mapping = coordinate_transformation_mode
     crops = mapping == "tf_crop_and_resize"
     stretches = _stretches(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)

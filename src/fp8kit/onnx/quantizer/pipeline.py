@@ -50,15 +50,36 @@ def quantize(
 ) -> ModelProto:
     """A copy of `model` whose MatMul, Gemm and Conv nodes read FP8, as standard Q/DQ at opset 21.
 
-    `calibration` gives {input name: array} for each batch, and runs once, on `device`. An
-    activation's scale comes from its largest magnitude, or from that `percentile` of them.
-    The format is `dtype`, or else the E4M3 for `target`, which by default is this machine: FNUZ
-    for every AMD card, since MIGraphX parses no other, and OCP for the rest.
-    With `quantize_shortcuts`, residual sums between convolutions read their shortcut in FP8 too.
+    `calibration` gives {input name: array} for each batch. It runs once, on `device`, so a
+    generator will do. Empty data is refused, as is NaN or infinity in the data or in a product's
+    operand; a mask may hold -inf. So is a model whose products are quantised already. An
+    activation's scale comes from its largest magnitude, or from that `percentile` of those that are
+    not zero.
 
-    Left in high precision are the nodes in `skip`, vocabulary heads, and the nodes that do most
-    harm, until each output reaches `min_sqnr` decibels: 20 by default, or 14 in E5M2. With None,
-    harm is not measured. `quantization_report` tells which were left, and why.
+    The format is `dtype`, or else the E4M3 for `target`, which by default is this machine: FNUZ for
+    every AMD card, since MIGraphX parses no other, and OCP for the rest.
+
+    With `quantize_shortcuts`, a float32 shortcut that is added to a quantised convolution's result
+    is read in FP8 too, if nothing else needs its float value. A transformer's residual stream is
+    not.
+
+    These stay in high precision, and `quantization_report` tells which and why:
+
+    - The nodes in `skip`, by name or by a pattern with *. A shortcut goes by the name of its Add,
+      and a node without a name by its operator and position: "MatMul_12". A name that matches
+      nothing is an error.
+    - Vocabulary heads, unless `quantize_heads` is set. A head feeds no other product and widens its
+      input, to as many outputs as an embedding has rows, or eightfold to at least 10,000.
+    - Products in a subgraph, of integers or float64, or of two constants, those that no output
+      needs, and those whose input was empty or all zeros throughout calibration.
+    - The nodes that make most noise for their FLOPs, until each output reaches `min_sqnr` decibels:
+      20 by default, or 14 in E5M2. With None, noise is not measured. For a label, an index or a
+      mask, the scores that decide it are measured. Up to a fifth of the FLOPs may also be left to
+      reach the aim without the logits' mean and, with 16 products or more, to gain a margin of 1.5
+      dB for new inputs. Nothing in this is random.
+
+    Older opsets and local functions are converted by onnx, and the outputs compared on the first
+    batch. A newer opset stays if onnx cannot convert it.
     """
     own_dtype = torch.float8_e4m3fnuz if architecture_of(target).is_amd else fp8_dtype(target)
     fmt = format_of(own_dtype if dtype is None else dtype)

@@ -1,6 +1,9 @@
 """The harm that each unit of nodes does, from a number of trials that does not grow with a model.
 
 A trial runs the model, so one for each unit would take time as the square of its size.
+
+With groups, chains of 30, 300 and 3,000 small products take 0.07, 0.8 and 8 s of one core of an AMD
+EPYC, by `time.process_time`.
 """
 
 from __future__ import annotations

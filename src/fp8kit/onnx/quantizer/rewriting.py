@@ -1,4 +1,10 @@
-"""Puts QuantizeLinear and DequantizeLinear nodes before a graph's products."""
+"""Puts QuantizeLinear and DequantizeLinear nodes before a graph's products.
+
+Each product keeps its name and its bias. Scales are float32, and zero points are 0 and name the
+format. An activation has one QuantizeLinear for all its quantised readers, while others keep the
+float value. A weight is stored in FP8, and is no longer an input if it was one with a default. The
+file has IR version 10 at opset 21.
+"""
 
 from __future__ import annotations
 

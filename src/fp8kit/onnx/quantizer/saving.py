@@ -42,6 +42,9 @@ def save_model(
     Above 2 GiB, or with `external_data`, the weights go to a second file beside it.
     Without `overwrite`, it replaces only what `quantize` made, or one FP8 model with another.
     The files in `sources` are never replaced or removed.
+
+    The second file is PATH.data, or PATH.1.data if that name is taken. The replaced model's data of
+    such a name is then removed, unless a file beside it with ".onnx" in its name needs it too.
     """
     if not isinstance(model, ModelProto):
         raise TypeError(f"model must be an onnx.ModelProto; got {type(model).__name__}.")

@@ -40,9 +40,17 @@ class NodeArg(NamedTuple):
 class Session:
     """A model that is ready to run on one device: by default the GPU, if there is one.
 
-    `float_dtype` is the type that the file's float32 values are computed in. Without `fuse`, each
-    node runs by itself and nothing is multiplied in FP8. Without `replay`, no device graph is made.
-    `fp8_nodes` names the file's nodes that are computed in FP8.
+    `model` is a path, bytes or a ModelProto, which is not changed. One with external data needs its
+    path. A file that is damaged or unsupported raises ValueError here.
+
+    `float_dtype` is the type that the file's float32 values are computed in. Feeds and results keep
+    the file's types, and masks, positions and scales stay in float32. So may an If, Loop or Scan
+    that carries them, whose products then do not run in FP8. Without `fuse`, each node runs by
+    itself and nothing is multiplied in FP8. Without `replay`, no device graph is made. `fp8_nodes`
+    names the file's nodes that are computed in FP8.
+
+    Threads and streams may share a session, and their runs take turns. Inputs with a stored default
+    are folded as constants, so a run that feeds another set of them first prepares the model again.
     """
 
     def __init__(
@@ -96,7 +104,12 @@ class Session:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
     ) -> list[NDArray[Any]]:
-        """The named outputs, or all of them, as new arrays."""
+        """The named outputs, or all of them, as new arrays.
+
+        Every output is computed. FP8 and bfloat16 come in ml_dtypes' types. A feed of the wrong
+        type, rank or size is refused, and so is a symbolic dimension with two sizes, which
+        onnxruntime lets pass. An index out of range raises a ValueError that names the node.
+        """
         with self._turn() as capturing:
             if capturing:
                 raise ValueError("run waits for the device; in a capture, use run_tensors.")
@@ -109,7 +122,14 @@ class Session:
     def run_tensors(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
     ) -> list[Tensor]:
-        """As `run`, but it gives new tensors on the device, and does not wait for them."""
+        """As `run`, but it gives new tensors on the device, and does not wait for them.
+
+        On a GPU, floats that are gathered with an index out of range are NaN, and so is all that
+        such a scatter gives. For integers, call `check_indices`.
+
+        It can be captured in a graph of your own, once it has run outside with the same shapes. The
+        session must outlive that graph, whose replays do not take turns with its runs.
+        """
         positions = output_positions(output_names, self._outputs)
         feeds = checked_feeds(input_feed, self._inputs, self._overridable)
         with self._turn() as capturing:

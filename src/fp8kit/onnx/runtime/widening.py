@@ -3,6 +3,11 @@
 Two kinds of value do not survive 16 bits. A *vast* one, such as a mask, overflows, so it draws the
 data that it meets into float32. A *counted* one, such as a position, loses its last digits, so it
 stays in float32 until it meets data. Both end where an operator bounds its result.
+
+A value is vast if it is a finite constant of 1e4 or more, or a feed that reaches a softmax, Exp,
+Sin or Cos with no product or normalisation on the way. It is counted if it is cast from an integer
+of more than 8 bits. Control flow stays in float32 if all that it reads does, or if it carries or
+gives such a value.
 """
 
 from __future__ import annotations
