@@ -1,6 +1,8 @@
 """Tensors that are stored in a kernel's own layout, shown as plain FP8 codes and scales.
 
 Every FP4 value is an E4M3 value, so an MXFP4 weight is an MXFP8 weight with the same scales.
+
+It then takes 33 bytes for each 32 weights in place of 17, and `conversion_report` names it.
 """
 
 from __future__ import annotations

@@ -70,6 +70,9 @@ def from_pretrained(
     and what the model keeps in float32. Inputs take the file's scale, or else one for each token.
     They stay in floats where the file asks for `full_precision_matrix_mult`, and, without a scale,
     in E5M2 layers, embedders and the output projection.
+
+    A sentence-transformers folder from `fp8kit quantize` loads as a transformers model, unless
+    `model_class` is SentenceTransformer or CrossEncoder. Other keywords are then that class's.
     """
     options = dict(transformers_kwargs)
     hub = loading.pop_hub_options(options)

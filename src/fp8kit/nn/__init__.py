@@ -29,7 +29,7 @@ of its own, run in FP8 on every token.
 In a state dict, a frozen weight is a few plain tensors. Those of experts are named after
 `gate_up_proj` (or `up_proj`) and `down_proj`:
 
-    weight_data   <name>_data         codes of [N, K], or of [E, N, K] however the floats lay
+    weight_data   <name>_data         codes of [N, K], or [E, N, K] even for floats of [E, K, N]
     weight_scale  <name>_scale        float32, or MXFP8's bytes as uint8, in the block's shape
     input_scale   <name>_input_scale  if it is static: one float32, or one for each expert
     weight        <name>              the recipe, as JSON in 256 uint8 on the CPU

@@ -39,6 +39,8 @@ class KVCache:
     values then saturate. A `key_center` is a typical key for each head, and must not change while
     the cache is in use. `value_dim` is the size of the values' heads, if it is not `head_dim`. Any
     page size works, and multiples of 64 are the fastest.
+
+    `nbytes` is 0.52 of a bf16 cache's with heads of 128, 0.53 with 64, and 0.5 with static scales.
     """
 
     def __init__(
