@@ -300,7 +300,8 @@ def test_a_shuffled_weight_that_lost_its_mark_is_not_read_as_plain(default_devic
             if mode == "compiled":
                 call = torch.compile(call, fullgraph=True, backend=backend)
             assert_product(call(wrap(w.data)), x.data, w.data)
-            with pytest.raises(ValueError, match=r"plain order; got a view .*marked is_shuffled"):
+            error = torch._dynamo.exc.Unsupported if mode == "compiled" else ValueError
+            with pytest.raises(error, match=r"plain order; got a view .*marked is_shuffled"):
                 call(wrap(shuffle_weight(w.data)))
 
 
@@ -346,7 +347,7 @@ WRONG_VALUES = {
     "WQ .*is_shuffled. gemm_a8w8_bpreshuffle": lambda: a8w8(SQUARE, SHUFFLED, ROWS, ROWS),
     "WQ .*is_shuffled. Pass isBpreshuffled": lambda: blockscale(SQUARE, SHUFFLED, ROWS, ONE),
     "mat2 .*is_shuffled. Pass bpreshuffle": lambda: hipb_mm(SQUARE, SHUFFLED.t(), -1),
-    "weights .*a view of a weight marked": lambda: tgemm.mm(SQUARE, SHUFFLED[:16]),
+    "weights .*a view or a copy of a weight marked": lambda: tgemm.mm(SQUARE, SHUFFLED[:16]),
     "x must be in plain order": lambda: shuffle_weight(SHUFFLED),
     r"mat2.t\(\) must be contiguous": lambda: hipb_mm(SQUARE, SHUFFLED, -1, bpreshuffle=True),
     "WQ must have N a multiple of 16.*N = 24": lambda: bpreshuffle(SQUARE, ODD, ROWS, ONE),

@@ -1,7 +1,8 @@
 """The mark that tells a shuffled weight from a plain one.
 
-AITER's is an attribute of the tensor, which a view, `.data` and a Parameter all lose. So the memory
-is marked too.
+AITER's is an attribute of the tensor, which a view, a Parameter and a copy all lose. Here those are
+`ShuffledWeight`s or lie in marked memory, so a call that reads plain order refuses them. None is
+taken for shuffled without the attribute, since it may have been cut or rewritten.
 """
 
 from __future__ import annotations
@@ -9,17 +10,41 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fp8kit.compat.marked import Effect, Marked, adopt, as_marked, mark_memory, order_of_memory
 
-def mark_shuffled(weight: Tensor) -> None:
-    weight.is_shuffled = True  # type: ignore[attr-defined]
+_DERIVED = "a view or a copy of a weight"
+
+
+class ShuffledWeight(Marked):
+    """A shuffled weight, or a tensor that holds some of its elements."""
+
+    def pass_on(self, result: Tensor, effect: Effect) -> Tensor:
+        is_undone_by_hand = effect == "transposes" and self.ndim > 4
+        if is_undone_by_hand or not getattr(self, "is_shuffled", True):
+            return result
+        marked = as_marked(result, ShuffledWeight)
+        if hasattr(self, "is_guinterleave") and result.numel() == self.numel():
+            marked.is_guinterleave = self.is_guinterleave  # type: ignore[attr-defined]
+        return marked
+
+    def copied_to(self, target: Tensor, is_in_order: bool) -> None:
+        if getattr(self, "is_shuffled", True):
+            adopt(target, ShuffledWeight)
+            mark_memory(target, "shuffled")
+
+
+torch.serialization.add_safe_globals([ShuffledWeight])
+
+
+def mark_shuffled(weight: Tensor, is_interleaved: bool = False) -> Tensor:
+    """For a new weight: use what it returns."""
+    mark_memory(weight, "shuffled")
     if not torch.compiler.is_compiling():  # a compiler gives the memory to other tensors later
-        weight.untyped_storage().is_shuffled = True  # type: ignore[attr-defined]
-
-
-def mark_interleaved(weight: Tensor, is_interleaved: bool) -> None:
-    weight.is_guinterleave = is_interleaved  # type: ignore[attr-defined]
-    if not torch.compiler.is_compiling():
         weight.untyped_storage().is_guinterleave = is_interleaved  # type: ignore[attr-defined]
+    marked = as_marked(weight, ShuffledWeight)
+    marked.is_shuffled = True  # type: ignore[attr-defined]
+    marked.is_guinterleave = is_interleaved  # type: ignore[attr-defined]
+    return marked
 
 
 def marked_interleaved(weight: Tensor) -> bool | None:
@@ -38,18 +63,21 @@ def check_not_shuffled(name: str, weight: Tensor, remedy: str) -> None:
         raise _refusal(name, "a weight", remedy)
     if hasattr(weight, "is_shuffled"):
         return
-    if is_marked_shuffled(weight._base):
-        raise _refusal(name, "a view of a weight", remedy)
+    if isinstance(weight, ShuffledWeight) or is_marked_shuffled(weight._base):
+        raise _refusal(name, _DERIVED, remedy)
     (_traced_check if torch.compiler.is_compiling() else _check_memory)(weight, name, remedy)
 
 
 def _check_memory(weight: Tensor, name: str, remedy: str) -> None:
-    if is_marked_shuffled(weight.untyped_storage()):
-        raise _refusal(name, "a view or a Parameter of a weight", remedy)
+    if order_of_memory(weight)[0] == "shuffled":
+        raise _refusal(name, _DERIVED, remedy)
 
 
 def _refusal(name: str, what: str, remedy: str) -> ValueError:
-    return ValueError(f"{name} must be in plain order; got {what} marked is_shuffled. {remedy}")
+    return ValueError(
+        f"{name} must be in plain order; got {what} marked is_shuffled. {remedy} If you have "
+        "rewritten it since, set its is_shuffled to False."
+    )
 
 
 _traced_check = torch.library.custom_op("fp8kit::check_plain", _check_memory, mutates_args=())

@@ -14,6 +14,7 @@ from fp8kit.compat.arguments import (
     check_pair,
     check_scale,
 )
+from fp8kit.compat.marked import unmarked
 from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.ops.gemm.dense import gemm
 from fp8kit.preshuffle import padded_shape
@@ -57,10 +58,11 @@ def gemm_a8w8_bpreshuffle(
 
     `check` is ignored: arguments are always checked.
     """
+    unpadded_k, WQ = getattr(WQ, "aiter_original_k", 0), unmarked(WQ)
     _check_types(XQ, WQ, x_scale, w_scale, dtype)
     check_device("WQ", WQ.device, "XQ", XQ.device)
     check_shuffled("WQ", WQ)
-    _check_padded_depth(XQ, WQ)
+    _check_padded_depth(XQ, WQ, unpadded_k)
     (m, k), (n, stored_k) = XQ.shape, WQ.shape
     x_scale, w_scale = _row_scales("x_scale", x_scale, m, k), _row_scales("w_scale", w_scale, n, k)
     bias = bias_vector(bias, n, XQ.device)
@@ -91,14 +93,13 @@ def _check_types(
     check_dtype("dtype", dtype, OUTPUT_DTYPES)
 
 
-def _check_padded_depth(XQ: Tensor, WQ: Tensor) -> None:
+def _check_padded_depth(XQ: Tensor, WQ: Tensor, unpadded_k: int) -> None:
     k, stored_k = XQ.shape[1], WQ.shape[1]
     if k > stored_k:
         raise ValueError(
             f"XQ must have shape (M, K) and WQ (N, K), or a longer K if it is padded; "
             f"got {tuple(XQ.shape)} and {tuple(WQ.shape)}."
         )
-    unpadded_k = getattr(WQ, "aiter_original_k", 0)
     if k < unpadded_k:
         raise ValueError(
             f"XQ must have K = {unpadded_k}, as WQ had before its padding; got {tuple(XQ.shape)}."

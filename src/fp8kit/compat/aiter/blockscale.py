@@ -20,7 +20,6 @@ from fp8kit.compat.aiter.operands import (
     product,
 )
 from fp8kit.compat.arguments import check_pair
-from fp8kit.compat.scale_marks import marked_layout
 from fp8kit.formats import E8M0
 from fp8kit.tensor import QTensor
 
@@ -38,7 +37,7 @@ def gemm_a8w8_blockscale(
     With `isBpreshuffled`, `WQ` is from `shuffle_weight`, and `x_scale` may be a quantiser's with
     `transpose_scale=True`.
     """
-    is_transposed = isinstance(x_scale, Tensor) and marked_layout(x_scale) == "transposed"
+    is_transposed = getattr(x_scale, "scale_layout", None) == "transposed"
     by_column = bool(isBpreshuffled) and is_transposed
     return product(*_operands(XQ, WQ, x_scale, w_scale, isBpreshuffled, by_column), dtype)
 
@@ -57,7 +56,8 @@ def gemm_a8w8_blockscale_bpreshuffle(
     """
     if isinstance(out, Tensor) and out.dtype != dtype:
         raise TypeError(f"out must be of type dtype, {dtype}; got {out.dtype}.")
-    if block_among((INPUT_BLOCK, MX_BLOCK), XQ, x_scale) == MX_BLOCK and x_scale.dtype == E8M0:
+    is_e8m0 = getattr(x_scale, "dtype", None) == E8M0
+    if is_e8m0 and block_among((INPUT_BLOCK, MX_BLOCK), XQ, x_scale) == MX_BLOCK:
         x = plain_operand("XQ", XQ, "x_scale", x_scale, MX_BLOCK)
         block = block_among(MX_WEIGHT_BLOCKS, WQ, w_scale)
         return product(x, operand("WQ", WQ, "w_scale", w_scale, block, True), dtype, out, "out")
@@ -128,5 +128,5 @@ def _operands(
     x_scale = with_true_strides("x_scale", x_scale) if by_column else x_scale
     x = plain_operand("XQ", XQ, "x_scale", x_scale, INPUT_BLOCK)
     weight = operand("WQ", WQ, "w_scale", w_scale, WEIGHT_BLOCK, shuffled)
-    check_pair("XQ", XQ, "WQ", WQ, k_axis=1)
+    check_pair("XQ", XQ, "WQ", weight.data, k_axis=1)
     return x, weight

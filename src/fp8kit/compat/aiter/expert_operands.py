@@ -16,6 +16,7 @@ from fp8kit.compat.aiter.operands import as_e8m0
 from fp8kit.compat.aiter.quant import per_tensor_quant
 from fp8kit.compat.aiter.shuffle import check_shuffled
 from fp8kit.compat.arguments import check_operand, check_scale, single_scale
+from fp8kit.compat.marked import unmarked
 from fp8kit.compat.scale_marks import check_layout
 from fp8kit.compat.shuffle_marks import marked_interleaved
 from fp8kit.encoding import wide_scale
@@ -76,9 +77,11 @@ def _weight(name: str, weight: Tensor, scale: Tensor | None, block: Block) -> QT
     shuffled = getattr(weight, "is_shuffled", None)
     if shuffled is None:
         raise ValueError(
-            f"{name} must be marked is_shuffled, which a view or a Parameter of shuffle_weight's "
-            f"result is not. Set {name}.is_shuffled to True, or to False if it is in plain order."
+            f"{name} must be marked is_shuffled, which a view, a Parameter or a copy of "
+            f"shuffle_weight's result is not. Set {name}.is_shuffled to True, or to False if it is "
+            "in plain order."
         )
+    weight = unmarked(weight)
     if shuffled:
         check_shuffled(name, weight)
     grid = scale_shape(block, weight.shape)

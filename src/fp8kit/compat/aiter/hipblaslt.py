@@ -16,6 +16,7 @@ from fp8kit.compat.arguments import (
     single_scale,
 )
 from fp8kit.compat.epilogue import finish, gemm_with_epilogue
+from fp8kit.compat.marked import unmarked
 from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.formats import FP8_DTYPES
 from fp8kit.tensor import QTensor
@@ -52,6 +53,7 @@ def hipb_mm(
     `bpreshuffle`, `mat2` is `shuffle_weight(weight).t()`. The result has the type of `mat1` unless
     `out_dtype` gives another. `solution_index` is ignored: the plan picks the kernel.
     """
+    mat2 = unmarked(mat2) if bpreshuffle else mat2
     check_matrix("mat1", mat1, FP8_OR_WIDER)
     check_matrix("mat2", mat2, FP8_OR_WIDER)
     check_pair("mat1", mat1, "mat2", mat2, k_axis=0)

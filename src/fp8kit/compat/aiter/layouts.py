@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fp8kit.blocks import ceil_div
 from fp8kit.checks import check_tensor
-from fp8kit.compat.scale_marks import Layout, check_layout, mark_layout
+from fp8kit.compat.marked import unmarked
+from fp8kit.compat.scale_marks import Layout, check_layout, check_not_cut, mark_layout
 from fp8kit.formats import E8M0
 
 BYTE_SCALES = (torch.uint8, E8M0)
@@ -35,7 +36,7 @@ class Tiling(NamedTuple):
         return x.contiguous().view(matrices.dtype)
 
     def undo(self, matrices: Tensor) -> Tensor:
-        x, axes = matrices.view(torch.uint8), self._axes()
+        x, axes = unmarked(matrices).view(torch.uint8), self._axes()
         split = self._split(x)
         stored = x.reshape([split[axis] for axis in axes])
         back = [axes.index(axis) for axis in range(len(axes))]
@@ -74,16 +75,17 @@ def laid_out(scales: Tensor, layout: Layout) -> Tensor:
 
 def with_true_strides(name: str, scale: Tensor) -> Tensor:
     """Scales [M, G] that lie by column. As in AITER, contiguous strides are taken for false."""
-    check_tensor(name, scale, (torch.float32, *BYTE_SCALES))
-    if scale.ndim != 2 or min(scale.shape) <= 1 or scale.stride(0) == 1:
+    check_tensor(name, bare := unmarked(scale), (torch.float32, *BYTE_SCALES))
+    check_not_cut(name, scale, "transposed")
+    if bare.ndim != 2 or min(bare.shape) <= 1 or bare.stride(0) == 1:
         return scale
-    if not scale.is_contiguous():
+    if not bare.is_contiguous():
         raise ValueError(
             f"{name} must lie by column, under contiguous strides or true ones; got shape "
             f"{tuple(scale.shape)} with strides {scale.stride()}."
         )
     check_layout(name, scale, "transposed")
-    return scale.view(scale.shape[1], scale.shape[0]).mT
+    return bare.view(bare.shape[1], bare.shape[0]).mT
 
 
 def _padded(matrices: Tensor, rows: int, cols: int) -> Tensor:

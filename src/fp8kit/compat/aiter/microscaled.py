@@ -58,8 +58,7 @@ def shuffle_mxfp8fp4_a(src: Tensor) -> Tensor:
     check_tensor("src", src, (*FP8_DTYPES, torch.uint8))
     check_rank("src", src, 2)
     _check_whole_tiles("src", src)
-    mark_shuffled(shuffled := WMMA_INPUTS.apply(src))
-    return shuffled
+    return mark_shuffled(WMMA_INPUTS.apply(src))
 
 
 def shuffle_mxfp8fp4_b(src: Tensor) -> Tensor:

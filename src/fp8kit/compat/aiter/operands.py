@@ -12,6 +12,7 @@ from fp8kit.checks import OUTPUT_DTYPES, check_dtype, check_shape, check_tensor,
 from fp8kit.compat.aiter.layouts import BYTE_SCALES
 from fp8kit.compat.aiter.shuffle import check_shuffled
 from fp8kit.compat.arguments import bias_vector, check_operand
+from fp8kit.compat.marked import unmarked
 from fp8kit.compat.scale_marks import check_layout
 from fp8kit.compat.shuffle_marks import check_not_shuffled
 from fp8kit.formats import E8M0, SCALE_DTYPES
@@ -36,6 +37,7 @@ def operand(
     shuffled: bool,
     ndim: int = 2,
 ) -> QTensor:
+    codes = unmarked(codes) if shuffled else codes
     check_operand(name, codes)
     check_rank(name, codes, ndim)
     if shuffled:

@@ -42,7 +42,7 @@ def delivered_scales(name: str, out: Tensor | None, scales: Tensor, layout: Layo
     if out.numel() != stored.numel() or is_other_grid:
         raise ValueError(f"{name} must have shape {tuple(stored.shape)}; got {tuple(out.shape)}.")
     as_integers(out).copy_(as_integers(stored).reshape(out.shape))
-    return mark_written(out, layout)
+    return mark_written(out, layout, scales.shape[1])
 
 
 def _check(name: str, out: Tensor, dtypes: Sequence[torch.dtype], value: Tensor) -> None:

@@ -14,8 +14,9 @@ from fp8kit import preshuffle
 from fp8kit.blocks import ceil_div
 from fp8kit.checks import check_tensor
 from fp8kit.compat.aiter.layouts import BYTE_SCALES, MFMA_SCALES, laid_out
+from fp8kit.compat.marked import unmarked
 from fp8kit.compat.scale_marks import check_layout, mark_layout
-from fp8kit.compat.shuffle_marks import check_not_shuffled, mark_interleaved, mark_shuffled
+from fp8kit.compat.shuffle_marks import check_not_shuffled, mark_shuffled
 
 GATE_TILE = 16
 
@@ -45,8 +46,7 @@ def shuffle_weight(
     if padded_k != k:
         codes = torch.nn.functional.pad(codes, (0, (padded_k - k) * x.element_size()))
     shuffled = _from_bytes(preshuffle.shuffle(codes), x.dtype)
-    mark_shuffled(shuffled)
-    mark_interleaved(shuffled, bool(is_guinterleave and gate_up))
+    shuffled = mark_shuffled(shuffled, bool(is_guinterleave and gate_up))
     if pad_k_to:
         shuffled.aiter_original_k = k  # type: ignore[attr-defined]
         shuffled.aiter_padded_k = padded_k  # type: ignore[attr-defined]
@@ -120,7 +120,7 @@ def unshuffled(weight: Tensor) -> Tensor:
 
 def _bytes_of(x: Tensor) -> Tensor:
     # Flat, because PyTorch cannot change the element size of an empty matrix.
-    codes = x.detach().contiguous().view(x.numel()).view(torch.uint8)
+    codes = unmarked(x).detach().contiguous().view(x.numel()).view(torch.uint8)
     return codes.view(*x.shape[:-1], x.shape[-1] * x.element_size())
 
 

@@ -18,6 +18,7 @@ from fp8kit.compat.arguments import (
     check_pair,
     single_scale,
 )
+from fp8kit.compat.marked import unmarked
 from fp8kit.compat.shuffle_marks import check_not_shuffled, is_marked_shuffled
 
 
@@ -39,11 +40,12 @@ class TunedGemm:
         `scale_a` is [M, 1] or [..., 1] and `scale_b` [1, N]; either may have one element, or be
         None for 1. The result has the type of `inp` unless `otype` gives another.
         """
+        shuffled = is_marked_shuffled(weights)
+        weights = unmarked(weights) if shuffled else weights
         check_operand("inp", inp, FP8_OR_WIDER)
         check_matrix("weights", weights, FP8_OR_WIDER)
         check_pair("inp", inp, "weights", weights, k_axis=1)
         check_same_width("inp", inp, "weights", weights)
-        shuffled = is_marked_shuffled(weights)
         if shuffled:
             check_shuffled("weights", weights)
         else:
