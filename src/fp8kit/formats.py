@@ -34,6 +34,7 @@ FORMATS = {row.dtype: row for row in (E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ)}
 FP8_DTYPES = tuple(FORMATS)
 
 E8M0 = torch.float8_e8m0fnu  # a scale that is only an exponent: the byte e stands for 2^(e - 127)
+E8M0_NAN = 255
 SCALE_DTYPES = (torch.float32, E8M0)
 
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal

@@ -32,7 +32,7 @@ def test_both_cases_are_checked_over_routings_in_rotation(run, monkeypatch, trac
         return right(*arguments, **options)
 
     monkeypatch.setattr(moe, "fused_moe", watched)
-    monkeypatch.setattr(moe, "input_copies", lambda *_: 2)
+    monkeypatch.setattr(moe_inputs, "input_copies", lambda *_: 2)
     code, out, _ = run(*TINY, "--json")
     report = json.loads(out)
     frozen, train = report["results"]

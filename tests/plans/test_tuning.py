@@ -1,22 +1,23 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 
 import fp8kit
-import fp8kit.bench.tune
 from fp8kit import QTensor, devices, explain
+from fp8kit.bench.tune import dense
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.plans.gemm import PlanContext, plan_gemm
 from fp8kit.plans.plan import OperandLayout, Problem
-from fp8kit.plans.tuning import Tuning, choice_of
+from fp8kit.plans.tuning import Operator, Subject, Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_for, tuning_path, write_tuning
 from tests.support import assert_product, random_operand
 
-# As released. It must stay as it is, and open whole in every later release.
-VERSION_1 = Path(__file__).with_name("tuning_version_1.json")
+# As released. They must stay as they are, and open whole in every later release.
+VERSION_1, VERSION_2 = (Path(__file__).with_name(f"tuning_version_{each}.json") for each in (1, 2))
 CARD = devices.ARCHITECTURES["gfx942"]
 
 
@@ -48,12 +49,22 @@ def is_tuned(plan):
     return "fp8kit tune" in plan.reason
 
 
-def test_a_version_1_file_opens_whole_and_is_written_back_the_same(tmp_path):
-    tuning, document = read_tuning(VERSION_1, CARD), json.loads(VERSION_1.read_text())
-    assert len(tuning.choices) == len(document["entries"]) == 4
-    write_tuning(tmp_path / "new" / "copy.json", CARD, tuning)
-    assert json.loads((tmp_path / "new" / "copy.json").read_text()) == document
+def test_a_version_1_file_opens_whole_and_loses_nothing_when_written_back(tmp_path):
+    tuning, entries = read_tuning(VERSION_1, CARD), json.loads(VERSION_1.read_text())["entries"]
+    assert len(tuning.choices) == len(entries) == 4
+    write_tuning(copy := tmp_path / "new" / "copy.json", CARD, tuning)
+    for old, new in zip(entries, json.loads(copy.read_text())["entries"], strict=True):
+        assert (new["operator"], new["shape"]) == ("gemm", old["shape"])
+        assert all(old[part].items() <= new[part].items() for part in ("a", "b", "plan"))
+    assert read_tuning(copy, CARD).choices == tuning.choices
     assert [each.name for each in (tmp_path / "new").iterdir()] == ["copy.json"]
+
+
+def test_a_version_2_file_opens_whole_and_is_written_back_the_same(tmp_path):
+    tuning = read_tuning(VERSION_2, CARD)
+    assert {each.operator for each in tuning.choices} == set(get_args(Operator))
+    write_tuning(tmp_path / "copy.json", CARD, tuning)
+    assert (tmp_path / "copy.json").read_text() == VERSION_2.read_text()
 
 
 def test_a_file_opens_whole_under_a_triton_that_cannot_use_one_of_its_plans(tmp_path):
@@ -61,9 +72,9 @@ def test_a_file_opens_whole_under_a_triton_that_cannot_use_one_of_its_plans(tmp_
     problem = Problem(64, 1280, 8192, side, side)
     choice = choice_of(plan_gemm(problem, PlanContext(replace(card, fp8_since_triton=None))))
     assert choice.fp8_units
-    write_tuning(tmp_path / "old.json", card, Tuning({problem: choice}))
+    write_tuning(tmp_path / "old.json", card, Tuning(choices := {Subject("gemm", problem): choice}))
     too_old = replace(card, fp8_since_triton=(99, 0))
-    assert read_tuning(tmp_path / "old.json", too_old).choices == {problem: choice}
+    assert read_tuning(tmp_path / "old.json", too_old).choices == choices
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -90,10 +101,17 @@ def test_each_card_has_its_own_file_by_default(monkeypatch, tmp_path):
     assert tuning_path(CARD) == tmp_path / "fp8kit" / "tuning-gfx942-304.json"
 
 
-def edited(change):
-    document = json.loads(VERSION_1.read_text())
+def edited(change, file=VERSION_1):
+    document = json.loads(file.read_text())
     change(document, document["entries"][-1])
     return json.dumps(document).encode()
+
+
+def with_entry(name, **fields):
+    def change(document, _):
+        next(each for each in document["entries"] if each["operator"] == name).update(fields)
+
+    return edited(change, VERSION_2)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +123,7 @@ def edited(change):
         (b"[" * 100000, "not valid JSON"),
         (b"[1, 2]", "not written by fp8kit tune"),
         (b'{"name": "another tool"}', "not written by fp8kit tune"),
-        (edited(lambda all, _: all.update(version=2)), "has version 2"),
+        (edited(lambda all, _: all.update(version=3)), "has version 3"),
         (edited(lambda all, _: all.update(architecture="sm90")), "is for sm90 with 304"),
         (edited(lambda all, _: all.update(processors=228)), "with 228 processors"),
         (edited(lambda all, _: all.update(entries={})), "no valid 'entries'"),
@@ -118,6 +136,13 @@ def edited(change):
         (edited(lambda _, last: last["plan"].update(splits=999)), "does not have.*entry 4"),
         (edited(lambda _, last: last["plan"].update(tile=[7, 7, 7])), "does not have.*entry 4"),
         (edited(lambda _, last: last["plan"].update(backend="hopper")), "does not have"),
+        (with_entry("gate_up", operator="conv2d"), "unknown operator, 'conv2d'"),
+        (with_entry("gate_up", operator="grouped_gemm"), "does not have"),
+        (with_entry("gate_up", groups=0), "no valid 'groups'"),
+        (with_entry("gemm", groups=8), "no valid 'groups'"),
+        (with_entry("attention", shape=[128, 128, 128]), "needs two sizes"),
+        (with_entry("attention", shape=[256, 256]), "does not have"),
+        (with_entry("paged_attention", shape=[4, 256]), "does not have"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -149,21 +174,21 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
 
 def test_a_plan_that_was_fastest_only_while_the_clock_was_high_does_not_win(monkeypatch):
     monkeypatch.setattr(devices, "_cpu_row", devices.ARCHITECTURES["sm90"])
-    monkeypatch.setattr(fp8kit.bench.tune, "vendor_trial", lambda _: None)
+    monkeypatch.setattr(dense, "vendor_trial", lambda _: None)
     operands = [
         QTensor(torch.empty(rows, 8192, dtype=torch.float8_e4m3fn), torch.ones(()), "row")
         for rows in (64, 1280)
     ]
-    monkeypatch.setattr(fp8kit.bench.tune, "_operands", lambda *_: operands)
+    monkeypatch.setattr(dense, "_operands", lambda *_: operands)
     default, races = explain(*operands), []
 
-    def race(plans, *_):
+    def race(plans, **_):
         races.append(plans)
         clock = 1.2 if default not in plans and len(races) <= 2 else 1
         return {plan: (10 if plan == default else 11) / clock for plan in plans}
 
-    monkeypatch.setattr(fp8kit.bench.tune, "_race_plans", race)
-    contest = fp8kit.bench.tune.time_plans((64, 1280, 8192), None, torch.device("cpu"))
+    monkeypatch.setattr(dense, "_race_plans", race)
+    (contest,) = dense.tune_gemm((64, 1280, 8192), None, torch.device("cpu"))
     assert min(contest.microseconds.values()) < 10
     assert contest.winner == default
 
@@ -201,7 +226,7 @@ def test_tune_stores_a_right_plan_in_place_of_a_wrong_one(path, run, monkeypatch
         launch_gemm(plan, a, b, bias, out)
         out.mul_(1 if plan.splits == 1 else 2)
 
-    monkeypatch.setattr(fp8kit.bench.tune, "launch_gemm", wrong_if_split)
+    monkeypatch.setattr(dense, "launch_gemm", wrong_if_split)
     code, _, err = run("tune", "--shape", "16x1280x8192")
     (entry,) = json.loads(path.read_text())["entries"]
     assert (code, entry["plan"]["splits"]) == (1, 1)
@@ -213,7 +238,7 @@ def test_a_file_tells_mxfp8_from_float32_scales_in_the_same_blocks(tmp_path):
     for microscaled in (False, True):
         side = OperandLayout(torch.float8_e4m3fn, 1, 32, True, False, microscaled)
         problem = Problem(256, 512, 1024, side, side)
-        choices[problem] = choice_of(plan_gemm(problem, PlanContext(card)))
+        choices[Subject("gemm", problem)] = choice_of(plan_gemm(problem, PlanContext(card)))
     write_tuning(tmp_path / "tuning.json", card, Tuning(choices))
     assert len(set(choices.values())) == 2
     assert read_tuning(tmp_path / "tuning.json", card).choices == choices

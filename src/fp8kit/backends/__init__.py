@@ -31,9 +31,11 @@ from fp8kit.backends.keys import Keys, Windows
 from fp8kit.checks import check_version
 from fp8kit.devices import architecture_of
 from fp8kit.formats import Format
+from fp8kit.plans.gemm import PlanContext
 from fp8kit.plans.gemv import GemvTile
 from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import Preference, current_preference, select_backend
+from fp8kit.plans.tuning_file import tuning_for
 from fp8kit.scales import Scaling
 
 
@@ -257,6 +259,14 @@ def preference_for(device: torch.device) -> Preference:
             "use_backend('reference') runs plain PyTorch on other devices."
         )
     return preference
+
+
+def plan_context(device: torch.device) -> PlanContext:
+    """Without the vendor's trial, which only dense products need."""
+    architecture, preference = architecture_of(device), preference_for(device)
+    return PlanContext(
+        architecture, preference, None, preference.tuning or tuning_for(architecture)
+    )
 
 
 def backend_for(device: torch.device) -> Backend:

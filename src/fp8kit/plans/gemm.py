@@ -19,7 +19,7 @@ from fp8kit.plans.portable import (
     why_not_fp8_units,
 )
 from fp8kit.plans.selection import Preference, select_backend
-from fp8kit.plans.tuning import NO_TUNING, Tuning
+from fp8kit.plans.tuning import NO_TUNING, Subject, Tuning
 from fp8kit.plans.vendor import VendorTrial, plan_vendor, vendor_fault, why_not_vendor_operands
 
 
@@ -37,8 +37,8 @@ def plan_gemm(problem: Problem, context: PlanContext) -> Plan:
     architecture, preference, trial, tuning = context
     if select_backend(architecture, preference) == "reference":
         return plan_reference(preference)
-    if tuning.choices and (tuned := tuning.pick(problem, candidate_plans(problem, context))):
-        return replace(tuned, reason=f"fp8kit tune found it fastest; {tuned.reason}")
+    if tuned := tuning.pick(Subject("gemm", problem), candidate_plans(problem, context)):
+        return tuned
     if not prefers_vendor(architecture, preference):
         return _own_plan(problem, context)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.portable import portable_designs
 from fp8kit.plans.portable_cost import estimate_us
 from fp8kit.plans.selection import select_backend
+from fp8kit.plans.tuning import Subject
 
 BLOCK = 128  # rows to which groups are padded where they are summed over
 _ALIGNMENT = 16
@@ -46,6 +48,15 @@ def most_tiles(rows: int, groups: int, tile: int) -> int:
 
 @functools.lru_cache(maxsize=8192)
 def plan_grouped(grouped: GroupedProblem, context: PlanContext) -> Plan:
+    usual = untuned_grouped(grouped, context)
+    if usual.tile is None or grouped.axis == "k":
+        return usual
+    subject = Subject("grouped_gemm", *grouped[:2])
+    return context.tuning.choose(subject, usual, grouped_candidates(grouped, context))
+
+
+@functools.lru_cache(maxsize=8192)
+def untuned_grouped(grouped: GroupedProblem, context: PlanContext) -> Plan:
     architecture, preference = context[:2]
     if select_backend(architecture, preference) == "reference":
         return plan_reference(preference)
@@ -58,6 +69,13 @@ def plan_grouped(grouped: GroupedProblem, context: PlanContext) -> Plan:
     if plans[0].backend == "hopper":
         return _choose_on_hopper(grouped, architecture, plans)
     return min(plans, key=lambda plan: _cost(grouped, architecture, plan))
+
+
+def grouped_candidates(grouped: GroupedProblem, context: PlanContext) -> Iterator[Plan]:
+    """What tuning chooses among: on Hopper the portable tiles too."""
+    yield from (plans := grouped_plans(grouped, context))
+    if plans[0].backend == "hopper":
+        yield from grouped_plans(grouped._replace(stacked=False), context)
 
 
 def grouped_plans(grouped: GroupedProblem, context: PlanContext) -> list[Plan]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fp8kit.activations import Activation
@@ -10,14 +11,20 @@ from fp8kit.blocks import Block, ceil_div, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import PlanContext
 from fp8kit.plans.gemv import GemvTile, plan_gemv
-from fp8kit.plans.grouped import GroupedProblem, plan_grouped
+from fp8kit.plans.grouped import GroupedProblem, grouped_candidates, untuned_grouped
 from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.hopper_tiles import GATED, SLAB
 from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.quantize import QuantizeTile
 from fp8kit.plans.tiles import TILE_SETS
+from fp8kit.plans.tuning import Subject
 
-_MOST_UNSORTED_SLOTS = 32
+SORTED = Plan("portable", False, "each expert is read once for all its rows", "sort")
+UNSORTED = Plan("portable", False, "few slots share an expert", "gemv")
+ROUTINGS = SORTED, UNSORTED
+GATED_BLOCK = (1, GATED.n // 2)  # the activations that one gated tile holds of a row
+
+_MOST_UNSORTED_SLOTS, _MOST_TUNED_SLOTS = 32, 128
 _MOST_GATHERS = 6  # of a row
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 2048, 16384  # of a tile of activations
 _WARPS, _THREADS = 4, 128
@@ -32,12 +39,18 @@ def plan_few_tokens(
 ) -> tuple[GemvTile, GemvTile] | None:
     """GEMVs, if slots so seldom share an expert that sorting costs more than reading one twice."""
     (first, experts, *_), (second, *_) = problems
-    are_few = tokens == 1 or first.m <= min(experts // 2, _MOST_UNSORTED_SLOTS)
-    if not are_few or "tensor" in blocks or plan_grouped(problems[0], context).tile is None:
+    if tokens > 1 and first.m > _MOST_TUNED_SLOTS:
+        return None
+    if "tensor" in blocks or untuned_grouped(problems[0], context).tile is None:
         return None
     activating = plan_gemv(context.architecture, first, blocks[0], 1)
     combining = plan_gemv(context.architecture, second, blocks[1], first.m // tokens)
-    return (activating, combining) if activating and combining else None
+    if not (activating and combining):
+        return None
+    are_few = tokens == 1 or first.m <= min(experts // 2, _MOST_UNSORTED_SLOTS)
+    usual, subject = UNSORTED if are_few else SORTED, Subject("routing", first, experts)
+    routing = context.tuning.choose(subject, usual, ROUTINGS)
+    return (activating, combining) if routing.kernel == UNSORTED.kernel else None
 
 
 @functools.lru_cache(maxsize=8192)
@@ -48,9 +61,11 @@ def plan_gate_up(
 
     That spares writing and reading the product, which counts only when experts get many rows.
     """
-    plan, problem = plan_grouped(grouped, context), grouped.problem
+    plan, problem = untuned_grouped(grouped, context), grouped.problem
+    if plan.tile is None:
+        return plan
     gated = gated_design(grouped, block, context, plan) if may_gate else None
-    if gated is not None and gated.tile is not None and plan.tile is not None:
+    if gated is not None and gated.tile is not None:
         least_rows = gated.tile.m
         if plan.backend == "hopper":  # whose plain tiles waste less at a group's end
             spares_a_copy = plan.tile.m > SLAB and _gains_by_gathering(gated, problem)
@@ -58,7 +73,23 @@ def plan_gate_up(
         tiles = problem.m // gated.tile.m * ceil_div(problem.n, gated.tile.n)
         if problem.m >= grouped.groups * least_rows and tiles >= context.architecture.processors:
             plan = gated
-    return replace(plan, gathers=_gains_by_gathering(plan, problem))
+    return context.tuning.choose(
+        Subject("gate_up", *grouped[:2]),
+        replace(plan, gathers=_gains_by_gathering(plan, problem)),
+        gate_up_candidates(grouped, may_gate, block, context),
+    )
+
+
+def gate_up_candidates(
+    grouped: GroupedProblem, may_gate: bool, block: Block | None, context: PlanContext
+) -> Iterator[Plan]:
+    plain = list(grouped_candidates(grouped, context))
+    gated = gated_design(grouped, block, context, plain[0]) if may_gate else None
+    for plan in [*plain, gated] if gated else plain:
+        gathers = can_gather(plan, grouped.problem)
+        yield replace(plan, gathers=gathers)
+        if gathers and plan.backend == "hopper":  # where a copy lets TMA load the rows
+            yield plan
 
 
 def can_gather(plan: Plan, problem: Problem) -> bool:
@@ -85,7 +116,7 @@ def gated_design(
     """Half of its tile's columns are gates, and half are their ups. `block` is the result's."""
     problem, tile = grouped.problem, TILE_SETS[context.architecture.family].gated
     if plain.backend == "hopper":  # which has no shared memory for floats beside step scales
-        has_room = block == (1, GATED.n // 2) or not problem.block_depths
+        has_room = block == GATED_BLOCK or not problem.block_depths
         tile = GATED if has_room and problem.out_dtype.itemsize == 2 else None
     is_native = plain.tile is not None and plain.fp8_units == context.architecture.fp8_units
     if tile is None or not is_native or not (problem.a.aligned and problem.b.aligned):

@@ -71,6 +71,7 @@ class Plan:
     copied: str = ""  # which of "a" and "b" are decoded once, into memory
     unsplit_rows: int = 0  # leading rows whose tiles fill whole waves, and so need no split
     gathers: bool = False  # an experts' product reads its rows from the tokens, and needs no copy
+    occupancy: int = 0  # the warps on a processor that paged attention splits its keys to reach
 
     def __str__(self) -> str:
         return f"{self.summary}: {self.reason}"
@@ -94,6 +95,8 @@ class Plan:
             text += f", {' and '.join(self.copied)} copied"
         if self.gathers:
             text += ", gathering"
+        if self.occupancy:
+            text += f", {self.occupancy} warps a processor"
         if self.splits > 1:
             text += f", K split {self.splits} ways"
         if self.unsplit_rows:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from fp8kit.devices import Architecture
+from fp8kit.plans.tuning import Tuning
 
 BACKENDS = ("reference", "portable", "hopper", "vendor")
 
@@ -16,6 +17,7 @@ BACKENDS = ("reference", "portable", "hopper", "vendor")
 class Preference(NamedTuple):
     backend: str | None = None
     fp8_units: bool = True
+    tuning: Tuning | None = None  # in place of the file's, while plans are timed or checked
 
 
 _NO_PREFERENCE = Preference()
@@ -41,6 +43,10 @@ def preferring(preference: Preference) -> Iterator[None]:
         yield
     finally:
         _preference.reset(token)
+
+
+def tuned_by(tuning: Tuning) -> contextlib.AbstractContextManager[None]:
+    return preferring(current_preference()._replace(tuning=tuning))
 
 
 def current_preference() -> Preference:

@@ -6,21 +6,25 @@ import functools
 import json
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import Architecture
 from fp8kit.formats import FP8_DTYPES, dtype_name
+from fp8kit.plans.attention import attention_candidates, paged_candidates
 from fp8kit.plans.gemm import PlanContext, candidate_plans
-from fp8kit.plans.plan import OperandLayout, Problem
+from fp8kit.plans.grouped import GroupedProblem, grouped_candidates
+from fp8kit.plans.moe import GATED_BLOCK, ROUTINGS, gate_up_candidates
+from fp8kit.plans.plan import OperandLayout, Plan, Problem
 from fp8kit.plans.selection import Preference
-from fp8kit.plans.tuning import NO_TUNING, Choice, Tuning, choice_of
+from fp8kit.plans.tuning import NO_TUNING, Choice, Operator, Subject, Tuning, choice_of
 from fp8kit.plans.vendor import VendorTrial
 from fp8kit.staging import staged
 
-FORMAT, VERSION = "fp8kit-tuning", 1
+FORMAT, VERSION = "fp8kit-tuning", 2
 _VARIABLE = "FP8KIT_TUNING"
 _DTYPES = {dtype_name(dtype): dtype for dtype in FP8_DTYPES + OUTPUT_DTYPES}
 _FAULTLESS_LIBRARY = VendorTrial("", {})  # the real one is asked when a product runs
@@ -65,25 +69,27 @@ def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None
         "version": VERSION,
         "architecture": architecture.name,
         "processors": architecture.processors,
-        "entries": [_entry(problem, choice) for problem, choice in tuning.choices.items()],
+        "entries": [_entry(subject, choice) for subject, choice in tuning.choices.items()],
     }
     with staged(path.resolve()) as draft:
         draft.write_text(json.dumps(document, indent=1) + "\n")
 
 
-def _entry(problem: Problem, choice: Choice) -> dict[str, Any]:
-    a, b = (side._asdict() | {"dtype": dtype_name(side.dtype)} for side in (problem.a, problem.b))
-    for side in (a, b):
-        if not side["microscaled"]:  # an optional field
-            del side["microscaled"]
-    return {"shape": problem[:3], "a": a, "b": b, "plan": choice._asdict()}
+def _entry(subject: Subject, choice: Choice) -> dict[str, Any]:
+    operator, problem, groups = subject
+    entry: dict[str, Any] = {"operator": operator, "shape": problem[:3]}
+    if isinstance(problem, Problem):
+        for name, side in (("a", problem.a), ("b", problem.b)):
+            entry[name] = side._asdict() | {"dtype": dtype_name(side.dtype)}
+        entry["groups"] = groups
+    return entry | {"plan": choice._asdict()}
 
 
 def _parse(document: Any, architecture: Architecture) -> Tuning:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError("was not written by fp8kit tune")
-    if (version := _field(document, "version", int)) != VERSION:
-        raise ValueError(f"has version {version}, and this fp8kit reads version {VERSION}")
+    if (version := _field(document, "version", int)) not in (1, VERSION):
+        raise ValueError(f"has version {version}, and this fp8kit reads up to version {VERSION}")
     card = _field(document, "architecture", str), _field(document, "processors", int)
     if card != (architecture.name, architecture.processors):
         raise ValueError(
@@ -93,23 +99,37 @@ def _parse(document: Any, architecture: Architecture) -> Tuning:
     choices = {}
     for number, entry in enumerate(_field(document, "entries", list), 1):
         try:
-            problem = _product(entry)
-            if problem in choices:
+            subject = _subject(_upgraded(entry) if version == 1 else entry)
+            if subject in choices:
                 raise ValueError("repeats a product")
-            choices[problem] = _choice(_field(entry, "plan", dict), problem, architecture)
+            choices[subject] = _choice(_field(entry, "plan", dict), subject, architecture)
         except ValueError as error:
             raise ValueError(f"{error}, in entry {number}") from None
     return Tuning(choices)
 
 
-def _product(entry: Any) -> Problem:
-    shape = _field(entry, "shape", list)
-    if len(shape) != 3 or not all(type(size) is int and 0 < size < 2**63 for size in shape):
+def _upgraded(entry: Any) -> Any:
+    """Version 1 has only dense products."""
+    return entry | {"operator": "gemm", "groups": 1} if isinstance(entry, dict) else entry
+
+
+def _subject(entry: Any) -> Subject:
+    shape, operator = _field(entry, "shape", list), _field(entry, "operator", str)
+    if operator not in get_args(Operator):
+        raise ValueError(f"names an unknown operator, {operator!r}")
+    are_sizes = all(type(size) is int and 0 < size < 2**63 for size in shape)
+    if operator.endswith("attention"):
+        if len(shape) != 2 or not are_sizes:
+            raise ValueError("needs two sizes as 'shape'")
+        return Subject(operator, (shape[0], shape[1]))
+    if len(shape) != 3 or not are_sizes:
         raise ValueError("needs M, N and K as 'shape'")
     a, b = (_layout(_field(entry, side, dict)) for side in "ab")
     if b.dtype not in FP8_DTYPES:
         raise ValueError("needs an FP8 format for 'b'")
-    return Problem(shape[0], shape[1], shape[2], a, b)
+    if (groups := _field(entry, "groups", int)) < 1 or (operator == "gemm" and groups > 1):
+        raise ValueError("has no valid 'groups'")
+    return Subject(operator, Problem(shape[0], shape[1], shape[2], a, b), groups)
 
 
 def _layout(side: dict[str, Any]) -> OperandLayout:
@@ -123,14 +143,29 @@ def _layout(side: dict[str, Any]) -> OperandLayout:
     return OperandLayout(_DTYPES[dtype], rows, cols, aligned, preshuffled, microscaled)
 
 
-def _choice(stored: dict[str, Any], problem: Problem, architecture: Architecture) -> Choice:
+def _choice(stored: dict[str, Any], subject: Subject, architecture: Architecture) -> Choice:
     preference = Preference(fp8_units=_field(stored, "fp8_units", bool))
     card = replace(architecture, fp8_since_triton=None)  # the file may come from another Triton
-    for plan in candidate_plans(problem, PlanContext(card, preference, _FAULTLESS_LIBRARY)):
+    for plan in _candidates(subject, PlanContext(card, preference, _FAULTLESS_LIBRARY)):
         choice = choice_of(plan)
-        if stored == choice._asdict() | {"tile": list(choice.tile)}:
+        if Choice._field_defaults | stored == choice._asdict() | {"tile": list(choice.tile)}:
             return choice
     raise ValueError("names a plan that fp8kit does not have for that product")
+
+
+def _candidates(subject: Subject, context: PlanContext) -> Iterable[Plan]:
+    """Of the call that has the most, since a subject leaves out some of its options."""
+    operator, problem, groups = subject
+    if not isinstance(problem, Problem):
+        if operator == "attention":
+            return attention_candidates(*problem, False, context)
+        return paged_candidates(*problem, True, context.architecture)
+    if operator == "gemm":
+        return candidate_plans(problem, context)
+    grouped = GroupedProblem(problem, groups, "m")
+    if operator == "gate_up":
+        return gate_up_candidates(grouped, True, GATED_BLOCK, context)
+    return ROUTINGS if operator == "routing" else grouped_candidates(grouped, context)
 
 
 def _field(mapping: Any, name: str, *types: type) -> Any:

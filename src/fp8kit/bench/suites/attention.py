@@ -66,35 +66,54 @@ def our_entrant(case: str) -> str:
 PAIRS = tuple(Pair(ours, "bf16") for ours in dict.fromkeys(map(our_entrant, STANDARD_SHAPES)))
 
 
-def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
+def random_inputs(case: str, shape: Shape, device: torch.device) -> list[list[Tensor]]:
+    """Copies of the queries, keys and values, each laid out as a projection writes it."""
     batch, heads, key_heads, keys, size = shape
-    queries, is_causal = 1 if case == "decode" else keys, case not in ("full", "decode")
-    window = WINDOW if case == "window" else None
-    code_bytes = 2 * batch * keys * key_heads * size
-    inputs = [
+    sizes = (1 if case == "decode" else keys, heads), (keys, key_heads), (keys, key_heads)
+    return [
         [
             normal_values((batch, rows, count, size), device, 3 * copy + seed).transpose(1, 2)
-            for seed, (rows, count) in enumerate(((queries, heads), *[(keys, key_heads)] * 2))
+            for seed, (rows, count) in enumerate(sizes)
         ]
-        for copy in range(input_copies(code_bytes, device))
+        for copy in range(input_copies(2 * batch * keys * key_heads * size, device))
     ]
+
+
+def our_call(case: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    if case == "decode":
+        return _paged(q, k, v)
+    return functools.partial(attention, q, k, v, **_mask_of(case))
+
+
+def error_measure(case: str, q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor], float]:
+    """Against float64, on some queries of the last sequences."""
+    rows = spread_over(0, q.shape[2], _CHECKED_ROWS).to(q.device)
+    some = slice(-_CHECKED_SEQUENCES, None)
+    expected = attention_oracle.attention(q[some], k[some], v[some], rows=rows, **_mask_of(case))
+    return lambda result: oracle.relative_error(result[some, :, rows], expected)
+
+
+def _mask_of(case: str) -> dict[str, Any]:
+    return {
+        "causal": case not in ("full", "decode"),
+        "window": WINDOW if case == "window" else None,
+    }
+
+
+def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
+    batch, heads, key_heads, keys, size = shape
+    inputs, (is_causal, window) = random_inputs(case, shape, device), _mask_of(case).values()
+    queries, code_bytes = inputs[0][0].shape[2], 2 * batch * keys * key_heads * size
     peer = _windowed_in_bf16(keys, device) if window else functools.partial(_in_bf16, is_causal)
     calls: dict[str, list[Call]] = {
-        our_entrant(case): [
-            _paged(*each)
-            if case == "decode"
-            else functools.partial(attention, *each, causal=is_causal, window=window)
-            for each in inputs
-        ],
+        our_entrant(case): [our_call(case, *each) for each in inputs],
         "bf16": [functools.partial(peer, *each) for each in inputs],
     }
-    rows, some = spread_over(0, queries, _CHECKED_ROWS).to(device), slice(-_CHECKED_SEQUENCES, None)
-    q, k, v = (each[some] for each in inputs[-1])
-    expected = attention_oracle.attention(q, k, v, causal=is_causal, window=window, rows=rows)
+    error_of = error_measure(case, *inputs[-1])
     seen, found = min(window or keys, keys), {}
     cells = batch * heads * (seen * keys - seen * (seen - 1) // 2 if is_causal else queries * keys)
     for name, (microseconds, result) in race(calls, device).items():
-        error = oracle.relative_error(result[some, :, rows], expected)
+        error = error_of(result)
         moved = code_bytes + code_bytes * 4 // size if is_ours(name) else 2 * code_bytes
         found[name] = Measurement(
             microseconds,

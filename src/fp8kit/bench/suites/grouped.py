@@ -120,7 +120,12 @@ def grouped_error(
     actual, expected = [], []
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         rows = spread_over(start, end, _CHECKED_ROWS)
-        own = b[group] if isinstance(b, Tensor) else QTensor(b.data[group], b.scale[group], b.block)
+        own = b[group] if isinstance(b, Tensor) else _matrix_of(b, group)
         actual.append(result[rows])
         expected.append(oracle.product(values[rows], own))
     return oracle.relative_error(torch.cat(actual), torch.cat(expected))
+
+
+def _matrix_of(stack: QTensor, group: int) -> QTensor:
+    block = "tensor" if stack.block == "outer" else stack.block
+    return QTensor(stack.data[group], stack.scale[group], block)

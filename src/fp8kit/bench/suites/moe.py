@@ -29,13 +29,15 @@ from fp8kit.bench.harness.gemm_race import refusal_of
 from fp8kit.bench.harness.memory import kept_bytes, spare_bytes
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours, our_name
 from fp8kit.bench.harness.shapes import Shape, parse_shape
-from fp8kit.bench.harness.timing import ROUNDS, Call, both_passes, input_copies, race, race_eager
+from fp8kit.bench.harness.timing import ROUNDS, Call, both_passes, race, race_eager
 from fp8kit.bench.suites.grouped import bf16_product, normal_values
 from fp8kit.bench.suites.moe_inputs import (
+    BF16_BOUND,
+    FP8_BOUND,
     Batch,
     Sizes,
     exact_results,
-    random_batch,
+    random_batches,
     random_weights,
     worst_error,
 )
@@ -59,8 +61,6 @@ _GPU_TOKENS = {"frozen": (1, 32, 512, 8192), "train": (8192,)}
 _STANDARD_TRAINING = {MODELS["qwen3-30b-a3b"]: (4096, 16384), MODELS["mixtral-tp2"]: (8192,)}
 _SMALL, _SMALL_TOKENS = Sizes(10, 2, 256, 128), {"frozen": (1, 32), "train": (128,)}
 
-# For FP8 and for bf16, against the weights before quantising.
-_BOUNDS = 0.1, 0.02
 # What an H100 can reach, in a microsecond.
 _H100_BYTES, _H100_OPERATIONS = 3e6, 1.35e9
 
@@ -153,13 +153,9 @@ class Experts:
         self._codes: dict[str, list[QTensor]] = {}
 
     def measure(self, case: Case) -> ShapeResult:
-        experts, top_k, hidden, inner = self.sizes
+        _, top_k, hidden, inner = self.sizes
         expert_bytes, slots = 3 * hidden * inner, case.tokens * top_k
-        # Each routing reads other experts, so these are the inputs that must not stay in L2.
-        batches = [
-            random_batch(self.sizes, case.tokens, case.skewed, self.device, seed=3 + copy)
-            for copy in range(input_copies(min(slots, experts) * expert_bytes, self.device))
-        ]
+        batches = random_batches(self.sizes, case.tokens, case.skewed, self.device)
         if case.kind == "train":
             return ShapeResult(case.shape, self._trained(case, batches), case.name, eager=True)
         used = statistics.mean(len(batch.ids.unique()) for batch in batches)
@@ -244,4 +240,4 @@ def _drop_if_refused(calls: dict[str, list[Call]], peer: str) -> dict[str, Measu
 
 
 def _is_right(entrant: str, error: float) -> bool:
-    return error <= _BOUNDS[not is_ours(entrant)]
+    return error <= (FP8_BOUND if is_ours(entrant) else BF16_BOUND)

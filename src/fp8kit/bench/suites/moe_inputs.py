@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from fp8kit.activations import ACTIVATIONS
+from fp8kit.bench.harness.timing import input_copies
 from fp8kit.bench.suites.grouped import normal_values, spread_over
 from fp8kit.check.cases.case import worst_of
 from fp8kit.check.oracles import moe_oracle, oracle
+
+FP8_BOUND, BF16_BOUND = 0.1, 0.02  # against the weights before quantising
 
 _BUSY_EXPERTS, _BUSY_SHARE = 0.2, 0.8  # with skewed routing, these take this share of the slots
 _CHECKED_ROWS = 64  # of each expert's weight gradients
@@ -34,6 +37,13 @@ def random_weights(sizes: Sizes, device: torch.device) -> tuple[Tensor, Tensor]:
     experts, _, hidden, inner = sizes
     gate_up = normal_values((experts, 2 * inner, hidden), device, 0).mul_(hidden**-0.5)
     return gate_up, normal_values((experts, hidden, inner), device, 1).mul_(inner**-0.5)
+
+
+def random_batches(sizes: Sizes, tokens: int, skewed: bool, device: torch.device) -> list[Batch]:
+    """Each routing reads other experts, so these are the inputs that must not stay in L2."""
+    read_bytes = min(tokens * sizes.top_k, sizes.experts) * 3 * sizes.hidden * sizes.inner
+    copies = range(input_copies(read_bytes, device))
+    return [random_batch(sizes, tokens, skewed, device, seed=3 + copy) for copy in copies]
 
 
 def random_batch(sizes: Sizes, tokens: int, skewed: bool, device: torch.device, seed: int) -> Batch:

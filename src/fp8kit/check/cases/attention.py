@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +18,16 @@ from fp8kit.ops.attention.kv_cache import KVCache
 from fp8kit.ops.attention.paged import paged_attention
 from fp8kit.ops.attention.prompt import attention
 from fp8kit.ops.attention.rotary import embed_positions
-from fp8kit.plans.attention import plan_attention
-from fp8kit.plans.selection import Preference
+from fp8kit.plans.attention import attention_candidates, padded_size, paged_candidates
+from fp8kit.plans.gemm import PlanContext
+from fp8kit.plans.plan import Plan
+from fp8kit.plans.selection import tuned_by
+from fp8kit.plans.tuning import Subject, Tuning, choice_of
 
 ATTENTION_BOUND = 0.07  # rounding queries, keys, weights and values leaves 0.058
 PAGED_BOUND = 4e-3  # against the values in the cache; a bfloat16 result leaves 0.002
 
-_QUERIES, _KEYS, _HEADS, _LENGTHS = 70, 150, 2, (201, 3)
+_QUERIES, _KEYS, _HEADS, _GROUP, _LENGTHS = 70, 150, 2, 4, (201, 3)
 
 
 class _Prompt(NamedTuple):
@@ -54,11 +57,15 @@ def attention_cases(architecture: Architecture) -> Iterator[Case]:
         _Prompt(256, 256, options="softcap"),
         _Prompt(40, 24, torch.float32, "padding"),
     ):
-        card = architecture, Preference()
-        plan = plan_attention(depth, width, options == "softcap", *card)
         run = functools.partial(_prompt_error, _Prompt(depth, width, dtype, options))
         name = f"prompt, heads of {depth}, {dtype_name(dtype)}, {options}"
-        yield Case("attention", name, run, ATTENTION_BOUND, plan if architecture.gpu else None)
+        subject = Subject("attention", sizes := (padded_size(depth), padded_size(width)))
+        plans = attention_candidates(*sizes, options == "softcap", PlanContext(architecture))
+        for plan in plans:
+            forced = functools.partial(_with_plan, subject, plan, run)
+            yield Case(
+                "attention", name, forced, ATTENTION_BOUND, plan if architecture.gpu else None
+            )
     own, foreign = (
         find_format("e4m3", fnuz).dtype for fnuz in (architecture.fnuz, not architecture.fnuz)
     )
@@ -69,10 +76,25 @@ def attention_cases(architecture: Architecture) -> Iterator[Case]:
         _Pages(find_format("e5m2", architecture.fnuz).dtype, 3, 40, tokens=5),
     ):
         yield Case("paged_attention", kind.name, functools.partial(_paged_error, kind), PAGED_BOUND)
+    for kind in (_Pages(own, 64, 128), _Pages(own, 16, 64)):
+        subject = Subject("paged_attention", sizes := (_GROUP, kind.size))
+        by_tile = {plan.tile: plan for plan in paged_candidates(*sizes, True, architecture)}
+        for plan in list(by_tile.values())[1:]:
+            run = functools.partial(
+                _with_plan, subject, plan, functools.partial(_paged_error, kind)
+            )
+            yield Case("paged_attention", kind.name, run, PAGED_BOUND, plan)
     yield Case("paged_attention", "storing", functools.partial(_store_error, own))
     for size, half, is_normed in ((128, 64, True), (80, 12, False)):
         run = functools.partial(_rotary_error, size, half, is_normed)
         yield Case("attention", f"RoPE on {2 * half} of {size} channels", run, PAGED_BOUND)
+
+
+def _with_plan(
+    subject: Subject, plan: Plan, run: Callable[[torch.device], float], device: torch.device
+) -> float:
+    with tuned_by(Tuning({subject: choice_of(plan)})):
+        return run(device)
 
 
 def _normal(*shape: int) -> Tensor:
@@ -119,9 +141,9 @@ def _paged_error(kind: _Pages, device: torch.device) -> float:
         parts[side].copy_(codes)
         parts[side + 2].copy_(scales)
         exact.append(oracle.values(codes) * scales[..., None])
-    q = _normal(2, kind.tokens, 4 * _HEADS, kind.size).to(device, torch.bfloat16)
+    q = _normal(2, kind.tokens, _GROUP * _HEADS, kind.size).to(device, torch.bfloat16)
     places = torch.tensor(_LENGTHS, device=device), table.to(device, torch.int32)
-    sinks = torch.linspace(-1, 4, 4 * _HEADS).to(device)
+    sinks = torch.linspace(-1, 4, _GROUP * _HEADS).to(device)
     options: dict[str, Any] = {"window": 150, "softcap": 2.0, "sinks": sinks}
     options["key_starts"] = torch.tensor([70, 1], device=device)
     options = options if kind.is_wrapped else {}

@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8kit.backends import load_backend, preference_for
+from fp8kit.backends import load_backend, plan_context
 from fp8kit.backends.attention import KVPages, PagedQueries, Softmax
 from fp8kit.checks import FLOAT_DTYPES, INDEX_DTYPES, check_shape, check_tensor_on
-from fp8kit.devices import architecture_of
 from fp8kit.ops.attention.checks import (
     check_axes,
     check_grouped_heads,
@@ -87,8 +86,7 @@ def _paged_attention(queries: PagedQueries, pages: KVPages, softmax: Softmax) ->
     q, (count, _, heads, width) = queries.q, pages.values.shape
     yield (out := q.new_empty((*q.shape[:3], width)))
     sizes = q.shape[1] * q.shape[2] // heads, max(q.shape[3], width)
-    card = architecture_of(q.device), preference_for(q.device)
-    plan = planned(plan_paged_attention, *sizes, _is_light(q, pages), *card)
+    plan = planned(plan_paged_attention, *sizes, _is_light(q, pages), plan_context(q.device))
     if not (count and queries.block_table.shape[1]):
         out.fill_(0)
     elif out.numel():

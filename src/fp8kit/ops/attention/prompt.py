@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from fp8kit.backends import load_backend, preference_for
+from fp8kit.backends import load_backend, plan_context
 from fp8kit.backends.attention import Prompt, Softmax
 from fp8kit.checks import FLOAT_DTYPES, check_shape, check_tensor, check_tensor_on
-from fp8kit.devices import architecture_of
 from fp8kit.ops.attention.checks import (
     check_axes,
     check_grouped_heads,
@@ -102,8 +101,9 @@ def _attention(prompt: Prompt, softmax: Softmax) -> Iterator[Tensor]:
     else:
         out = q.new_empty((batch, heads, queries, width))
     yield out
-    card = architecture_of(q.device), preference_for(q.device)
-    plan = planned(plan_attention, depth, width, softmax.softcap is not None, *card)
+    plan = planned(
+        plan_attention, depth, width, softmax.softcap is not None, plan_context(q.device)
+    )
     if not prompt.k.shape[2]:
         out.fill_(0)
     elif out.numel():

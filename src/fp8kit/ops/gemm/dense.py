@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fp8kit.backends import load_backend, preference_for
+from fp8kit.backends import load_backend, plan_context
 from fp8kit.backends.arguments import Operand, problem_of
 from fp8kit.backends.vendor import vendor_trial
-from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_operands,
@@ -20,7 +19,6 @@ from fp8kit.ops.gemm.checks import (
 from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.gemm import PlanContext, may_use_vendor, plan_gemm
 from fp8kit.plans.plan import Plan, Problem
-from fp8kit.plans.tuning_file import tuning_for
 from fp8kit.runtime import operator, planned, replayed
 from fp8kit.tensor import QTensor
 
@@ -91,8 +89,7 @@ def _memory_of(tensor: Tensor) -> int:
 
 def plan_on(device: torch.device, problem: Problem) -> Plan:
     """The first call for a device may try its library."""
-    architecture, preference = architecture_of(device), preference_for(device)
-    tuning = tuning_for(architecture)
+    architecture, preference, _, tuning = plan_context(device)
     trial = vendor_trial(device) if may_use_vendor(architecture, preference, tuning) else None
     return planned(plan_gemm, problem, PlanContext(architecture, preference, trial, tuning))
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fp8kit.backends import plan_context
 from fp8kit.backends.arguments import problem_of
 from fp8kit.checks import OUTPUT_DTYPES, check_tensor
 from fp8kit.devices import Target, architecture_of, device_of
@@ -48,21 +49,16 @@ def explain(
     (check_grouped_operands if b.ndim == 3 else check_operands)(a, b)
     check_bias_and_out_dtype(b, bias, out_dtype)
     device = a.device if target is None else device_of(target)
-    if b.ndim == 3:
-        return _explain_grouped(a, b, target if device is None else device, out_dtype)
-    problem = problem_of(as_operand(a), as_operand(b), bias, out_dtype)
     if device is None:
-        plan = plan_gemm(problem, PlanContext(architecture_of(target), current_preference()))
+        context = PlanContext(architecture_of(target), current_preference())
     else:
-        plan = plan_on(device, problem)
+        context = plan_context(device)
+    if b.ndim == 3:
+        grouped = grouped_problem_of(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
+        return plan_grouped(grouped, context)
+    problem = problem_of(as_operand(a), as_operand(b), bias, out_dtype)
+    plan = plan_gemm(problem, context) if device is None else plan_on(device, problem)
     if any(isinstance(side, QTensor) and needs_unshuffling(side) for side in (a, b)):
         note = "preshuffled codes that are no dense matrix are first copied into ordinary order"
         return replace(plan, reason=f"{plan.reason}; {note}")
     return plan
-
-
-def _explain_grouped(
-    a: QTensor | Tensor, b: QTensor, target: Target, out_dtype: torch.dtype
-) -> Plan:
-    grouped = grouped_problem_of(as_grouped_rows(a), as_stack(b), b.shape[0], out_dtype)
-    return plan_grouped(grouped, PlanContext(architecture_of(target), current_preference()))

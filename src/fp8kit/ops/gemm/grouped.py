@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fp8kit.backends import load_backend, preference_for
+from fp8kit.backends import load_backend, plan_context
 from fp8kit.backends.arguments import Groups, Operand, problem_of
-from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.checks import (
     check_bias_and_out_dtype,
     check_grouped_operands,
@@ -17,7 +16,6 @@ from fp8kit.ops.gemm.checks import (
     check_quantized,
 )
 from fp8kit.ops.gemm.operands import as_operand, as_stack
-from fp8kit.plans.gemm import PlanContext
 from fp8kit.plans.grouped import GroupedProblem, plan_grouped
 from fp8kit.plans.plan import Plan
 from fp8kit.runtime import operator, planned, replayed
@@ -105,8 +103,7 @@ def launch_grouped_gemm(
 ) -> None:
     if plan is None:
         problem = grouped_problem_of(a, b, groups.offsets.shape[0], out.dtype)
-        context = PlanContext(architecture_of(out.device), preference_for(out.device))
-        plan = planned(plan_grouped, problem, context)
+        plan = planned(plan_grouped, problem, plan_context(out.device))
     backend = load_backend(plan.backend, out.device)
     if a.data.numel() == 0 or b.data.numel() == 0:
         backend = load_backend("reference", out.device)  # no products, only the bias or zeros

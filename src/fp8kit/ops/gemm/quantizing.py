@@ -7,13 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fp8kit.backends import load_portable, preference_for
+from fp8kit.backends import load_portable, plan_context
 from fp8kit.backends.arguments import QuantizingProduct, problem_of
-from fp8kit.devices import architecture_of
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.ops.quantize.plain import quantize_as
-from fp8kit.plans.gemm import PlanContext
 from fp8kit.plans.gemv import plan_dense_gemv
 from fp8kit.runtime import operator, planned
 from fp8kit.scales import Scaling
@@ -37,10 +35,7 @@ def quantizing_gemm(
     A regrouped layer's input may take any shorter block, which spares a pass over the row.
     """
     yield (out := x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype))
-    b, context = (
-        as_operand(weight),
-        PlanContext(architecture_of(x.device), preference_for(x.device)),
-    )
+    b, context = as_operand(weight), plan_context(x.device)
     problem = problem_of(b, b, None, out_dtype)
     tile = planned(plan_dense_gemv, problem, scaling, static_scale is not None, context)
     if tile is None:

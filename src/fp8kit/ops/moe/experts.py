@@ -13,17 +13,15 @@ import torch
 from torch import Tensor
 
 from fp8kit.activations import Activation
-from fp8kit.backends import backend_for, load_kernels, load_portable, preference_for
+from fp8kit.backends import backend_for, load_kernels, load_portable, plan_context
 from fp8kit.backends.arguments import Groups, QuantizingProduct
 from fp8kit.backends.experts import Activated, ExpertRows, Routing
-from fp8kit.devices import architecture_of
 from fp8kit.formats import E8M0
 from fp8kit.ops.gemm.grouped import grouped_problem_of, launch_grouped_gemm
 from fp8kit.ops.gemm.operands import as_operand, as_stack
 from fp8kit.ops.moe.routing import new_order, sort_into
 from fp8kit.ops.quantize.both_ways import quantize_both_ways
 from fp8kit.ops.quantize.plain import quantize_as
-from fp8kit.plans.gemm import PlanContext
 from fp8kit.plans.grouped import GroupedProblem, plan_grouped
 from fp8kit.plans.moe import plan_activation, plan_few_tokens, plan_gate_up
 from fp8kit.plans.plan import OperandLayout, Plan
@@ -74,7 +72,7 @@ def mix_experts(
         return
     first, second = _for_kernels(gate_up, x.shape[0]), _for_kernels(down, x.shape[0])
     problems = _problem(first, x.dtype, routing, dtype), _problem(second, dtype, routing, dtype)
-    context = PlanContext(architecture_of(x.device), preference_for(x.device))
+    context = plan_context(x.device)
     blocks = tuple(
         [None if each.scaling is None else each.scaling.block for each in (first, second)]
     )

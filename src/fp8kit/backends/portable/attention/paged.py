@@ -264,7 +264,7 @@ def paged_attention(
     table_keys, window = table.shape[1] * page_size, softmax.window or NO_LIMIT
     programs = batch * heads * ceil_div(tokens * group, tile.m)
     most_keys = min(table_keys, window + tokens)
-    splits = planned(key_splits, programs, most_keys, tile.warps, architecture.processors)
+    splits = planned(key_splits, programs, most_keys, plan, architecture.processors)
     rows, parts, logs = batch * tokens * query_heads, out, None
     if splits > 1:
         parts = q.new_empty((rows, splits, width), dtype=torch.float32)

@@ -1,10 +1,10 @@
-"""`fp8kit tune`: time every candidate plan for a product."""
+"""Tuning a dense product, whose candidates include the vendor's library."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,18 +15,18 @@ from fp8kit.backends.vendor import Refusal, vendor_trial
 from fp8kit.bench.harness.gemm_race import TOLERANCE, normal_inputs, product_error
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
+from fp8kit.bench.tune.contest import Contest, hold_contest
 from fp8kit.devices import architecture_of
 from fp8kit.nn import Linear
 from fp8kit.nn.inputs import quantize_input
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.gemm import PlanContext, candidate_plans, plan_gemm
-from fp8kit.plans.plan import Plan, Problem
+from fp8kit.plans.plan import Plan
 from fp8kit.plans.selection import current_preference
+from fp8kit.plans.tuning import Subject
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
-
-_PLANS_IN_A_RACE = 8  # each has a graph, which keeps its outputs and copies
 
 
 class Layer(NamedTuple):
@@ -38,15 +38,7 @@ class Layer(NamedTuple):
     preshuffled: bool
 
 
-class Contest(NamedTuple):
-    problem: Problem
-    default: Plan
-    winner: Plan | None  # None if every plan was wrong
-    microseconds: dict[Plan, float]  # of the plans that were right
-    wrong: list[Plan]
-
-
-def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
+def tune_gemm(shape: Shape, layer: Layer, device: torch.device) -> Iterator[Contest]:
     m, n, k = shape
     copies = [
         _operands(shape, layer, device, seed) for seed in range(input_copies((m + n) * k, device))
@@ -63,26 +55,13 @@ def time_plans(shape: Shape, layer: Layer, device: torch.device) -> Contest:
             except Refusal:
                 context = context._replace(trial=vendor_trial(device))
     default, plans = plan_gemm(problem, context), list(candidate_plans(problem, context))
-
-    times: dict[Plan, float] = {}
-    for first in range(0, len(plans), _PLANS_IN_A_RACE):
-        times |= _race_plans(plans[first : first + _PLANS_IN_A_RACE], copies, device)
-
-    # Clocks drift between races, so the best meet each other and the default in a last one.
-    right = sorted((plan for plan in times if times[plan] < math.inf), key=times.__getitem__)
-    usual = [plan for plan in right if plan.summary == default.summary]
-    final = _race_plans(right[: _PLANS_IN_A_RACE - 1] + usual, copies, device)
-    times |= final
-    wrong = [plan for plan, time in times.items() if time == math.inf]
-    microseconds = {plan: time for plan, time in times.items() if plan not in wrong}
-    winner = min(final.keys() - wrong, key=final.__getitem__, default=None)
-    return Contest(problem, default, winner, microseconds, wrong)
+    race_plans = functools.partial(_race_plans, copies=copies, device=device)
+    yield hold_contest(Subject("gemm", problem), default, plans, race_plans)
 
 
 def _race_plans(
     plans: Sequence[Plan], copies: Sequence[tuple[QTensor | Tensor, QTensor]], device: torch.device
 ) -> dict[Plan, float]:
-    """Each plan's microseconds, which are infinite if its result was wrong."""
     by_name = {plan.summary: plan for plan in plans}
     calls = {
         name: [functools.partial(_multiply, plan, *each) for each in copies]
