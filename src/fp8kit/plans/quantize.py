@@ -78,7 +78,7 @@ def with_fewer_waves(tile: QuantizeTile, architecture: Architecture) -> Quantize
 
 def plan_activated(architecture: Architecture, widths: tuple[int, ...]) -> QuantizeTile | None:
     """Its `cols` are one chunk of a row of such parts. None if a program cannot hold the row."""
-    most_chunks = 8 if architecture.exact_convert else 4  # encoding with integers needs registers
+    most_chunks = 8 if architecture.exact_convert else 4  # other encodings need more registers
     for threads in (128, 256, 512):
         cols = 8 * threads
         if sum(ceil_div(width, cols) for width in widths) <= most_chunks:
@@ -108,8 +108,8 @@ def plan_transpose(architecture: Architecture) -> QuantizeTile:
 
 
 def _transposing_warps(architecture: Architecture) -> int:
-    """More elements for each thread share the work on scales, but encoding with integers needs
-    the registers."""
+    """More elements for each thread share the work on scales, but without an exact conversion,
+    encoding needs the registers."""
     return (128 if architecture.exact_convert else 256) // TILE_SETS[architecture.family].lanes
 
 

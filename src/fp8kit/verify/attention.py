@@ -1,4 +1,8 @@
-"""A model with FP8 attention and an FP8 cache, in the one pass that `verify` makes."""
+"""A model with FP8 attention and an FP8 cache, in the one pass that `verify` makes.
+
+Attention is about three fifths of the loss, and the cache the rest. GPT-2's grows with the
+position, and its KL divergence moves by about 0.0015 when the text starts a few tokens later.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""How far a quantised model's outputs are from its original's, in all and layer by layer."""
+"""How far a quantised model's outputs are from its original's, in all and layer by layer.
+
+The KL divergence is KL(original || quantised), as a mean over the predictions. The output error is
+relative, in norm: of the logits, each row less its mean, or else of every float tensor returned. A
+layer that is never called, because its parent reads its weight, is not listed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""What each kind of model is run on."""
+"""What each kind of model is run on.
+
+Text is UTF-8 or UTF-16, of up to 16 MiB. A causal model reads it in windows of up to 1024 tokens,
+and others in pieces of 400 characters. A masked language model has every seventh token masked, and
+is judged on those. Audio is any format that soundfile reads, mixed to one channel and cut into
+pieces of up to 30 s. An encoder-decoder is judged along the original's greedy answer, of up to 128
+tokens. In a file of tensors, padded positions count like any other.
+"""
 
 from __future__ import annotations
 

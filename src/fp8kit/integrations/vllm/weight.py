@@ -20,7 +20,7 @@ from fp8kit.checkpoints.scheme import kind_when_read, with_weight_block
 from fp8kit.checks import OUTPUT_DTYPES
 from fp8kit.devices import fp8_dtype
 from fp8kit.encoding import plain_scale
-from fp8kit.formats import FORMATS, dtype_name, find_format, input_scale_ratio
+from fp8kit.formats import E8M0_NAN, FORMATS, dtype_name, find_format, input_scale_ratio
 from fp8kit.integrations.vllm.layer_plans import LayerPlan
 from fp8kit.integrations.vllm.parts import SCALE_NAMES, Part, Share
 from fp8kit.nn.frozen.regrouping import fit_to_card, needs_regrouping
@@ -29,7 +29,6 @@ from fp8kit.ops.quantize.plain import quantize
 from fp8kit.tensor import QTensor
 
 _UNPLACED = -math.inf
-_E8M0_NAN = 255
 _DUMMY_SCALE = 2.0**-40  # for random codes, and for padding, where it must not be the largest
 
 # Takes a parameter, a tensor of the checkpoint, and the key of the part to which that belongs.
@@ -203,7 +202,7 @@ class LayerWeight:
         if not self._parts and self._has_scales():
             # Until `finish`, old scales would make new codes look like an answer.
             scale = self._tensor("scale_of_weight")
-            scale.fill_(math.nan if scale.is_floating_point() else _E8M0_NAN)
+            scale.fill_(math.nan if scale.is_floating_point() else E8M0_NAN)
         return self._parts.setdefault(key, Part(self._layout.describe(self._layer, key)))
 
     def _receive_scale(self, name: str, _: Parameter, scale: Tensor, key: Any) -> None:

@@ -17,13 +17,12 @@ from torch import Tensor
 from fp8kit.blocks import Block, checked_block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_tensor
 from fp8kit.encoding import is_usable_scale, plain_scale
-from fp8kit.formats import E8M0, FORMATS, FP8_DTYPES, find_format, input_scale_ratio
+from fp8kit.formats import E8M0, E8M0_NAN, FORMATS, FP8_DTYPES, find_format, input_scale_ratio
 from fp8kit.nn.frozen.regrouping import fit_to_card
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
 
 _LENGTH = 256  # always the same, for loaders that read into a state dict in place
-_E8M0_NAN = 255
 
 
 class Record(NamedTuple):
@@ -128,8 +127,8 @@ def checked_scale(
     if dtype == E8M0:
         check_tensor(key, stored, (torch.uint8,))
         check_stored_shape(key, stored, shape)
-        if not stored.is_meta and (stored == _E8M0_NAN).any():
-            raise ValueError(f"{key} must hold numbers; it has the byte {_E8M0_NAN}, which is NaN.")
+        if not stored.is_meta and (stored == E8M0_NAN).any():
+            raise ValueError(f"{key} must hold numbers; it has the byte {E8M0_NAN}, which is NaN.")
         return stored
     check_tensor(key, stored, FLOAT_DTYPES)
     scale = stored.float()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.encoding import decode
-from fp8kit.formats import FORMATS
+from fp8kit.formats import E8M0_NAN, FORMATS
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.context import Context
 from fp8kit.onnx.operators.registry import operator
@@ -16,7 +16,7 @@ from fp8kit.onnx.tensors import torch_dtype
 from fp8kit.ops.quantize.cast import cast as cast_to_fp8
 
 RoundMode = Literal["up", "down", "nearest"]
-_E8M0_BIAS, _E8M0_NAN = 127, 255
+_E8M0_BIAS = 127
 
 
 def numbers(x: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def numbers(x: Tensor) -> Tensor:
     if x.dtype == torch.float8_e8m0fnu:
         codes = x.view(torch.uint8).int()
         powers = torch.where(codes == 0, 1 << 22, codes << 23).view(torch.float32)
-        return powers.masked_fill(codes == _E8M0_NAN, torch.nan)
+        return powers.masked_fill(codes == E8M0_NAN, torch.nan)
     return x
 
 
@@ -53,7 +53,7 @@ def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
     if round_mode != "down":
         codes = codes + (fraction > 0.5 if round_mode == "up" else fraction >= 0.75)
     invalid = x.isnan() if saturate else inside != x.abs()
-    return codes.masked_fill(invalid, _E8M0_NAN).to(torch.uint8).view(torch.float8_e8m0fnu)
+    return codes.masked_fill(invalid, E8M0_NAN).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
 def check_types(node: Node) -> None:

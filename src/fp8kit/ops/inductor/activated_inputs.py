@@ -1,4 +1,9 @@
-"""A step for Inductor: the activation that makes a layer's input is computed in its quantiser."""
+"""A step for Inductor: the activation that makes a layer's input is computed in its quantiser.
+
+It takes a 16-bit `f(gate) * up` that nothing else reads, for a SiLU or GELU `f`. With row scales it
+also takes `f(x)`, alone or joined to other columns as in Flux's single blocks. The input is then
+computed in float32, and rounded only to FP8.
+"""
 
 from __future__ import annotations
 

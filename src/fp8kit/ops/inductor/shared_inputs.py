@@ -1,6 +1,9 @@
 """Steps for Inductor, for layers with the same input, as q, k and v have.
 
 They quantise it once, and on Hopper they multiply in one launch.
+
+That launch takes two or three frozen layers with row or block scales and no bias, at small M. It
+can split K in another way than eager calls do, and so change the last bits.
 """
 
 from __future__ import annotations
