@@ -18,11 +18,11 @@ from fp8kit.bench.tune.workloads import attention_workload
 from fp8kit.formats import find_format
 from fp8kit.plans.attention import plan_attention, plan_paged_attention
 from fp8kit.plans.gemm import PlanContext
-from fp8kit.plans.grouped import GroupedProblem, plan_grouped
+from fp8kit.plans.grouped import GroupedProblem, grouped_candidates, plan_grouped
 from fp8kit.plans.moe import plan_few_tokens, plan_gate_up
 from fp8kit.plans.plan import OperandLayout, Problem
-from fp8kit.plans.selection import current_preference
-from fp8kit.plans.tuning import Tuning, choice_of
+from fp8kit.plans.selection import Preference, current_preference
+from fp8kit.plans.tuning import Subject, Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_for, write_tuning
 from tests.conftest import HAS_GPU
 from tests.plans.test_tuning import CARD, VERSION_2, is_tuned
@@ -96,10 +96,15 @@ class Listening(Tuning):
         return usual
 
 
-@pytest.mark.parametrize("name", [name for name, row in devices.ARCHITECTURES.items() if row.gpu])
-def test_the_usual_plan_is_a_candidate_and_the_file_can_name_each_of_them(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, None) for name, row in devices.ARCHITECTURES.items() if row.gpu]
+    + [("sm90", "portable")],
+)
+def test_the_usual_plan_is_a_candidate_and_the_file_can_name_each_of_them(name, backend, tmp_path):
     card = devices.ARCHITECTURES[name]
-    own, context = find_format("e4m3", card.fnuz).dtype, PlanContext(card, tuning=Listening())
+    own = find_format("e4m3", card.fnuz).dtype
+    context = PlanContext(card, Preference(backend), tuning=Listening())
     row, runs = OperandLayout(own, 1, None, True), OperandLayout(own, 1, 128, True)
     recipes = {
         "row": (row, row),
@@ -128,6 +133,17 @@ def test_the_usual_plan_is_a_candidate_and_the_file_can_name_each_of_them(name, 
         choices = {subject: choice_of(plans[place % len(plans)]) for subject, _, plans in heard}
         write_tuning(tmp_path / "tuning.json", card, Tuning(choices))
         assert read_tuning(tmp_path / "tuning.json", card).choices == choices
+
+
+def test_tuning_a_float16_layer_again_replaces_its_entry(tmp_path):
+    """The file leaves out the result's type, so what is read back is another key."""
+    grouped, path = products(512)[1], tmp_path / "tuning.json"
+    subject = Subject("grouped_gemm", grouped.problem._replace(out_dtype=torch.float16), 8)
+    stored = {}
+    for choice in map(choice_of, grouped_candidates(grouped, PlanContext(CARD))):
+        write_tuning(path, CARD, Tuning(stored | {subject: choice}))
+        stored = read_tuning(path, CARD).choices
+        assert list(stored.values()) == [choice]
 
 
 def test_a_layer_is_tuned_beside_its_winners_and_a_wrong_plan_never_wins(monkeypatch):

@@ -63,16 +63,24 @@ def read_tuning(path: Path, architecture: Architecture) -> Tuning:
 
 
 def write_tuning(path: Path, architecture: Architecture, tuning: Tuning) -> None:
-    """The file appears whole or not at all."""
+    """The file appears whole or not at all. Of subjects that share an entry, the last is kept."""
+    choices = {_as_stored(subject): choice for subject, choice in tuning.choices.items()}
     document = {
         "format": FORMAT,
         "version": VERSION,
         "architecture": architecture.name,
         "processors": architecture.processors,
-        "entries": [_entry(subject, choice) for subject, choice in tuning.choices.items()],
+        "entries": [_entry(subject, choice) for subject, choice in choices.items()],
     }
     with staged(path.resolve()) as draft:
         draft.write_text(json.dumps(document, indent=1) + "\n")
+
+
+def _as_stored(subject: Subject) -> Subject:
+    """An entry serves any bias and output."""
+    if not isinstance(subject.problem, Problem):
+        return subject
+    return subject._replace(problem=Problem(*subject.problem[:5]))
 
 
 def _entry(subject: Subject, choice: Choice) -> dict[str, Any]:
@@ -144,7 +152,9 @@ def _layout(side: dict[str, Any]) -> OperandLayout:
 
 
 def _choice(stored: dict[str, Any], subject: Subject, architecture: Architecture) -> Choice:
-    preference = Preference(fp8_units=_field(stored, "fp8_units", bool))
+    # On Hopper the portable gated kernel is a candidate only while that backend is forced.
+    backend = "portable" if stored.get("backend") == "portable" else None
+    preference = Preference(backend, _field(stored, "fp8_units", bool))
     card = replace(architecture, fp8_since_triton=None)  # the file may come from another Triton
     for plan in _candidates(subject, PlanContext(card, preference, _FAULTLESS_LIBRARY)):
         choice = choice_of(plan)
