@@ -116,6 +116,68 @@ def test_decoding_from_tiles_with_a_scale_for_each_token(fast_device, pages):
     assert_attends(result, split(q, QUERY_BOUNDS), *stored, causal=True, scale=0.2)
 
 
+@pytest.mark.parametrize("window", [None, 5])
+def test_gluons_decoding(fast_device, window):
+    k, v = (random_operand((7, PAGE, KEY_HEADS, DEPTH), device=fast_device) for _ in range(2))
+    q, sinks = (
+        random_operand((6, HEADS, DEPTH), device=fast_device),
+        torch.rand(HEADS).to(fast_device),
+    )
+    out = torch.full(q.shape, torch.nan, dtype=torch.bfloat16, device=fast_device)
+    triton.pa_decode_gluon(
+        out, q.data, *in_tiles(k.data, v.data), indices(LENGTHS, fast_device),
+        indices(TABLE, fast_device), 0.1, 2, triton.get_recommended_splits(3, KEY_HEADS), 256, E4M3,
+        q.scale, k.scale.transpose(1, 2), v.scale.transpose(1, 2), sinks=sinks,
+        sliding_window=window + 2 if window else -1,
+    )  # fmt: skip
+    operands = oracle.values(q).chunk(3), sequences(oracle.values(k)), sequences(oracle.values(v))
+    assert_attends(out, *operands, causal=True, scale=0.1, window=window, sinks=sinks)
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(True, (-1, -1)), (True, (4, 9)), (False, (-1, -1)), (False, (2, 1))]
+)
+def test_attention_with_a_cache(fast_device, is_paged, causal, window):
+    k, v = (encoded((7, PAGE, KEY_HEADS, DEPTH), fast_device)[0] for _ in range(2))
+    q = torch.randn(3, 4, HEADS, DEPTH, device=fast_device)
+    scales, table = (
+        (1 + torch.rand(2, 3, KEY_HEADS, 1)).to(fast_device) / 48,
+        indices(TABLE, fast_device),
+    )
+    keys, values = [x.view(torch.uint8)[table].flatten(1, 2).view(E4M3) for x in (k, v)]
+    caches, where = (k, v), {"page_table": table}
+    if not is_paged:
+        caches = [x.view(torch.uint8).flip(0).view(E4M3) for x in (keys, values)]
+        where = {"cache_batch_idx": indices([2, 1, 0], fast_device)}
+
+    def call(q):
+        return triton.flash_attn_with_kvcache(
+            q, *caches, cache_seqlens=lengths, softmax_scale=0.1, causal=causal, window_size=window,
+            k_descale=scales[0, ..., 0], v_descale=scales[1, ..., 0], cache_leftpad=pads, **where,
+        )  # fmt: skip
+
+    lengths, pads = indices(LENGTHS, fast_device), indices([9, 0, 1], fast_device)
+    found = call(q)
+    for b, length in enumerate(LENGTHS):
+        key, value = [
+            (x[b].double() * scale[b]).repeat_interleave(2, 1)
+            for x, scale in zip((keys, values), scales, strict=True)
+        ]
+        places = torch.arange(len(key), device=fast_device)
+        ahead = places - places[length - 4 : length, None]
+        is_seen = (places >= pads[b]) & (places < length)
+        is_seen = (
+            is_seen & (ahead <= (0 if causal else window[1] % 99)) & (-ahead <= window[0] % 99)
+        )
+        scores = 0.1 * torch.einsum("qhd,khd->hqk", q[b].double(), key)
+        weights = scores.masked_fill(~is_seen, -torch.inf).softmax(2)
+        expected = torch.einsum("hqk,khd->qhd", weights, value)
+        assert oracle.relative_error(found[b], expected) < MOST_ERROR
+    if window == (2, 1):
+        assert_same(torch.compile(call, fullgraph=True, backend="aot_eager")(q), found)
+
+
 @pytest.mark.parametrize("asm_layout", [False, True])
 @pytest.mark.parametrize("slots", [[-1, 50, 0, 17], [-1] * 4])
 def test_keys_and_values_are_stored_in_tiles(fast_device, asm_layout, slots):
@@ -169,3 +231,6 @@ def test_what_cannot_be_honoured_raises():
         call(codes, codes, codes, scale, torch.ones(1, 2), scale)
     with pytest.raises(ValueError, match="alibi_slopes"):
         triton.unified_attention(*[None] * 9, True, *[None] * 6, alibi_slopes=scale)
+    for name in ("k", "rotary_cos", "cu_seqlens_q", "return_softmax_lse"):
+        with pytest.raises(ValueError, match=f"^{name} must be"):
+            triton.flash_attn_with_kvcache(codes, codes, codes, **{name: scale})

@@ -37,6 +37,7 @@ from fp8kit.compat.aiter.hipblaslt import (
     hipb_findallsols,
     hipb_mm,
 )
+from fp8kit.compat.aiter.indexed_qkv_cache import fused_qknorm_idxrqknorm
 from fp8kit.compat.aiter.indexer_cache import (
     cp_gather_indexer_k_quant_cache,
     indexer_k_quant_and_cache,
@@ -52,6 +53,16 @@ from fp8kit.compat.aiter.microscaled import (
     shuffle_mxfp8fp4_a,
     shuffle_mxfp8fp4_b,
     shuffle_mxfp8fp4_scale,
+)
+from fp8kit.compat.aiter.mla import mla_decode_fwd, mla_prefill_ps_asm_fwd, mla_prefill_ps_fwd
+from fp8kit.compat.aiter.mla_plans import (
+    get_meta_param,
+    get_mla_decode_shape_support,
+    get_mla_metadata_info_v1,
+    get_mla_metadata_v1,
+    get_ps_metadata_info_v1,
+    get_ps_metadata_v1,
+    mla_reduce_v1,
 )
 from fp8kit.compat.aiter.norms import (
     add_rmsnorm,
@@ -77,6 +88,11 @@ from fp8kit.compat.aiter.prompt_attention import (
     flash_attn_fp8_pertensor_func,
     flash_attn_varlen_fp8_pertensor_func,
     flydsl_flash_attn_fp8_func,
+    flydsl_flash_attn_fp8_supported,
+)
+from fp8kit.compat.aiter.qkv_cache import (
+    fused_qk_norm_mrope_3d_cache_pts_quant_shuffle,
+    fused_qk_norm_rope_cache_pts_quant_shuffle,
 )
 from fp8kit.compat.aiter.quant import (
     get_hip_quant,
@@ -100,6 +116,7 @@ from fp8kit.compat.aiter.quant_into import (
     smoothquant_fwd,
     static_per_tensor_quant,
 )
+from fp8kit.compat.aiter.rope_cache import fused_qk_rope_concat_and_cache_mla
 from fp8kit.compat.aiter.rope_quant import inverse_rope_group_quant
 from fp8kit.compat.aiter.routing import fused_topk, moe_sorting
 from fp8kit.compat.aiter.shuffle import (
@@ -134,14 +151,19 @@ __all__ = [
     "flash_attn_fp8_pertensor_func",
     "flash_attn_varlen_fp8_pertensor_func",
     "flydsl_flash_attn_fp8_func",
+    "flydsl_flash_attn_fp8_supported",
     "flydsl_fp8_mqa_logits",
     "fmoe_fp8_blockscale_g1u1",
     "fp8_mqa_logits",
     "fused_moe",
     "fused_moe_dp_share_expert",
+    "fused_qk_norm_mrope_3d_cache_pts_quant_shuffle",
+    "fused_qk_norm_rope_cache_pts_quant_shuffle",
     "fused_qk_rmsnorm",
     "fused_qk_rmsnorm_group_quant",
     "fused_qk_rmsnorm_per_token_quant",
+    "fused_qk_rope_concat_and_cache_mla",
+    "fused_qknorm_idxrqknorm",
     "fused_rms_fp8_group_quant",
     "fused_rms_fp8_per_tensor_static_quant",
     "fused_rms_gated_fp8_group_quant",
@@ -161,6 +183,12 @@ __all__ = [
     "gemm_a8w8_mxfp8",
     "gemm_a8w8_mxfp8_bpreshuffle",
     "get_hip_quant",
+    "get_meta_param",
+    "get_mla_decode_shape_support",
+    "get_mla_metadata_info_v1",
+    "get_mla_metadata_v1",
+    "get_ps_metadata_info_v1",
+    "get_ps_metadata_v1",
     "get_torch_quant",
     "get_triton_quant",
     "hipb_create_extension",
@@ -169,6 +197,10 @@ __all__ = [
     "hipb_mm",
     "indexer_k_quant_and_cache",
     "inverse_rope_group_quant",
+    "mla_decode_fwd",
+    "mla_prefill_ps_asm_fwd",
+    "mla_prefill_ps_fwd",
+    "mla_reduce_v1",
     "moe_sorting",
     "pa_fwd_asm",
     "paged_attention_common",

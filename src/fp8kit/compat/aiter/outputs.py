@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import as_integers
 from fp8kit.checks import OUTPUT_DTYPES, check_distinct_elements, check_shape, check_tensor_on
 from fp8kit.compat.aiter.layouts import BYTE_SCALES, laid_out
+from fp8kit.compat.epilogue import finish
 from fp8kit.compat.scale_marks import Layout, mark_written
 
 
@@ -21,6 +22,14 @@ def delivered(name: str, out: Tensor | None, value: Tensor) -> Tensor:
     _check(name, out, OUTPUT_DTYPES if is_wide else (value.dtype,), value)
     check_shape(name, out, value.shape, "that of the result")
     (out if is_wide else as_integers(out)).copy_(value if is_wide else as_integers(value))
+    return out
+
+
+def deliver_rows(out: Tensor, rows: Tensor, is_used: Tensor) -> Tensor:
+    """Into a checked `out` [T, H, D], whose unused rows stay as they are."""
+    new = rows if rows.dtype == out.dtype else finish(rows, out.dtype, None, False)
+    old = as_integers(out)
+    old.copy_(as_integers(new).where(is_used[:, None, None], old))
     return out
 
 

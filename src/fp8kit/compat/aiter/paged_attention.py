@@ -8,19 +8,18 @@ No strides give that order, so its pages are copied on each call.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8kit.checks import INDEX_DTYPES, OUTPUT_DTYPES, check_shape, check_tensor, check_tensor_on
+from fp8kit.compat.aiter.cache_writes import store, tiled_pair
 from fp8kit.compat.aiter.operands import check_rank
-from fp8kit.compat.aiter.outputs import delivered
+from fp8kit.compat.aiter.outputs import deliver_rows, delivered
 from fp8kit.compat.aiter.prompt_attention import causality, decoded, repeated_scale
 from fp8kit.compat.aiter.quant import per_tensor_quant
 from fp8kit.compat.aiter.sequences import check_bounds, padded, unpadded
 from fp8kit.compat.arguments import FP8_OR_WIDER, check_operand, check_scale
-from fp8kit.compat.epilogue import finish
 from fp8kit.compat.quantizing import check_output
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import FP8_DTYPES
@@ -73,7 +72,7 @@ def unified_attention(
         for name, scale in (("k_descale", k_descale), ("v_descale", v_descale))
     ]
     if shuffled_kv_cache:
-        cache, block_table = _untiled(k, v, scales, block_table)
+        cache, block_table = untiled(k, v, scales, block_table)
     else:
         check_operand("k", k)
         cache = KVCache.wrap(k, v, *scales)
@@ -94,11 +93,7 @@ def unified_attention(
     rows, is_used = unpadded(result, cu_seqlens_q, q.shape[0])
     if output_scale is not None:
         rows = rows.float() / repeated_scale("output_scale", output_scale, q.device)
-    new, old = finish(rows, out.dtype, None, False), out
-    if out.dtype in FP8_DTYPES:
-        new, old = new.view(torch.uint8), out.view(torch.uint8)
-    old.copy_(new.where(is_used[:, None, None], old))
-    return out
+    return deliver_rows(out, rows, is_used)
 
 
 def pa_fwd_asm(
@@ -120,7 +115,7 @@ def pa_fwd_asm(
 
     `high_precision` and `kernelName` choose among AITER's kernels.
     """
-    cache, table = _untiled(K, V, (K_QScale, V_QScale), block_tables, block_tables_stride0)
+    cache, table = untiled(K, V, (K_QScale, V_QScale), block_tables, block_tables_stride0)
     return delivered("out_", out_, _decode(Q, cache, context_lens, table, max_qlen, qo_indptr))
 
 
@@ -154,7 +149,7 @@ def paged_attention_common(
     """
     keys, values = [_as_fp8(name, each, kv_cache_dtype) for name, each in (("K", K), ("V", V))]
     scales = (K_QScale_hip, V_QScale_hip) if K_QScale_asm is None else (K_QScale_asm, V_QScale_asm)
-    cache, table = _untiled(keys, values, scales, block_tables, block_tables_stride0)
+    cache, table = untiled(keys, values, scales, block_tables, block_tables_stride0)
     result = _decode(Q, cache, context_lens, table, max_qlen, qo_indptr, scale)
     return delivered("out_", out_, result)
 
@@ -177,7 +172,7 @@ def reshape_and_cache(
     keys = _as_fp8("key_cache", key_cache, kv_cache_dtype)
     values = _as_fp8("value_cache", value_cache, kv_cache_dtype)
     check_rank("value_cache", values, 5 if asm_layout else 4)
-    _, heads, size, depth = _tiled_sizes(keys, values)
+    _, heads, _, depth = _tiled_sizes(keys, values)
     check_tensor_on("slot_mapping", slot_mapping, INDEX_DTYPES, "key_cache", keys.device)
     check_rank("slot_mapping", slot_mapping, 1)
     count, codes = len(slot_mapping), []
@@ -186,21 +181,9 @@ def reshape_and_cache(
         check_shape(name, x[:count], (count, heads, depth), "a token for each slot")
         scale = repeated_scale(f"{name[0]}_scale", scale, keys.device)
         codes.append(per_tensor_quant(x[:count], scale, quant_dtype=keys.dtype)[0])
-    if count == 0:
-        return
-
-    # A token without a slot repeats one that has one. If none has, slot 0 keeps what it holds.
-    has_slot = slot_mapping >= 0
-    tokens = torch.arange(count, device=keys.device).where(has_slot, has_slot.int().argmax())
-    slots = slot_mapping[tokens].long().clamp(min=0)
-    page, place, every = slots // size, slots % size, slice(None)
-    at_values = (place // _RUN, every, place % _RUN) if asm_layout else (every, place)
-    targets: Sequence[tuple[Tensor, Any]]
-    targets = (keys, (page, every, every, place)), (values, (page, every, *at_values))
-    for (cache, at), new in zip(targets, codes, strict=True):
-        old = cache.view(torch.uint8)[at]
-        new = new.view(torch.uint8)[tokens].view(old.shape)
-        cache.view(torch.uint8)[at] = new.where(has_slot.any(), old)
+    targets = tiled_pair(("key_cache", "value_cache"), keys, values, keys.device)
+    for target, new in zip(targets, codes, strict=True):
+        store(target.view, target.axes, new, slot_mapping)
 
 
 def _decode(
@@ -224,7 +207,7 @@ def _decode(
     return rows.masked_fill(~is_used[:, None, None], 0)
 
 
-def _untiled(
+def untiled(
     keys: Tensor,
     values: Tensor,
     scales: Sequence[Tensor | None],

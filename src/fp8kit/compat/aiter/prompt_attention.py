@@ -12,7 +12,9 @@ from fp8kit.compat.aiter.operands import check_rank
 from fp8kit.compat.aiter.outputs import delivered
 from fp8kit.compat.aiter.sequences import check_bounds, owners, padded, unpadded
 from fp8kit.compat.arguments import check_operand, check_scale
+from fp8kit.formats import FP8_DTYPES
 from fp8kit.ops.attention.prompt import attention
+from fp8kit.plans.attention import MOST_HEAD_SIZE
 
 
 def flash_attn_fp8_pertensor_func(
@@ -107,6 +109,19 @@ def flydsl_flash_attn_fp8_func(
         max_seqlen_kv, causal=causal, softmax_scale=softmax_scale,
     )  # fmt: skip
     return delivered("out", out, result)
+
+
+def flydsl_flash_attn_fp8_supported(
+    device: torch.device,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    head_dim_v: int,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+) -> bool:
+    """Whether `flydsl_flash_attn_fp8_func` takes such heads. The device makes no difference."""
+    sizes_fit = min(head_dim, head_dim_v) > 0 and max(head_dim, head_dim_v) <= MOST_HEAD_SIZE
+    return dtype in FP8_DTYPES and sizes_fit and num_kv_heads > 0 and num_heads % num_kv_heads == 0
 
 
 def decoded(name: str, codes: Tensor, scale: Tensor, ndim: int) -> Tensor:

@@ -19,6 +19,13 @@ def check_bounds(name: str, bounds: Tensor, sequences: int | None, device: torch
         )
 
 
+def check_indices(name: str, indices: Tensor, count: int | None, device: torch.device) -> None:
+    check_tensor_on(name, indices, INDEX_DTYPES, "the other tensors", device)
+    if indices.ndim != 1 or (count is not None and count != len(indices)):
+        size = "" if count is None else f" of {count}"
+        raise ValueError(f"{name} must be a vector{size}; got shape {tuple(indices.shape)}.")
+
+
 def owners(bounds: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each of `count` rows: its sequence, its place there, and whether it has one at all."""
     rows = torch.arange(count, device=bounds.device)
