@@ -22,6 +22,11 @@ class Softmax(NamedTuple):
     softcap: float | None
     sinks: Tensor | None  # [H]
 
+    @property
+    def sees_shifts(self) -> bool:
+        """Whether one number added to all of a query's scores changes its weights."""
+        return self.softcap is not None or self.sinks is not None
+
 
 class Prompt(NamedTuple):
     """The operands of `attention`. None is empty."""

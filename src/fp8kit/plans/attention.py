@@ -13,7 +13,7 @@ from fp8kit.formats import find_format
 from fp8kit.plans.gemm import PlanContext, plan_reference
 from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
 from fp8kit.plans.portable import units_reason, why_not_fp8_units
-from fp8kit.plans.selection import select_backend
+from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tiles import TILE_SETS
 from fp8kit.plans.tuning import Subject
 
@@ -38,6 +38,13 @@ _OTHER_PAGED_TILES = dict.fromkeys(("cdna2", "cdna3", "cdna4"), ((16, 32, 2), (1
 _WIDE_QUANTIZERS = (("ampere", "k"), ("blackwell", "v"))  # which spill with fewer threads
 
 
+def attention_backend(architecture: Architecture, preference: Preference) -> str:
+    backend = select_backend(architecture, preference)
+    if preference.backend == "vendor":
+        raise ValueError("backend 'vendor' cannot serve attention: it has dense products only.")
+    return backend
+
+
 def padded_size(head_size: int) -> int:
     return max(32, next_power_of_two(head_size))
 
@@ -45,7 +52,7 @@ def padded_size(head_size: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def plan_attention(depth: int, width: int, is_capped: bool, context: PlanContext) -> Plan:
     """For keys of `depth` and values of `width`. A tile is queries by keys by columns of values."""
-    if _backend(context) == "reference":
+    if attention_backend(*context[:2]) == "reference":
         return plan_reference(context.preference)
     sizes = padded_size(depth), padded_size(width)
     plans = attention_candidates(*sizes, is_capped, context)
@@ -69,7 +76,7 @@ def attention_candidates(
         Plan("portable", dtype is None, reason, "prompt", tile, operand_dtype=dtype)
         for tile in tiles
     ]
-    if _backend(context) == "hopper" and dtype is None and has_registers:
+    if attention_backend(architecture, preference) == "hopper" and dtype is None and has_registers:
         return [Plan("hopper", True, reason, "prompt", Tile(128, 128, width, 8, 4)), *plans]
     return plans
 
@@ -106,7 +113,7 @@ def plan_paged_attention(rows: int, size: int, is_light: bool, context: PlanCont
 
     The call `is_light` on registers if it has one token, and all its loads are whole runs.
     """
-    if _backend(context) == "reference":
+    if attention_backend(*context[:2]) == "reference":
         return plan_reference(context.preference)
     sizes = rows, padded_size(size)
     plans = paged_candidates(*sizes, is_light, context.architecture)
@@ -156,11 +163,3 @@ def key_splits(programs: int, most_keys: int, plan: Plan, processors: int) -> in
 def plan_join(are_few: bool) -> Tile:
     """Splits by columns. Few splits come with many rows, so there one warp takes a whole row."""
     return Tile(FEW_SPLITS, 128, 0, 1, 1) if are_few else Tile(64, 32, 0, 4, 1)
-
-
-def _backend(context: PlanContext) -> str:
-    architecture, preference = context[:2]
-    backend = select_backend(architecture, preference)
-    if preference.backend == "vendor":
-        raise ValueError("backend 'vendor' cannot serve attention: it has dense products only.")
-    return backend

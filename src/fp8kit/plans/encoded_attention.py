@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 
-from fp8kit.blocks import next_power_of_two
 from fp8kit.devices import Architecture
+from fp8kit.plans.attention import attention_backend, padded_size
 from fp8kit.plans.gemm import plan_reference
 from fp8kit.plans.plan import Plan, Problem, Tile
 from fp8kit.plans.portable import decoded_dtype, units_reason, why_not_fp8_units
-from fp8kit.plans.selection import Preference, select_backend
+from fp8kit.plans.selection import Preference
 from fp8kit.plans.tiles import TILE_SETS
 
 # One instruction's sum over a head then stays within the 128 that a short accumulator may take.
@@ -21,12 +21,10 @@ def plan_encoded_attention(
     scores: Problem, architecture: Architecture, preference: Preference
 ) -> Plan:
     """`scores` is one head's product of queries and keys."""
-    if select_backend(architecture, preference) == "reference":
+    if attention_backend(architecture, preference) == "reference":
         return plan_reference(preference)
-    if preference.backend == "vendor":
-        raise ValueError("backend 'vendor' cannot serve attention: it has dense products only.")
     why_not = why_not_fp8_units(scores, architecture, preference.fp8_units)
-    depth, lanes = max(32, next_power_of_two(scores.k)), TILE_SETS[architecture.family].lanes
+    depth, lanes = padded_size(scores.k), TILE_SETS[architecture.family].lanes
     roomy = why_not is None and architecture.family == "hopper" and scores.a.aligned
     queries = 128 if architecture.family == "blackwell" else 64
     # RDNA3 holds each operand twice over in its registers.

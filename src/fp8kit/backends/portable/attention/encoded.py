@@ -8,7 +8,6 @@ That is how a Q/DQ graph rounds, and why the ONNX runner cannot share the kernel
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import converted
 from fp8kit.backends.epilogues import Attention, Epilogue, Results
+from fp8kit.backends.portable.attention.heads import Heads, heads_argument
 from fp8kit.backends.portable.parts.codec import decode
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.epilogue import (
@@ -27,8 +27,9 @@ from fp8kit.backends.portable.parts.epilogue import (
 from fp8kit.backends.portable.parts.floats import INTERPRETED, LARGEST, convert_exactly, to_float32
 from fp8kit.backends.portable.parts.matrix_units import gemm_options, sum_limit
 from fp8kit.backends.portable.parts.operands import offset
-from fp8kit.blocks import ceil_div, next_power_of_two
+from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
+from fp8kit.plans.attention import padded_size
 from fp8kit.plans.plan import Plan
 from fp8kit.runtime import launcher
 
@@ -45,14 +46,6 @@ class _Config:
     fp8_units: bool
     sum_limit: int | None
     dependent: bool
-
-
-class _Heads(NamedTuple):
-    ptr: Any
-    batch_stride: int
-    head_stride: int
-    row_stride: int
-    col_stride: int
 
 
 @triton.jit
@@ -165,7 +158,7 @@ def attend(attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -
         tile.m,
         tile.n,
         tile.k,
-        max(32, next_power_of_two(width)),
+        padded_size(width),
         one_tile=key_count <= tile.n,
         fp8_units=plan.fp8_units,
         sum_limit=sum_limit(architecture, tile.n),
@@ -190,5 +183,5 @@ def attend(attention: Attention, epilogue: Epilogue, out: Results, plan: Plan) -
     )
 
 
-def _heads(tensor: Tensor | None) -> _Heads | None:
-    return None if tensor is None else _Heads(tensor, *tensor.stride())
+def _heads(tensor: Tensor | None) -> Heads | None:
+    return None if tensor is None else heads_argument(tensor)

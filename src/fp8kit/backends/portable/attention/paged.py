@@ -269,8 +269,7 @@ def paged_attention(
     if splits > 1:
         parts = q.new_empty((rows, splits, width), dtype=torch.float32)
         logs = q.new_empty((rows, splits), dtype=torch.float32)
-    is_shift_seen = softmax.softcap is not None or softmax.sinks is not None
-    center = pages.key_center if is_shift_seen else None
+    center = pages.key_center if softmax.sees_shifts else None
     launcher(_paged_attention, programs * splits)(
         pages_argument(q),
         keys,

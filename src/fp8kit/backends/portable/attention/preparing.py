@@ -241,7 +241,6 @@ def prepare(prompt: Prompt, softmax: Softmax, plan: Plan) -> Prepared:
     dtype, block = plan.operand_dtype or torch.uint8, attention.KEY_BLOCK
     query_rows = padded_queries(queries, plan)
     rows, blocks = batch * heads * query_rows, batch * key_heads * ceil_div(keys, block)
-    needs_offsets = softmax.softcap is not None or softmax.sinks is not None
     centers = q.new_empty((batch * key_heads, config.padded_depth), dtype=torch.float32)
     out = Prepared(
         q.new_empty((rows, config.padded_depth), dtype=dtype),
@@ -249,7 +248,7 @@ def prepare(prompt: Prompt, softmax: Softmax, plan: Plan) -> Prepared:
         q.new_empty((blocks * config.padded_width, block), dtype=dtype),
         q.new_empty((rows,), dtype=torch.float32),
         q.new_empty((blocks, 2), dtype=torch.float32),
-        q.new_empty((rows,), dtype=torch.float32) if needs_offsets else None,
+        q.new_empty((rows,), dtype=torch.float32) if softmax.sees_shifts else None,
     )
     starts, ends = map(vector_argument, bounds)
     row_bytes = max(config.padded_depth, config.padded_width) * k.element_size()

@@ -24,6 +24,7 @@ from fp8kit.backends.portable.parts.expert_rows import Writing, encode_rows, wri
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.matrix_units import register_limit
 from fp8kit.backends.portable.parts.operands import (
+    group_stride,
     offset,
     scale_offset,
     scale_rows,
@@ -243,9 +244,6 @@ def gemv_arguments(
     b, bias, scaling, static = product
     scales = scales_argument(b)
     assert scales is not None
-
-    def group_stride(tensor: Tensor | None, ndim: int) -> int:
-        return tensor.stride(0) if tensor is not None and tensor.ndim == ndim else 0
 
     weight = Weight(
         b.data.view(torch.int32),

@@ -32,6 +32,7 @@ from fp8kit.backends.portable.parts.operands import (
     Scales,
     Vector,
     banded_tile,
+    group_stride,
     matrix_argument,
     offset,
     program_by_chiplet,
@@ -54,10 +55,12 @@ class GroupStrides(NamedTuple):
 
 
 def group_strides(a: Operand, b: Operand, bias: Tensor | None) -> GroupStrides:
-    def stride(tensor: Tensor | None, ndim: int) -> int:
-        return tensor.stride(0) if tensor is not None and tensor.ndim == ndim else 0
-
-    return GroupStrides(stride(b.data, 3), stride(a.scale, 3), stride(b.scale, 3), stride(bias, 2))
+    return GroupStrides(
+        group_stride(b.data, 3),
+        group_stride(a.scale, 3),
+        group_stride(b.scale, 3),
+        group_stride(bias, 2),
+    )
 
 
 @triton.jit

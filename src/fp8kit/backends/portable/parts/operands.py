@@ -56,6 +56,11 @@ def vector_argument(tensor: Tensor | None) -> Vector | None:
     return None if tensor is None else Vector(tensor, tensor.stride(-1))
 
 
+def group_stride(tensor: Tensor | None, ndim: int) -> int:
+    """With `ndim` axes it has a part for each group. With fewer, all groups share it."""
+    return tensor.stride(0) if tensor is not None and tensor.ndim == ndim else 0
+
+
 @triton.jit
 def offset(index, stride):
     """`index * stride` can pass 2**31."""
