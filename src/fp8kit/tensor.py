@@ -190,6 +190,13 @@ def from_parts(data: Tensor, scale: Tensor, layout: Any) -> QTensor:
     return tensor
 
 
+def matrices_of(stack: QTensor) -> list[QTensor]:
+    """Views of the matrices in a stack."""
+    block = "tensor" if stack.block == "outer" else stack.block
+    scales = stack.scale.expand(len(stack.data)) if stack.block == "tensor" else stack.scale
+    return [QTensor(data, scale, block) for data, scale in zip(stack.data, scales, strict=True)]
+
+
 def with_scale_dtype(tensor: QTensor, dtype: torch.dtype, name: str = "scale") -> QTensor:
     """The same values. To narrow scales, it waits for the device and checks that none changes."""
     data, scale, layout = parts_of(tensor)

@@ -11,7 +11,7 @@ from fp8kit.blocks import Block, block_extents
 from fp8kit.formats import E4M3FN
 from fp8kit.nn.inputs import weight_block_of
 from fp8kit.ops.quantize.plain import quantize
-from fp8kit.tensor import QTensor, empty_quantized
+from fp8kit.tensor import QTensor, empty_quantized, matrices_of
 
 PIECE_ELEMENTS = 2**20
 Rounding = Callable[[QTensor, Tensor], QTensor]  # from the nearest codes and the float32 values
@@ -45,7 +45,9 @@ def quantize_in_pieces(
 
 def dequantize_in_pieces(weight: QTensor, dtype: torch.dtype) -> Tensor:
     values = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-    pairs = zip(values, _matrices(weight), strict=True) if weight.ndim == 3 else [(values, weight)]
+    pairs = (
+        zip(values, matrices_of(weight), strict=True) if weight.ndim == 3 else [(values, weight)]
+    )
     for target, matrix in pairs:
         for rows, piece in _pieces(matrix):
             target[rows] = piece.dequantize(dtype)
@@ -66,12 +68,6 @@ def _quantize_stack(
         codes = quantize_in_pieces(name, weight, block, pow2, device, rounding)
         stack.data[expert], stack.scale[expert] = codes.data, codes.scale
     return stack
-
-
-def _matrices(stack: QTensor) -> list[QTensor]:
-    block = "tensor" if stack.block == "outer" else stack.block
-    scales = stack.scale.expand(len(stack.data)) if stack.block == "tensor" else stack.scale
-    return [QTensor(data, scale, block) for data, scale in zip(stack.data, scales, strict=True)]
 
 
 def _pieces(matrix: QTensor) -> Iterator[tuple[slice, QTensor]]:

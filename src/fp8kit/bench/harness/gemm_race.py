@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.bench.harness.results import Measurement, ShapeResult, is_ours
+from fp8kit.bench.harness.samples import spread_over
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
 from fp8kit.check.oracles import oracle
@@ -93,8 +94,7 @@ def normal_inputs(shape: Shape, device: torch.device, seed: int) -> tuple[Tensor
 
 def product_error(result: Tensor, a: QTensor | Tensor, b: QTensor | Tensor) -> float:
     """Against float64, on rows from the first to the last."""
-    m = len(result)
-    rows = torch.linspace(0, m - 1, min(m, _CHECKED_ROWS), dtype=torch.float64).long()
+    rows = spread_over(0, len(result), _CHECKED_ROWS)
     return oracle.relative_error(result[rows], oracle.product(oracle.values(a)[rows], b))
 
 

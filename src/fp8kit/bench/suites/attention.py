@@ -18,10 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours, our_name
+from fp8kit.bench.harness.samples import normal_values, shuffled_pages, spread_over
 from fp8kit.bench.harness.shapes import Shape, parse_shape
 from fp8kit.bench.harness.timing import Call, input_copies, race
-from fp8kit.bench.suites.grouped import normal_values, spread_over
-from fp8kit.blocks import ceil_div
 from fp8kit.check.cases.attention import ATTENTION_BOUND
 from fp8kit.check.oracles import attention_oracle, oracle
 from fp8kit.ops.attention.kv_cache import KVCache
@@ -126,15 +125,10 @@ def measure(case: str, shape: Shape, device: torch.device) -> ShapeResult:
 
 
 def _paged(q: Tensor, k: Tensor, v: Tensor) -> Call:
-    """The pages lie in random order, as they do in a server that has run for a while."""
     batch, heads, keys, size = k.shape
-    pages = batch * ceil_div(keys, _PAGE_SIZE)
-    order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
-    table = order.view(batch, -1).to(q.device, torch.int32)
-    places = torch.arange(keys, device=q.device)
-    slots = table[:, places // _PAGE_SIZE] * _PAGE_SIZE + places % _PAGE_SIZE
-    cache = KVCache(pages, _PAGE_SIZE, heads, size, device=q.device)
-    cache.store(k.transpose(1, 2).flatten(0, 1), v.transpose(1, 2).flatten(0, 1), slots.flatten())
+    table, slots = shuffled_pages(batch, keys, _PAGE_SIZE, q.device)
+    cache = KVCache(table.numel(), _PAGE_SIZE, heads, size, device=q.device)
+    cache.store(k.transpose(1, 2).flatten(0, 1), v.transpose(1, 2).flatten(0, 1), slots)
     lengths = table.new_full((batch,), keys)
     return lambda: paged_attention(q.transpose(1, 2), cache, lengths, table).transpose(1, 2)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import fp8kit
 from fp8kit.bench.harness.memory import weight_bytes
+from fp8kit.bench.harness.samples import normal_values
 from fp8kit.bench.harness.timing import both_passes
 from fp8kit.bench.suites import causal_lm
-from fp8kit.bench.suites.grouped import normal_values
 from fp8kit.check.cases.case import worst_of
 from fp8kit.check.oracles import oracle
 

@@ -17,13 +17,14 @@ from torch import Tensor
 from fp8kit.bench.harness import shapes
 from fp8kit.bench.harness.gemm_race import TOLERANCE, refusal_of, with_row_scales
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours
+from fp8kit.bench.harness.samples import normal_values, spread_over
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
 from fp8kit.check.oracles import oracle
 from fp8kit.ops.gemm.explain import explain
 from fp8kit.ops.gemm.grouped import grouped_gemm
 from fp8kit.ops.quantize.plain import quantize
-from fp8kit.tensor import QTensor
+from fp8kit.tensor import QTensor, matrices_of
 
 _GROUP_MULTIPLE = 16  # which PyTorch's FP8 product needs
 _CHECKED_ROWS = 8  # of each group
@@ -49,16 +50,6 @@ def uneven_offsets(groups: int, rows: int, device: torch.device) -> Tensor:
     draws = torch.multinomial(popularity, rows // _GROUP_MULTIPLE, True, generator=generator)
     sizes = torch.bincount(draws, minlength=groups) * _GROUP_MULTIPLE
     return sizes.cumsum(0).to(device, torch.int32)
-
-
-def normal_values(shape: Shape, device: torch.device, seed: int) -> Tensor:
-    generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(shape, device=device, dtype=torch.bfloat16, generator=generator)
-
-
-def spread_over(start: int, end: int, count: int) -> Tensor:
-    """Up to `count` indices, with the first and the last among them."""
-    return torch.linspace(start, end - 1, min(count, end - start), dtype=torch.float64).long()
 
 
 def bf16_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -117,15 +108,10 @@ def grouped_error(
 ) -> float:
     """Against float64, on some rows of every group."""
     values, ends = oracle.values(a), offsets.tolist()
+    matrices = b if isinstance(b, Tensor) else matrices_of(b)
     actual, expected = [], []
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         rows = spread_over(start, end, _CHECKED_ROWS)
-        own = b[group] if isinstance(b, Tensor) else _matrix_of(b, group)
         actual.append(result[rows])
-        expected.append(oracle.product(values[rows], own))
+        expected.append(oracle.product(values[rows], matrices[group]))
     return oracle.relative_error(torch.cat(actual), torch.cat(expected))
-
-
-def _matrix_of(stack: QTensor, group: int) -> QTensor:
-    block = "tensor" if stack.block == "outer" else stack.block
-    return QTensor(stack.data[group], stack.scale[group], block)

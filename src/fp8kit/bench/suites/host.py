@@ -29,6 +29,7 @@ from fp8kit.bench.harness.gemm_race import (
     with_row_scales,
 )
 from fp8kit.bench.harness.results import FIRST_PRODUCT, Measurement, Pair, ShapeResult
+from fp8kit.bench.harness.samples import normal_values
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import Call, Setting, Timed, both_passes, race_eager
 from fp8kit.bench.suites import fused, grouped, new_rows, training
@@ -148,7 +149,7 @@ def _new_rows(shape: Shape, device: torch.device) -> _Found:
 
 
 def _training(shape: Shape, device: torch.device) -> _Found:
-    inputs = [*normal_inputs(shape, device, 0), grouped.normal_values(shape[:2], device, 1)]
+    inputs = [*normal_inputs(shape, device, 0), normal_values(shape[:2], device, 1)]
     error_of = partial(training.worst_error, inputs=inputs, offsets=torch.tensor(shape[:1]))
 
     def entrant(layer: Callable[..., torch.Tensor]) -> _Entrant:

@@ -23,10 +23,9 @@ from torch import Tensor
 from fp8kit.backends.keys import SCALE_BYTES
 from fp8kit.bench.harness.memory import spare_bytes
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours
+from fp8kit.bench.harness.samples import normal_values, shuffled_pages, spread_over
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import Call, input_copies, race
-from fp8kit.bench.suites.grouped import normal_values, spread_over
-from fp8kit.blocks import ceil_div
 from fp8kit.check.cases.logits import LOGITS_BOUND
 from fp8kit.check.oracles import logits_oracle, oracle
 from fp8kit.ops.indexer.logits import mqa_logits, paged_mqa_logits
@@ -100,16 +99,11 @@ def _contiguous(inputs: _Inputs) -> Call:
 
 
 def _paged(inputs: _Inputs, preshuffled: bool) -> Call:
-    """The pages lie in random order, as they do in a server that has run for a while."""
     q, weights, wide_keys, _, _ = inputs
     sequences, keys = len(q), len(wide_keys) // len(q)
-    pages = sequences * ceil_div(keys, _PAGE_SIZE)
-    order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
-    table = order.view(sequences, -1).to(q.device, torch.int32)
-    places = torch.arange(keys, device=q.device)
-    slots = table[:, places // _PAGE_SIZE] * _PAGE_SIZE + places % _PAGE_SIZE
-    cache = q.new_zeros((pages, _PAGE_SIZE, 1, _DEPTH + SCALE_BYTES), dtype=torch.uint8)
-    store_paged_keys(wide_keys, cache, slots.flatten(), q.dtype, preshuffled=preshuffled)
+    table, slots = shuffled_pages(sequences, keys, _PAGE_SIZE, q.device)
+    cache = q.new_zeros((table.numel(), _PAGE_SIZE, 1, _DEPTH + SCALE_BYTES), dtype=torch.uint8)
+    store_paged_keys(wide_keys, cache, slots, q.dtype, preshuffled=preshuffled)
     lengths = table.new_full((sequences,), keys)
     return functools.partial(
         paged_mqa_logits, q, cache, weights, lengths, table, keys, preshuffled=preshuffled

@@ -28,9 +28,10 @@ from torch import Tensor
 from fp8kit.bench.harness.gemm_race import refusal_of
 from fp8kit.bench.harness.memory import kept_bytes, spare_bytes
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult, is_ours, our_name
+from fp8kit.bench.harness.samples import normal_values
 from fp8kit.bench.harness.shapes import Shape, parse_shape
 from fp8kit.bench.harness.timing import ROUNDS, Call, both_passes, race, race_eager
-from fp8kit.bench.suites.grouped import bf16_product, normal_values
+from fp8kit.bench.suites.grouped import bf16_product
 from fp8kit.bench.suites.moe_inputs import (
     BF16_BOUND,
     FP8_BOUND,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fp8kit.activations import ACTIVATIONS
+from fp8kit.bench.harness.samples import normal_values, spread_over
 from fp8kit.bench.harness.timing import input_copies
-from fp8kit.bench.suites.grouped import normal_values, spread_over
 from fp8kit.check.cases.case import worst_of
 from fp8kit.check.oracles import moe_oracle, oracle
 

@@ -16,9 +16,10 @@ from torch import Tensor
 from fp8kit.bench.harness.gemm_race import refusal_of
 from fp8kit.bench.harness.memory import kept_bytes
 from fp8kit.bench.harness.results import Measurement, Pair, ShapeResult
+from fp8kit.bench.harness.samples import normal_values, spread_over
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import input_copies, race
-from fp8kit.bench.suites.grouped import bf16_product, normal_values, spread_over, uneven_offsets
+from fp8kit.bench.suites.grouped import bf16_product, uneven_offsets
 from fp8kit.check.cases.case import TRAINING_BOUND, worst_of
 from fp8kit.check.cases.training import TRAINING_RECIPES
 from fp8kit.check.oracles import oracle

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fp8kit.bench.harness.gemm_race import TOLERANCE
+from fp8kit.bench.harness.samples import normal_values
 from fp8kit.bench.harness.shapes import Shape
 from fp8kit.bench.harness.timing import Call, input_copies
 from fp8kit.bench.suites import attention
-from fp8kit.bench.suites.grouped import grouped_error, normal_values
+from fp8kit.bench.suites.grouped import grouped_error
 from fp8kit.bench.suites.moe_inputs import (
     FP8_BOUND,
     Sizes,
