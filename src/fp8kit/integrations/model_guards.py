@@ -25,6 +25,12 @@ def first_frozen(model: Module) -> FrozenModule | None:
     return next((each for each in model.modules() if isinstance(each, FrozenModule)), None)
 
 
+def is_marked(key: str, model: Module) -> bool:
+    """Whether its config sets `key`. A part of a model, such as its layers, may hold that too."""
+    configs = (getattr(each, "config", None) for each in model.modules())
+    return any(getattr(config, key, False) is True for config in configs)
+
+
 def save_unless_frozen(
     save: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -54,6 +54,12 @@ def combined_class(fp8_class: type, float_class: type, prefix: str) -> type:
     return type(f"{prefix}{float_class.__name__}", (fp8_class, float_class), members)
 
 
+def float_class_of(module: Module) -> type:
+    """The class that it had before it was given a combined one."""
+    kind: type = vars(type(module)).get("float_class", type(module))
+    return kind
+
+
 def _blank(fp8_class: type, float_class: type, prefix: str) -> object:
     return object.__new__(combined_class(fp8_class, float_class, prefix))
 

@@ -23,7 +23,7 @@ from fp8kit.models.layer_selection import (
     select_modules,
     skip_rule,
 )
-from fp8kit.models.layer_swap import change_class, close_fast_paths, combined_class
+from fp8kit.models.layer_swap import change_class, close_fast_paths, combined_class, float_class_of
 from fp8kit.models.libraries import Experts, adapt_callers, experts_interface, is_instance
 from fp8kit.models.report import first_few
 from fp8kit.nn import TrainingLinear
@@ -219,7 +219,5 @@ def _train_in_fp8(
 ) -> None:
     """By changing its class, so that all it holds stays put."""
     fp8_class: type = TrainingConv1D if layer_kinds.is_transposed_linear(layer) else linear_class
-    # A class that an earlier conversion gave it names the one that it had before.
-    float_class = vars(type(layer)).get("float_class", type(layer))
-    change_class(layer, combined_class(fp8_class, float_class, "Training"))
+    change_class(layer, combined_class(fp8_class, float_class_of(layer), "Training"))
     layer.recipe, layer.fp8_dtype, layer.rules = recipe, dtype, rules

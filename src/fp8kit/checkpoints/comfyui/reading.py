@@ -19,8 +19,8 @@ from fp8kit.checkpoints.file_names import CONFIG, is_weights_file
 from fp8kit.checkpoints.model_config import quantization_of
 from fp8kit.checkpoints.reader import Checkpoint, StoredLayer
 from fp8kit.checkpoints.refusals import STOPPING_TENSORS
-from fp8kit.checkpoints.scales import checked_scale_values, checked_weight
-from fp8kit.checkpoints.scheme import LayerScheme, QuantizedLayer, Scheme
+from fp8kit.checkpoints.scales import checked_scale_values
+from fp8kit.checkpoints.scheme import LayerScheme, Scheme
 from fp8kit.checkpoints.shard import ShardReader, StoredTensor, metadata_of
 from fp8kit.checkpoints.text import read_json
 from fp8kit.formats import FP8_DTYPES, dtype_name
@@ -63,16 +63,6 @@ class SingleFile(Checkpoint):
         self.plain = [name for name in self.tensors if name not in used and self._is_plain(name)]
         schemes = {module: layer.scheme for module, layer in self.layers.items()}
         self.scheme = Scheme(names.CONVENTION, schemes.get) if schemes else None
-
-    def read_layer(self, module: str) -> QuantizedLayer:
-        """In E4M3 or E5M2, as it is stored."""
-        scheme, weight, scale, input_name = self.layers[module]
-        block = scheme.recipe.weight_block
-        qweight = checked_weight(scale, self.read(weight), self.read(scale), block)
-        if input_name is None:
-            return QuantizedLayer(qweight, scheme.recipe)
-        input_scale = checked_scale_values(input_name, self.read(input_name))
-        return QuantizedLayer(qweight, scheme.recipe, input_scale.reshape(()))
 
     def _layer_settings(self) -> dict[str, Mapping[str, Any]]:
         settings: dict[str, Mapping[str, Any]] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.nn import Module
@@ -15,6 +16,7 @@ from fp8kit.integrations.diffusers.offloading import check_not_in_groups
 from fp8kit.integrations.model_guards import (
     check_not_frozen,
     first_frozen,
+    is_marked,
     keep_dtype,
     models_in,
     save_unless_frozen,
@@ -64,11 +66,6 @@ def _mark_dequantized(model: Module) -> None:
             each.register_to_config(**{DEQUANTIZED_KEY: True})
 
 
-def _was_dequantized(model: Module) -> bool:
-    configs = (getattr(each, "config", None) for each in model.modules())
-    return any(getattr(config, DEQUANTIZED_KEY, False) is True for config in configs)
-
-
 LIBRARY = Library(
     kept_layers=kept_layers,
     components=components,
@@ -78,5 +75,5 @@ LIBRARY = Library(
     is_from_fp8_checkpoint=lambda module: IS_LOADED in vars(module),
     guard=_guard,
     mark_dequantized=_mark_dequantized,
-    was_dequantized=_was_dequantized,
+    was_dequantized=partial(is_marked, DEQUANTIZED_KEY),
 )

@@ -16,20 +16,19 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp8kit.checks import release_of
-from fp8kit.integrations.model_guards import models_in
+from fp8kit.integrations.model_guards import TRANSFORMERS_CLASS, models_in
 from fp8kit.integrations.patching import Patch, wrap
 from fp8kit.models.attention import fp8_attention, is_converted, leave_call
 
 _OLDEST_RELEASE = (5, 17)
 _IMPLEMENTATIONS = ("sdpa", "eager")
 _ARGUMENTS = ("module", "query", "key", "value", "attention_mask")
-_MODEL_CLASS = "transformers.PreTrainedModel"
 # Models pass these on to every layer, and attention has no use for them.
 _UNUSED_TENSORS = ("position_ids", "cache_position", "encoder_hidden_states", "num_items_in_batch")
 
 
 def attention_layers(model: Module) -> Iterator[tuple[Module, str | None]]:
-    parts = (part for each in models_in(model, _MODEL_CLASS) for part in each.modules())
+    parts = (part for each in models_in(model, TRANSFORMERS_CLASS) for part in each.modules())
     for layer in dict.fromkeys(parts):
         if _is_attention(layer) and not any(map(_is_attention, layer.children())):
             yield layer, _why_not(layer)

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.nn import Module
 
-from fp8kit.integrations.model_guards import first_frozen, keep_dtype, models_in, save_unless_frozen
+from fp8kit.integrations.model_guards import (
+    TRANSFORMERS_CLASS,
+    first_frozen,
+    is_marked,
+    keep_dtype,
+    models_in,
+    save_unless_frozen,
+)
 from fp8kit.integrations.patching import wrap
 from fp8kit.integrations.transformers.attention import attention_layers, route_attention
 from fp8kit.integrations.transformers.experts.interface import INTERFACE
@@ -18,7 +26,6 @@ from fp8kit.nn.frozen.read_only import ReadOnlyWeight
 IMPORTED_WITH = "transformers.modeling_utils.PreTrainedModel"
 QUANT_METHOD = "fp8kit"
 DEQUANTIZED_KEY = "fp8kit_dequantized"
-_MODEL_CLASS = "transformers.PreTrainedModel"
 
 
 def patch() -> None:
@@ -36,18 +43,18 @@ def _save_pretrained(save: Callable[..., Any], model: Module, /, *args: Any, **k
 
 def _guard(model: Module) -> None:
     """A model with no FP8 layer left becomes an ordinary one again."""
-    for each in models_in(model, _MODEL_CLASS):
+    for each in models_in(model, TRANSFORMERS_CLASS):
         keep_dtype(each)
         if first_frozen(each) is not None:  # its class may have a `save_pretrained` of its own
             wrap(type(each), "save_pretrained", _save_pretrained)
         elif getattr(each, "quantization_method", None) == QUANT_METHOD:
-            for part in models_in(each, _MODEL_CLASS):
+            for part in models_in(each, TRANSFORMERS_CLASS):
                 vars(part.config).pop("_is_quantized", None)
             each.hf_quantizer.remove_quantization_config(each)
 
 
 def _heads(model: Module) -> list[Module]:
-    heads = [each.get_output_embeddings() for each in models_in(model, _MODEL_CLASS)]
+    heads = [each.get_output_embeddings() for each in models_in(model, TRANSFORMERS_CLASS)]
     return [head for head in heads if head is not None]
 
 
@@ -60,21 +67,15 @@ def _bypasses(parent: Module, name: str) -> bool:
 
 
 def _mark_dequantized(model: Module) -> None:
-    for each in models_in(model, _MODEL_CLASS):
+    for each in models_in(model, TRANSFORMERS_CLASS):
         setattr(each.config, DEQUANTIZED_KEY, True)
 
 
 def _unmark_dequantized(model: Module) -> None:
     """Only a whole model, since a part shares its config with the rest."""
-    if is_instance(model, _MODEL_CLASS):
-        for each in models_in(model, _MODEL_CLASS):
+    if is_instance(model, TRANSFORMERS_CLASS):
+        for each in models_in(model, TRANSFORMERS_CLASS):
             vars(each.config).pop(DEQUANTIZED_KEY, None)
-
-
-def _was_dequantized(model: Module) -> bool:
-    """A part of a model, such as its layers, may hold the config too."""
-    configs = (getattr(each, "config", None) for each in model.modules())
-    return any(getattr(config, DEQUANTIZED_KEY, False) is True for config in configs)
 
 
 LIBRARY = Library(
@@ -90,5 +91,5 @@ LIBRARY = Library(
     guard=_guard,
     mark_dequantized=_mark_dequantized,
     unmark_dequantized=_unmark_dequantized,
-    was_dequantized=_was_dequantized,
+    was_dequantized=partial(is_marked, DEQUANTIZED_KEY),
 )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from fp8kit.backends.arguments import as_integers
 from fp8kit.blocks import Block, scale_shape
 from fp8kit.checks import FLOAT_DTYPES, check_dtype
 from fp8kit.encoding import plain_scale
@@ -20,7 +21,6 @@ from fp8kit.nn.frozen.state import Record, adapt_state, is_record, keys_of, stor
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor, with_scale_dtype
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 4: torch.int32}
 # Called when a frozen module is made, unpickled or asked for its state, so that code which would
 # mishandle one can be prepared in time.
 USE_HOOKS: list[Callable[[], object]] = []
@@ -77,12 +77,11 @@ class FrozenModule(Module):
                 weight, recipe = fitted
                 setattr(self, keys.data, Parameter(weight.data, requires_grad=False))
                 setattr(self, keys.scale, weight.scale)
-                self.set_recipe(name, Record(recipe, weight.block, False))
+                self.set_recipe(name, Record.of_mx(recipe))
 
     def expect_mx(self, name: str, is_regrouped: bool) -> None:
         """Make room for an MXFP8 weight in the form that the card which saved it gave it."""
-        recipe = mx_recipe(self.recipe_of(name), is_regrouped)
-        record = Record(recipe, recipe.weight_block, False)
+        record = Record.of_mx(mx_recipe(self.recipe_of(name), is_regrouped))
         self._make_room(name, record, getattr(self, keys_of(name).data).dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -140,7 +139,7 @@ class FrozenModule(Module):
         def apply(tensor: Tensor) -> Tensor:
             if not any(tensor is each for each in protected):
                 return fn(tensor)
-            bits = tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()])
+            bits = as_integers(tensor.detach())
             result = fn(bits)
             if result.dtype != bits.dtype:  # `.type()` converts integers too
                 result = bits.to(result.device)

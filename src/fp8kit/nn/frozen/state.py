@@ -30,6 +30,11 @@ class Record(NamedTuple):
     scale_block: Block  # in a stack of experts, it may be finer than the recipe's
     has_input_scale: bool
 
+    @staticmethod
+    def of_mx(recipe: Recipe) -> Record:
+        """In either form, an MXFP8 weight has its recipe's blocks and no static input scale."""
+        return Record(recipe, recipe.weight_block, False)
+
     def to_tensor(self) -> Tensor:
         text = json.dumps(self._asdict() | {"recipe": asdict(self.recipe)}, default=float)
         return torch.tensor(list(text.ljust(_LENGTH).encode()), dtype=torch.uint8, device="cpu")
@@ -107,7 +112,7 @@ def adapt_state(
         loaded, record.recipe, data.device if current.data.is_meta else current.device
     ):
         loaded, recipe = fitted
-        record = Record(recipe, loaded.block, False)
+        record = Record.of_mx(recipe)
     state[keys.data], state[keys.scale] = loaded.data, plain_scale(loaded.scale)
     return record._replace(has_input_scale=keys.input_scale in state)
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fp8kit.encoding import decode
+from fp8kit.encoding import decode, wide_scale
 from fp8kit.formats import E8M0_NAN, FORMATS
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.context import Context
@@ -21,13 +21,7 @@ _E8M0_BIAS = 127
 
 def numbers(x: Tensor) -> Tensor:
     """`x` itself, or the float32 values of 8-bit floats."""
-    if x.dtype in FORMATS:
-        return decode(x)
-    if x.dtype == torch.float8_e8m0fnu:
-        codes = x.view(torch.uint8).int()
-        powers = torch.where(codes == 0, 1 << 22, codes << 23).view(torch.float32)
-        return powers.masked_fill(codes == E8M0_NAN, torch.nan)
-    return x
+    return decode(x) if x.dtype in FORMATS else wide_scale(x)
 
 
 def converted(x: Tensor, dtype: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:

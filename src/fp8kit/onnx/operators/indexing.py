@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fp8kit.formats import FORMATS
+from fp8kit.formats import E8M0, E8M0_NAN, FORMATS
 from fp8kit.onnx.graph import Node
 from fp8kit.onnx.operators.arguments import along, axis_in
 from fp8kit.onnx.operators.context import Context
@@ -17,7 +17,7 @@ from fp8kit.onnx.operators.registry import operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
-_NAN_CODES = {dtype: fmt.nan_code for dtype, fmt in FORMATS.items()} | {torch.float8_e8m0fnu: 255}
+_NAN_CODES = {dtype: fmt.nan_code for dtype, fmt in FORMATS.items()} | {E8M0: E8M0_NAN}
 
 
 def _poisoned(moved: Tensor, like: Tensor, bad: Tensor | None, later_axes: int = 0) -> Tensor:

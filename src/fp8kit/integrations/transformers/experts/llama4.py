@@ -19,7 +19,7 @@ from fp8kit.integrations.transformers.experts.frozen import FrozenStacks
 from fp8kit.integrations.transformers.experts.training import ExpertsSettings, mix_trained
 from fp8kit.models.frozen_experts import FrozenExperts
 from fp8kit.models.layer_kinds import has_own_forward
-from fp8kit.models.layer_swap import change_class, combined_class
+from fp8kit.models.layer_swap import change_class, combined_class, float_class_of
 from fp8kit.models.libraries import Experts, class_name, is_instance
 from fp8kit.recipes import Recipe
 from fp8kit.tensor import QTensor
@@ -88,7 +88,7 @@ def adapt_blocks(model: Module) -> None:
     block: Any
     for block in model.modules():
         if is_instance(block, _BLOCK):
-            kind = _float_class(block)
+            kind = float_class_of(block)
             is_routed = (
                 isinstance(_without_adapters(block.experts), _Routable)
                 and _has_forward_of(block, _BLOCK)
@@ -105,11 +105,6 @@ def _without_adapters(module: Any) -> Any:
     return module
 
 
-def _float_class(module: Module) -> type:
-    kind: type = vars(type(module)).get("float_class", type(module))
-    return kind
-
-
 def _has_forward_of(module: Module, name: str) -> bool:
     """Or ours in its place. Any other may compute something else."""
     owners = (kind for kind in type(module).__mro__ if "forward" in vars(kind))
@@ -123,7 +118,7 @@ def _can_convert(module: Module) -> bool:
 
 def _train(experts: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
     experts.fp8_settings = ExpertsSettings(recipe, dtype, find_activation(experts))
-    change_class(experts, combined_class(TrainingExperts, _float_class(experts), "Training"))
+    change_class(experts, combined_class(TrainingExperts, float_class_of(experts), "Training"))
 
 
 def _freeze(
@@ -133,7 +128,7 @@ def _freeze(
     input_scales: Mapping[str, Tensor],
 ) -> FrozenExperts:
     vars(experts).pop("fp8_settings", None)
-    change_class(experts, _float_class(experts))
+    change_class(experts, float_class_of(experts))
     return Llama4Experts.take_over(experts, qweights, recipes, input_scales)
 
 

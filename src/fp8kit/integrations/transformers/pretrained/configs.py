@@ -17,7 +17,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from fp8kit.checkpoints import Checkpoint, read_json, without_quantization
-from fp8kit.checkpoints.file_names import CONFIG
+from fp8kit.checkpoints.file_names import CONFIG, GENERATION_CONFIG
 from fp8kit.checks import OUTPUT_DTYPES
 
 
@@ -40,7 +40,7 @@ def model_config(
         config_class, options = AutoConfig, {**options, "trust_remote_code": False}
     # transformers reads only plain UTF-8, and applies its repairs only to what it reads itself.
     with tempfile.TemporaryDirectory() as folder, _blaming_config(checkpoint):
-        Path(folder, "config.json").write_text(json.dumps(settings))
+        Path(folder, CONFIG).write_text(json.dumps(settings))
         config, unused = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
     return config, {name: value for name, value in unused.items() if name in options}
 
@@ -96,7 +96,7 @@ def stored_dtype(checkpoint: Checkpoint, config: Any) -> torch.dtype:
 
 
 def generation_config(checkpoint: Checkpoint) -> Any:
-    path = checkpoint.folder / "generation_config.json"
+    path = checkpoint.folder / GENERATION_CONFIG
     if path.exists():
         return GenerationConfig.from_dict(read_json(path))
     return GenerationConfig.from_model_config(without_quantization(checkpoint.config))
