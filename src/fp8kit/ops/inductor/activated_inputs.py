@@ -68,21 +68,32 @@ def _joined(call: Node, source: Any, scaling: Scaling, given: Given) -> Node | N
     whole, example = _unshared(source), source.meta["val"]
     if whole is None or scaling.block != "row" or given != NOTHING_GIVEN:
         return None
-    parts, axis, *_ = *(inputs_of(source, _aten.cat.default) or ([whole], -1)), 0
+    parts, axis = _parts_and_axis(source) or ([whole], -1)
     if axis not in (-1, example.ndim - 1) or region_of(whole) != region_of(call):
         return None
-    found = [
-        (len(each.users) == 1 and activation_of(each, call)) or ("identity", each) for each in parts
-    ]
-    names, values = zip(*[(name, x.meta["val"]) for name, x in found], strict=True)
+    names, inputs = zip(*(_own_activation(each, call) for each in parts), strict=True)
+    values = [each.meta["val"] for each in inputs]
     widths = (example.shape[-1],) if len(parts) == 1 else tuple(each.shape[-1] for each in values)
     is_plain = all(type(each) is int and each for each in widths)
     if not is_plain or set(names) == {"identity"} or any(x.dtype != example.dtype for x in values):
         return None
     if plan_activated(architecture_of(example.device), widths) is None:
         return None
-    nodes = [_shaped_as(source, _uncopied(x), call) for _, x in found]
+    nodes = [_shaped_as(source, _uncopied(x), call) for x in inputs]
     return add_operator(call, ACTIVATING_QUANTIZER, nodes, names, scaling)
+
+
+def _parts_and_axis(node: Any) -> tuple[Any, int] | None:
+    """Of a `cat`. A graph leaves out the axis if it is 0."""
+    if not (inputs := inputs_of(node, _aten.cat.default)):
+        return None
+    return inputs[0], inputs[1] if len(inputs) > 1 else 0
+
+
+def _own_activation(part: Any, call: Node) -> tuple[str, Any]:
+    """Its name and its input. One that something else reads too is left where it is."""
+    found = activation_of(part, call) if len(part.users) == 1 else None
+    return found or ("identity", part)
 
 
 def _unshared(node: Any) -> Any:
