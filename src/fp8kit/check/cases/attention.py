@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.attention import HeadNorms
-from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong, worst_of
+from fp8kit.check.cases.case import (
+    Case,
+    card_dtypes,
+    random_operand,
+    random_values,
+    share_wrong,
+    worst_of,
+)
 from fp8kit.check.oracles import attention_oracle, oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import dtype_name, find_format
+from fp8kit.formats import dtype_name
 from fp8kit.ops.attention.kv_cache import KVCache
 from fp8kit.ops.attention.paged import paged_attention
 from fp8kit.ops.attention.prompt import attention
@@ -66,14 +73,12 @@ def attention_cases(architecture: Architecture) -> Iterator[Case]:
             yield Case(
                 "attention", name, forced, ATTENTION_BOUND, plan if architecture.gpu else None
             )
-    own, foreign = (
-        find_format("e4m3", fnuz).dtype for fnuz in (architecture.fnuz, not architecture.fnuz)
-    )
+    own, foreign, e5m2 = card_dtypes(architecture)
     for kind in (
         _Pages(own, 64, 128),
         _Pages(foreign, 16, 64, is_wrapped=True),
         _Pages(own, 32, 256),
-        _Pages(find_format("e5m2", architecture.fnuz).dtype, 3, 40, tokens=5),
+        _Pages(e5m2, 3, 40, tokens=5),
     ):
         yield Case("paged_attention", kind.name, functools.partial(_paged_error, kind), PAGED_BOUND)
     for kind in (_Pages(own, 64, 128), _Pages(own, 16, 64)):

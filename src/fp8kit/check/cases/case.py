@@ -12,8 +12,8 @@ from torch import Tensor
 from fp8kit.blocks import MX_BLOCK, Block, scale_shape
 from fp8kit.check.cases.fused import FUSED_BOUND, FUSED_CASES
 from fp8kit.check.oracles import oracle
-from fp8kit.devices import fp8_dtype
-from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name
+from fp8kit.devices import Architecture, fp8_dtype
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
 from fp8kit.ops.quantize.cast import cast
 from fp8kit.ops.quantize.plain import quantize
 from fp8kit.plans.plan import Plan, Problem, Tile
@@ -47,6 +47,18 @@ class Case(NamedTuple):
     @property
     def label(self) -> str:
         return f"{self.operator}: {self.name}" + (f" ({self.plan.summary})" if self.plan else "")
+
+
+class CardDtypes(NamedTuple):
+    own: torch.dtype  # E4M3, as the card encodes it
+    foreign: torch.dtype  # E4M3 in the other encoding
+    e5m2: torch.dtype  # as the card encodes it
+
+
+def card_dtypes(architecture: Architecture) -> CardDtypes:
+    fnuz = architecture.fnuz
+    rows = find_format("e4m3", fnuz), find_format("e4m3", not fnuz), find_format("e5m2", fnuz)
+    return CardDtypes(*(row.dtype for row in rows))
 
 
 def quantizer_cases(own: torch.dtype) -> Iterator[Case]:

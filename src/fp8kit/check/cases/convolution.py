@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.epilogues import Encoding, Epilogue, Pair, Scaled, Window
-from fp8kit.check.cases.case import PRODUCT_BOUND, Case, random_operand, random_values
+from fp8kit.check.cases.case import PRODUCT_BOUND, Case, card_dtypes, random_operand, random_values
 from fp8kit.check.cases.epilogue import results_error
 from fp8kit.check.oracles import convolution_oracle, oracle
 from fp8kit.devices import Architecture, fp8_dtype
-from fp8kit.formats import FORMATS, dtype_name, find_format
+from fp8kit.formats import FORMATS, dtype_name
 from fp8kit.ops.conv.conv2d import (
     CHANNELS_LAST,
     channels_last,
@@ -42,9 +42,7 @@ class _Kind(NamedTuple):
 
 
 def convolution_cases(architecture: Architecture) -> Iterator[Case]:
-    own, foreign = (
-        find_format("e4m3", fnuz).dtype for fnuz in (architecture.fnuz, not architecture.fnuz)
-    )
+    own, foreign, _ = card_dtypes(architecture)
     kinds = [
         _Kind("3x2 in two groups", own, 48, 80, (3, 2), _PADDED._replace(groups=2), True),
         _Kind("1x1", own, 80, 144, (1, 1), Window((2, 1)), True),

@@ -14,6 +14,7 @@ from fp8kit.backends.epilogues import Attention, Encoding, Epilogue, Results
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
     Case,
+    card_dtypes,
     random_operand,
     random_values,
     share_wrong,
@@ -21,7 +22,7 @@ from fp8kit.check.cases.case import (
 )
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import FORMATS, dtype_name, find_format
+from fp8kit.formats import FORMATS, dtype_name
 from fp8kit.ops.attention.encoded import attend, describe_scores
 from fp8kit.ops.gemm.epilogue import finish
 from fp8kit.ops.gemm.operands import as_operand
@@ -38,7 +39,7 @@ _CPU = torch.device("cpu")
 
 
 def epilogue_cases(architecture: Architecture) -> Iterator[Case]:
-    own = find_format("e4m3", architecture.fnuz).dtype
+    own = card_dtypes(architecture).own
     yield Case("epilogue", "every bfloat16, divided", functools.partial(_division_error, own))
     yield Case("epilogue", "a residual and GELU", functools.partial(_gelu_error, own), 1e-6)
     if architecture.family == "hopper":

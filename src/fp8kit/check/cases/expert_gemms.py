@@ -18,6 +18,7 @@ from fp8kit.blocks import MX_BLOCK, Block
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
     Case,
+    card_dtypes,
     ragged_width,
     random_operand,
     random_values,
@@ -33,7 +34,7 @@ from fp8kit.check.cases.moe import (
 )
 from fp8kit.check.oracles import moe_oracle, oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name
 from fp8kit.ops.gemm.grouped import grouped_problem_of
 from fp8kit.ops.gemm.operands import as_operand, as_stack
 from fp8kit.ops.moe.experts import multiply_rows
@@ -82,8 +83,7 @@ def expert_gemm_cases(architecture: Architecture) -> Iterator[Case]:
 
 
 def _kinds(architecture: Architecture) -> Iterator[_Kind]:
-    own = find_format("e4m3", architecture.fnuz).dtype
-    foreign = find_format("e4m3", not architecture.fnuz).dtype
+    own, foreign, _ = card_dtypes(architecture)
     yield _Kind("row scales", own, own, tiles=slice(None))
     yield _Kind("block scales", own, own, (1, 128), (128, 128), slice(None))
     yield _Kind("column scales", own, own, (1, 128), (1, 128))

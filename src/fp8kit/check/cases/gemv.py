@@ -14,11 +14,18 @@ from fp8kit.backends import load_portable
 from fp8kit.backends.arguments import QuantizingProduct, problem_of
 from fp8kit.backends.experts import Routing
 from fp8kit.blocks import MX_BLOCK, Block
-from fp8kit.check.cases.case import PRODUCT_BOUND, Case, random_operand, random_values, worst_of
+from fp8kit.check.cases.case import (
+    PRODUCT_BOUND,
+    Case,
+    card_dtypes,
+    random_operand,
+    random_values,
+    worst_of,
+)
 from fp8kit.check.cases.moe import EXPERTS, ROUNDING_BOUND, some_ids
 from fp8kit.check.oracles import moe_oracle, oracle
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.formats import E8M0, dtype_name, find_format
+from fp8kit.formats import E8M0, dtype_name
 from fp8kit.ops.gemm.operands import as_operand, as_stack
 from fp8kit.plans.gemv import GemvTile, plan_gemv
 from fp8kit.scales import Scaling
@@ -39,8 +46,7 @@ class _Kind(NamedTuple):
 
 
 def gemv_cases(architecture: Architecture) -> Iterator[Case]:
-    own = find_format("e4m3", architecture.fnuz).dtype
-    foreign = find_format("e4m3", not architecture.fnuz).dtype
+    own, foreign, _ = card_dtypes(architecture)
     for kind in (
         _Kind("row scales", own, top_k=2),
         _Kind("block scales", own, (1, 128), (128, 128)),

@@ -12,10 +12,17 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Groups, Operand
 from fp8kit.blocks import MX_BLOCK, Block, block_extents, ceil_div
-from fp8kit.check.cases.case import PRODUCT_BOUND, Case, ragged_width, random_operand, random_values
+from fp8kit.check.cases.case import (
+    PRODUCT_BOUND,
+    Case,
+    card_dtypes,
+    ragged_width,
+    random_operand,
+    random_values,
+)
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name
 from fp8kit.ops.gemm.grouped import as_grouped_rows, grouped_problem_of, launch_grouped_gemm
 from fp8kit.ops.gemm.groups import pad_groups
 from fp8kit.ops.gemm.operands import as_stack
@@ -57,8 +64,7 @@ def grouped_cases(architecture: Architecture) -> Iterator[Case]:
 
 
 def _kinds(architecture: Architecture) -> Iterator[_Kind]:
-    own, e5m2 = (find_format(kind, architecture.fnuz).dtype for kind in ("e4m3", "e5m2"))
-    foreign = find_format("e4m3", not architecture.fnuz).dtype
+    own, foreign, e5m2 = card_dtypes(architecture)
     yield _Kind("row scales", own, own)
     if architecture.family == "hopper":
         yield _Kind("row scales, wide", own, own, planned_n=192, tiles=_LARGEST)

@@ -18,6 +18,7 @@ from fp8kit.check.cases.attention import attention_cases
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
     Case,
+    card_dtypes,
     quantizer_cases,
     ragged_width,
     random_operand,
@@ -33,7 +34,7 @@ from fp8kit.check.cases.moe import moe_cases
 from fp8kit.check.cases.transposing import transposing_cases
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name, find_format
+from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name
 from fp8kit.ops.gemm.dense import gemm, launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.gemm import PlanContext, shipped_plans
@@ -69,7 +70,7 @@ class _Variant(NamedTuple):
 
 def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     """Each plan runs plain, and then with K split and weights preshuffled, on ragged edges."""
-    own = find_format("e4m3", architecture.fnuz).dtype
+    own = card_dtypes(architecture).own
     yield from quantizer_cases(own)
     for dtype in FP8_DTYPES:
         run = functools.partial(_every_code_error, dtype)
@@ -111,8 +112,7 @@ def _variants(plan: Plan, plain_only: bool, with_unsplit_rows: bool) -> Iterator
 
 
 def _kinds(architecture: Architecture) -> Iterator[_Kind]:
-    own, e5m2 = (find_format(kind, architecture.fnuz).dtype for kind in ("e4m3", "e5m2"))
-    foreign = find_format("e4m3", not architecture.fnuz).dtype
+    own, foreign, e5m2 = card_dtypes(architecture)
     yield _Kind("row scales", own, own)
     yield _Kind("block scales", own, own, (1, 128), (128, 128))
     yield _Kind("weight only", torch.bfloat16, own)

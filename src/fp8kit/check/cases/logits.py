@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit.check.cases.case import Case, random_operand, random_values
+from fp8kit.check.cases.case import Case, card_dtypes, random_operand, random_values
 from fp8kit.check.oracles import logits_oracle, oracle
 from fp8kit.devices import Architecture
-from fp8kit.formats import dtype_name, find_format
+from fp8kit.formats import dtype_name
 from fp8kit.ops.indexer.logits import mqa_logits, paged_mqa_logits
 from fp8kit.ops.indexer.paged_cache import store_paged_keys
 from fp8kit.plans.logits import Scoring, plan_logits
@@ -42,16 +42,14 @@ class _Kind(NamedTuple):
 
 
 def logits_cases(architecture: Architecture) -> Iterator[Case]:
-    own, foreign = (
-        find_format("e4m3", fnuz).dtype for fnuz in (architecture.fnuz, not architecture.fnuz)
-    )
+    own, foreign, e5m2 = card_dtypes(architecture)
     for kind in (
         _Kind(own),
         _Kind(own, heads=32),
         _Kind(own, page_size=64),
         _Kind(foreign, heads=32, depth=256, page_size=16, preshuffled=True),
         _Kind(own, heads=130, depth=160),
-        _Kind(find_format("e5m2", architecture.fnuz).dtype, heads=5, depth=64, page_size=1),
+        _Kind(e5m2, heads=5, depth=64, page_size=1),
         _Kind(own, heads=16, depth=99, page_size=3),
     ):
         paged = kind.page_size is not None
