@@ -1,4 +1,7 @@
-"""The gemm_a8w8 family: FP8 activations `XQ` [M, K] by FP8 weights `WQ` [N, K]."""
+"""The gemm_a8w8 family: FP8 activations `XQ` [M, K] by FP8 weights `WQ` [N, K].
+
+Results are rounded once, and may be float32. Any scale may have one element instead.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,8 @@ def gemm_a8w8(
 ) -> Tensor:
     """`(XQ * x_scale) @ (WQ * w_scale).T + bias`, for scales [M, 1] and [N, 1].
 
-    `splitK` is ignored: the plan picks the split.
+    `splitK` is ignored: the plan picks the split. A scale of [N] or [1, N] serves for [N, 1], but
+    not for a square operand, where it could lie along K.
     """
     _check_types(XQ, WQ, x_scale, w_scale, dtype)
     check_pair("XQ", XQ, "WQ", WQ, k_axis=1)
@@ -56,7 +60,7 @@ def gemm_a8w8_bpreshuffle(
 ) -> Tensor:
     """`gemm_a8w8` for a `WQ` from `shuffle_weight`, whose K may be padded with zeros.
 
-    `check` is ignored: arguments are always checked.
+    `check` is ignored: arguments are always checked. Unlike AITER's, it takes a bias.
     """
     unpadded_k, WQ = getattr(WQ, "aiter_original_k", 0), unmarked(WQ)
     _check_types(XQ, WQ, x_scale, w_scale, dtype)
@@ -77,7 +81,10 @@ def gemm_a8w8_bpreshuffle(
 def wvSplitKQ(
     in_a: Tensor, in_b: Tensor, out_c: Tensor, scale_a: Tensor, scale_b: Tensor, CuCount: int
 ) -> None:
-    """Writes `(in_b * scale_b) @ (in_a * scale_a).T` to `out_c`. The weight comes first."""
+    """Writes `(in_b * scale_b) @ (in_a * scale_a).T` to `out_c`. The weight comes first.
+
+    Each scale has one element, and M may be any.
+    """
     weight = plain_operand("in_a", in_a, "scale_a", scale_a, "tensor")
     x = plain_operand("in_b", in_b, "scale_b", scale_b, "tensor")
     product(x, weight, out=out_c, out_name="out_c")

@@ -41,7 +41,8 @@ def asm_moe(
     """`fused_moe` with scales for rows, or with `block_shape` for blocks.
 
     The smooth scales, [E, H] and [E, I], multiply each product's input before it is quantised.
-    `a16` chooses among AITER's kernels, and `local_expert_hash` repeats `expert_mask`.
+    `a16` chooses among AITER's kernels, and `local_expert_hash` repeats `expert_mask`. With smooth
+    scales the steps are separate launches.
     """
     if block_shape is not None and tuple(block_shape) != (128, 128):
         raise ValueError(f"block_shape must be None or (128, 128); got {block_shape!r}.")
@@ -99,7 +100,8 @@ def fmoe_fp8_blockscale_g1u1(
 ) -> None:
     """Adds to `out` the layer's result for the slots of `moe_sorting`, and FP8 tokens.
 
-    `input_scale` is [H / 128, M], or a quantiser's with `transpose_scale=True`.
+    `input_scale` is [H / 128, M], or a quantiser's with `transpose_scale=True`. `fc2_smooth_scale`
+    raises.
     """
     check_matrix("input", input)
     check_output("out", out, OUTPUT_DTYPES, "input", input)
@@ -146,7 +148,10 @@ def fused_moe_dp_share_expert(
     dp_rank: int = 0,
     moe_buf: Tensor | None = None,
 ) -> Tensor:
-    """Adds to `moe_buf`, or to zeros, the sum of all experts for this rank's tokens."""
+    """Adds to `moe_buf`, or to zeros, the sum of all experts for this rank's tokens.
+
+    `expert_mask`, `num_local_tokens` and smooth scales raise.
+    """
     x = hidden_states
     check_matrix("hidden_states", x, OUTPUT_DTYPES)
     check_operand("w1", w1)

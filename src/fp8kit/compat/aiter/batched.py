@@ -24,7 +24,8 @@ def deepgemm(
 ) -> Tensor:
     """Writes the first `group_layout[g]` rows of `XQ[g] @ WQ[g].T` to `Y[g]`, and no others.
 
-    `WQ` is from `shuffle_weight`. The scales are [G, M, 1] and [G, N, 1].
+    `WQ` is from `shuffle_weight`. The scales are [G, M, 1] and [G, N, 1]. The unused rows are
+    multiplied too.
     """
     if x_scale is None or w_scale is None:
         raise ValueError("x_scale and w_scale must be given, for FP8 operands; got None.")
@@ -41,7 +42,10 @@ def deepgemm(
 def batched_gemm_a8w8_mxscale(
     x: Tensor, wo_a: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
-    """[M, G, N] for `x` [M, G, K] and `wo_a` [G, N, K], with E8M0 scales for blocks."""
+    """[M, G, N] for `x` [M, G, K] and `wo_a` [G, N, K], with E8M0 scales for blocks.
+
+    The blocks are of 128 or 32. The input and the result are copied, to put G first.
+    """
     return _by_token(x, wo_a, x_scale, w_scale, dtype, False).contiguous()
 
 

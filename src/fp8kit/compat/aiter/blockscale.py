@@ -35,7 +35,8 @@ def gemm_a8w8_blockscale(
     """`XQ @ WQ.T` with scales [M, K/128] and [N/128, K/128].
 
     With `isBpreshuffled`, `WQ` is from `shuffle_weight`, and `x_scale` may be a quantiser's with
-    `transpose_scale=True`.
+    `transpose_scale=True`. That flag works for any M. Scales without a mark are read by row, and
+    there is no other block.
     """
     is_transposed = getattr(x_scale, "scale_layout", None) == "transposed"
     by_column = bool(isBpreshuffled) and is_transposed
@@ -52,7 +53,9 @@ def gemm_a8w8_blockscale_bpreshuffle(
 ) -> Tensor:
     """For a shuffled `WQ`, and an `x_scale` that lies by column, as `transpose_scale=True` gives.
 
-    E8M0 scales may also be for runs of 32. Those lie by row.
+    E8M0 scales may also be for runs of 32. Those lie by row. Contiguous scales without a mark are
+    read by column, as in AITER. An `x_scale` of shape [K/128, M], which some of AITER's kernels
+    take, raises: pass its transpose, a view.
     """
     if isinstance(out, Tensor) and out.dtype != dtype:
         raise TypeError(f"out must be of type dtype, {dtype}; got {out.dtype}.")
@@ -91,6 +94,7 @@ def gemm_a8w8_blockscale_ck(
     splitK: int = 0,
     kernelName: str = "",
 ) -> Tensor:
+    """`gemm_a8w8_blockscale`, into `Out`."""
     return gemm_a8w8_blockscale_cktile(XQ, WQ, x_scale, w_scale, Out)
 
 
@@ -119,6 +123,7 @@ def gemm_a8w8_blockscale_cktile_tune(
     splitK: int = 0,
     preshuffleB: bool = False,
 ) -> Tensor:
+    """`gemm_a8w8_blockscale_cktile`, under the arguments of AITER's tuner."""
     return gemm_a8w8_blockscale_cktile(XQ, WQ, x_scale, w_scale, Out, preshuffleB)
 
 

@@ -1,4 +1,7 @@
-"""AITER's names for types. `fp8` is the current GPU's own E4M3, or OCP's without a GPU."""
+"""AITER's names for types. `fp8` is the current GPU's own E4M3, or OCP's without a GPU.
+
+It is found on use, and is never `uint8`.
+"""
 
 from __future__ import annotations
 

@@ -66,9 +66,40 @@ def fused_moe(
 ) -> Tensor:
     """`fp8kit.fused_moe` for FP8 `w1` [E, 2I, H] or [E, I, H] and `w2` [E, H, I].
 
-    Both must be marked `is_shuffled`, True or False. The default `quant_type` raises.
-    `block_size_M`, `moe_sorting_dispatch_policy` and `splitk` are ignored: the plan picks those.
-    So are `hidden_pad` and `intermediate_pad`: as in AITER's FP8 kernels, padding is multiplied.
+    Both must be marked `is_shuffled`, True or False, since AITER takes any FP8 weight for shuffled.
+    Set it again on a Parameter or a copy. The default `quant_type` raises.
+
+    | quant_type  | scale of a weight [E, N, K]         | a1_scale, for FP8 tokens |
+    |-------------|-------------------------------------|--------------------------|
+    | per_Tensor  | [E]                                 | one element              |
+    | per_Token   | [E, N, 1]                           | [M, 1]                   |
+    | per_1x128   | [E, N/128, K/128]                   | [M, H/128]               |
+    | per_128x128 | the same                            | the same                 |
+    | per_1x32    | E8M0 [E * N, K/32], `shuffle_scale` | [M, H/32]                |
+
+    A float32 scale may be flat after E. E8M0 ones are put back in order on each call. With blocks
+    and a gate, 2I is a multiple of 128. Only `per_Tensor` takes a static `a1_scale` or `a2_scale`.
+
+    - `activation` is `Silu`, `Gelu` by erf, or `Swiglu`: gpt-oss's, with a limit of 7 by default.
+    - `swiglu_limit` clamps the gate from above and up on both sides, and 0 is None. It and the
+      biases always apply, as in AITER's PyTorch reference, although its FP8 kernels drop them.
+    - `expert_mask` has 1 for each of this rank's experts, which lie in the order of their ids.
+    - `doweight_stage1` weighs the first product, before `bias1`, and not the second.
+    - Rows from `num_local_tokens` on give zeros. `per_Tensor` then needs `a1_scale`.
+    - `dtype` is the result's type, which may be float32. FP8 tokens need it.
+    - `gate_mode="interleave"` is for `per_1x32` and a `w1` shuffled with `is_guinterleave` and
+      `gate_up`. Its activation is a separate step.
+    - `block_size_M`, `moe_sorting_dispatch_policy` and `splitk` are ignored: the plan picks those.
+      So are `hidden_pad` and `intermediate_pad`: as in AITER's FP8 kernels, padding is multiplied.
+    - `beta`, `linear_beta` and `stage2_scatter` raise. So do the `shared` arguments, which AITER
+      takes only beside FP4 weights.
+
+    Values round in other places than in AITER. `per_Tensor` without `a2_scale` gives each row of
+    activations its own scale. Scales for rows and blocks put amax at 224 in E4M3FNUZ, not 240. The
+    first product is rounded to the tokens' type before the activation, and `doweight_stage1` weighs
+    a token before it is quantised. Tokens in FP8 are decoded and multiplied as wider floats,
+    without FP8 units, so that they are not rounded twice. `per_Tensor` takes that path only with
+    `doweight_stage1`, and then for any tokens.
     """
     for name, value, default in (
         ("beta", beta, None),

@@ -46,7 +46,8 @@ def fused_rms_fp8_group_quant(
     """`((codes, scales), norm1, norm2, inp1 + res1)`; what was not asked for is None.
 
     `transpose_scale` lays the scales by column, although their strides say otherwise.
-    `is_x_scale_strided` gives that layout with true strides.
+    `is_x_scale_strided` gives that layout with true strides. A scale is `max(amax, 1e-10) / MAX`,
+    where `MAX` is 240 in E4M3FNUZ. `inp2` takes a second launch.
     """
     first = _first_norm(inp1, inp1_weight, inp1_epsilon, res1)
     second = _second_norm(inp1, inp2, inp2_weight, inp2_epsilon)
@@ -75,7 +76,10 @@ def fused_rms_fp8_per_tensor_static_quant(
     output_unquantized_inp1: bool = False,
     rmsnorm_convert_to_inp1_type: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """`(codes, norm1, norm2, inp1 + res1)`; what was not asked for is None."""
+    """`(codes, norm1, norm2, inp1 + res1)`; what was not asked for is None.
+
+    `inp2` takes a second launch.
+    """
     first = _first_norm(inp1, inp1_weight, inp1_epsilon, res1, rmsnorm_convert_to_inp1_type)
     second = _second_norm(inp1, inp2, inp2_weight, inp2_epsilon)
     scaling = Scaling(checked_format("dtype_quant", dtype_quant, inp1.device).dtype, "tensor")
@@ -103,7 +107,9 @@ def fused_rms_gated_fp8_group_quant(
 ) -> tuple[Tensor, Tensor]:
     """Codes of the norm of `x`, gated by `z`, and scales [M] or [M, N / group_size].
 
-    The norm runs over the whole row. The floor on the scales comes after `use_ue8m0`.
+    The norm runs over the whole row. The floor on the scales comes after `use_ue8m0`. A scale is
+    `amax / fp8_max`, and at least `1 / (512 * fp8_max)`. An unknown activation raises, and so does
+    an `fp8_min` other than `-fp8_max`.
     """
     check_matrix("x", x, OUTPUT_DTYPES)
     check_vector("weight", weight, "x", x)
@@ -140,7 +146,10 @@ def fused_silu_mul_fp8_per_tensor_static_quant(
 def act_mul_and_fp8_group_quant(
     x: Tensor, activation: str, group_size: int, dtype_quant: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Codes of `activation(x[:, :N]) * x[:, N:]`, and scales [M, N / group_size], rounding up."""
+    """Codes of `activation(x[:, :N]) * x[:, N:]`, and scales [M, N / group_size], rounding up.
+
+    A scale is `max(amax, 1e-10) / MAX`.
+    """
     check_matrix("x", x, OUTPUT_DTYPES)
     gate, up = checked_halves("x", x)
     prologue = Prologue(gate=gate, activation=checked_activation(activation, MUL_ACTIVATIONS))

@@ -52,6 +52,10 @@ def hipb_mm(
     `scaleA` is [M, 1] and `scaleB` [1, N]; either may have one element, or be None for 1. With
     `bpreshuffle`, `mat2` is `shuffle_weight(weight).t()`. The result has the type of `mat1` unless
     `out_dtype` gives another. `solution_index` is ignored: the plan picks the kernel.
+
+    The result is rounded once, and saturates in FP8. GELU has the tanh form, and needs no bias.
+    PyTorch multiplies 16- and 32-bit operands, and a shuffled weight of those types is copied on
+    each call.
     """
     mat2 = unmarked(mat2) if bpreshuffle else mat2
     check_matrix("mat1", mat1, FP8_OR_WIDER)

@@ -25,7 +25,10 @@ def indexer_k_quant_and_cache(
     scale_fmt: str | None,
     preshuffle: bool = False,
 ) -> None:
-    """`fp8kit.store_paged_keys`. With `scale_fmt="ue8m0"` the scales are powers of two."""
+    """`fp8kit.store_paged_keys`. With `scale_fmt="ue8m0"` the scales are powers of two.
+
+    Each key has one scale, by fp8kit's rule: no floor, and 224 in E4M3FNUZ.
+    """
     cache = _as_bytes(kv_cache)
     if quant_block_size != cache.shape[3] - 4:
         raise ValueError(
@@ -47,7 +50,10 @@ def cp_gather_indexer_k_quant_cache(
     cu_seq_lens: Tensor,
     preshuffle: bool = False,
 ) -> None:
-    """Copies each sequence's keys to its rows of `dst_k`, and their scales to `dst_scale`."""
+    """Copies each sequence's keys to its rows of `dst_k`, and their scales to `dst_scale`.
+
+    It is plain PyTorch.
+    """
     cache = _as_bytes(kv_cache)
     check_tensor("dst_k", dst_k, _CODES)
     check_rank("dst_k", dst_k, 2)

@@ -58,7 +58,10 @@ def flydsl_fp8_mqa_logits(
     stream: torch.cuda.Stream | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """`fp8_mqa_logits` on `stream`. `variant` chooses among AITER's kernels."""
+    """`fp8_mqa_logits` on `stream`. `variant` chooses among AITER's kernels.
+
+    Cells outside the windows are -inf whatever `clean_logits` says.
+    """
     if stream is None:
         return fp8_mqa_logits(Q, KV, kv_scales, weights, cu_starts, cu_ends)
     with torch.cuda.stream(stream):

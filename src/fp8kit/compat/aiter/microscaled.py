@@ -33,7 +33,10 @@ def gemm_a8w8_mxfp8(
     a_preshuffle: bool = True,
     kernelName: str = "",
 ) -> Tensor:
-    """`A @ B.T` for what the three `shuffle_mxfp8fp4_` calls return. `A` may be plain."""
+    """`A @ B.T` for what the three `shuffle_mxfp8fp4_` calls return. `A` may be plain.
+
+    The scales and a shuffled `A` are put back in order on each call.
+    """
     check_matrix("A", A)
     check_matrix("B", B)
     if a_preshuffle:
@@ -48,7 +51,10 @@ def gemm_a8w8_mxfp8(
 def gemm_a8w8_mxfp8_bpreshuffle(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
-    """`XQ @ WQ.T` for a `WQ` from `shuffle_weight`, and plain scales [M, K/32] and [N, K/32]."""
+    """`XQ @ WQ.T` for a `WQ` from `shuffle_weight`, and plain scales [M, K/32] and [N, K/32].
+
+    It follows vLLM's use of it.
+    """
     x = plain_operand("XQ", XQ, "x_scale", as_e8m0("x_scale", x_scale), MX_BLOCK)
     weight = operand("WQ", WQ, "w_scale", as_e8m0("w_scale", w_scale), MX_BLOCK, True)
     return product(x, weight, dtype)

@@ -1,6 +1,7 @@
 """AITER's RMS norms that write codes to the caller's tensors. The type of `out` is the format.
 
-A `group_size` of 0 is the whole row. `gemma_norm` adds 1 to the weight.
+A `group_size` of 0 is the whole row. `gemma_norm` adds 1 to the weight. Results are copied to those
+tensors, and `use_model_sensitive_rmsnorm` raises.
 """
 
 from __future__ import annotations
@@ -81,6 +82,7 @@ def add_rmsnorm(
     epsilon: float,
     gemma_norm: bool = False,
 ) -> None:
+    """The norm that `add_rmsnorm_quant` quantises."""
     norm = checked_norm("input", input, weight, epsilon, residual_in, gemma_norm)
     _write(None, None, input, norm, residual_out, out)
 
@@ -95,6 +97,7 @@ def rmsnorm2d_fwd_with_dynamicquant(
     group_size: int = 0,
     shuffle_scale: bool = False,
 ) -> None:
+    """Codes of the norm, copied to `out`. `use_model_sensitive_rmsnorm` raises."""
     _check_rounding(use_model_sensitive_rmsnorm)
     rmsnorm_quant(out, input, yscale, weight, epsilon, group_size, shuffle_scale)
 
@@ -111,6 +114,7 @@ def rmsnorm2d_fwd_with_add_dynamicquant(
     group_size: int = 0,
     shuffle_scale: bool = False,
 ) -> None:
+    """The same after adding the residual. `use_model_sensitive_rmsnorm` raises."""
     _check_rounding(use_model_sensitive_rmsnorm)
     add_rmsnorm_quant(
         out, input, residual_in, residual_out, yscale, weight, epsilon, group_size, shuffle_scale
@@ -203,6 +207,7 @@ def fused_qk_rmsnorm_per_token_quant(
     q_residual: Tensor | None = None,
     gemma_norm: bool = False,
 ) -> None:
+    """`fused_qk_rmsnorm_group_quant` with a scale for each row."""
     fused_qk_rmsnorm_group_quant(
         q_out_quantized, q_out_scale, q, q_weight, q_epsilon, q_out_unquantized, k_out, q_res_out,
         k, k_weight, k_epsilon, q_residual, 0, False, gemma_norm,
@@ -251,7 +256,10 @@ def gated_rmsnorm_fp8_group_quant(
     group_size: int,
     transpose_scale: bool = False,
 ) -> None:
-    """Codes [T, heads * D] of `norm(x) * silu(z)`, for `x` [T, heads, D] with a norm to a head."""
+    """Codes [T, heads * D] of `norm(x) * silu(z)`, for `x` [T, heads, D] with a norm to a head.
+
+    It takes two passes.
+    """
     group_block(group_size)
     _write_gated(out, scale, x, z, weight, epsilon, group_size, transpose_scale)
 
@@ -259,7 +267,7 @@ def gated_rmsnorm_fp8_group_quant(
 def gated_rmsnorm_fp8_per_token_quant(
     out: Tensor, scale: Tensor, x: Tensor, z: Tensor, weight: Tensor, epsilon: float
 ) -> None:
-    """The same with one scale for all of a token's heads."""
+    """The same with one scale for all of a token's heads. It takes two passes."""
     _write_gated(out, scale, x, z, weight, epsilon, 0, False)
 
 

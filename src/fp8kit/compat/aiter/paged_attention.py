@@ -54,7 +54,11 @@ def unified_attention(
     shuffled_kv_cache: bool = False,
     skip_reduce: bool = False,
 ) -> Tensor:
-    """Writes to `out` the causal attention of `q` [T, H, D], divided by `output_scale`."""
+    """Writes to `out` the causal attention of `q` [T, H, D], divided by `output_scale`.
+
+    The cache must be FP8, and a shuffled one is copied on each call. Sequences are padded to
+    `max_seqlen_q`, and a longer one gives NaN. ALiBi, `qq_bias` and `skip_reduce` raise.
+    """
     unsupported = q_scales is not None or alibi_slopes is not None or qq_bias is not None
     if unsupported or skip_reduce or not causal:
         raise ValueError(
@@ -113,7 +117,8 @@ def pa_fwd_asm(
 ) -> Tensor:
     """Attention of `Q` [T, H, D] on a tiled cache, whose scales are [pages, heads, P].
 
-    `high_precision` and `kernelName` choose among AITER's kernels.
+    `high_precision` and `kernelName` choose among AITER's kernels. The pages of the block table are
+    copied on each call, which is slow.
     """
     cache, table = untiled(K, V, (K_QScale, V_QScale), block_tables, block_tables_stride0)
     return delivered("out_", out_, _decode(Q, cache, context_lens, table, max_qlen, qo_indptr))
@@ -167,7 +172,8 @@ def reshape_and_cache(
 ) -> None:
     """Stores `key / k_scale` and `value / v_scale`, [T, heads, D], in a tiled cache.
 
-    A negative slot is none. With `asm_layout`, the values have five dimensions.
+    A negative slot is none. With `asm_layout`, the values have five dimensions. It quantises, and
+    then stores with PyTorch.
     """
     keys = _as_fp8("key_cache", key_cache, kv_cache_dtype)
     values = _as_fp8("value_cache", value_cache, kv_cache_dtype)

@@ -29,7 +29,10 @@ def flash_attn_fp8_pertensor_func(
     softmax_scale: float | None = None,
     sink_ptr: Tensor | None = None,
 ) -> Tensor:
-    """Bfloat16 [B, S, H, D], for operands in that order. Each scale has one element."""
+    """Bfloat16 [B, S, H, D], for operands in that order. Each scale has one element.
+
+    The operands are decoded and rounded to FP8 again. A window must be causal.
+    """
     named = ("q", q, q_descale), ("k", k, k_descale), ("v", v, v_descale)
     q, k, v = [decoded(*each, 4).transpose(1, 2) for each in named]
     causal, window = causality(causal, window_size)
@@ -55,7 +58,10 @@ def flash_attn_varlen_fp8_pertensor_func(
     softmax_scale: float | None = None,
     sink_ptr: Tensor | None = None,
 ) -> Tensor:
-    """The same for sequences end to end, [T, H, D]. Each is padded to the longest."""
+    """The same for sequences end to end, [T, H, D]. Each is padded to the longest.
+
+    One that is longer than you said gives NaN. `min_seqlen_q` raises.
+    """
     named = ("q", q, q_descale), ("k", k, k_descale), ("v", v, v_descale)
     q, k, v = [decoded(*each, 3) for each in named]
     check_bounds("cu_seqlens_q", cu_seqlens_q, None, q.device)
@@ -101,7 +107,10 @@ def flydsl_flash_attn_fp8_func(
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor:
-    """The same under vLLM's keywords. `cross_seqlen` chooses among AITER's kernels."""
+    """The same under vLLM's keywords. `cross_seqlen` chooses among AITER's kernels.
+
+    `return_lse` raises.
+    """
     if return_lse:
         raise ValueError("return_lse must be False: fp8kit.attention does not keep those sums.")
     result = flash_attn_varlen_fp8_pertensor_func(

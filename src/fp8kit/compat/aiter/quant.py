@@ -1,4 +1,7 @@
-"""AITER's plain quantisers. They put amax at the format's largest value, 240 in E4M3FNUZ."""
+"""AITER's plain quantisers. They put amax at the format's largest value, 240 in E4M3FNUZ.
+
+A code may differ from AITER's at a tie, where that multiplies by the scale's reciprocal.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,10 @@ def per_tensor_quant(
     quant_dtype: torch.dtype = torch.int8,
     dtypeMax: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Codes, and one scale of shape [1]. `quant_dtype` must be given: its default raises."""
+    """Codes, and one scale of shape [1]. `quant_dtype` must be given: its default raises.
+
+    The scale is `amax / MAX`, or 1 for zeros.
+    """
     check_tensor("x", x, OUTPUT_DTYPES)
     codes, scale = _quantize(x, NO_PROLOGUE, "tensor", scale, scale_dtype, quant_dtype, dtypeMax)
     return codes, scale.view(1)
@@ -53,7 +59,10 @@ def pertoken_quant(
     quant_dtype: torch.dtype = torch.int8,
     dtypeMax: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Codes of `x * x_scale`, and scales [..., 1]. `quant_dtype` must be given, too."""
+    """Codes of `x * x_scale`, and scales [..., 1]. `quant_dtype` must be given, too.
+
+    A scale is `amax / MAX`, or 1 for zeros.
+    """
     check_rows("x", x)
     prologue = NO_PROLOGUE
     if x_scale is not None:
@@ -74,8 +83,9 @@ def per_group_quant_hip(
 ) -> tuple[Tensor, Tensor]:
     """Codes, and scales [..., K / group_size]. `quant_dtype` must be given: its default raises.
 
-    With `transpose_scale` the scales lie by column, although their strides say otherwise.
-    Every row is quantised, those past `num_rows` too.
+    With `transpose_scale` the scales lie by column, although their strides say otherwise. Every row
+    is quantised, those past `num_rows` too. `num_rows` raises with transposed scales. A scale is
+    `max(amax, 1e-10) / MAX`, and a group may have any size.
     """
     check_rows("x", x)
     fmt = checked_format("quant_dtype", quant_dtype, x.device)
@@ -100,7 +110,10 @@ def per_1x32_mx_quant_hip(
     num_rows_factor: int = 1,
     scale_type: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Groups of 32. Scales are float32 by default; only E8M0 ones can be shuffled."""
+    """Groups of 32. Scales are float32 by default; only E8M0 ones can be shuffled.
+
+    E8M0 ones are `amax / MAX` rounded up. FP4, the default `quant_dtype`, raises.
+    """
     scale_type = torch.float32 if scale_type is None else scale_type
     if shuffle and scale_type != E8M0:
         raise ValueError(f"shuffle must be False unless scale_type is {E8M0}; got {scale_type}.")
@@ -148,6 +161,7 @@ def per_tensor_quant_hip(
     num_rows: Tensor | None = None,
     num_rows_factor: int = 1,
 ) -> tuple[Tensor, Tensor]:
+    """`per_tensor_quant`. `num_rows` raises."""
     if num_rows is not None:
         raise ValueError("num_rows must be None, or the rows past it would set the scale.")
     return per_tensor_quant(x, scale, quant_dtype=quant_dtype)

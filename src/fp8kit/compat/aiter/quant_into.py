@@ -20,7 +20,7 @@ from fp8kit.scales import Scaling
 
 
 def static_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
-    """Codes of `input / scale`."""
+    """Codes of `input / scale`. A negative scale gives NaN."""
     scaling = _tensor_scaling(out, input)
     quantize_to(out, input, scaling, Given(given_scale("scale", scale, input, "tensor", False)))
 
@@ -84,7 +84,10 @@ def smooth_per_token_scaled_quant(
     smooth_scale: Tensor,
     smooth_scale_map: Tensor | None = None,
 ) -> None:
-    """Codes by row of `input * smooth_scale`, or of `input * smooth_scale[smooth_scale_map]`."""
+    """Codes by row of `input * smooth_scale`, or of `input * smooth_scale[smooth_scale_map]`.
+
+    The arguments after `smooth_scale_map` are not offered.
+    """
     check_rows("input", input)
     check_tensor_on("smooth_scale", smooth_scale, OUTPUT_DTYPES, "input", input.device)
     if isinstance(out, Tensor) and out.ndim > 2 and not out.is_contiguous():
@@ -100,6 +103,7 @@ def smooth_per_token_scaled_quant(
 
 
 def smoothquant_fwd(out: Tensor, input: Tensor, x_scale: Tensor, y_scale: Tensor) -> None:
+    """Codes by row of the input times a factor for each column."""
     smooth_per_token_scaled_quant(out, input, y_scale, x_scale)
 
 
@@ -123,7 +127,10 @@ def silu_and_mul_quant(
     limit: float = 0.0,
     shuffle_scale: bool = False,
 ) -> None:
-    """Codes of `silu(gate) * up` in groups. A positive `limit` clamps both halves first."""
+    """Codes of `silu(gate) * up` in groups. A positive `limit` clamps both halves first.
+
+    The limit takes a pass of its own.
+    """
     gate, up = clamped_halves("input", input, "limit", limit)
     quantize_into(out, scale, up, Prologue(gate=gate), group_size, shuffle_scale)
 

@@ -39,7 +39,8 @@ def inverse_rope_group_quant(
 ) -> tuple[Tensor, Tensor]:
     """Turns back the last pairs of each head of `o` [S, H, D], and quantises [S, G, H * D / G].
 
-    The caches are [positions, pairs]. Scales are E8M0: [S, G, runs], or tiled for a card.
+    The caches are [positions, pairs]. Scales are E8M0: [S, G, runs], or tiled for a card. A scale
+    is `amax / MAX`, rounded up.
     """
     _check_rotation(o, positions, cos_cache, sin_cache)
     if not is_integer(num_groups) or num_groups < 1 or (o.shape[1] * o.shape[2]) % num_groups:

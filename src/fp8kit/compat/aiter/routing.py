@@ -1,4 +1,7 @@
-"""Choosing experts, and the sorted slots that AITER's assembly kernels take."""
+"""Choosing experts, and the sorted slots that AITER's assembly kernels take.
+
+All of it is plain PyTorch.
+"""
 
 from __future__ import annotations
 

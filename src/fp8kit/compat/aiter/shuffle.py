@@ -33,6 +33,8 @@ def shuffle_weight(
 
     N must be a multiple of 16 and K of 32. `pad_k_to` first pads K with zeros to that multiple.
     With both `is_guinterleave` and `gate_up`, the gates and ups alternate in tiles of 16 rows.
+    Other layouts and `use_int4` raise. The result is a subclass of Tensor, so that a call that
+    reads plain order can refuse its copies.
     """
     _check_weight(x)
     _check_options(layout, use_int4, pad_k_to)

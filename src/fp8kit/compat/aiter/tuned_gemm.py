@@ -38,7 +38,9 @@ class TunedGemm:
         """`hipb_mm` for `inp` [..., K] and `weights` [N, K], shuffled if marked `is_shuffled`.
 
         `scale_a` is [M, 1] or [..., 1] and `scale_b` [1, N]; either may have one element, or be
-        None for 1. The result has the type of `inp` unless `otype` gives another.
+        None for 1. The result has the type of `inp` unless `otype` gives another. Scales always
+        apply, to 16-bit operands too. A view, a Parameter or a copy of a shuffled weight raises
+        until you set `is_shuffled` on it.
         """
         shuffled = is_marked_shuffled(weights)
         weights = unmarked(weights) if shuffled else weights

@@ -48,6 +48,10 @@ def scaled_mm(
 
     E8M0 scales make it the MXFP8 product. They are [M, K/32] and [N, K/32], as on AMD, or flat and
     swizzled in tiles of 128x4, as on NVIDIA. `swizzled` says which, where a shape could mean both.
+
+    On an NVIDIA card a matrix of whole tiles could be either, and raises without it. Unlike in
+    PyTorch, the two scales may have different blocks, there is no FP4, and `out` is not resized. An
+    FP8 result saturates. PyTorch on a CPU divides by `scale_result` instead.
     """
     check_matrix("input", input)
     check_matrix("mat2", mat2)

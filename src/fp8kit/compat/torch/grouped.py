@@ -41,6 +41,12 @@ def scaled_grouped_mm(
     `offs` is as `offsets` in `grouped_gemm`, and what no group covers is zero. A scale may also
     have one element. The result is bfloat16 by default. `bias` and `scale_result` must be None, as
     in PyTorch.
+
+    `offs` is int32 [G], where each group ends. PyTorch needs multiples of 16, and this call does
+    not. An empty group along K gives zeros, whatever its scales hold. The first layout copies
+    nothing, the second its result, the third both operands, and the fourth `input` unless its rows
+    are evenly spaced. The result may also be float16 or float32. `fp8kit.grouped_gemm` takes a bias
+    and block scales.
     """
     _check_operands(input, mat2)
     groups = _group_count(input, mat2, offs)

@@ -41,7 +41,11 @@ class Float8LinearRecipeName(Enum):
 
 @dataclass(frozen=True)
 class CastConfig:
-    """How one operand is quantised. `target_dtype=None` is the device's usual format for it."""
+    """How one operand is quantised. `target_dtype=None` is the device's usual format for it.
+
+    All operands are tensorwise or all axiswise, but for the two exceptions of `rowwise_with_gw_hp`,
+    and inputs and weights share a format. Anything else raises.
+    """
 
     scaling_type: ScalingType = ScalingType.DYNAMIC
     scaling_granularity: ScalingGranularity = ScalingGranularity.TENSORWISE
@@ -56,6 +60,8 @@ class CastConfig:
 
 @dataclass(frozen=True)
 class Float8GemmConfig:
+    """It changes nothing: sums are always float32."""
+
     use_fast_accum: bool = False  # it permits a short accumulator, which is never used here
 
 
@@ -79,6 +85,7 @@ class Float8LinearConfig:
     """Its default is the tensorwise recipe. One that cannot be honoured raises when it is made.
 
     Any shape and device is served, so `pad_inner_dim` and `emulate` have nothing to change.
+    `force_recompute_fp8_weight_in_bwd` changes nothing either.
     """
 
     cast_config_input: CastConfig = CastConfig()

@@ -31,7 +31,8 @@ def _to_fp8_rowwise_then_scaled_grouped_mm(
 ) -> Tensor:
     """Each group of the rows of `A` [M, K] times its matrix of `B_t` [E, K, N].
 
-    All three products are in `float8_dtype`. Groups of any size work, so none is ever padded.
+    All three products are in `float8_dtype`. Groups of any size work, so none is ever padded. The
+    operands may have any strides.
     """
     check_dtype("float8_dtype", float8_dtype, FP8_DTYPES)
     _check_operands(A, B_t, offs)

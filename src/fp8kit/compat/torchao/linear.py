@@ -26,7 +26,11 @@ from fp8kit.tensor import QTensor
 
 
 class Float8Linear(TrainingLinear):
-    """A layer under torchao's rules, which round the input to autocast's type first."""
+    """A layer under torchao's rules, which round the input to autocast's type first.
+
+    `config` is optional. torchao's own `quantize_` cannot convert the layer, and
+    `fp8kit.quantize_model` can.
+    """
 
     float_class = torch.nn.Linear
     config = Float8LinearConfig()
@@ -92,7 +96,11 @@ def convert_to_float8_training(
     module_filter_fn: Callable[[Module, str], bool] | None = None,
     config: Float8LinearConfig | None = None,
 ) -> Model:
-    """Convert, in place, each `torch.nn.Linear` for which `module_filter_fn(layer, name)` holds."""
+    """Convert, in place, each `torch.nn.Linear` for which `module_filter_fn(layer, name)` holds.
+
+    Heads and routers are converted too, as in torchao. A layer with its own `forward` or state, or
+    that its parent never calls, is left with a warning.
+    """
     if not isinstance(module, Module):
         raise TypeError(f"module must be a torch.nn.Module; got {type(module).__name__}.")
     if module_filter_fn is not None and not callable(module_filter_fn):

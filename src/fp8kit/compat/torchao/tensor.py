@@ -32,7 +32,10 @@ class GemmInputRole(Enum):
 class Float8TrainingTensor(Tensor):
     """It can be transposed, reshaped, split, joined, copied and multiplied by another.
 
-    With `axiswise_dim`, 0 or -1, the scale has a size of 1 along that axis.
+    With `axiswise_dim`, 0 or -1, the scale has a size of 1 along that axis. Layers do not use it,
+    and it has no collectives and no `addmm`. `to_original_precision` always gives the original
+    type, and infinity becomes NaN. Codes are joined or copied only under equal scales. It is
+    untested under `torch.compile`.
     """
 
     _data: Tensor

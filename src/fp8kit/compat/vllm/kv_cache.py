@@ -21,7 +21,9 @@ _CACHE_DTYPES = (torch.uint8, *FP8_DTYPES)
 def convert_fp8(output: Tensor, input: Tensor, scale: float = 1.0, kv_dtype: str = "fp8") -> None:
     """Fill `output` with the codes of `input / scale`, or with `input * scale` if that has codes.
 
-    A uint8 cache holds the device's own format of the kind that `kv_dtype` names.
+    A uint8 cache holds the device's own format of the kind that `kv_dtype` names. Values saturate
+    at the format's largest. Unlike vLLM's, it also takes `"fp8_e5m2"`, and a cache of any FP8 type.
+    PyTorch decodes, with float32 temporaries.
     """
     check_tensor("input", input, OUTPUT_DTYPES + _CACHE_DTYPES)
     encodes = input.dtype in OUTPUT_DTYPES

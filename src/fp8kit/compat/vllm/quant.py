@@ -31,8 +31,10 @@ def scaled_fp8_quant(
 ) -> tuple[Tensor, Tensor]:
     """Codes of a matrix, and `scale` or the scales that were found: [1], or [rows, 1] per token.
 
-    `scale_ub` caps a token's amax. Rows that `num_token_padding` adds are not initialised.
-    The format is `dtype`, which vLLM lacks, or that of `output`, or the device's own E4M3.
+    `scale_ub` caps a token's amax. Rows that `num_token_padding` adds are not initialised. The
+    format is `dtype`, which vLLM lacks, or that of `output`, or the device's own E4M3. The tensor's
+    scale is `amax / MAX`, or 1 for zeros, and a token's is `max(min(amax, scale_ub), 1 / 512) /
+    MAX`. Values saturate at `MAX`.
     """
     check_matrix("input", input, OUTPUT_DTYPES)
     fmt = _format_for(dtype, "output", output, "input", input)
@@ -72,7 +74,7 @@ def per_token_group_quant_fp8(
 ) -> tuple[Tensor, Tensor]:
     """Codes, and scales [..., K / group_size] from an amax of at least `eps`.
 
-    `use_ue8m0` rounds them up to powers of two; None does not.
+    `use_ue8m0` rounds them up to powers of two; None does not. The last group may be short.
     """
     check_rows("x", x)
     if x.ndim < 2:

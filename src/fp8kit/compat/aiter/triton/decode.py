@@ -119,6 +119,7 @@ def flash_attn_with_kvcache(
     Scales are [B, heads], or have one element. An FP8 `q` gives float32. Without a causal mask,
     each query reads the cache on its own. New keys, RoPE, `qv`, `attention_chunk`, `cu_seqlens_q`
     and `return_softmax_lse` raise. `num_splits`, `pack_gqa` and `sm_margin` choose among kernels.
+    The signature is that of AITER's `mha_v3`, which vLLM uses.
     """
     for name, value in (
         ("k", k), ("v", v), ("qv", qv), ("rotary_cos", rotary_cos), ("rotary_sin", rotary_sin),

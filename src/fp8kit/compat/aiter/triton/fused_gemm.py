@@ -37,7 +37,7 @@ def fused_gemm_a8w8_blockscale_a16w16(
     skip_reduce: bool = False,
     config: Config = None,
 ) -> tuple[Tensor, Tensor]:
-    """A product with block scales, and one of wide operands."""
+    """A product with block scales, and one of wide operands. The steps are separate launches."""
     a, b = block_operands(x_fp8, w_fp8, x_fp8_scale, w_fp8_scale)
     split = is_split(config, skip_reduce, bias_bf16, y_bf16)
     wide = _wide_product(x_bf16, w_bf16, bias_bf16, dtype, y_bf16, split)
@@ -56,7 +56,10 @@ def fused_gemm_a8w8_blockscale_mul_add(
     config: Config = None,
     fuse_type: int = 0,
 ) -> Tensor:
-    """`a * (x @ w.T) + b`, or with `fuse_type=1`, `a * b + x @ w.T`."""
+    """`a * (x @ w.T) + b`, or with `fuse_type=1`, `a * b + x @ w.T`.
+
+    The steps are separate launches.
+    """
     if fuse_type not in (0, 1):
         raise ValueError(f"fuse_type must be 0 or 1; got {fuse_type!r}.")
     check_dtype("dtype", dtype, OUTPUT_DTYPES)
@@ -77,7 +80,10 @@ def fused_gemm_a8w8_blockscale_split_cat(
     dtype: torch.dtype = torch.bfloat16,
     config: Config = None,
 ) -> tuple[Tensor, Tensor]:
-    """Of the product as [M, D, S1 + S2], the first S1 columns joined to `y`, and the rest."""
+    """Of the product as [M, D, S1 + S2], the first S1 columns joined to `y`, and the rest.
+
+    The steps are separate launches.
+    """
     return _split_and_join(*block_operands(x, w, x_scale, w_scale), y, S1, S2, dtype)
 
 
@@ -93,6 +99,7 @@ def fused_gemm_a8w8_blockscale_preshuffle_split_cat(
     config: Config = None,
     is_x_scale_transposed: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    """`fused_gemm_a8w8_blockscale_split_cat` for a `w` from `shuffle_weight`."""
     a, b = block_operands(x, w, x_scale, w_scale, True, is_x_scale_transposed)
     return _split_and_join(a, b, y, S1, S2, dtype)
 
@@ -110,7 +117,10 @@ def fused_gemm_a16w16_quant_x(
     activation: str | None = None,
     skip_reduce: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`activation(x @ w.T + bias)` of wide operands, and `dynamic_mxfp8_quant(x)`."""
+    """`activation(x @ w.T + bias)` of wide operands, and `dynamic_mxfp8_quant(x)`.
+
+    The steps are separate launches.
+    """
     split = is_split(config, skip_reduce, bias, y, activation)
     if activation is None:
         result = _wide_product(x, w, bias, dtype, y, split)

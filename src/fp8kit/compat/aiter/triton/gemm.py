@@ -80,6 +80,7 @@ def gemm_a8w8_per_token_scale(
     y: Tensor | None = None,
     config: Config = None,
 ) -> Tensor:
+    """`gemm_a8w8` without a bias."""
     return gemm_a8w8(x, w, x_scale, w_scale, None, dtype, y)
 
 
@@ -112,7 +113,10 @@ def gemm_a8w8_blockscale_preshuffle(
     kernel_type: str = "bandwidth_bound",
     backend: str | None = None,
 ) -> Tensor:
-    """The same for a `w` from `shuffle_weight`, seen as [N / 16, K * 16]."""
+    """The same for a `w` from `shuffle_weight`, seen as [N / 16, K * 16].
+
+    `x_scale` lies by column, unless `is_x_scale_tranposed` is False.
+    """
     a, b = block_operands(x, w, x_scale, w_scale, True, is_x_scale_tranposed)
     return partial_product(a, b, dtype, y, config, skip_reduce)
 
@@ -142,6 +146,7 @@ def gemm_a16w8_blockscale_preshuffle(
     config: Config = None,
     skip_reduce: bool = False,
 ) -> Tensor:
+    """The same for a `w` from `shuffle_weight`."""
     weight = operand("w", _unfolded(w, x), "w_scale", w_scale, WEIGHT_BLOCK, True)
     return _wide_product(x, weight, dtype, y, prequant, is_split(config, skip_reduce, y))
 
@@ -158,7 +163,10 @@ def gemm_afp8wfp8(
     x_scale_group_size: int = 32,
     w_scale_group_size: tuple[int, int] = WEIGHT_BLOCK,
 ) -> Tensor:
-    """`x @ w.T` with E8M0 scales. Operands that come as bytes are E4M3FN."""
+    """`x @ w.T` with E8M0 scales. Operands that come as bytes are E4M3FN.
+
+    By default the scales are [M, K/32] and [N/128, K/128].
+    """
     a = _microscaled("x", x, x_scales, group_block(x_scale_group_size), False)
     b = _microscaled("w", w, w_scales, w_scale_group_size, False)
     return partial_product(a, b, dtype, y, config, skip_reduce)
@@ -174,6 +182,7 @@ def gemm_afp8wfp8_preshuffle(
     config: Config = None,
     skip_reduce: bool = False,
 ) -> Tensor:
+    """The same for a weight from `shuffle_weight`."""
     a = _microscaled("x", x, x_scales, MX_BLOCK, False)
     b = _microscaled("w", _unfolded(w_shuffled, x), w_scales, WEIGHT_BLOCK, True)
     return partial_product(a, b, dtype, y, config, skip_reduce)

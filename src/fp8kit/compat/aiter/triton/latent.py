@@ -35,6 +35,7 @@ def gather_kv_b_proj(
 
     `k_buffer` is [pages, P, latent + rope], and its last columns end each key. `k_scale` belongs to
     an FP8 cache only. The weight's scale is for rows or for blocks of 128 x 128, or None for 1.
+    `shuffled_kv_cache` and FP4 weights raise.
     """
     if shuffled_kv_cache:
         raise ValueError("shuffled_kv_cache must be False, as its layout is not supported.")

@@ -56,7 +56,8 @@ def routing(
 ) -> tuple[RoutingData, Tensor, Tensor]:
     """The routing to each token's best experts, the slots in their order, and its inverse.
 
-    The weights are a softmax over the chosen experts, or with `sm_first` over all.
+    The weights are a softmax over the chosen experts, or with `sm_first` over all. It is plain
+    PyTorch, has only the softmax, and gives no `expt_data`.
     """
     weights, ids = top_experts("logits", logits, n_expts_act, not sm_first)
     ids, order = ids.sort(dim=1)
@@ -118,7 +119,8 @@ def moe_gemm_a8w8(
 ) -> Tensor:
     """`swiglu(x[gathered] @ w[e] + bias[e]) * gammas`, summed for each token if it is scattered.
 
-    `w` is [E, K, N], with E8M0 scales [E, K/32, N]. `quant_static_scale` divides the result.
+    `w` is [E, K, N], with E8M0 scales [E, K/32, N]. `quant_static_scale` divides the result. Sums
+    stay float32 until the end. gfx1250's swizzle raises, and so do sizes without their padding.
     """
     weight = _weight(w, unpadded_N, unpadded_K)
     if w_scales is not None:

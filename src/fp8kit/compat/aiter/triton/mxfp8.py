@@ -37,7 +37,10 @@ def dynamic_mxfp8_quant(
     quant_dtype: torch.dtype = _E4M3,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Codes, and scales [..., K / 32], which `scale` takes. `backend` chooses AITER's kernel."""
+    """Codes, and scales [..., K / 32], which `scale` takes. `backend` chooses AITER's kernel.
+
+    A scale is the least power of two above `amax / MAX`, or 1 for zeros. Nothing saturates in FNUZ.
+    """
     check_rows("x", x)
     codes, scales = _quantize(x, NO_PROLOGUE, quant_dtype, None, scale)
     return codes, scales.view(*x.shape[:-1], scales.shape[-1])
@@ -54,6 +57,7 @@ def fp8_legacy_to_mxfp8(
 def fused_rms_mxfp8_quant(
     x: Tensor, weight: Tensor, eps: float, y: Tensor | None = None, scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    """`dynamic_mxfp8_quant` of the norm."""
     norm = checked_norm("x", x, weight, eps)
     check_rank("x", x, 2)
     return _quantize(x, norm, _E4M3, y, scale)
@@ -89,7 +93,10 @@ def downcast_to_mxfp(
     axis: int,
     DEQUANT_SCALE_ROUNDING_MODE: DequantScaleRoundingMode = DequantScaleRoundingMode.ROUND_UP,
 ) -> tuple[Tensor, Tensor]:
-    """Codes and scales for runs of 32 along `axis`, which is innermost in their memory."""
+    """Codes and scales for runs of 32 along `axis`, which is innermost in their memory.
+
+    A scale is `amax / MAX` rounded up. FP4 and `ROUND_DOWN` raise.
+    """
     check_rows("src_tensor", src_tensor)
     if getattr(DEQUANT_SCALE_ROUNDING_MODE, "name", None) != "ROUND_UP":
         raise ValueError(
@@ -104,6 +111,7 @@ def downcast_to_mxfp(
 
 
 def upcast_from_mxfp(tensor: Tensor, scale: Tensor, dtype: torch.dtype, axis: int) -> Tensor:
+    """Decodes what `downcast_to_mxfp` gives."""
     check_operand("tensor", tensor)
     codes, scales = tensor.transpose(axis, -1), as_e8m0("scale", scale).transpose(axis, -1)
     values = QTensor(codes[None], scales[None], MX_BLOCK).dequantize(dtype)[0]

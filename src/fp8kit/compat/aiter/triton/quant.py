@@ -98,7 +98,10 @@ def fused_reduce_act_mul_fp8_group_quant(
     dtype_quant: torch.dtype | None = None,
     dtype: torch.dtype = torch.bfloat16,
 ) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
-    """`act_mul_and_fp8_group_quant` of `x`, or of the sum of its stack, and the sum of `x2`'s."""
+    """`act_mul_and_fp8_group_quant` of `x`, or of the sum of its stack, and the sum of `x2`'s.
+
+    Partial sums are added in a pass of their own.
+    """
     gate, up = checked_halves("x", _summed("x", x))
     prologue = Prologue(gate=gate, activation=checked_activation(activation, MUL_ACTIVATIONS))
     fmt = checked_format("dtype_quant", dtype_quant, x.device)
@@ -124,7 +127,10 @@ def fused_reduce_rms_fp8_group_quant(
     transpose_scale: bool = False,
     is_x_scale_strided: bool = False,
 ) -> tuple[tuple[Tensor, Tensor], Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    """`fused_rms_fp8_group_quant` of the sums of stacks, and then the sum of `inp3`'s."""
+    """`fused_rms_fp8_group_quant` of the sums of stacks, and then the sum of `inp3`'s.
+
+    Partial sums are added in a pass of their own.
+    """
     first, second = _summed("inp1", inp1), None if inp2 is None else _summed("inp2", inp2)
     dtype = inp1.dtype if dtype is None else dtype
     check_dtype("dtype", dtype, OUTPUT_DTYPES)
@@ -155,7 +161,8 @@ def fused_clamp_act_mul(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`activation(gate) * up * weights` of the clamped halves, or its codes and scales.
 
-    Here a `dtype_quant` of None leaves the result wide. `weights` is [M, 1] or [M, N].
+    Here a `dtype_quant` of None leaves the result wide. `weights` is [M, 1] or [M, N]. A limit or
+    `weights` takes a pass of its own.
     """
     check_matrix("inp", inp, OUTPUT_DTYPES)
     gate, up = quant_into.clamped_halves("inp", inp, "swiglu_limit", swiglu_limit)
