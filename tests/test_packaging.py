@@ -4,6 +4,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from fp8kit.checks import check_version
+from fp8kit.cli.options import EXTRAS
 from tests.support import run_python
 
 try:
@@ -12,11 +13,18 @@ except ModuleNotFoundError:  # on Python 3.10, pytest brings it under this name
     import tomli as tomllib
 
 
+PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+
+
+def test_each_extra_that_a_command_suggests_has_the_missing_package():
+    for package, extra in EXTRAS.items():
+        assert package in {
+            Requirement(each).name for each in PROJECT["optional-dependencies"][extra]
+        }
+
+
 def test_no_requirement_can_replace_a_users_pytorch_or_triton():
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())[
-        "project"
-    ]
-    for lines in (project["dependencies"], *project["optional-dependencies"].values()):
+    for lines in (PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()):
         for requirement in map(Requirement, lines):
             assert "triton" not in requirement.name
             assert requirement.name != "torch" or not requirement.specifier

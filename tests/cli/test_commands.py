@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+import typer.main
 
 import fp8kit
 import fp8kit.backends.reference
+from fp8kit import cli
 from fp8kit.bench.harness.gemm_race import Entrant, with_row_scales
 from fp8kit.bench.suites import gemm as gemm_bench
 from fp8kit.bench.suites import logits as logits_bench
@@ -148,8 +150,9 @@ def test_bench_quantize(run):
         (("bench", "logits", "--shape", "64x64"), "must be BxSxT"),
         (("bench", "grouped", "--shape", "64x64x64"), "must be ExMxNxK"),
         (("bench", "training", "--shape", "2x65x64x64"), "M must be a multiple of 16"),
-        (("demo", "--recipe", "fast"), "recipe must be"),
-        (("demo", "--text", "no-such-file"), "no-such-file"),
+        (("demo", "--text", "no-such-file"), "error: no-such-file: No such file or directory."),
+        (("bench", "gemm", "--compare", "old.json"), "error: old.json: No such file or directory."),
+        (("verify", ".", "--recipe", "rowwise", "--inputs", "x.npz"), "must be a safetensors file"),
     ],
 )
 def test_bad_options_give_one_line(run, arguments, expected):
@@ -157,12 +160,46 @@ def test_bad_options_give_one_line(run, arguments, expected):
 
 
 @pytest.mark.parametrize(
-    ("package", "arguments"),
-    [("transformers", ("demo",)), ("matplotlib", ("bench", "gemm", "--plot", "chart.png"))],
+    "command", ["demo", "quantize . out", "verify .", "tune", "bench model", "bench diffusion"]
 )
-def test_a_missing_extra_gives_one_line(run, monkeypatch, package, arguments):
+def test_a_mistyped_recipe_names_the_flag_and_the_choices(run, command):
+    assert_one_line(run(*command.split(), "--recipe", "row"), "--recipe must be one of rowwise,")
+
+
+@pytest.mark.parametrize(
+    ("package", "command", "wanted"),
+    [
+        ("transformers", "demo", "'fp8kit[transformers]'"),
+        ("onnx", "quantize a.onnx b.onnx", "'fp8kit[onnx]'"),
+        ("diffusers", "bench diffusion", "'fp8kit[diffusers]'"),
+        ("matplotlib", "bench gemm --plot chart.png", "'fp8kit[plot]'"),
+        ("peft", "bench model --case lora-64", "peft"),
+    ],
+)
+def test_a_missing_package_gives_one_line(run, monkeypatch, package, command, wanted):
     monkeypatch.setitem(sys.modules, package, None)
-    assert_one_line(run(*arguments), f"pip install {package}")
+    assert_one_line(run(*command.split()), f"needs {package}: pip install {wanted}")
+
+
+def test_check_on_a_forced_backend_without_triton_gives_one_line(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setenv("FP8KIT_BACKEND", "portable")
+    assert_one_line(run("check", "--device", "cpu"), "needs Triton")
+
+
+def commands(command, *words):
+    yield words
+    for name, each in getattr(command, "commands", {}).items():
+        yield from commands(each, *words, name)
+
+
+@pytest.mark.parametrize("words", list(commands(typer.main.get_command(cli.app))), ids=" ".join)
+def test_help_cuts_no_summary_short_and_asks_for_no_list(run, monkeypatch, words):
+    monkeypatch.setenv("COLUMNS", "80")
+    code, out, _ = run(*words, "-h")
+    assert code == 0
+    assert "..." not in out.partition("Commands:")[2]
+    assert "list[" not in out  # a repeated option takes one value each time
 
 
 def test_a_folder_that_is_no_model_gives_one_line(run, tmp_path):

@@ -239,7 +239,7 @@ def test_a_full_disk_leaves_the_source_and_the_earlier_output(source, out, tmp_p
         status, _, errors = run("quantize", source, out)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (status, f"File too large: '{out}'" in errors) == (1, True)
+    assert (status, f"{out}: File too large." in errors) == (1, True)
     assert snapshot(tmp_path) == before
     assert sorted(tmp_path.iterdir()) == [out, source]
 
@@ -393,3 +393,13 @@ def test_a_bad_request_is_refused_and_changes_nothing(source, out, tmp_path, qua
         assert (status, message in errors) == (1, True), errors
     assert snapshot(tmp_path) == before
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.safetensors", "model.GGUF"])
+def test_a_folder_is_not_written_under_a_files_name(run, quantize, tmp_path, name):
+    build("llama").save_pretrained(source := tmp_path / "source")
+    status, _, errors = run("quantize", source, out := tmp_path / name)
+    assert (status, out.exists()) == (1, False)
+    assert "must be a folder" in errors
+    out.mkdir()
+    assert quantize(source, out)["converted"]

@@ -16,6 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
 app.command()(info.info)
@@ -31,8 +32,11 @@ def main() -> None:
         with warnings.catch_warnings():
             warnings.showwarning = print_warning  # type: ignore[assignment]
             app(prog_name="fp8kit")
-    except (ValueError, TypeError, ImportError, OSError) as error:
+    except (ValueError, TypeError, ImportError) as error:
         fail(str(error))
+    except OSError as error:
+        names = " -> ".join(str(each) for each in (error.filename, error.filename2) if each)
+        fail(f"{names}: {error.strerror}." if names else str(error))
     except RuntimeError as error:
         # On a CPU, running out of memory has no class of its own.
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):

@@ -24,7 +24,7 @@ from fp8kit.cli.bench_moe import bench_moe
 from fp8kit.cli.bench_onnx import bench_onnx
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.bench_tables import print_times
-from fp8kit.cli.options import JsonFlag, require_extra
+from fp8kit.cli.options import JsonFlag, require_package
 from fp8kit.cli.output import with_progress
 
 app = typer.Typer(help="Time fp8kit beside its peers.", no_args_is_help=True)
@@ -60,7 +60,7 @@ def bench_gemm(
         defaults = shapes.MODEL_PRODUCTS
     chosen = [shapes.parse_shape(text, "MNK") for text in shape or ()] or defaults
     if plot is not None:
-        require_extra("matplotlib", "plot", "--plot")
+        require_package("matplotlib", "--plot")
         from fp8kit.bench.harness.plot import check_plot_path, plot_speedups
 
         check_plot_path(plot)
@@ -123,7 +123,7 @@ def bench_training(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """A layer's forward and backward pass in each recipe, beside bf16. E = 1 is a dense layer."""
+    """Both passes of a layer in each recipe, beside bf16. E = 1 is a dense layer."""
     run = Run("training", as_json, compare, noise)
     defaults = shapes.STANDARD_LAYERS if run.device.type == "cuda" else shapes.SMALL_LAYERS
     chosen = [grouped.parse_shape(text) for text in shape or ()] or defaults

@@ -19,7 +19,9 @@ from fp8kit.cli.output import report_console, table, with_progress
 def bench_attention(
     case: Annotated[
         list[str] | None,
-        typer.Option(help=f"{', '.join(attention.STANDARD_SHAPES)}; may be repeated."),
+        typer.Option(
+            metavar="NAME", help=f"{', '.join(attention.STANDARD_SHAPES)}; may be repeated."
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -29,7 +31,7 @@ def bench_attention(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """Attention over prompts and over a paged cache, beside PyTorch's in bf16.
+    """Attention over prompts and a paged cache, beside bf16.
 
     Each of B sequences has T keys, in G heads of size D, which H heads of queries read. A prompt
     has T queries, and its time includes quantising. decode has one, and pages of 64. short and

@@ -11,14 +11,14 @@ from fp8kit.bench.harness.results import our_name
 from fp8kit.bench.suites import diffusion
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.bench_tables import rate_cell, size_cells
-from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
+from fp8kit.cli.options import JsonFlag, checked_choice, require_package
 from fp8kit.cli.output import report_console, table, with_progress
-from fp8kit.recipes import RECIPES, checked_recipe
+from fp8kit.recipes import RECIPES
 
 
 def bench_diffusion(
     case: Annotated[
-        list[str] | None, typer.Option(help="eager or compiled; may be repeated.")
+        list[str] | None, typer.Option(metavar="NAME", help="eager or compiled; may be repeated.")
     ] = None,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
     pixels: Annotated[
@@ -28,10 +28,11 @@ def bench_diffusion(
     compare: CompareOption = None,
     noise: NoiseOption = None,
 ) -> None:
-    """One denoising step of Flux.1-dev after quantize_model and convert_attention, beside bf16.
+    """One denoising step of Flux.1-dev, beside bf16.
 
-    Its weights are random, and both models together take 36 GB. compiled uses diffusers'
-    compile_repeated_blocks. A CPU runs a small model, by default only eagerly.
+    It runs after quantize_model and convert_attention. Its weights are random, and both models
+    together take 36 GB. compiled uses diffusers' compile_repeated_blocks. A CPU runs a small model,
+    by default only eagerly.
     """
     run = Run("diffusion", as_json, compare, noise)
     on_gpu, ours = run.device.type == "cuda", our_name(recipe)
@@ -40,10 +41,10 @@ def bench_diffusion(
         raise ValueError(f"--pixels must be a multiple of 16; got {pixels}.")
     cases = [checked_choice("--case", each, diffusion.CASES) for each in case or ()]
     cases = cases or list(diffusion.CASES[: 1 + on_gpu])
-    checked_recipe(recipe)
+    checked_choice("--recipe", recipe, RECIPES)
     shape = diffusion.shape_of(size, pixels)
     run.check_comparable([ours], [(each, shape) for each in cases])
-    require_extra("diffusers", "dev", "fp8kit bench diffusion")
+    require_package("diffusers", "fp8kit bench diffusion")
 
     models = diffusion.rivals(size, recipe, run.device)
     results = [

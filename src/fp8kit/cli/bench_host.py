@@ -25,7 +25,9 @@ def bench_host(
     ] = None,
     case: Annotated[
         list[str] | None,
-        typer.Option(help=f"{', '.join(host.CASES)}; may be repeated. Default: all."),
+        typer.Option(
+            metavar="NAME", help=f"{', '.join(host.CASES)}; may be repeated. Default: all."
+        ),
     ] = None,
     as_json: JsonFlag = False,
     compare: CompareOption = None,

@@ -14,9 +14,9 @@ from fp8kit.bench.harness.timing import ROUNDS
 from fp8kit.bench.suites import model
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
 from fp8kit.cli.bench_tables import rate_cell, size_cells
-from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
+from fp8kit.cli.options import JsonFlag, checked_choice, require_package
 from fp8kit.cli.output import print_progress, report_console, table
-from fp8kit.recipes import RECIPES, checked_recipe
+from fp8kit.recipes import RECIPES
 
 _GPU_METHOD = (
     f"device time from {ROUNDS} graph replays for decode and prefill, and wall time for the rest; "
@@ -28,7 +28,7 @@ _CPU_METHOD = "wall time on the CPU, medians of rounds taken in turn; it says no
 def bench_model(
     case: Annotated[
         list[str] | None,
-        typer.Option(help=f"{model.CASE_FORMS}; may be repeated."),
+        typer.Option(metavar="NAME", help=f"{model.CASE_FORMS}; may be repeated."),
     ] = None,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "rowwise",
     size: Annotated[
@@ -58,14 +58,14 @@ def bench_model(
     run = Run("model", as_json, compare, noise)
     on_gpu = run.device.type == "cuda"
     size = checked_choice("--size", size or ("llama-3-8b" if on_gpu else "small"), model.SIZES)
-    checked_recipe(recipe)
+    checked_choice("--recipe", recipe, RECIPES)
     sizes = model.SIZES[size] | ({"num_hidden_layers": layers} if layers else {})
     cases = model.chosen_cases(case or (), size, context, on_gpu)
     ours = our_name(recipe)
     run.check_comparable([ours], [(each.name, each.shape(sizes)) for each in cases])
-    require_extra("transformers", "transformers", "fp8kit bench model")
+    require_package("transformers", "fp8kit bench model")
     if any(each.kind == "lora" for each in cases):
-        require_extra("peft", "dev", "a lora case")
+        require_package("peft", "a lora case")
 
     models = model.Rivals(sizes, recipe, run.device)
     results = [_measure(models, each, rounds) for each in cases]

@@ -25,7 +25,8 @@ from fp8kit.recipes import RECIPES
 
 def bench_moe(
     case: Annotated[
-        list[str] | None, typer.Option(help=f"{' or '.join(moe.PEERS)}. Default: both.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"{' or '.join(moe.PEERS)}. Default: both."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -36,13 +37,15 @@ def bench_moe(
         ),
     ] = None,
     tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="A count of your own; may be repeated.")
+        list[int] | None,
+        typer.Option(min=1, metavar="COUNT", help="A count of your own; may be repeated."),
     ] = None,
     recipe: Annotated[
         list[str] | None,
         typer.Option(
+            metavar="NAME",
             help=f"{', '.join(RECIPES)}; may be repeated. Default: blockwise, and for train "
-            "rowwise too."
+            "rowwise too.",
         ),
     ] = None,
     skewed: Annotated[

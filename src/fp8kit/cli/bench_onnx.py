@@ -14,7 +14,7 @@ from fp8kit.bench.harness.results import Measurement
 from fp8kit.bench.harness.shapes import shape_text
 from fp8kit.bench.harness.timing import ROUNDS, describe_method
 from fp8kit.cli.bench_run import CompareOption, NoiseOption, Run
-from fp8kit.cli.options import JsonFlag, checked_choice, require_extra
+from fp8kit.cli.options import JsonFlag, checked_choice, require_package
 from fp8kit.cli.output import print_progress, progress_console, report_console, table
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ def bench_onnx(
         Path | None, typer.Option(help="A .npz file for them, whose first batch is timed.")
     ] = None,
     model: Annotated[
-        list[str] | None, typer.Option(help="resnet50 or bert; may be repeated. Default: both.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="resnet50 or bert; may be repeated. Default: both."),
     ] = None,
     size: Annotated[str | None, typer.Option(help="full, the default on a GPU, or small.")] = None,
     batch_size: Annotated[
@@ -47,7 +48,7 @@ def bench_onnx(
     random weights, and quantises them.
     """
     run = Run("onnx", as_json, compare, noise)
-    require_extra("onnx", "onnx", "fp8kit bench onnx")
+    require_package("onnx", "fp8kit bench onnx")
     from fp8kit.bench.suites import onnx as benchmark
 
     start, peer = time.perf_counter(), benchmark.peer_name(run.device)
@@ -87,7 +88,7 @@ def _built(
         checked_choice("--model", name, _MODELS)
     if size is not None:
         checked_choice("--size", size, ("full", "small"))
-    require_extra("transformers", "transformers", "fp8kit bench onnx, without files,")
+    require_package("transformers", "fp8kit bench onnx, without files,")
     from fp8kit.bench.suites.onnx_models import build_rivals
 
     small = size == "small" if size else device.type != "cuda"

@@ -73,7 +73,7 @@ def _matching(cases: Iterable[Case], only: str) -> dict[int, Case]:
 
 def _check_device(device: torch.device, only: str, as_json: bool, speed: bool) -> None:
     architecture, forced = architecture_of(device), current_preference().backend
-    if architecture.gpu:
+    if architecture.gpu or forced not in (None, "reference"):
         check_triton()
     cases = list(_matching(cases_for(device), only).values())
     outcomes = [run_case(case, device) for case in with_progress(cases, "Checking")]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8kit.cli.options import JsonFlag, best_device, require_extra
+from fp8kit.cli.options import JsonFlag, best_device, checked_choice, require_package
 from fp8kit.cli.output import print_json, progress_console, report_console, table
 from fp8kit.devices import fp8_dtype
 from fp8kit.formats import dtype_name
@@ -15,7 +15,7 @@ from fp8kit.integrations.transformers.generation.prepare import prepare_generati
 from fp8kit.models.convert import quantize_model
 from fp8kit.models.report import conversion_report
 from fp8kit.nn import Linear
-from fp8kit.recipes import RECIPES, checked_recipe
+from fp8kit.recipes import RECIPES
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.plan_log import count_plans
 
@@ -31,12 +31,16 @@ def demo(
     new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 32,
     as_json: JsonFlag = False,
 ) -> None:
-    """Quantise a language model, prepare its generate, and compare it with the original."""
-    checked_recipe(recipe)
+    """Compare a language model before and after quantising.
+
+    It shows the size, the perplexity and an answer, and on a GPU the speed after
+    prepare_generation. The default model is a download of 270 MB.
+    """
+    checked_choice("--recipe", recipe, RECIPES)
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt must not be empty.")
     passage = None if text is None else read_passage(text)
-    require_extra("transformers", "transformers", "fp8kit demo")
+    require_package("transformers", "fp8kit demo")
     report = _run(model, recipe, prompt, passage, new_tokens)
     if as_json:
         print_json(report)

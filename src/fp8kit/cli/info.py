@@ -79,7 +79,7 @@ def versions() -> dict[str, str | None]:
         if importlib.util.find_spec("triton")
         else None,
     }
-    for package in ("transformers", "onnx", "matplotlib"):
+    for package in ("transformers", "diffusers", "onnx", "matplotlib"):
         try:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:

@@ -13,6 +13,13 @@ import typer
 from fp8kit.formats import FP8_DTYPES, dtype_name
 
 FORMATS = {dtype_name(dtype): dtype for dtype in FP8_DTYPES}
+EXTRAS = {
+    "transformers": "transformers",
+    "soundfile": "transformers",
+    "diffusers": "diffusers",
+    "onnx": "onnx",
+    "matplotlib": "plot",
+}
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 DeviceOption = Annotated[str | None, typer.Option(help="Such as cuda:1; default: the first GPU.")]
@@ -53,11 +60,11 @@ def refuse_other_kinds_options(
             raise ValueError(f"{flag_of(name)} is for {why}.")
 
 
-def require_extra(package: str, extra: str, user: str) -> None:
+def require_package(package: str, user: str) -> None:
+    """It names the whole extra, which has the package's companions and their lowest versions."""
     if importlib.util.find_spec(package) is None:
-        raise ImportError(
-            f"{user} needs {package}, from fp8kit's [{extra}] extra: pip install {package}"
-        )
+        wanted = f"'fp8kit[{EXTRAS[package]}]'" if package in EXTRAS else package
+        raise ImportError(f"{user} needs {package}: pip install {wanted}")
 
 
 def best_device() -> torch.device:

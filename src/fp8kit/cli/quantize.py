@@ -17,7 +17,7 @@ from fp8kit.cli.options import (
     chosen_device,
     is_onnx_file,
     refuse_other_kinds_options,
-    require_extra,
+    require_package,
 )
 from fp8kit.integrations.quantizing.request import TARGETS
 from fp8kit.recipes import RECIPES
@@ -59,14 +59,18 @@ def quantize(
     recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
     skip: Annotated[
         list[str] | None,
-        typer.Option(help="Layers to leave, such as 'layers.0', or ONNX nodes; repeatable."),
+        typer.Option(
+            metavar="PATTERN",
+            help="Layers to leave, such as 'layers.0' or '*_proj', or ONNX nodes; may be repeated.",
+        ),
     ] = None,
     shard_gb: Annotated[float, typer.Option(help="The size of each file of weights, in GB.")] = 5.0,
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the Hub.")
     ] = None,
     variant: Annotated[
-        str | None, typer.Option(help="The variant of the weights to read, such as fp16.")
+        str | None,
+        typer.Option(help="The weights to prefer where there are several, such as fp16."),
     ] = None,
     allow_pickle: PickleFlag = False,
     trust_remote_code: RemoteCodeFlag = False,
@@ -108,13 +112,27 @@ def quantize(
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a checkpoint, a diffusers pipeline, a single file or an ONNX file in FP8.
+    """Write a model in FP8.
 
-    A checkpoint that is FP8 already is written in another convention, or back in bf16.
+    A transformers or diffusers model, or a pipeline, becomes a folder. A denoiser's .safetensors
+    file becomes another, for ComfyUI. An .onnx file becomes another, and needs --calibration.
+
+    Linear layers and experts are converted, but not output heads, routers or tied weights. A source
+    that is FP8 already keeps its codes and scales, in the convention of --to. --to bf16 writes
+    floats again, and drops input and KV-cache scales.
+
+    A folder's tokenizer, configs, licence, code and extra weight files are copied, and so are
+    subfolders that hold a config or weights. The report names what is not: the model card, the
+    weights in other forms, records of training, hidden and other files, and links that lead out of
+    the folder.
+
+    It refuses weights that hold NaN or infinity, and a config that does not fit the weights.
+    Without --overwrite, FP8 replaces only an FP8 model, and bf16 only a model that fp8kit wrote. An
+    OUT that holds files but no model, or a tokenizer or generation config of yours, is refused too.
     """
     refuse_other_kinds_options(context, model, _FOR_CHECKPOINTS, _FOR_ONNX)
     if is_onnx_file(model):
-        require_extra("onnx", "onnx", "fp8kit quantize")
+        require_package("onnx", "fp8kit quantize")
         from fp8kit.cli import quantize_onnx
 
         quantize_onnx.run(

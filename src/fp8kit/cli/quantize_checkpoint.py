@@ -15,13 +15,16 @@ from fp8kit.checkpoints.comfyui.names import CONVENTION
 from fp8kit.checkpoints.comfyui.reading import SingleFile
 from fp8kit.checkpoints.file_names import is_of_diffusers
 from fp8kit.checkpoints.opening import locate
-from fp8kit.cli.options import require_extra
+from fp8kit.cli.options import checked_choice, require_package
 from fp8kit.cli.output import print_json, progress_console, report_console, table
 from fp8kit.integrations.diffusers.pipelines import Download, is_pipeline
 from fp8kit.integrations.quantizing.checkpoint import quantize_checkpoint
 from fp8kit.integrations.quantizing.pipeline import quantize_pipeline
 from fp8kit.integrations.quantizing.request import CheckpointReport, Request
 from fp8kit.integrations.quantizing.single_file import quantize_file
+from fp8kit.recipes import RECIPES
+
+_FILE_SUFFIXES = (".onnx", ".safetensors", ".gguf", ".pt", ".pth", ".bin")
 
 
 def run(
@@ -40,9 +43,12 @@ def run(
     device: torch.device,
     as_json: bool,
 ) -> None:
-    require_extra("transformers", "transformers", "fp8kit quantize")
+    require_package("transformers", "fp8kit quantize")
     if not 0 < shard_gb < float("inf"):
         raise ValueError(f"--shard-gb must be a positive number; got {shard_gb}.")
+    if recipe is not None:
+        checked_choice("--recipe", recipe, RECIPES)
+    _check_output_kind(model, out)
     path = locate(model, allow_pickle=allow_pickle, variant=variant, revision=revision)
     request = Request(
         to or (CONVENTION if path.is_file() else Request.to),
@@ -57,18 +63,29 @@ def run(
     if path.is_file():
         report = quantize_file(SingleFile(path), out, request, skip or ())
     elif is_pipeline(path):
-        require_extra("diffusers", "diffusers", "fp8kit quantize")
+        require_package("diffusers", "fp8kit quantize")
         download = Download(model, allow_pickle, variant, {"revision": revision})
         report = quantize_pipeline(path, download, out, request, skip or ())
     else:
         source = Checkpoint(path, allow_pickle, variant)
         if is_of_diffusers(source.config):
-            require_extra("diffusers", "diffusers", "fp8kit quantize")
+            require_package("diffusers", "fp8kit quantize")
         report = quantize_checkpoint(source, out, request)
     if as_json:
         print_json({"source": model, "output": str(out), **asdict(report)})
     else:
         _print_report(report, out)
+
+
+def _check_output_kind(model: str, out: Path) -> None:
+    """Who asks for model.onnx expects an export, and would get a folder of that name."""
+    names_a_file = out.suffix.lower() in _FILE_SUFFIXES and not out.expanduser().is_dir()
+    source = Path(model).expanduser()
+    if names_a_file and (source.is_dir() or source.suffix not in _FILE_SUFFIXES):
+        raise ValueError(
+            f"The output for a folder or a name on the Hub must be a folder; got {out}. Only an "
+            ".onnx or .safetensors file is written as a file, of its own kind."
+        )
 
 
 def _with_byte_progress(source: Checkpoint, names: list[str]) -> Iterable[str]:

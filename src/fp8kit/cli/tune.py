@@ -28,7 +28,7 @@ from fp8kit.plans.attention import padded_size
 from fp8kit.plans.selection import current_preference
 from fp8kit.plans.tuning import Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_path, write_tuning
-from fp8kit.recipes import RECIPES, checked_recipe
+from fp8kit.recipes import RECIPES
 
 _PLEASE_REPORT = "Please report this, with the output of fp8kit check."
 _ACTIVATIONS = {dtype_name(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
@@ -83,7 +83,9 @@ def tune(
         checked_choice("--format", own if format_name is None else format_name, FORMATS)
     ]
     input_dtype = _ACTIVATIONS[checked_choice("--activations", activations, _ACTIVATIONS)]
-    layer = Layer(checked_recipe(recipe), dtype, input_dtype, preshuffled)
+    layer = Layer(
+        RECIPES[checked_choice("--recipe", recipe, RECIPES)], dtype, input_dtype, preshuffled
+    )
     jobs = [
         *_product_jobs(shape or (), grouped or (), experts or (), layer, card),
         *_attention_jobs("causal", attention or (), card),

@@ -18,7 +18,7 @@ from fp8kit.cli.options import (
     flag_of,
     is_onnx_file,
     refuse_other_kinds_options,
-    require_extra,
+    require_package,
 )
 from fp8kit.recipes import RECIPES
 from fp8kit.verify.limits import MEASURES
@@ -64,13 +64,15 @@ def verify(
     ] = False,
     text: Annotated[Path | None, typer.Option(help="A text file. Default: a short sample.")] = None,
     audio: Annotated[
-        list[Path] | None, typer.Option(help="A sound file for a speech model; may be repeated.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A sound file for a speech model; may be repeated."),
     ] = None,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(
+            metavar="FILE",
             help="A safetensors file of the model's arguments, or for ONNX a .npz file of its "
-            "inputs; may be repeated."
+            "inputs; may be repeated.",
         ),
     ] = None,
     max_perplexity_rise: Annotated[float | None, _limit_option("perplexity_rise")] = None,
@@ -98,7 +100,11 @@ def verify(
         int | None, typer.Option(min=1, help="ONNX: the samples in a batch. Default: 8.")
     ] = None,
 ) -> None:
-    """Measure what a model loses in FP8, and fail if that is too much."""
+    """Measure what a model loses in FP8, and fail if that is too much.
+
+    It takes transformers models and ONNX files, but not diffusers' models. The exit status is 1 if
+    a measure is past its limit.
+    """
     refuse_other_kinds_options(context, original, _FOR_CHECKPOINTS, _FOR_ONNX)
     _check_sizes(min_sqnr=min_sqnr, min_node_sqnr=min_node_sqnr, max_rms=max_rms)
     given = _given_limits(
@@ -108,7 +114,7 @@ def verify(
         output_error=max_error,
     )
     if is_onnx_file(original):
-        require_extra("onnx", "onnx", "fp8kit verify")
+        require_package("onnx", "fp8kit verify")
         from fp8kit.cli import verify_onnx
 
         top1 = given.get("top1_agreement")

@@ -12,7 +12,7 @@ import torch
 from fp8kit.checkpoints import read_json
 from fp8kit.checkpoints.file_names import CONFIG, is_of_diffusers
 from fp8kit.cli.info import describe_device, versions
-from fp8kit.cli.options import is_onnx_file, require_extra
+from fp8kit.cli.options import checked_choice, is_onnx_file, require_package
 from fp8kit.cli.output import (
     fail,
     print_json,
@@ -24,7 +24,7 @@ from fp8kit.cli.output import (
 from fp8kit.integrations.diffusers.pipelines import is_pipeline
 from fp8kit.models.report import conversion_report
 from fp8kit.nn.frozen.module import FrozenModule
-from fp8kit.recipes import checked_recipe
+from fp8kit.recipes import RECIPES
 from fp8kit.verify.input_files import read_passage
 from fp8kit.verify.limits import MEASURES, failures, limits_for
 from fp8kit.verify.twin import quantized_twin, twin
@@ -51,15 +51,21 @@ def run(
     if (quantised is None) == (recipe is None) and (recipe or not attention):
         raise ValueError("verify needs either a quantised checkpoint or --recipe, and not both.")
     if recipe is not None:
-        checked_recipe(recipe)
+        checked_choice("--recipe", recipe, RECIPES)
     if sum(map(bool, (text, audio, inputs))) > 1:
         raise ValueError("verify takes only one of --text, --audio and --inputs.")
+    for path in inputs or ():
+        if path.suffix.lower() in (".npz", ".npy", ".pt", ".pth"):
+            raise ValueError(
+                f"--inputs for a checkpoint must be a safetensors file; got {path}. Write it with "
+                "safetensors.torch.save_file."
+            )
     for name in filter(None, (original, quantised)):
         _check_kind(Path(name).expanduser())
     passage = None if text is None else read_passage(text)
-    require_extra("transformers", "transformers", "fp8kit verify")
+    require_package("transformers", "fp8kit verify")
     if audio:
-        require_extra("soundfile", "transformers", "--audio")
+        require_package("soundfile", "--audio")
 
     with progress_console().status("Loading the models"):
         from fp8kit.verify import language_model, model_inputs  # these import transformers
