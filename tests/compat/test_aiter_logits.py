@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fp8kit.compat import aiter
 from fp8kit.compat.aiter import deepgemm_fp8_paged_mqa_logits, fp8_mqa_logits
 from tests.support import E4M3, E4M3FNUZ, NAN, name_of, strided
 from tests.support.logits_inputs import PagedCall, assert_logits, contiguous_call, expected_logits
@@ -86,3 +87,46 @@ def test_paged_errors_use_aiters_names_and_write_nothing(name, change, error, me
     with pytest.raises(error, match=message):
         deepgemm_fp8_paged_mqa_logits(**arguments)
     assert not out.any()
+
+
+def block_scores(q, cache, table, lengths, counts, forced):
+    """[H, T, pages], with 7 where a token sees nothing."""
+    expected = torch.full((q.shape[1], len(q), table.shape[1]), 7.0, dtype=torch.float64)
+    ends = [(b, lengths[b] - back) for b, n in enumerate(counts) for back in reversed(range(n))]
+    for token, (sequence, end) in enumerate(ends):
+        keys = cache.double()[table[sequence]].flatten(0, 1)[:end]
+        pages = (q[token].double() @ keys.T).split(cache.shape[1], 1)
+        row = expected[:, token, : len(pages)]
+        row.copy_(torch.stack([page.amax(1) for page in pages], 1))
+        if forced:
+            row[:, :1], row[:, -2:] = 1e30, 1e29
+    return expected.to(q.device)
+
+
+@pytest.mark.parametrize("most", [1, 1 << 24])
+@pytest.mark.parametrize("forced", [(), (1, 2)])
+def test_pages_are_scored_by_their_best_key(default_device, monkeypatch, forced, most):
+    monkeypatch.setattr("fp8kit.compat.aiter.block_scores._MOST_ELEMENTS", most)
+    lengths, dtype = [37, 9, 17], torch.float8_e4m3fn
+    with torch.device(default_device):
+        q, cache = torch.randn(6, 2, 16).to(dtype), torch.randn(15, 8, 16).to(dtype)
+        table, given = torch.randperm(15).view(3, 5), torch.tensor(lengths)
+        out, shard, bounds = (
+            torch.full((2, 6, 5), 7.0),
+            torch.full((2, 6, 2), 7.0),
+            torch.tensor([0, 3, 3, 6]),
+        )
+    prefill = aiter.pa_sparse_block_score_prefill
+    if forced:
+        torch.compiler.reset()
+        prefill = torch.compile(prefill, fullgraph=True, backend="aot_eager")
+    prefill(q, cache, out, table, bounds, given, *forced, max_query_len=3, max_seq_len=40)
+    expected = block_scores(q, cache, table, lengths, [3, 0, 3], forced)
+    torch.testing.assert_close(out, expected.float())
+
+    options = {"query_len": 2, "max_seq_len": 40, "rank": 1, "world": 2}
+    aiter.pa_sparse_block_score_decode(q, cache, shard, table, given, *forced, **options)
+    expected = block_scores(q, cache, table, lengths, [2] * 3, forced)
+    torch.testing.assert_close(shard, expected[..., 1::2].float())
+    with pytest.raises(ValueError, match="score must have 5 columns"):
+        aiter.pa_sparse_block_score_decode(q, cache, shard, table, given, 0, 0, 2, 40)

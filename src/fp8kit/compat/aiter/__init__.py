@@ -14,6 +14,10 @@ from fp8kit.compat.aiter.batched import (
     bmm_a8w8_mxscale_opus,
     deepgemm,
 )
+from fp8kit.compat.aiter.block_scores import (
+    pa_sparse_block_score_decode,
+    pa_sparse_block_score_prefill,
+)
 from fp8kit.compat.aiter.blockscale import (
     gemm_a8w8_blockscale,
     gemm_a8w8_blockscale_bpreshuffle,
@@ -203,6 +207,8 @@ __all__ = [
     "mla_reduce_v1",
     "moe_sorting",
     "pa_fwd_asm",
+    "pa_sparse_block_score_decode",
+    "pa_sparse_block_score_prefill",
     "paged_attention_common",
     "per_1x32_f8_scale_f8_quant",
     "per_1x32_mx_quant_hip",
