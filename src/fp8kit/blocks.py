@@ -93,7 +93,8 @@ def checked_scale(
     check_tensor(name, scale, SCALE_DTYPES)
     check_device(name, scale.device, "the data", device)
     # AITER's quantisers mark scales whose strides are false. A recording's stand-in has no marks.
-    layout = getattr(scale, "scale_layout", "plain") if type(scale) is Tensor else "plain"
+    is_real = type(scale).__getattribute__ is Tensor.__getattribute__
+    layout = getattr(scale, "scale_layout", "plain") if is_real else "plain"
     if layout != "plain" and scale.ndim > 1 and 1 < scale.shape[-1] < scale.numel():
         raise ValueError(f"{name} must hold plain scales; got {layout} ones.")
     needed = scale_shape(block, shape)

@@ -296,7 +296,6 @@ def test_the_error_names_the_argument(message):
         WRONG[message]()
 
 
-@pytest.mark.xfail(strict=True, reason="checked_scale reads the mark of an exact Tensor only")
 def test_a_qtensor_refuses_transposed_scales():
     codes, scales = quantized(torch.randn(6, 384), transpose_scale=True)
     with pytest.raises(ValueError, match="must hold plain scales"):

@@ -37,13 +37,16 @@ _EFFECTS: dict[Any, Effect] = {torch.nn.functional.pad: "moves"} | {
 
 
 class _EqualToTensor(torch._C._TensorMeta):
-    """The first run of a graph in PyTorch 2.13 fails on a type that is not `in (Tensor, ...)`.
+    """The first run of a graph fails on a tensor whose type is not `in (Tensor, ...)`.
 
-    Dynamo asks in the same way, and must see a subclass to follow its copies.
+    Dynamo asks in the same way, and must see a subclass to follow its copies. In PyTorch 2.11
+    only its context shows that it is looking at an input.
     """
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or (other is Tensor and not torch.compiler.is_compiling())
+        if other is not Tensor:
+            return other is cls
+        return not (torch.compiler.is_compiling() or torch._guards.TracingContext.try_get())
 
     __hash__ = type.__hash__
 
