@@ -12,7 +12,7 @@ import fp8kit.cli.check
 from fp8kit import QTensor, devices, explain
 from fp8kit.backends import vendor
 from fp8kit.backends.epilogues import NO_EPILOGUE
-from fp8kit.bench import tune
+from fp8kit.bench.tune import dense as tune
 from fp8kit.check.cases.case import Case
 from fp8kit.ops.gemm.epilogue import gemm_with_epilogue
 from fp8kit.ops.gemm.joined import joined_gemm
@@ -304,14 +304,14 @@ def test_a_fault_of_the_device_is_no_refusal(picky, error):
 
 
 def test_tune_leaves_out_a_library_that_refuses_the_shape(picky, monkeypatch):
-    def race(plans, copies, _):
+    def race(plans, copies, device):
         results = [tune._multiply(plan, *copies[0]) for plan in plans if plan.backend == "vendor"]
         return dict.fromkeys(plans, 1.0 + len(results))
 
     monkeypatch.setattr(tune, "_race_plans", race)
     monkeypatch.setattr(tune, "input_copies", lambda *_: 1)
     layer = tune.Layer(fp8kit.Recipe(), fp8kit.fp8_dtype(picky.device), torch.bfloat16, False)
-    contest = tune.time_plans((5, 48, 144), layer, torch.device(picky.device))
+    (contest,) = tune.tune_gemm((5, 48, 144), layer, torch.device(picky.device))
     assert contest.default.backend != "vendor"
     assert "vendor" not in {plan.backend for plan in contest.microseconds}
 

@@ -227,6 +227,11 @@ def test_no_network_gives_one_line(tmp_path):
     assert_one_line(outcome, "check the name and the network")
 
 
+def test_the_demo_says_when_a_folder_has_no_tokenizer(run, tmp_path):
+    llama().save_pretrained(tmp_path)
+    assert_one_line(run("demo", tmp_path), "has no tokenizer that loads")
+
+
 @pytest.mark.download
 def test_a_prompt_that_is_too_long_gives_one_line(run, tmp_path):
     text = tmp_path / "text.txt"

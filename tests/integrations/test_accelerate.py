@@ -7,7 +7,7 @@ import torch
 
 from fp8kit import Recipe, conversion_report, quantize_model
 from fp8kit.devices import known_gpu
-from tests.support import E4M3, E4M3FNUZ, assert_same
+from tests.support import E4M3, E4M3FNUZ, assert_same, fails_before
 from tests.support.moe import build, logits, tokens_for
 from tests.support.state_dicts import Small, calibrated, without_recipes
 
@@ -17,6 +17,10 @@ PLACES = {
     "buffers too": {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_buffers": True},
     "by way of disk": {"device_map": {"model": "cpu", "lm_head": "disk"}},
 }
+LOSES_BUFFERS = fails_before("accelerate", "1.16", "loads no buffers of modules on disk")
+each_place = pytest.mark.parametrize(
+    "place", [pytest.param(each, marks=[LOSES_BUFFERS] * (each == "disk")) for each in PLACES]
+)
 
 
 def dispatched(state, folder, place="cpu", dtype=None, recipe="rowwise", fp8_dtype=None):
@@ -28,7 +32,7 @@ def dispatched(state, folder, place="cpu", dtype=None, recipe="rowwise", fp8_dty
     )
 
 
-@pytest.mark.parametrize("place", PLACES)
+@each_place
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
 def test_accelerate_casts_all_but_codes_and_scales_and_takes_the_recipe(place, dtype, tmp_path):
     source = quantize_model(build("mixtral"), recipe=Recipe(amax_limit=0.5), dtype=E4M3)
@@ -49,7 +53,7 @@ def blocks_of(model):
     return {each.weight_block for each in conversion_report(model).converted}
 
 
-@pytest.mark.parametrize("place", PLACES)
+@each_place
 @pytest.mark.parametrize("was_regrouped", [False, True])
 def test_accelerate_loads_mxfp8_as_any_card_saved_it(place, was_regrouped, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:

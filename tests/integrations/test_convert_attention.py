@@ -199,7 +199,15 @@ def test_it_is_rounded_little_and_compiles_whole(library):
     )
     model = fp8kit.convert_attention(copy.deepcopy(original))
     assert 0 < oracle.relative_error(run(model), run(original).double()) < 0.06
-    assert torch.equal(run(torch.compile(model, fullgraph=True, backend="eager")), run(model))
+    # PyTorch 2.11 tells a compiled model that it is exported, so transformers makes a mask.
+    probe = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")
+    has_mask = library == "transformers" and bool(probe(torch.zeros(())))
+    compiled = run(torch.compile(model, fullgraph=True, backend="eager"))
+    if has_mask:
+        assert all("inside a graph" in each for each in reasons(model))
+        assert oracle.relative_error(compiled, run(original).double()) < 1e-5
+    else:
+        assert torch.equal(compiled, run(model))
 
 
 @torch.no_grad()

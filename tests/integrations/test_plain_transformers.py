@@ -8,13 +8,15 @@ import transformers
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from fp8kit import Recipe, from_pretrained, quantize_model, save_pretrained
-from tests.support import assert_close, assert_same
+from tests.support import assert_close, assert_same, fails_before
 from tests.support.checkpoint_files import stored_config
 from tests.support.pretrained import TOKENS, build, logits, weight_at
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:(Plain transformers does not|Only fp8kit) load")
 BLOCKS = Recipe((8, 8), (1, 8))
+ROUNDS_EXPERTS = fails_before("transformers", "5.27", "may decode experts to bf16 in any model")
+REFUSES_HEAD = fails_before("transformers", "5.27", "may raise on a tied FP8 head")
 
 
 @pytest.fixture(params=["command", "save_pretrained"])
@@ -118,7 +120,7 @@ def test_stacks_from_before_the_refusal_still_open(tmp_path):
     assert_same(logits(from_pretrained(tmp_path, device_map="cpu")), logits(model))
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("mixtral", marks=ROUNDS_EXPERTS)])
 @pytest.mark.parametrize("has_head", [True, False])
 def test_skipped_layers_are_known_with_a_head_and_without(write, name, has_head):
     model = build(name, num_hidden_layers=2, tie_word_embeddings=True)
@@ -166,7 +168,8 @@ def test_generate_may_be_the_first_call(write, name):
 
 
 @pytest.mark.parametrize(
-    ("convention", "recipe"), [("compressed-tensors", "rowwise"), ("fp8", BLOCKS)]
+    ("convention", "recipe"),
+    [pytest.param("compressed-tensors", "rowwise", marks=REFUSES_HEAD), ("fp8", BLOCKS)],
 )
 def test_a_tied_fp8_head_runs(tmp_path, monkeypatch, convention, recipe):
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)

@@ -57,6 +57,13 @@ def test_a_file_is_cut_into_batches_that_the_model_takes(ports, arrays, expected
         assert b"".join(batch["a"].tobytes() for batch in read) == arrays["a"].tobytes()
 
 
+def test_batches_are_read_for_a_model_that_is_given_by_its_path(tmp_path):
+    np.savez(tmp_path / "data.npz", a=floats(4, 3))
+    (tmp_path / "model.onnx").write_bytes(taking("float[2, 3] a").SerializeToString())
+    read = read_batches(tmp_path / "data.npz", str(tmp_path / "model.onnx"))
+    assert [batch["a"].shape for batch in read] == [(2, 3)] * 2
+
+
 @pytest.mark.parametrize(
     ("ports", "arrays", "message"),
     [

@@ -1,5 +1,6 @@
 """Inputs and expected values shared by the tests. Nothing here uses fp8kit's own arithmetic."""
 
+import importlib.metadata
 import itertools
 import math
 import os
@@ -11,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from fp8kit import QTensor
 from fp8kit.check.oracles import oracle
@@ -34,6 +36,12 @@ def name_of(value):
 
 each_format = pytest.mark.parametrize("dtype", FORMATS, ids=name_of)
 each_block = pytest.mark.parametrize("block", BLOCKS, ids=name_of)
+
+
+def fails_before(package, release, cause):
+    """For a fault of another library, whose mended release needs Python 3.11."""
+    is_old = Version(importlib.metadata.version(package)) < Version(release)
+    return pytest.mark.xfail(is_old, reason=f"{package} before {release} {cause}")
 
 
 def environment_without_interpreter():

@@ -44,10 +44,13 @@ def _loaded(auto_class: Any, name: str, **options: Any) -> Any:
         return auto_class.from_pretrained(name, **options)
     except Exception as error:  # the Hub, its HTTP client and each file reader have their own
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise ValueError(
-            f"cannot load {name!r} as a causal language model; check the name and the network. "
-            f"({cause})"
-        ) from error
+        if auto_class is transformers.AutoTokenizer:
+            fault = f"{name!r} has no tokenizer that loads; save one beside the model"
+        else:
+            fault = (
+                f"cannot load {name!r} as a causal language model; check the name and the network"
+            )
+        raise ValueError(f"{fault}. ({cause})") from error
 
 
 def weight_bytes(model: torch.nn.Module, float_dtype: torch.dtype) -> int:

@@ -42,7 +42,6 @@ def race(
     entrants: Mapping[str, Sequence[Call]], device: torch.device
 ) -> dict[str, tuple[float, Any]]:
     """For each entrant, microseconds a call, and what its last call gave while it was timed."""
-    torch.cuda.empty_cache()  # each earlier graph had a memory pool of its own
     timers = {
         name: _GraphTimer(calls) if device.type == "cuda" else _WallTimer(calls, device)
         for name, calls in entrants.items()
@@ -127,6 +126,7 @@ def _device_microseconds(work: Call, lead_in: Call) -> float:
 
 class _GraphTimer:
     def __init__(self, calls: Sequence[Call]) -> None:
+        torch.cuda.empty_cache()  # each earlier graph and side stream had a memory pool of its own
         self.count = len(calls)
         self.graph = torch.cuda.CUDAGraph()
         side = torch.cuda.Stream()

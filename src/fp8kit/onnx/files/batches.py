@@ -14,6 +14,8 @@ from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 from onnx import ModelProto
 
+from fp8kit.onnx.files.loading import ModelSource, load_model
+
 BATCH_SIZE = 8
 _ONLY_NUMBERS = "must hold only arrays of numbers, and a pickle is never loaded"
 
@@ -22,7 +24,7 @@ _Shape = list[int | str]  # "" is a size that the model neither fixes nor names
 
 
 def read_batches(
-    path: str | os.PathLike[str], model: ModelProto, batch_size: int = BATCH_SIZE
+    path: str | os.PathLike[str], model: ModelSource, batch_size: int = BATCH_SIZE
 ) -> list[Batch]:
     """The file has an array for each input, under its name, with samples along the first axis.
 
@@ -34,6 +36,7 @@ def read_batches(
     """
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more; got {batch_size}.")
+    model = load_model(model)
     arrays, shapes = _read_arrays(path), _input_shapes(model)
     defaults = {tensor.name for tensor in model.graph.initializer}
     numbered = _numbered(arrays) if not arrays.keys() & shapes.keys() else {}
