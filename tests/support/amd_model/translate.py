@@ -54,6 +54,7 @@ _GPU_ONLY = re.compile(
     re.MULTILINE,
 )
 _NAMED_FLOAT = re.compile(r"(?<= )([+-])(inf|[qs]nan|nan\(\w+\))|\bf0x([0-9A-F]{8})\b")
+_DECIMAL_FLOAT = re.compile(r"(?<= )-?\d\.\d+e[+-]\d+")
 _INTRINSIC = re.compile(r"@llvm\.amdgcn\.(\S+?)\(")
 _TYPE = re.compile(r"\{.*?\}|<\d+ x \w+>|\b(?:ptr|void|float|half|bfloat|i\d+)\b")
 _CALL = "{ i32, i32, i64, i64, ptr, [10 x ptr] }"  # as `Call` in model.h
@@ -64,6 +65,8 @@ def translate(ir):
     lines, models = [], set()
     ir = _NAMED_FLOAT.sub(_as_hexadecimal, _GPU_ONLY.sub("", ir))
     for number, line in enumerate(ir.splitlines()):
+        if " double " not in line:
+            line = _DECIMAL_FLOAT.sub(_as_exact_float32, line)
         if found := re.match(r"declare (.*) @llvm\.amdgcn\.(\S+?)\((.*)\)", line):
             model, variant = _model_for(found[2])
             models.add(model)
@@ -91,6 +94,11 @@ def _as_hexadecimal(found):
     else:
         value = float(sign + ("inf" if name == "inf" else "nan"))
     return "0x" + struct.pack(">d", value).hex()
+
+
+def _as_exact_float32(found):
+    """A newer LLVM prints the nearest short decimal, and clang 22 takes only an exact one."""
+    return "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", float(found[0])))).hex()
 
 
 def _model_for(intrinsic):

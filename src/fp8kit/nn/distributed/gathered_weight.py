@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8kit.nn.distributed.shard_codes import Encoding, encoding_for
+from fp8kit.nn.distributed.shard_codes import encoding_for
 from fp8kit.nn.inputs import weight_block_of
 from fp8kit.recipes import Recipe, TrainingRules
+from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
 
 _aten = torch.ops.aten
@@ -38,22 +39,23 @@ class GatheredWeight(Tensor):
 
     codes: Tensor
     scale: Tensor
-    encoding: Encoding
+    scaling: Scaling  # not a Recipe, which Dynamo cannot read from a view that it made
+    transposed: bool
 
     def __new__(
-        cls, codes: Tensor, scale: Tensor, encoding: Encoding, dtype: torch.dtype
+        cls, codes: Tensor, scale: Tensor, scaling: Scaling, transposed: bool, dtype: torch.dtype
     ) -> GatheredWeight:
         *experts, rows, cols = codes.shape
-        shape = (*experts, cols, rows) if encoding.transposed else codes.shape
+        shape = (*experts, cols, rows) if transposed else codes.shape
         weight: GatheredWeight = Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, device=codes.device
         )
         return weight
 
     def __init__(
-        self, codes: Tensor, scale: Tensor, encoding: Encoding, dtype: torch.dtype
+        self, codes: Tensor, scale: Tensor, scaling: Scaling, transposed: bool, dtype: torch.dtype
     ) -> None:
-        self.codes, self.scale, self.encoding = codes, scale, encoding
+        self.codes, self.scale, self.scaling, self.transposed = codes, scale, scaling, transposed
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -64,9 +66,9 @@ class GatheredWeight(Tensor):
             like = weight.scale.new_empty((), dtype=weight.dtype).expand(weight.shape)
             return func(like, *args[1:], **kwargs)
         if func in _ALIASES or (func in _RESHAPES and _changes_nothing(weight, *args[1:])):
-            return _view_of(weight, weight.encoding.transposed)
+            return _view_of(weight, weight.transposed)
         if func in _TRANSPOSES and _swaps_last_axes(func, weight.ndim, args[1:]):
-            return _view_of(weight, not weight.encoding.transposed)
+            return _view_of(weight, not weight.transposed)
         # In inference mode, operators such as mT arrive whole.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -77,21 +79,21 @@ class GatheredWeight(Tensor):
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["codes", "scale"], (self.encoding, self.dtype)
+        return ["codes", "scale"], (self.scaling, self.transposed, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> Tensor:
         return GatheredWeight(inner["codes"], inner["scale"], *context)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"GatheredWeight(shape={tuple(self.shape)}, dtype={self.dtype}, {self.encoding})"
+        return f"GatheredWeight(shape={tuple(self.shape)}, dtype={self.dtype}, {self.scaling})"
 
 
 def gathered_codes(
     weight: GatheredWeight, recipe: Recipe, dtype: torch.dtype, rules: TrainingRules
 ) -> QTensor:
     """The codes that a layer with these settings would have made itself."""
-    held = weight.encoding.scaling(weight.codes.dtype), weight.encoding.transposed
+    held = weight.scaling, weight.transposed
     needed = encoding_for(recipe, dtype, rules).scaling(dtype), False
     if held != needed:
         raise ValueError(
@@ -102,10 +104,9 @@ def gathered_codes(
 
 
 def _view_of(base: GatheredWeight, transposed: bool) -> Tensor:
-    encoding = base.encoding._replace(transposed=transposed)
     # PyTorch ties a view's version counter to its base's, so both need the same mode.
     with torch.inference_mode(base.is_inference()):
-        return GatheredWeight(base.codes, base.scale, encoding, base.dtype)
+        return GatheredWeight(base.codes, base.scale, base.scaling, transposed, base.dtype)
 
 
 def _changes_nothing(weight: Tensor, shape: Any, stride: Any = None, offset: Any = None) -> bool:

@@ -86,7 +86,8 @@ class MasterWeight(Tensor):
         if out is None:
             scale = scale.clone(memory_format=torch.contiguous_format)
             owned = (codes, scale) if self.encoding.transposed else (scale,)
-            return GatheredWeight(codes, scale, self.encoding, dtype), owned
+            scaling = self.encoding.scaling(codes.dtype)
+            return GatheredWeight(codes, scale, scaling, self.encoding.transposed, dtype), owned
         # Through .data, or that backward pass would refuse them as changed.
         weight = local_part(out)
         weight.scale.data.copy_(scale)
