@@ -26,11 +26,12 @@ os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/{_ind
 import fp8kit  # noqa: E402
 from fp8kit import cli  # noqa: E402
 from fp8kit.runtime import operators  # noqa: E402
-from tests.support import interpreted_card, quick_interpreter  # noqa: E402
+from tests.support import interpreted_card, interpreter_masks, quick_interpreter  # noqa: E402
 
 quick_interpreter.speed_up()
 if not HAS_GPU:
     interpreted_card.install()
+    interpreter_masks.mend()
 
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_REFERENCE = pytest.param(("reference", True, "cpu"), id="reference")

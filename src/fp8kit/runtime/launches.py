@@ -36,6 +36,7 @@ def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) 
         constant(value) if name.isupper() and type(value) is not Symbol else value
         for name, value in zip(names, given, strict=False)
     ]
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that this default will change
     options = {name: constant(value) for name, value in options.items()}
     if (recording := active.get()) is None:
         kernel[grid](*arguments, **options)
