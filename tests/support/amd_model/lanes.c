@@ -20,7 +20,10 @@ WAVE_INSTRUCTION(read_first_lane) {
 }
 
 WAVE_INSTRUCTION(read_lane) {
-    EACH_ACTIVE(lane) RESULT(calls[lane], uint32_t) = word(calls, ARGUMENT(any, 1, int32_t), 0);
+    uint32_t value = 0;
+    Call *source = calls[ARGUMENT(any, 1, int32_t)];
+    if (source) __builtin_memcpy(&value, source->arguments[0], any->result_bytes);
+    EACH_ACTIVE(lane) __builtin_memcpy(calls[lane]->result, &value, any->result_bytes);
 }
 
 WAVE_INSTRUCTION(ballot) {

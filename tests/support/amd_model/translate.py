@@ -18,7 +18,7 @@ _MODELS = [
     (r"raw\.ptr\.buffer\.load", "buffer_load", 0),
     (r"raw\.ptr\.buffer\.store", "buffer_store", 0),
     (r"readfirstlane", "read_first_lane", 0),
-    (r"readlane\.[if]32", "read_lane", 0),
+    (r"readlane\.[if](16|32)", "read_lane", 0),
     (r"ballot", "ballot", 0),
     (r"ds\.bpermute$", "gather", 0),
     (r"ds\.permute$", "scatter", 0),

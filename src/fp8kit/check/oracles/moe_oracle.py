@@ -27,9 +27,10 @@ def activated(product: Tensor, activation: Any) -> Tensor:
     if activation.gated:
         pairs = gate.unflatten(1, (-1, 2) if activation.interleaved else (2, -1))
         gate, up = pairs.unbind(2 if activation.interleaved else 1)
-    if activation.limit is not None:
-        gate = gate.clamp(max=activation.limit)
-        up = up.clamp(-activation.limit, activation.limit) if activation.gated else up
+    if (limit := activation.limit) is not None:
+        # A value at the limit keeps its gradient, which `clamp` gives only in older PyTorch.
+        gate = torch.where(gate > limit, limit, gate)
+        up = torch.where(up.abs() > limit, limit * up.sign(), up) if activation.gated else up
     function: Tensor = _FUNCTIONS[activation.function](gate * activation.alpha) / activation.alpha
     return function * (up + float(activation.shift))
 
