@@ -97,7 +97,7 @@ def test_the_linear_layers_are_quantised_and_all_else_is_copied(
     assert (out / "LICENSE.txt").read_bytes() == b"\xa9 \xe9\r\n"
 
 
-@pytest.mark.parametrize("block", ["tensor", "row", (16, 32), (1, 32)])
+@pytest.mark.parametrize("block", ["tensor", "row", "column", (16, 32), (1, 32)])
 @pytest.mark.parametrize("pow2", [False, True])
 def test_pieces_give_the_bytes_of_the_whole(monkeypatch, block, pow2):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 1500)

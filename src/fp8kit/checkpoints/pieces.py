@@ -28,11 +28,14 @@ def quantize_in_pieces(
     """The bytes of `quantize` in OCP, on the CPU. A stack's matrices are scaled apart."""
     if weight.ndim == 3:
         return _quantize_stack(name, weight, block, pow2, device, rounding)
-    extremes = torch.stack(weight.aminmax()) if weight.numel() else weight.new_zeros(1)
+    if weight.numel():
+        extremes = torch.stack(weight.aminmax(dim=0 if block == "column" else None))
+    else:
+        extremes = weight.new_zeros(1, weight.shape[1])
     if not extremes.isfinite().all():
         raise ValueError(f"{name} must be finite to be quantised; it holds NaN or infinity.")
     given = None
-    if block == "tensor":
+    if block in ("tensor", "column"):  # whose scales are for all pieces
         given = quantize(extremes.to(device), E4M3FN.dtype, block=block, pow2=pow2).scale
     whole = empty_quantized(weight.shape, block, E4M3FN.dtype, weight.device)
     for rows, target in _pieces(whole):
