@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import converted
 from fp8kit.backends.epilogues import Attention, Epilogue, Results
-from fp8kit.backends.portable.attention.heads import Heads, heads_argument
+from fp8kit.backends.portable.attention.heads import Heads, heads_argument, places_of
 from fp8kit.backends.portable.parts.codec import decode
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.epilogue import (
@@ -26,7 +26,6 @@ from fp8kit.backends.portable.parts.epilogue import (
 )
 from fp8kit.backends.portable.parts.floats import INTERPRETED, LARGEST, convert_exactly, to_float32
 from fp8kit.backends.portable.parts.matrix_units import gemm_options, sum_limit
-from fp8kit.backends.portable.parts.operands import offset
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.plans.attention import padded_size
@@ -49,16 +48,9 @@ class _Config:
 
 
 @triton.jit
-def _places(heads, batch, head, rows, cols):
-    corner = offset(batch, heads.batch_stride) + offset(head, heads.head_stride)
-    starts = corner + offset(rows, heads.row_stride)
-    return starts[:, None] + offset(cols, heads.col_stride)[None, :]
-
-
-@triton.jit
 def _load(heads, batch, head, rows, row_count, cols, col_count):
     inside = (rows < row_count)[:, None] & (cols < col_count)[None, :]
-    tile = tl.load(heads.ptr + _places(heads, batch, head, rows, cols), inside, 0.0)
+    tile = tl.load(heads.ptr + places_of(heads, batch, head, rows, cols), inside, 0.0)
     return to_float32(tile) if INTERPRETED else tile
 
 
@@ -143,7 +135,7 @@ def _attend(
             result += _weighted(powers, total, values, softmax_numbers, SOFTMAX, CONFIG)
 
     inside = (rows < query_count)[:, None] & (cols < width)[None, :]
-    places = _places(out, batch, head, rows, cols)
+    places = places_of(out, batch, head, rows, cols)
     store_results(result * result_scale, values_ptr, codes_ptr, places, inside, numbers, ENDING)
 
 
