@@ -100,7 +100,9 @@ def onnx_allows(model):
 
 def expected_of(case, model, feeds):
     """onnxruntime has few kernels for the newest opset, and none for the newest operators."""
-    if not (OLD_ONNXRUNTIME and case.op in FAULTY_IN_OLD_ONNXRUNTIME):
+    # On CPUs without VNNI, onnxruntime saturates pairs of uint8 by int8 products at 16 bits.
+    saturates = case.op.endswith("Integer")
+    if not (saturates or (OLD_ONNXRUNTIME and case.op in FAULTY_IN_OLD_ONNXRUNTIME)):
         for opset in reversed(case.versions()):
             older = case.model(opset)[0]
             if older.graph.node == model.graph.node:

@@ -14,7 +14,9 @@ def verify(run, capsys, tmp_path):
         (tmp_path / "text.txt").write_text(text, "utf-8")
         capsys.readouterr()
         options += ("--text", tmp_path / "text.txt", "--json", "--device", "cpu")
-        return json.loads(run("verify", model, "--attention", *options)[1])
+        _, report, errors = run("verify", model, "--attention", *options)
+        assert report, errors
+        return json.loads(report)
 
     return verify
 
