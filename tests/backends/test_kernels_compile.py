@@ -66,7 +66,7 @@ def test_check_passes_every_kernel(target, share):
         assert facts["registers"] > 0, kernel
         if ", rows of 8192" in kernel["case"] and target in ("gfx942", "gfx950", "gfx1201"):
             assert 8 < kernel["element_instructions"] <= 16, kernel
-        assert facts["spilled_bytes"] == 0, kernel
+        assert facts["spilled_bytes"] == facts["racing_writes"] == 0, kernel
         assert facts["shared_bytes"] <= 1024 * shared_kib, kernel
         if kernel["plan"] and kernel["case"].startswith(
             (
@@ -110,6 +110,7 @@ def test_explain_says_whether_triton_uses_the_fp8_units_of_sm121():
         ({"matrix_instructions": ("v_mfma_f32_16x16x16_f16",)}, "should multiply with"),
         ({"matrix_instructions": ()}, "should multiply with"),
         ({"spilled_bytes": 4}, "spills"),
+        ({"racing_writes": 1}, "overwrites registers"),
         ({"shared_bytes": 65537}, "shared memory"),
         ({"loop_load_widths": (16,) * 7 + (8, 8)}, "fewer than 16 bytes"),
         ({"loop_length": 513}, "more than 8 instructions"),

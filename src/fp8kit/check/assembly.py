@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import triton
 
+from fp8kit.check.wgmma_races import Instruction, racing_writes
+
 _MATRIX = re.compile(r"v_mfma|v_wmma|\w*MMA\b")
 _LOAD = re.compile(r"(buffer|global|flat)_load|LDG(STS)?\.")
 _LOAD_BYTES = (
@@ -35,6 +37,7 @@ class KernelFacts:
     loop_products: int  # the matrix instructions among them
     loop_load_widths: tuple[int, ...]  # the bytes of each load from global memory there
     vector_instructions: int = 0  # in all of an AMD kernel
+    racing_writes: int = 0  # to registers that an asynchronous product may still be reading
 
 
 class _Listing(NamedTuple):
@@ -42,6 +45,7 @@ class _Listing(NamedTuple):
     jumps: list[tuple[int, int]]  # from, to
     registers: int
     spilled_bytes: int
+    racing_writes: int = 0
 
 
 @functools.cache
@@ -66,6 +70,7 @@ def inspect_kernel(kernel: Any) -> KernelFacts:
         len(list(filter(_MATRIX.match, loop))),
         tuple(_load_width(opcode) for opcode in loop if _LOAD.match(opcode)),
         sum(opcode.startswith("v_") for opcode in listing.opcodes),
+        listing.racing_writes,
     )
 
 
@@ -98,16 +103,18 @@ def _nvidia_listing(cubin: bytes, multiplies: bool) -> _Listing:
     stack = _number("STACK:", usage)
     # Disassembling takes as long as compiling, and tells only about products and the stack.
     text = _cuobjdump(cubin, "-sass") if multiplies or stack else ""
-    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)(.*?);", text)
-    jumps = [
-        (index, int(re.findall(r"0x\w+", operands)[-1], 16) // 16)  # every instruction has 16 bytes
-        for index, (opcode, operands) in enumerate(lines)
-        if opcode.startswith("BRA")
-    ]
-    opcodes = [opcode for opcode, _ in lines]
+    code = nvidia_instructions(text)
+    jumps = [(index, each.target) for index, each in enumerate(code) if each.target is not None]
+    opcodes = [each.opcode for each in code]
     # Triton 3.9's LLVM may declare a slot that no instruction stores to or loads from.
     uses_stack = any(opcode.startswith(("STL", "LDL")) for opcode in opcodes)
-    return _Listing(opcodes, jumps, _number("REG:", usage), stack if uses_stack else 0)
+    spilled = stack if uses_stack else 0
+    return _Listing(opcodes, jumps, _number("REG:", usage), spilled, racing_writes(code))
+
+
+def nvidia_instructions(text: str) -> list[Instruction]:
+    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([A-Z][\w.]*)(.*?);", text)
+    return [Instruction(*each) for each in lines]
 
 
 def _cuobjdump(cubin: bytes, option: str) -> str:

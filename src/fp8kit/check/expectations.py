@@ -43,6 +43,8 @@ _COUNTED_FAMILIES = ("cdna3", "cdna4", "rdna4")
 def resource_faults(facts: KernelFacts, architecture: Architecture) -> Iterator[str]:
     if facts.spilled_bytes:
         yield f"spills {facts.spilled_bytes} bytes"
+    if facts.racing_writes:
+        yield "overwrites registers that a product may still be reading"
     if facts.shared_bytes > architecture.shared_kib * 1024:  # the compiler does not check this
         yield f"needs more than the card's {architecture.shared_kib} KiB of shared memory"
 

@@ -17,7 +17,12 @@ from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.gemms.split_sums import part_of, steps_of_part
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.floats import to_float32
-from fp8kit.backends.portable.parts.matrix_units import LARGE_TILE, gemm_options, sum_limit
+from fp8kit.backends.portable.parts.matrix_units import (
+    LARGE_TILE,
+    finished,
+    gemm_options,
+    sum_limit,
+)
 from fp8kit.backends.portable.parts.operands import (
     Matrix,
     banded_tile,
@@ -62,6 +67,7 @@ class _Config(NamedTuple):
     scale_stage: ScaleStage
     promote: bool  # each step's sum is added to the total in float32
     sum_limit: int | None
+    waits: bool  # for each step's products, before the next step begins
     chiplets: int
     dependent: bool
 
@@ -170,6 +176,8 @@ def sum_steps(
                 total += tl.dot(left, right, max_num_imprecise_acc=CONFIG.sum_limit)
             else:
                 total = tl.dot(left, right, total, input_precision="ieee")
+                if CONFIG.waits:
+                    total = finished(total)
             sums += (total,)
         totals = sums
     return totals
@@ -343,6 +351,7 @@ def _settings(
     tile, area = plan.tile, plan.tile.m * plan.tile.n
     # Float32 results would not fit in shared memory beside the next tile's operands.
     persistent = tile.persistent and plan.splits == 1 and out_dtype != torch.float32
+    left = b if tile.swapped else a
     config = _Config(
         a,
         b,
@@ -361,6 +370,7 @@ def _settings(
         scale_stage=plan.scale_stage,
         promote=plan.fp8_units and architecture.short_accumulator and not fast_accum,
         sum_limit=sum_limit(architecture, tile.k),
+        waits=architecture.family == "hopper" and (left.format is not None or left.interleaved),
         chiplets=architecture.chiplets,
         dependent=architecture.dependent_launch,
     )

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import triton
+import triton.language as tl
+
 from fp8kit.backends.portable.parts.dependent_launch import launch_options
 from fp8kit.devices import Architecture
 from fp8kit.plans.plan import Tile
@@ -15,6 +18,16 @@ def sum_limit(architecture: Architecture, depth: int) -> int | None:
     On sm90 its default does that too, and a limit would make it wait after every instruction.
     """
     return None if architecture.family == "hopper" else depth
+
+
+@triton.jit
+def finished(sums):
+    """A use of a dot's result that costs nothing, so that Triton waits for the dot in this step.
+
+    Hopper's products read a left operand from its registers while the program runs on. If they are
+    still in flight in the next step, ptxas before CUDA 13.3 lets that step overwrite the operand.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
 
 
 def register_limit(architecture: Architecture, registers: int) -> dict[str, Any]:
