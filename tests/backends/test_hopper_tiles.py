@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import triton
 
 import fp8kit
 import fp8kit.ops.gemm.dense
 from fp8kit.plans.hopper_tiles import CANDIDATES, WITH_COLUMN_SCALES
+from fp8kit.runtime import operators
 from tests.support import (
     E4M3,
     E5M2,
@@ -85,3 +87,23 @@ def test_the_wide_tile_on_ragged_groups(n, out_dtype):
     assert fp8kit.explain(a, b).tile[:2] == (128, 192)
     result = fp8kit.grouped_gemm(a, b, offsets, bias=bias, out_dtype=out_dtype)
     assert_grouped_product(result, a, b, offsets, bias)
+
+
+def test_only_a_long_product_starts_late_and_it_compiles_nothing_more(monkeypatch):
+    launcher, seen = triton.runtime.driver.active.launcher_cls, []
+    launch = launcher.__call__
+
+    def watched(self, x, y, z, stream, function, *rest):
+        seen.append((function, self.launch_pdl))
+        launch(self, x, y, z, stream, function, *rest)
+
+    monkeypatch.setattr(launcher, "__call__", watched)
+    monkeypatch.setattr(operators, "_DIRECT_MISSES", 1)
+    b = random_operand((4096, 4096), "row", E4M3, "cuda")
+    for m, starts_early in ((1024, True), (2048, False), (1024, True)):
+        a = random_operand((m, 4096), "row", E4M3, "cuda")
+        operators.forget_replays()
+        direct, recorded = fp8kit.gemm(a, b), fp8kit.gemm(a, b)
+        assert [each[1] for each in seen[-2:]] == [starts_early] * 2
+        assert torch.equal(direct, recorded)
+    assert len({function for function, _ in seen}) == 1

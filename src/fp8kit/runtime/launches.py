@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,11 +26,16 @@ class Launch(Call):
 
 
 def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
-    """`kernel[grid]`. Every launch must go through here, or a replay would leave it out."""
+    """`kernel[grid]`. Every launch must go through here, or a replay would leave it out.
+
+    With `starts_late=True`, this one launch does without the kernel's `launch_pdl=True`.
+    """
     return functools.partial(_launch, kernel, grid)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) -> None:
+def _launch(
+    kernel: Any, grid: tuple[int, ...], /, *given: Any, starts_late: bool = False, **options: Any
+) -> None:
     _hash_callees_first(kernel)
     names = kernel.arg_names  # those of constants, and of some sizes, are in capitals
     arguments = [
@@ -39,14 +45,29 @@ def _launch(kernel: Any, grid: tuple[int, ...], /, *given: Any, **options: Any) 
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that this default will change
     options = {name: constant(value) for name, value in options.items()}
     if (recording := active.get()) is None:
-        kernel[grid](*arguments, **options)
+        with _without_pdl(starts_late and kernel.warmup(*arguments, grid=grid, **options)):
+            kernel[grid](*arguments, **options)
         return
     examples = [_example(*each) for each in zip(arguments, kernel.params, strict=False)]
     compiled = kernel.warmup(*examples, grid=mapped(hint, grid), **options)
     if compiled is None:
         raise Unreplayable("a hook of Triton's has skipped the kernel")
     by_name = [options[name] for name in names[len(arguments) :]]
-    recording.steps.append(_native_call(recording, compiled, grid, [*arguments, *by_name]))
+    with _without_pdl(starts_late and compiled):
+        recording.steps.append(_native_call(recording, compiled, grid, [*arguments, *by_name]))
+
+
+@contextlib.contextmanager
+def _without_pdl(compiled: Any) -> Iterator[None]:
+    """Triton would compile the same code again for the option. Either way gives the same result,
+    so it does no harm if another thread launches the kernel meanwhile."""
+    if compiled:
+        compiled.run.launch_pdl = False
+    try:
+        yield
+    finally:
+        if compiled:
+            compiled.run.launch_pdl = True
 
 
 def _hash_callees_first(function: Any, *callers: Any) -> None:

@@ -330,6 +330,7 @@ def launch(
         num_warps=4,
         maxnreg=entry_registers,
         launch_pdl=True,
+        starts_late=groups is None and m * n * k >= hopper_tiles.LONG_PRODUCT,
         enable_fp_fusion=True,
     )
 
