@@ -31,9 +31,9 @@ def device(request, monkeypatch):
     """Triton's interpreter gets Hopper's plan. Each test must reach the GEMV."""
     tiles = []
 
-    def plan(problem, scaling, is_static, context):
+    def plan(problem, scaling, is_static, context, is_regrouped):
         context = PlanContext(replace(context.architecture, measured=True))
-        tiles.append(plan_dense_gemv(problem, scaling, is_static, context))
+        tiles.append(plan_dense_gemv(problem, scaling, is_static, context, is_regrouped))
         return tiles[-1]
 
     monkeypatch.setattr(quantizing, "plan_dense_gemv", plan)

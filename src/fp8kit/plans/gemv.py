@@ -16,6 +16,7 @@ from fp8kit.scales import Scaling
 RUN = 16  # elements of K that a thread takes in a step
 _ROWS, _THREADS, _MOST_SEGMENTS = 8, 128, 8
 _PROGRAMS_AT_ONCE = 4  # on a processor
+_LONG_ROW = 8192  # whose maximum 64 threads take too long to find
 _LONGEST = 2**30  # of N and K, so that 32 bits can step past them
 
 
@@ -27,11 +28,6 @@ class GemvTile(NamedTuple):
     threads: int  # in a segment
     warps: int
     loads_ahead: bool = False  # by a step, for which it needs more registers
-
-    @property
-    def waits_for_row(self) -> bool:
-        """Whether a pass to find the row's maximum is long, with too few programs to hide it."""
-        return self.threads == _THREADS
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +54,11 @@ def plan_gemv(
 
 @functools.lru_cache(maxsize=1024)
 def plan_dense_gemv(
-    problem: Problem, scaling: Scaling | None, is_static: bool, context: PlanContext
+    problem: Problem,
+    scaling: Scaling | None,
+    is_static: bool,
+    context: PlanContext,
+    is_regrouped: bool = False,
 ) -> GemvTile | None:
     """Only where it has been timed against the quantiser and the product that it replaces."""
     architecture, preference = context[:2]
@@ -67,8 +67,12 @@ def plan_dense_gemv(
         return None
     if block == "column" or (is_static and isinstance(block, tuple)):
         return None
-    is_crowded = problem.n > _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
-    tile = plan_gemv(architecture, problem, block, 1, is_crowded)
-    if tile and scaling is not None and not has_room_for_gemv(problem, architecture):
+    # A regrouped layer may compile one kernel more, to keep up with a layer that has block scales.
+    if scaling is not None and not (is_regrouped or has_room_for_gemv(problem, architecture)):
         return None
-    return tile and tile._replace(loads_ahead=True)
+    is_crowded = problem.n > _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
+    in_blocks = isinstance(block, tuple)
+    waits_for_row = scaling is not None and not (in_blocks or is_static) and problem.k >= _LONG_ROW
+    tile = plan_gemv(architecture, problem, block, 1, is_crowded and not waits_for_row)
+    # Blocks make more work for each step, which other programs hide better than early loads do.
+    return tile and tile._replace(loads_ahead=not (in_blocks and is_crowded))

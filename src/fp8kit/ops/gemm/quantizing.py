@@ -37,13 +37,13 @@ def quantizing_gemm(
     yield (out := x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype))
     b, context = as_operand(weight), plan_context(x.device)
     problem = problem_of(b, b, None, out_dtype)
-    tile = planned(plan_dense_gemv, problem, scaling, static_scale is not None, context)
+    in_gemv = scaling._replace(block=_SHORT_BLOCK) if scaling and is_regrouped else scaling
+    is_static = static_scale is not None
+    tile = planned(plan_dense_gemv, problem, in_gemv, is_static, context, is_regrouped)
     if tile is None:
         a = x if scaling is None else quantize_as(x, scaling, static_scale)
         launch_gemm(None, as_operand(a), b, bias, out)
     else:
         static = None if static_scale is None else static_scale.reshape(())
-        if scaling and is_regrouped and tile.waits_for_row:
-            scaling = scaling._replace(block=_SHORT_BLOCK)
-        product = QuantizingProduct(b, bias, scaling, static)
+        product = QuantizingProduct(b, bias, in_gemv, static)
         load_portable(x.device).gemv(x.contiguous(), product, out, tile)
