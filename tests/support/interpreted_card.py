@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 from triton.language import constexpr
 from triton.runtime.interpreter import InterpretedFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8kit.devices import architecture_of
 from fp8kit.plans.selection import current_preference
@@ -69,6 +70,10 @@ def _argument(example, value):
             return torch.empty(1, dtype=example.dtype)
         memory = (ctypes.c_char * example.dtype.itemsize).from_address(value)
         return torch.frombuffer(memory, dtype=example.dtype)
+    if isinstance(example, TensorDescriptor):
+        start = SimpleNamespace(dtype=example.base.dtype, data_ptr=lambda: 0)
+        base = _argument(start, value.address)
+        return TensorDescriptor(base, value.shape, value.strides, value.block_shape)
     if isinstance(example, tuple):
         items = list(map(_argument, example, value))
         return type(example)(*items) if hasattr(example, "_fields") else tuple(items)

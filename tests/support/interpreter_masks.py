@@ -1,5 +1,6 @@
 """Triton's interpreter spreads a comparison of scalars as integers, and 3.9 refuses that mask."""
 
+import numpy as np
 from triton.language import int1
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -7,7 +8,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 def mend():
     load = InterpreterBuilder.create_masked_load
 
-    def create_masked_load(self, pointers, mask, *others):
-        return load(self, pointers, TensorHandle(mask.data.astype(bool), int1), *others)
+    def create_masked_load(self, pointers, mask, *others, **options):
+        mask = TensorHandle(np.asarray(mask.data, bool), int1)
+        return load(self, pointers, mask, *others, **options)
 
     InterpreterBuilder.create_masked_load = create_masked_load

@@ -71,8 +71,8 @@ def product_faults(
     aligned = (problem.a.aligned or "a" in plan.copied) and (
         problem.b.aligned or "b" in plan.copied
     )
-    by_tma = plan.backend == "hopper" and plan.kernel != "skinny"  # which fetches whole tiles
-    if not aligned or by_tma:
+    by_tma = plan.tile.by_tma or (plan.backend == "hopper" and plan.kernel != "skinny")
+    if not aligned or by_tma:  # which fetches whole tiles
         return
     if not _loads_16_bytes(facts, architecture, plan, problem):
         yield "loads operands fewer than 16 bytes at a time"

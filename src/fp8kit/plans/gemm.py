@@ -12,8 +12,8 @@ from fp8kit.devices import Architecture
 from fp8kit.plans.hopper import hopper_designs, hopper_plans, plan_hopper, why_not_hopper
 from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.portable import (
+    dense_designs,
     plan_portable,
-    portable_designs,
     portable_plans,
     why_not_fp8_operands,
     why_not_fp8_units,
@@ -86,7 +86,7 @@ def candidate_plans(problem: Problem, context: PlanContext) -> Iterator[Plan]:
 
 def shipped_plans(problem: Problem, context: PlanContext) -> list[Plan]:
     """A plan for each of fp8kit's kernels and tiles that operands of this kind can get."""
-    plans = portable_designs(problem, context.architecture, context.preference.fp8_units)
+    plans = dense_designs(problem, context.architecture, context.preference.fp8_units)
     return hopper_designs(problem) + plans if suits_hopper(problem, context) else plans
 
 

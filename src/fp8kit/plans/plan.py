@@ -54,6 +54,7 @@ class Tile(NamedTuple):
     interleaved: bool = False
     persistent: bool = False  # one program on each processor, where it writes 16-bit results
     registers: int | None = None  # at most, for each thread; without it ptxas chooses
+    by_tma: bool = False  # it loads whole tiles through descriptors
 
 
 @dataclass(frozen=True)

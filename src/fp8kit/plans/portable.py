@@ -13,9 +13,11 @@ from fp8kit.blocks import ceil_div
 from fp8kit.checks import release_of
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name, find_format
+from fp8kit.plans import tma_tiles
 from fp8kit.plans.plan import Plan, Problem, ScaleStage, Tile
 from fp8kit.plans.portable_cost import estimate_us
 from fp8kit.plans.tiles import TILE_SETS
+from fp8kit.plans.tuning import choice_of
 
 LARGE_M, TALL_TILE = 1024, 128
 
@@ -23,28 +25,71 @@ LARGE_M, TALL_TILE = 1024, 128
 # may happen to cancel in all of them, which leaves the error large beside the result.
 _FEWEST_OUTPUTS = 16
 _MOST_ROWS_WITHOUT_COPIES, _MOST_COPIED_BYTES = 64, 1 << 30
+_LONGEST_FOR_TMA = 2**31 - 2**16  # its coordinates have 32 bits
 _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 
 def plan_portable(problem: Problem, architecture: Architecture, allow_fp8_units: bool) -> Plan:
-    return min(
-        portable_plans(problem, architecture, allow_fp8_units),
-        key=lambda plan: estimate_us(problem, architecture, plan),
-    )
+    plans = list(portable_plans(problem, architecture, allow_fp8_units))
+    if any(plan.tile.by_tma and "b" not in plan.copied for plan in plans if plan.tile):
+        plans = [plan for plan in plans if plan.tile and plan.tile.by_tma]  # the rest are slower
+    return min(plans, key=lambda plan: estimate_us(problem, architecture, plan))
 
 
 def portable_plans(
     problem: Problem, architecture: Architecture, allow_fp8_units: bool
 ) -> Iterator[Plan]:
     """Every plan worth weighing for a product of this size."""
-    designs = portable_designs(problem, architecture, allow_fp8_units)
+    designs = dense_designs(problem, architecture, allow_fp8_units)
     plans = [plan for plan in designs if not plan.copied or _may_copy(problem, plan.copied)]
-    plans = [plan for plan in plans if _height(plan) < 2 * problem.m] or [min(plans, key=_height)]
+    tallest = max(2 * problem.m - 1, min(map(_height, plans)))
+    plans = [plan for plan in plans if _height(plan) <= tallest]
     if problem.m >= LARGE_M and problem.n >= TALL_TILE:
         # Short tiles spend more instructions on loads than on products.
         plans = [plan for plan in plans if _height(plan) >= TALL_TILE] or plans
     for plan in plans:
         yield from _with_splits(plan, problem, architecture.processors)
+
+
+def dense_designs(
+    problem: Problem, architecture: Architecture, allow_fp8_units: bool
+) -> list[Plan]:
+    """`portable_designs`, with those that load by TMA in the place of any of the same size."""
+    designs = portable_designs(problem, architecture, allow_fp8_units)
+    first, lanes = designs[0], TILE_SETS[architecture.family].lanes
+    is_16_bit = first.operand_dtype in (torch.float16, torch.bfloat16)
+    if architecture.family != "hopper" or not is_16_bit or max(problem[:3]) >= _LONGEST_FOR_TMA:
+        return designs
+    why_not = why_not_fp8_units(problem, architecture, allow_fp8_units)
+    by_tma = [
+        replace(
+            first,
+            reason=_reason(problem, architecture, why_not, first.operand_dtype, copied),
+            tile=tile,
+            copied=copied,
+        )
+        for tile, copied in _tma_choices(problem, first.scale_stage)
+        if _can_take(problem, tile, False, lanes)
+    ]
+    replaced = set(map(choice_of, by_tma))
+    return [plan for plan in designs if choice_of(plan) not in replaced] + by_tma
+
+
+def _tma_choices(problem: Problem, scale_stage: ScaleStage) -> Iterator[tuple[Tile, str]]:
+    """Each tile, with the operands that are copied for it."""
+    a, b = problem.a, problem.b
+    has_codes = a.dtype in FORMATS
+    if b.dtype not in FORMATS or not (has_codes or a.aligned):
+        return
+    kinds = {FORMATS[side.dtype].kind for side in (a, b) if side.dtype in FORMATS}
+    if a.aligned and b.aligned and kinds == {"e4m3"}:
+        for tile in list(tma_tiles.DECODING[scale_stage])[: -1 if has_codes else None]:
+            if not has_codes or tile.m <= _MOST_ROWS_WITHOUT_COPIES:
+                yield tile, ""
+            if has_codes and tile.m >= _MOST_ROWS_WITHOUT_COPIES:
+                yield tile, "a"
+    for tile in tma_tiles.SIXTEEN_BIT[scale_stage]:
+        yield tile, "ab" if has_codes else "b"
 
 
 def portable_designs(
@@ -81,10 +126,7 @@ def portable_designs(
     def plans(choices: tuple[Tile, ...], copied: str = "") -> list[Plan]:
         decodes = dtype is not None and not copied
         return [
-            plan(tile, copied)
-            for tile in choices
-            if all(depth % tile.k == 0 for depth in depths)
-            and tile.m * tile.n <= _most_sums(problem, tile, decodes) * tile.warps * tiles.lanes
+            plan(tile, copied) for tile in choices if _can_take(problem, tile, decodes, tiles.lanes)
         ]
 
     if dtype == torch.float32:
@@ -147,6 +189,12 @@ def why_not_fp8_operands(
     if architecture.short_accumulator and 0 < problem.m * problem.n < _FEWEST_OUTPUTS:
         return f"the FP8 units could miss the error bound on fewer than {_FEWEST_OUTPUTS} outputs"
     return None
+
+
+def _can_take(problem: Problem, tile: Tile, decodes: bool, lanes: int) -> bool:
+    if any(depth % tile.k for depth in problem.block_depths):
+        return False
+    return tile.m * tile.n <= _most_sums(problem, tile, decodes) * tile.warps * lanes
 
 
 def _most_sums(problem: Problem, tile: Tile, decodes: bool) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture
+from fp8kit.plans import tma_tiles
 from fp8kit.plans.plan import Plan, Problem, Tile
 
 
@@ -50,6 +51,8 @@ def estimate_us(problem: Problem, architecture: Architecture, plan: Plan) -> flo
 
 def _launch_us(problem: Problem, architecture: Architecture, plan: Plan, splits: int) -> float:
     assert plan.tile is not None
+    if plan.tile.by_tma:
+        return tma_tiles.launch_us(problem, architecture, plan, splits)
     m, n, k, tile = problem.m, problem.n, problem.k, plan.tile
     (a_bytes, b_bytes), step_bytes = plan.element_bytes(problem), plan.step_bytes(problem)
     programs = ceil_div(ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits, architecture.processors)

@@ -35,7 +35,7 @@ from fp8kit.check.cases.transposing import transposing_cases
 from fp8kit.check.oracles import oracle
 from fp8kit.devices import Architecture
 from fp8kit.formats import E8M0, FP8_DTYPES, dtype_name
-from fp8kit.ops.gemm.dense import gemm, launch_gemm
+from fp8kit.ops.gemm.dense import dense_gemm, launch_gemm
 from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.gemm import PlanContext, shipped_plans
 from fp8kit.plans.plan import Plan
@@ -73,8 +73,10 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     own = card_dtypes(architecture).own
     yield from quantizer_cases(own)
     for dtype in FP8_DTYPES:
-        run = functools.partial(_every_code_error, dtype)
+        run = functools.partial(_every_code_error, dtype, dtype)
         yield Case("gemm", f"every {dtype_name(dtype)} code", run)
+        run = functools.partial(_every_code_error, torch.bfloat16, dtype)
+        yield Case("gemm", f"every {dtype_name(dtype)} code, weight only", run)
     for kind in _kinds(architecture):
         a, b = _operands(kind, 16, 16, _CPU)
         problem = problem_of(as_operand(a), as_operand(b), None, torch.bfloat16)
@@ -161,13 +163,12 @@ def _plan_error(kind: _Kind, variant: _Variant, device: torch.device) -> float:
     return oracle.worst_error(out, a, b, bias)
 
 
-def _every_code_error(dtype: torch.dtype, device: torch.device) -> float:
+def _every_code_error(a_dtype: torch.dtype, dtype: torch.dtype, device: torch.device) -> float:
     """Each code, NaN too, alone in a row, in each byte of a word."""
     codes, rows = torch.zeros(1024, 32, dtype=torch.uint8), torch.arange(1024)
     codes[rows, rows // 256] = (rows % 256).to(torch.uint8)
-    a, b = (
-        QTensor(data, torch.ones(()), "tensor").to(device)
-        for data in (torch.ones(1, 32).to(dtype), codes.view(dtype))
-    )
+    ones, scale = torch.ones(1, 32).to(a_dtype).to(device), torch.ones((), device=device)
+    a = QTensor(ones, scale, "tensor") if a_dtype in FP8_DTYPES else ones
+    b = QTensor(codes.view(dtype).to(device), scale, "tensor")
     with use_backend("portable"):
-        return oracle.worst_error(gemm(a, b, out_dtype=torch.float32), a, b)
+        return oracle.worst_error(dense_gemm(a, b, None, torch.float32), a, b)

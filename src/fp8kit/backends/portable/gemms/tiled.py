@@ -12,11 +12,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.gemms.split_sums import part_of, steps_of_part
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
-from fp8kit.backends.portable.parts.floats import to_float32
+from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.matrix_units import (
     LARGE_TILE,
     finished,
@@ -24,7 +25,6 @@ from fp8kit.backends.portable.parts.matrix_units import (
     sum_limit,
 )
 from fp8kit.backends.portable.parts.operands import (
-    Matrix,
     banded_tile,
     from_corner,
     load_slice,
@@ -41,9 +41,14 @@ from fp8kit.backends.portable.parts.operands import (
 )
 from fp8kit.backends.portable.parts.reading import DOT_TYPES, Reading, load_tile, prepare_reading
 from fp8kit.backends.portable.parts.routes import tokens_of
+from fp8kit.backends.portable.parts.tma_reading import (
+    TmaReading,
+    load_described,
+    prepare_descriptor,
+)
 from fp8kit.blocks import MX_BLOCK, ceil_div
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.plans.plan import Plan, ScaleStage
+from fp8kit.plans.plan import Plan, ScaleStage, Tile
 from fp8kit.runtime import launcher
 
 # A small tile loads its scales and bias first: it has registers to spare, and too little work to
@@ -53,13 +58,15 @@ _RUN = tl.constexpr(MX_BLOCK[1])
 
 
 class _Config(NamedTuple):
-    a: Reading
-    b: Reading
+    a: Reading | TmaReading
+    b: Reading | TmaReading
+    by_tma: bool
     tile_m: int
     tile_n: int
     tile_k: int
     stages: int
     persistent: bool
+    stores_by_tma: bool
     mask_rows: bool
     halved: bool  # the sums are scaled and stored in two halves
     swapped: bool  # the kernel then holds the transpose of the result
@@ -146,11 +153,17 @@ def sum_steps(
         totals += (tl.zeros((TILE_N, TILE_M) if CONFIG.swapped else (TILE_M, TILE_N), tl.float32),)
     for step in tl.range(first, last, num_stages=None if CONFIG.persistent else CONFIG.stages):
         k = step * tl.full((), TILE_K, tl.int32)
-        a_tile = load_tile(a, row, M, k, K, READ_A, TILE_M, TILE_K, MASK_A, DOT_TYPE, tokens)
+        if CONFIG.by_tma:
+            a_tile = load_described(a, row, k, READ_A, DOT_TYPE)
+        else:
+            a_tile = load_tile(a, row, M, k, K, READ_A, TILE_M, TILE_K, MASK_A, DOT_TYPE, tokens)
         sums = ()
         for i in tl.static_range(len(cols)):
             left, total = a_tile, totals[i]
-            right = load_tile(b, cols[i], N, k, K, READ_B, TILE_N, TILE_K, MASK_B, DOT_TYPE)
+            if CONFIG.by_tma:
+                right = load_described(b, cols[i], k, READ_B, DOT_TYPE)
+            else:
+                right = load_tile(b, cols[i], N, k, K, READ_B, TILE_N, TILE_K, MASK_B, DOT_TYPE)
             if CONFIG.scale_stage == "element":
                 left = _dequantized(left, a_scales, row, M, k, K, tokens)
                 right = _dequantized(right, b_scales, cols[i], N, k, K)
@@ -234,8 +247,12 @@ def _finish(
     ROWS: tl.constexpr = sums.shape[1 if CONFIG.swapped else 0]
     COLS: tl.constexpr = sums.shape[0 if CONFIG.swapped else 1]
     sums = scaled_sums(sums, inputs, a_scales, b_scales, bias, routes, row, col, M, N, CONFIG)
-    rows, cols = _along_m(tl.arange(0, ROWS), CONFIG), _along_n(tl.arange(0, COLS), CONFIG)
-    store_tile(from_corner(out, row, col), sums, rows, cols, room(row, M, ROWS), room(col, N, COLS))
+    if CONFIG.stores_by_tma:
+        out.store([row.to(tl.int32), col.to(tl.int32)], round_to(sums, out.dtype))
+    else:
+        rows, cols = _along_m(tl.arange(0, ROWS), CONFIG), _along_n(tl.arange(0, COLS), CONFIG)
+        corner = from_corner(out, row, col)
+        store_tile(corner, sums, rows, cols, room(row, M, ROWS), room(col, N, COLS))
 
 
 @triton.jit
@@ -312,7 +329,7 @@ def tiled_gemm(
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
-        matrix_argument(out),
+        _halves_of_tiles(out, tile) if config.stores_by_tma else matrix_argument(out),
         m,
         n,
         k,
@@ -323,28 +340,39 @@ def tiled_gemm(
     )
 
 
+def _halves_of_tiles(out: Tensor, tile: Tile) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(out, [tile.m, tile.n // 2])
+
+
 def prepare_operands(
     a: Operand, b: Operand, out: Tensor, plan: Plan, fast_accum: bool
-) -> tuple[Matrix, Matrix, _Config, dict[str, Any]]:
+) -> tuple[Any, Any, _Config, dict[str, Any]]:
     """Both operands as `multiply_tile` takes them, its CONFIG, and the options of its launch."""
     assert plan.tile is not None
     decoded, interleaved, k = not plan.fp8_units, plan.tile.interleaved, plan.tile.k
-    # A copy is interleaved already.
-    a_matrix, a_reading = prepare_reading(a, decoded, interleaved and "a" not in plan.copied, k)
-    b_matrix, b_reading = prepare_reading(b, decoded, interleaved and "b" not in plan.copied, k)
+    if plan.tile.by_tma:
+        a_matrix, a_reading = prepare_descriptor(a, plan.tile.m, k)
+        b_matrix, b_reading = prepare_descriptor(b, plan.tile.n, k)
+    else:  # a copy is interleaved already
+        a_matrix, a_reading = prepare_reading(a, decoded, interleaved and "a" not in plan.copied, k)
+        b_matrix, b_reading = prepare_reading(b, decoded, interleaved and "b" not in plan.copied, k)
     architecture, aligned_n = architecture_of(out.device), out.shape[-1] % 16 == 0
-    settings = _settings(a_reading, b_reading, plan, architecture, out.dtype, aligned_n, fast_accum)
+    aligned_out = plan.tile.by_tma and Operand(out, None, None, None).aligned
+    settings = _settings(
+        a_reading, b_reading, plan, architecture, out.dtype, aligned_n, aligned_out, fast_accum
+    )
     return a_matrix, b_matrix, *settings
 
 
 @functools.lru_cache(maxsize=1024)
 def _settings(
-    a: Reading,
-    b: Reading,
+    a: Reading | TmaReading,
+    b: Reading | TmaReading,
     plan: Plan,
     architecture: Architecture,
     out_dtype: torch.dtype,
     aligned_n: bool,
+    aligned_out: bool,
     fast_accum: bool,
 ) -> tuple[_Config, dict[str, Any]]:
     assert plan.tile is not None
@@ -355,22 +383,24 @@ def _settings(
     config = _Config(
         a,
         b,
+        tile.by_tma,
         tile.m,
         tile.n,
         tile.k,
         tile.stages,
         persistent=persistent,
+        stores_by_tma=persistent and aligned_out,
         # A persistent program has no registers for each tile's row addresses, and a loop that
         # decodes `a` into Hopper's instruction is a tenth faster with masks.
         mask_rows=persistent or (tile.interleaved and not tile.swapped),
         # Or the scales and addresses would not fit in registers beside the sums.
-        halved=area > LARGE_TILE or (area == LARGE_TILE and not aligned_n),
+        halved=area > LARGE_TILE or persistent or (area == LARGE_TILE and not aligned_n),
         swapped=tile.swapped,
         dot_type=None if plan.operand_dtype is None else DOT_TYPES[plan.operand_dtype],
         scale_stage=plan.scale_stage,
         promote=plan.fp8_units and architecture.short_accumulator and not fast_accum,
         sum_limit=sum_limit(architecture, tile.k),
-        waits=architecture.family == "hopper" and (left.format is not None or left.interleaved),
+        waits=architecture.family == "hopper" and (left.format is not None or tile.interleaved),
         chiplets=architecture.chiplets,
         dependent=architecture.dependent_launch,
     )

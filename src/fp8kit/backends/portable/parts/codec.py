@@ -132,6 +132,42 @@ def decode_words_natively(words, FORMAT: tl.constexpr, CONVERTER: tl.constexpr):
 
 
 @triton.jit
+def decode_pairs(pairs, FORMAT: tl.constexpr, DTYPE: tl.constexpr, CONVERTER: tl.constexpr):
+    """[rows, K / 2] pairs of codes to [rows, K] values: in DTYPE if that is quick, or float16."""
+    if CONVERTER == NVIDIA and FORMAT.mantissa_bits == 3:
+        bits = tl.inline_asm_elementwise(
+            _pair_decoder(FORMAT.bias, FORMAT.fnuz, DTYPE == tl.bfloat16),
+            "=r,h", [pairs], tl.int32, True, 1,
+        )  # fmt: skip
+        values = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    else:
+        values = tl.join(decode(pairs & 0xFF, FORMAT), decode((pairs >> 8) & 0xFF, FORMAT))
+    return values.reshape(pairs.shape[0], 2 * pairs.shape[1])
+
+
+@triton.constexpr_function
+def _pair_decoder(bias: int, fnuz: bool, is_bfloat16: bool) -> str:
+    """PTX for two E4M3 codes. Only OCP to float16 has an instruction.
+
+    Otherwise each code spreads its sign over a second byte and moves to the wider type's places,
+    and a product corrects the bias. A comparison gives all ones for NaN's code: a NaN to add.
+    """
+    if not (fnuz or is_bfloat16):
+        return "cvt.rn.f16x2.e4m3x2 $0, $1;"
+    kind, mantissa_bits, own_bias = ("bf16x2", 7, 127) if is_bfloat16 else ("f16x2", 10, 15)
+    shift, both = mantissa_bits - 3, 0x10001
+    magnitude, factor = 0x7F << shift, (2 * own_bias - bias) << mantissa_bits
+    tested, nan = "abs.f16x2 t, x", magnitude
+    if fnuz:  # whose NaN has become -0, which equals 0; so it is tested as -1
+        tested, nan = f"xor.b32 t, x, {0x3C00 * both}", 0xBC00
+    return f"""{{ .reg .b32 x, t, nan, factor;
+        mov.b32 nan, {nan * both}; mov.b32 factor, {factor * both};
+        cvt.u32.u16 x, $1; prmt.b32 x, x, 0, 0x9180; shl.b32 x, x, {shift};
+        and.b32 x, x, {(0x8000 | magnitude) * both}; {tested}; set.eq.u32.f16x2 t, t, nan;
+        fma.rn.{kind} $0, x, factor, t; }}"""
+
+
+@triton.jit
 def _e4m3_values(pairs, FORMAT: tl.constexpr):
     values = _halves(pairs) * 2.0 ** (15 - FORMAT.bias)
     if not FORMAT.fnuz:
