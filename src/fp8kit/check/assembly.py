@@ -105,7 +105,7 @@ def _nvidia_listing(cubin: bytes, multiplies: bool) -> _Listing:
     text = _cuobjdump(cubin, "-sass") if multiplies or stack else ""
     code = nvidia_instructions(text)
     jumps = [(index, each.target) for index, each in enumerate(code) if each.target is not None]
-    opcodes = [each.opcode for each in code]
+    opcodes = [each.mnemonic for each in code]
     # Triton 3.9's LLVM may declare a slot that no instruction stores to or loads from.
     uses_stack = any(opcode.startswith(("STL", "LDL")) for opcode in opcodes)
     spilled = stack if uses_stack else 0

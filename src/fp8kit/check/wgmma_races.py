@@ -21,13 +21,13 @@ _InFlight = frozenset[tuple[int, int]]
 
 class Instruction(NamedTuple):
     predicate: str
-    opcode: str
+    mnemonic: str
     operands: str
 
     @property
     def target(self) -> int | None:
         """The index that a branch goes to. Every instruction has 16 bytes."""
-        if not self.opcode.startswith("BRA"):
+        if not self.mnemonic.startswith("BRA"):
             return None
         return int(re.findall(r"0x\w+", self.operands)[-1], 16) // 16
 
@@ -52,10 +52,10 @@ def racing_writes(code: Sequence[Instruction]) -> int:
 
 
 def _after(instruction: Instruction, in_flight: _InFlight) -> _InFlight:
-    if instruction.opcode.startswith("WARPGROUP.DEPBAR"):
+    if instruction.mnemonic.startswith("WARPGROUP.DEPBAR"):
         left = int(instruction.operands.rpartition(",")[2], 16)
         return frozenset(each for each in in_flight if each[1] <= left)
-    if "GMMA" not in instruction.opcode:
+    if "GMMA" not in instruction.mnemonic:
         return in_flight
     commits = "gsb0" in instruction.operands
     reading = in_flight | {(register, 0) for register in _registers_read(instruction)}
@@ -66,19 +66,19 @@ def _successors(instruction: Instruction, index: int) -> Iterator[int]:
     if instruction.target is not None:
         yield instruction.target
     is_conditional = instruction.predicate or "," in instruction.operands
-    if is_conditional or not instruction.opcode.startswith(("BRA", "EXIT")):
+    if is_conditional or not instruction.mnemonic.startswith(("BRA", "EXIT")):
         yield index + 1
 
 
 def _registers_read(instruction: Instruction) -> range:
-    found = "GMMA" in instruction.opcode and re.match(r" *R\d+, R(\d+)", instruction.operands)
+    found = "GMMA" in instruction.mnemonic and re.match(r" *R\d+, R(\d+)", instruction.operands)
     return range(int(found[1]), int(found[1]) + _OPERAND_REGISTERS) if found else range(0)
 
 
 def _registers_written(instruction: Instruction) -> range:
-    opcode = instruction.opcode
-    first = r" *\w+, R(\d+)" if opcode.startswith(("SHFL", "ATOM")) else r" *R(\d+)"
+    mnemonic = instruction.mnemonic
+    first = r" *\w+, R(\d+)" if mnemonic.startswith(("SHFL", "ATOM")) else r" *R(\d+)"
     if not (found := re.match(first, instruction.operands)):
         return range(0)
-    width = next(width for pattern, width in _WIDTHS if re.search(pattern, opcode))
+    width = next(width for pattern, width in _WIDTHS if re.search(pattern, mnemonic))
     return range(int(found[1]), int(found[1]) + width)
