@@ -38,10 +38,10 @@ demo: $(VENV)/.fp8kit-demo
 	$(BIN)/fp8kit demo
 
 test: $(VENV)/.fp8kit-dev clang
-	$(PYTEST) -m "not other_target"
+	$(PYTEST) -m "not (slow or download)"
 
 test-targets: $(VENV)/.fp8kit-dev clang
-	$(PYTEST) -m other_target
+	$(PYTEST) -m "slow or download"
 
 # The oldest Python and PyTorch that the README names. That PyTorch brings Triton 3.6.
 test-oldest:

@@ -41,7 +41,7 @@ ON_REFERENCE_GPU = pytest.param(
 ON_PORTABLE = pytest.param(
     ("portable", True, KERNEL_DEVICE), id="portable", marks=[pytest.mark.gpu] * HAS_GPU
 )
-SLOW_ON_INTERPRETER = [pytest.mark.other_target] * (not HAS_GPU)
+SLOW_ON_INTERPRETER = [pytest.mark.slow] * (not HAS_GPU)
 ON_PORTABLE_SLOWLY = ON_PORTABLE._replace(marks=[*ON_PORTABLE.marks, *SLOW_ON_INTERPRETER])
 ON_DECODED = pytest.param(("portable", False, "cuda"), id="decoded", marks=pytest.mark.gpu)
 ON_HOPPER = pytest.param(("hopper", True, "cuda"), id="hopper", marks=pytest.mark.hopper)

@@ -48,6 +48,7 @@ def test_every_kernel_and_plan_gives_the_right_answer(target, share):
 
 
 @pytest.mark.parametrize("target", [on_target(each) for each in TARGETS])
+@pytest.mark.slow
 def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     outcomes = run_with_mistake(
         tmp_path,
@@ -60,7 +61,7 @@ def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     assert all(each["error"] > 0.1 for each in outcomes)
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_another_groups_scales_fail(tmp_path):
     outcomes = run_with_mistake(
         tmp_path,
@@ -73,7 +74,7 @@ def test_another_groups_scales_fail(tmp_path):
     assert [each["error"] > 0.1 for each in outcomes] == [True, True]
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path, "gfx90a", "every e5m2 code", "devices.py", ", flushes_subnormals=True", ""
@@ -81,7 +82,7 @@ def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
     assert outcome["error"] > 0.1
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_a_page_beyond_the_cache_is_caught(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path,
@@ -94,7 +95,7 @@ def test_a_page_beyond_the_cache_is_caught(tmp_path):
     assert "outside every tensor" in outcome["fault"]
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_a_load_beyond_an_operand_fails(tmp_path):
     (outcome,) = run_with_mistake(
         tmp_path,

@@ -84,7 +84,7 @@ def test_check_passes_every_kernel(target, share):
             assert set(facts["loop_load_widths"]) == {1}, kernel
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_explain_says_whether_triton_uses_the_fp8_units_of_sm121():
     program = """if True:
         import torch, fp8kit
@@ -129,18 +129,12 @@ def test_each_expectation_can_fail(change, fault):
 
 
 @pytest.mark.parametrize(
-    ("target", "recipe", "step"),
-    [
-        ("gfx942", "rowwise", "15"),
-        *[
-            pytest.param(*each, "1", marks=pytest.mark.other_target)
-            for each in [*product(("sm90", "sm89", "gfx942"), ["rowwise"]), ("sm90", "blockwise")]
-        ],
-    ],
+    ("target", "recipe"),
+    [*product(("sm90", "sm89", "gfx942"), ["rowwise"]), ("sm90", "blockwise")],
 )
-def test_a_sweep_of_m_compiles_few_kernels(target, recipe, step):
-    """Every M up to 1024, and from there to 16384 in steps."""
-    kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe, step))
+@pytest.mark.slow
+def test_a_sweep_of_m_compiles_few_kernels(target, recipe):
+    kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe, "dense"))
     assert sum(kernel["name"] == "_quantize" for kernel in kernels) == 1
     assert 4 <= len(kernels) <= 12
     assert not any(kernel["spills"] for kernel in kernels)
@@ -150,7 +144,7 @@ def test_a_sweep_of_m_compiles_few_kernels(target, recipe, step):
             assert kernel["tile_additions"] == (target == "sm89")
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_grouped_training_compiles_few_kernels_for_any_number_of_tokens():
     kernels = json.loads(
         run_python("-m", "tests.support.compile_sweep", "gfx942", "rowwise", "grouped")
@@ -159,7 +153,7 @@ def test_grouped_training_compiles_few_kernels_for_any_number_of_tokens():
     assert not any(kernel["spills"] for kernel in kernels)
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "recipe"), [("gfx942", "blockwise"), ("sm90", "rowwise")])
 def test_experts_compile_few_kernels_for_any_number_of_tokens(target, recipe):
     kernels = json.loads(run_python("-m", "tests.support.compile_sweep", target, recipe, "experts"))

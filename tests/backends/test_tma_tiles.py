@@ -12,7 +12,7 @@ from fp8kit.devices import known_gpu
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.plans.portable import dense_designs
-from tests.conftest import HAS_GPU, KERNEL_DEVICE
+from tests.conftest import HAS_GPU, KERNEL_DEVICE, SLOW_ON_INTERPRETER
 from tests.support import E4M3, E4M3FNUZ, NAN, assert_product, inside_nans, random_operand
 
 pytestmark = [pytest.mark.ragged, *[pytest.mark.hopper] * HAS_GPU]
@@ -59,7 +59,9 @@ def operands(kind, m, n, k):
 
 
 @each_design
-@pytest.mark.parametrize(("splits", "preshuffled"), [(1, False), (2, True)])
+@pytest.mark.parametrize(
+    ("splits", "preshuffled"), [pytest.param(1, False, marks=SLOW_ON_INTERPRETER), (2, True)]
+)
 def test_ragged_edges(run_with, kind, plan, splits, preshuffled):
     run_with(replace(plan, splits=splits))
     a, b = operands(kind, plan.tile.m + 3, plan.tile.n + 16, 272)

@@ -24,6 +24,7 @@ def traces(monkeypatch):
     return counter
 
 
+@pytest.mark.slow
 def test_one_compiled_layer_serves_a_whole_model(run, traces):
     cases = ("--case", "decode-2", "--case", "eager-2")
     code, out, _ = run(*SMALL, *cases, "--layers", 3, "--context", 20, "--json")

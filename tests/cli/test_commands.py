@@ -212,6 +212,7 @@ def test_the_demo_takes_no_quantised_model_for_an_original(run, tmp_path):
     assert_one_line(run("demo", tmp_path), "is quantised already")
 
 
+@pytest.mark.slow
 def test_no_network_gives_one_line(tmp_path):
     with socket.socket() as closed:  # bound but not listening, so it refuses every connection
         closed.bind(("127.0.0.1", 0))

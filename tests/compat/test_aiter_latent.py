@@ -322,6 +322,7 @@ def every_call(q, cache, q_bounds, bounds, pages, last, scale):
     ]
 
 
+@pytest.mark.slow
 def test_the_calls_compile_and_read_no_value(default_device):
     batch = Batch(default_device, [1, 1], lengths=[4, 4])
     arguments = batch.q, batch.codes, *batch.lists, batch.scale

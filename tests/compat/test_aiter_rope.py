@@ -241,6 +241,7 @@ def every_call(qkv, weights, cos_sin, positions, slots, scale):
     return *first, *second, *outs, plain, third
 
 
+@pytest.mark.slow
 def test_the_calls_compile_and_read_no_value(default_device):
     step = Step(default_device, 64)
     arguments = step.qkv, step.weights, step.cos_sin, step.positions, step.slots, step.scales[0]

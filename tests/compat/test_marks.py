@@ -197,6 +197,7 @@ def test_joined_weights_stay_shuffled_until_their_tiles_are_undone():
 
 
 @pytest.mark.parametrize("how", TRACED_COPIES)
+@pytest.mark.slow
 def test_marks_enter_cross_and_leave_a_graph(default_device, how):
     x, w = uneven(5, default_device), random_operand((32, 384), BLOCKS[1], device=default_device)
     exact, copied = QTensor(*quantized(x), BLOCKS[0]), TRACED_COPIES[how]

@@ -332,6 +332,7 @@ def test_compiled_adapters_give_the_same_bits(default_device):
         assert_same(actual.double(), expected.double())
 
 
+@pytest.mark.slow
 def test_inductor_is_given_no_codes_to_copy(default_device):
     """Its Triton kernels refuse the formats that a card lacks, so on a GPU this would raise."""
 

@@ -218,6 +218,7 @@ def test_a_mask_in_a_compiled_model_is_served_as_before():
     assert all("inside a graph" in each for each in reasons(model))
 
 
+@pytest.mark.slow
 def test_a_pickled_model_is_converted_in_another_process(tmp_path):
     model, tokens = fp8kit.convert_attention(language_model()), torch.arange(9)[None]
     (tmp_path / "model").write_bytes(pickle.dumps(model))
@@ -257,6 +258,7 @@ def test_a_gpu_keeps_16_bits_where_they_are_faster(
 
 
 @pytest.mark.parametrize("name", DENOISERS)
+@pytest.mark.slow
 def test_a_denoiser_compiles_whole_with_fp8_attention(name):
     graphs = []
 

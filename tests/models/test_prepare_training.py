@@ -321,6 +321,7 @@ def test_autocast_and_checkpointing_give_the_same_float32_gradients(
         ),
     ],
 )
+@pytest.mark.slow
 def test_whole_models_compile_to_one_graph(name, device, backend):
     torch.compiler.reset()
     model, tokens = prepare_training(build(name, device)), torch.randint(96, (2, 12), device=device)

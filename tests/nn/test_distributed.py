@@ -21,6 +21,7 @@ from tests.support import E4M3, expected_quantization, run_python
 from tests.support.distributed_runs import data_parallel, tensor_parallel
 from tests.support.distributed_runs.training import converted, plain_model, train
 
+pytestmark = pytest.mark.slow
 each_recipe = pytest.mark.parametrize("recipe", data_parallel.RECIPES)
 
 

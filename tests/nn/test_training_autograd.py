@@ -281,6 +281,7 @@ def test_under_autocast_a_float32_input_is_kept_in_two_bytes_or_fewer(recipe, ro
 @pytest.mark.parametrize(
     ("recipe", "sizes"), [("tensorwise", 300), ("blockwise", 300), ("rowwise", [100, 200])]
 )
+@pytest.mark.slow
 def test_a_number_of_tokens_that_depends_on_data_compiles_whole(recipe, sizes):
     case = normal_case(sizes, 32, 64)._replace(grad=torch.randn(32))
 

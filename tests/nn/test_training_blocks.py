@@ -120,6 +120,7 @@ def test_no_tokens_give_a_gradient_of_zeros(fast_device, sizes, block):
     [((1, 32), [70, 261]), ((3, 96), [[70, 0, 131], [200, 5, 100]])],
     ids=["dense", "grouped"],
 )
+@pytest.mark.slow
 def test_a_compiled_step_has_the_same_blocks(default_device, block, batches):
     torch._dynamo.reset()
     backend = "aot_eager" if default_device == "cpu" else "inductor"

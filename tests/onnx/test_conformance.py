@@ -138,6 +138,7 @@ def check_case(case, device):
         check_outputs(prepared, case, max([case.atol, *map(ROUNDING.get, matches(case, ROUNDING))]))
 
 
+@pytest.mark.slow
 def test_every_case_of_a_supported_operator_passes_or_is_a_named_exception(default_device):
     """One test, because each process that loads the suite spends a long time making it."""
     cases = [case for case in suite() if SUPPORTED.issuperset(operators_in(case.model.graph))]

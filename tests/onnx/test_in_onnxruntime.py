@@ -44,6 +44,7 @@ def test_a_matmul_of_fixed_sizes_with_a_bias():
 
 
 @pytest.mark.parametrize("step", PRODUCTS | ODD_PRODUCTS)
+@pytest.mark.slow
 def test_every_kind_of_product_in_every_format(step):
     for rank in ranks_of(step):
         for index, dtype in enumerate(FORMATS):

@@ -73,7 +73,7 @@ def test_resnet50():
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param("bert", torch.float8_e4m3fn, marks=pytest.mark.other_target),
+        pytest.param("bert", torch.float8_e4m3fn, marks=pytest.mark.slow),
         ("distilgpt2", torch.float8_e4m3fnuz),
     ],
 )

@@ -241,6 +241,7 @@ def test_bad_arguments_in_one_dimension_are_named_as_they_came(change, error, me
 
 
 @pytest.mark.parametrize("block", ["outer", "row"])
+@pytest.mark.slow
 def test_it_compiles_whole_for_any_size(default_device, block):
     def layer(x, weight):
         return fp8kit.conv2d(fp8kit.quantize(x, block=block), weight, stride=2, padding=1)

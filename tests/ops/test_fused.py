@@ -249,6 +249,7 @@ def test_linear_reads_the_codes_and_scales_where_they_lie(fast_device, recipe, b
     assert places == [(quantized.data.data_ptr(), quantized.scale.data_ptr(), 1)] * 3
 
 
+@pytest.mark.slow
 def test_compiled_calls_give_the_same_bits_for_any_batch(default_device):
     def chain(x, other, weight, static):
         return (

@@ -99,7 +99,7 @@ def test_small_causal_shapes(device, queries, keys, heads, depth, dtype):
 @pytest.mark.parametrize(
     ("queries", "keys"), [(61, 113), (61, 1024), (128, 1024), (1024, 1024), (1024, 1560)]
 )
-@pytest.mark.other_target
+@pytest.mark.slow
 def test_larger_causal_shapes(fast_device, queries, keys, heads, depth, dtype):
     ends = range(keys - queries, keys)
     assert_call(contiguous_call([0] * queries, ends, keys, heads, depth, dtype, fast_device))
@@ -280,6 +280,7 @@ def test_meta_tensors_give_the_shape():
     assert fp8kit.paged_mqa_logits(q, cache, *rest, width).shape == (4, 9)
 
 
+@pytest.mark.slow
 def test_an_indexer_compiles_once_for_any_size(default_device):
     def indexer(q, keys, cache, weights, lengths, table):
         count = len(keys)

@@ -46,7 +46,7 @@ def test_options_allow_for_the_center(device, names, tokens):
     )
 
 
-@pytest.mark.parametrize("splits", [8, 9, 70])
+@pytest.mark.parametrize("splits", [8, 9, pytest.param(70, marks=pytest.mark.slow)])
 def test_any_number_of_splits_is_joined(device, poisoned_allocations, monkeypatch, splits):
     monkeypatch.setattr("fp8kit.backends.portable.attention.paged.key_splits", lambda *_: splits)
     sequences = Sequences(device, [128 * splits - 5, 130], 64, 1, value_dim=160)

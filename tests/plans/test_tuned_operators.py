@@ -183,7 +183,7 @@ def assert_tuned(report, card, has_gemvs=True):
     assert len(read_tuning(Path(report["file"]), card).choices) == len(results)
 
 
-@pytest.mark.other_target
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "layer"),
     [

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import importlib, json, pkgutil, sys
 import fp8kit.backends
@@ -35,6 +37,7 @@ def keys_when_launched(order):
     )
 
 
+@pytest.mark.slow
 def test_keys_do_not_depend_on_the_order_of_launches():
     (keys, ambiguous), (other_keys, _) = map(keys_when_launched, ("forwards", "backwards"))
     assert len(keys) > 100

@@ -18,6 +18,7 @@ def twins(x):
 
 
 @each_operator
+@pytest.mark.slow
 def test_a_lazily_negated_argument_has_its_value(device, name):
     call, *tensors = operator_calls(device)[name]
     plain, lazy = zip(*map(twins, tensors), strict=True)

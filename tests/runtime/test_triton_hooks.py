@@ -32,6 +32,7 @@ HOOKED_COMPILES = """if True:
 """
 
 
+@pytest.mark.slow
 def test_compile_hooks_see_every_kernel():
     before, after = json.loads(run_python("-c", HOOKED_COMPILES, "sm90"))
     assert after == ["_quantize", "_tiled_gemm"]

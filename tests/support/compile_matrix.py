@@ -27,7 +27,7 @@ _RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*port
 
 
 def on_target(target, *others):
-    marks = [] if target in MAIN_TARGETS else [pytest.mark.other_target]
+    marks = [] if target in MAIN_TARGETS else [pytest.mark.slow]
     return pytest.param(target, *others, marks=marks)
 
 
@@ -37,9 +37,7 @@ def each_target_and_share(targets):
         for each in targets
         if each in MAIN_TARGETS
     ]
-    full = [
-        pytest.param(each, all_cases, id=each, marks=pytest.mark.other_target) for each in targets
-    ]
+    full = [pytest.param(each, all_cases, id=each, marks=pytest.mark.slow) for each in targets]
     return pytest.mark.parametrize(("target", "share"), quick + full)
 
 

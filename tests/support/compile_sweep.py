@@ -1,4 +1,4 @@
-"""Run with `TARGET RECIPE STEP|grouped|experts`, it prints the kernels that a sweep of M needs."""
+"""Run with `TARGET RECIPE dense|grouped|experts`, it prints the kernels that a sweep of M needs."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from fp8kit.devices import known_gpu
 from fp8kit.tensor import empty_quantized
 from tests.support.expert_layers import BLOCKS
 
-target, recipe, step = sys.argv[1:]
+target, recipe, kind = sys.argv[1:]
 kernels = {}
 pretend_to_be(known_gpu(target), lambda launch: kernels.update({launch.kernel.hash: launch.kernel}))
 
@@ -22,7 +22,7 @@ def sweep_frozen_layer():
     layer = fp8kit.nn.Linear.from_float(layer, recipe=recipe).requires_grad_(False)
     kernels.clear()
     x = torch.empty(16384, 8192, dtype=torch.bfloat16)
-    for m in (*range(1, 1024), *range(1024, len(x) + 1, int(step))):
+    for m in range(1, len(x) + 1):
         layer(x[:m])
 
 
@@ -44,7 +44,9 @@ def sweep_experts():
 
 
 with fp8kit.use_backend("hopper" if target == "sm90" else "portable"):
-    {"grouped": sweep_grouped_training, "experts": sweep_experts}.get(step, sweep_frozen_layer)()
+    {"dense": sweep_frozen_layer, "grouped": sweep_grouped_training, "experts": sweep_experts}[
+        kind
+    ]()
 
 report = [
     {

@@ -185,6 +185,7 @@ def test_projections_of_which_one_is_in_floats_are_fused_in_floats_with_a_warnin
     assert isinstance(model.transformer_blocks[0].attn.to_qkv, fp8kit.nn.Linear)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_compiles_into_one_graph_with_fp8_attention(saved):
     model = fp8kit.convert_attention(from_pretrained(saved, subfolder="transformer"))
     model.fuse_qkv_projections()

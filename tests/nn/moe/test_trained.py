@@ -261,12 +261,10 @@ def test_little_more_than_the_first_product_is_kept(recipe):
     [
         "trained",
         "no gradient",
-        *[
-            pytest.param(each, marks=pytest.mark.other_target)
-            for each in ("frozen", "function", "steps")
-        ],
+        *[pytest.param(each, marks=pytest.mark.slow) for each in ("frozen", "function", "steps")],
     ],
 )
+@pytest.mark.slow
 def test_one_compiled_graph_serves_any_number_of_tokens(default_device, kind):
     torch.compiler.reset()
     options = {"activation": ACTIVATIONS["clamped-interleaved"]}
