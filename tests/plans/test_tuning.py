@@ -12,7 +12,7 @@ from fp8kit.bench.tune import dense
 from fp8kit.ops.gemm.dense import launch_gemm
 from fp8kit.plans.gemm import PlanContext, plan_gemm
 from fp8kit.plans.plan import OperandLayout, Problem
-from fp8kit.plans.tuning import Operator, Subject, Tuning, choice_of
+from fp8kit.plans.tuning import Choice, Operator, Subject, Tuning, choice_of
 from fp8kit.plans.tuning_file import read_tuning, tuning_for, tuning_path, write_tuning
 from tests.support import assert_product, random_operand
 
@@ -242,3 +242,23 @@ def test_a_file_tells_mxfp8_from_float32_scales_in_the_same_blocks(tmp_path):
     write_tuning(tmp_path / "tuning.json", card, Tuning(choices))
     assert len(set(choices.values())) == 2
     assert read_tuning(tmp_path / "tuning.json", card).choices == choices
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "tile", "copied"),
+    [
+        ((16, 1280, 8192), (1, None), (16, 64, 128), ""),
+        ((256, 1280, 8192), (1, None), (128, 128, 64), ""),
+        ((4096, 1280, 8192), (1, None), (128, 256, 64), "b"),
+        ((2048, 151936, 4096), (128, 128), (64, 64, 128), ""),
+    ],
+)
+def test_hoppers_stored_choices_for_16_bit_activations_still_open(
+    tmp_path, shape, block, tile, copied
+):
+    card, a = devices.known_gpu("sm90"), OperandLayout(torch.bfloat16, None, None, True)
+    problem = Problem(*shape, a, OperandLayout(torch.float8_e4m3fn, *block, True))
+    choice = Choice("portable", "tiled", False, tile, copied, 1, 0)
+    write_tuning(tmp_path / "tuning.json", card, Tuning({Subject("gemm", problem): choice}))
+    tuning = read_tuning(tmp_path / "tuning.json", card)
+    assert choice_of(plan_gemm(problem, PlanContext(card, tuning=tuning))) == choice

@@ -31,7 +31,7 @@ _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 def plan_portable(problem: Problem, architecture: Architecture, allow_fp8_units: bool) -> Plan:
     plans = list(portable_plans(problem, architecture, allow_fp8_units))
-    if any(plan.tile.by_tma and "b" not in plan.copied for plan in plans if plan.tile):
+    if any(map(_decodes_by_tma, plans)):
         plans = [plan for plan in plans if plan.tile and plan.tile.by_tma]  # the rest are slower
     return min(plans, key=lambda plan: estimate_us(problem, architecture, plan))
 
@@ -46,7 +46,9 @@ def portable_plans(
     plans = [plan for plan in plans if _height(plan) <= tallest]
     if problem.m >= LARGE_M and problem.n >= TALL_TILE:
         # Short tiles spend more instructions on loads than on products.
-        plans = [plan for plan in plans if _height(plan) >= TALL_TILE] or plans
+        tall = [plan for plan in plans if _height(plan) >= TALL_TILE]
+        # Where only those that decode by TMA are tall, tuning files may name a short one.
+        plans = plans if all(map(_decodes_by_tma, tall)) else tall
     for plan in plans:
         yield from _with_splits(plan, problem, architecture.processors)
 
@@ -240,6 +242,10 @@ def _reason(
 def _height(plan: Plan) -> int:
     assert plan.tile is not None
     return plan.tile.m
+
+
+def _decodes_by_tma(plan: Plan) -> bool:
+    return plan.tile is not None and plan.tile.by_tma and "b" not in plan.copied
 
 
 def _may_copy(problem: Problem, copied: str) -> bool:
