@@ -86,7 +86,8 @@ def _tma_choices(problem: Problem, scale_stage: ScaleStage) -> Iterator[tuple[Ti
     kinds = {FORMATS[side.dtype].kind for side in (a, b) if side.dtype in FORMATS}
     if a.aligned and b.aligned and kinds == {"e4m3"}:
         for tile in list(tma_tiles.DECODING[scale_stage])[: -1 if has_codes else None]:
-            if not has_codes or tile.m <= _MOST_ROWS_WITHOUT_COPIES:
+            # Triton cannot lay out a preshuffled `a` for both TMA and the product.
+            if not (has_codes and (a.preshuffled or tile.m > _MOST_ROWS_WITHOUT_COPIES)):
                 yield tile, ""
             if has_codes and tile.m >= _MOST_ROWS_WITHOUT_COPIES:
                 yield tile, "a"
