@@ -1,8 +1,11 @@
 """The tiled product: any shape, strides, blocks and formats, on any GPU.
 
-Without FP8 units it loads codes as 32-bit words and decodes two with each operation. At large M
-that would repeat for every tile, so a plan may first decode one operand or both into a 16-bit copy.
-Unaligned operands that are not copied are read a byte at a time.
+Without FP8 units it loads codes as 32-bit words, or on sm90 in pairs by TMA, and decodes two with
+each operation. At large M that would repeat for every tile, so a plan may first decode one operand
+or both into a 16-bit copy. Unaligned operands that are not copied are read a byte at a time.
+
+The vendor's 16-bit GEMM on such a copy was slower on an H100 but for a few shapes: to round once,
+it must write float32 and leave the scales to another pass.
 """
 
 import functools
