@@ -165,6 +165,7 @@ def test_nothing_to_store_or_read(device):
     assert fp8kit.paged_attention(q[:0], cache, none[0], none[:0]).shape == (0, 1, 1, 8)
 
 
+@pytest.mark.slow
 def test_a_step_compiles_whole(default_device):
     sequences = Sequences(default_device, [20, 33])
     slots = torch.cat([sequences.slots(0, 19, 20), sequences.slots(1, 32, 33)])

@@ -8,7 +8,7 @@ import fp8kit
 from fp8kit import QTensor, explain
 from fp8kit.bench.harness.shapes import STANDARD_GROUPS, STANDARD_PRODUCTS
 from fp8kit.devices import ARCHITECTURES, known_gpu
-from fp8kit.plans.gemm import PlanContext, plan_gemm
+from fp8kit.plans.gemm import PlanContext, candidate_plans, plan_gemm
 from fp8kit.plans.gemv import plan_dense_gemv
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.scales import Scaling
@@ -274,3 +274,13 @@ def test_a_gemv_never_costs_a_layer_one_of_its_products(n, k, gets_one):
     kernels = {(plan.kernel, plan.tile, plan.splits > 1) for plan in plans}
     tile = plan_dense_gemv(Problem(1, n, k, side, side), Scaling(side.dtype), False, context)
     assert (tile is not None, len(kernels)) == (gets_one, 10 - gets_one)
+
+
+@pytest.mark.parametrize("m", [16, 48, 300, 4096])
+def test_hopper_decodes_by_tma_but_reads_no_preshuffled_input_that_way(m):
+    plain, context = OperandLayout(E4M3FNUZ, 1, None, True), PlanContext(known_gpu("sm90"))
+    shuffled = plain._replace(preshuffled=True)
+    assert plan_gemm(Problem(m, 1280, 8192, plain, shuffled), context).tile.by_tma
+    plans = list(candidate_plans(Problem(m, 1280, 8192, shuffled, plain), context))
+    assert plans
+    assert all("a" in each.copied for each in plans if each.tile.by_tma)

@@ -85,7 +85,10 @@ def test_the_cases_reach_every_operator():
     )
 
 
-@pytest.fixture(scope="module", params=["sm90", pytest.param("gfx942", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=pytest.mark.slow) for each in ("sm90", "gfx942")],
+)
 def launch_log(request):
     return json.loads(run_python("-m", "tests.support.launch_log", request.param))
 

@@ -22,6 +22,10 @@ _RARER_OPERANDS += (
     "|^fused_moe: (?!sorting|dispatching codes|combining 2|silu, b|block scales, (gated|few))"
 )
 _RARER_OPERANDS += "|^attention: prompt, heads of (?!128|256)|^paged_attention: pages of (?!64)"
+_RARER_OPERANDS += "|^gemm: every (e5m2|e4m3fnuz code, w)|^linear: (?!row scales, one|block scales)"
+_RARER_OPERANDS += "|^(cast|quantize): .*e5m2|^logits: (contiguous, (32|130)|pages of [13],)"
+_RARER_OPERANDS += "|^quantize: (fused (add|gelu,)|an upper|.*block (column|tensor))"
+_RARER_OPERANDS += "|^attention: (RoPE on 24|272 keys)|^conv2d: (1x1|three)"
 # gfx942 has the portable product's other variants.
 _RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*portable backend"
 
@@ -47,15 +51,14 @@ def all_cases(target):
 
 
 def quick_cases(target):
-    """Each kernel with one tile for each common kind of operand, and all tiles for row scales."""
+    """Each kernel with one tile for each common kind of operand."""
     cases, kept, pattern = list(kernel_cases(known_gpu(target))), {}, all_cases(target)
     rarer = _RARER_OPERANDS + _RARER_ON_HOPPER * (target == "sm90")
     for case in cases:
         if re.search(pattern, case.label) and not re.search(rarer, case.label):
             plan, kind = case.plan, (case.operator, case.name)
             if plan is not None:
-                tile = plan.tile if kind == ("gemm", "row scales") else None
-                kind += (plan.backend, plan.kernel, bool(plan.copied), plan.splits, tile)
+                kind += (plan.backend, plan.kernel, bool(plan.copied), plan.splits)
             kept.setdefault(kind, case.label)
     spared = {case.label for case in cases} - set(kept.values())
     slowest = "fused_moe, whole|fused_moe: tokens beyond"  # of the CPU model's own cases
