@@ -6,10 +6,17 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
 def mend():
-    load = InterpreterBuilder.create_masked_load
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def create_masked_load(self, pointers, mask, *others, **options):
-        mask = TensorHandle(np.asarray(mask.data, bool), int1)
-        return load(self, pointers, mask, *others, **options)
+        return load(self, pointers, _boolean(mask), *others, **options)
+
+    def create_masked_store(self, pointers, values, mask, *others):
+        return store(self, pointers, values, _boolean(mask), *others)
 
     InterpreterBuilder.create_masked_load = create_masked_load
+    InterpreterBuilder.create_masked_store = create_masked_store
+
+
+def _boolean(mask):
+    return TensorHandle(np.asarray(mask.data, bool), int1)
