@@ -77,7 +77,7 @@ def test_another_groups_scales_fail(tmp_path):
 @pytest.mark.slow
 def test_subnormals_that_gfx90a_would_flush_fail(tmp_path):
     (outcome,) = run_with_mistake(
-        tmp_path, "gfx90a", "every e5m2 code", "devices.py", ", flushes_subnormals=True", ""
+        tmp_path, "gfx90a", "every e5m2 code$", "devices.py", ", flushes_subnormals=True", ""
     )
     assert outcome["error"] > 0.1
 
