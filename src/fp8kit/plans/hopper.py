@@ -15,6 +15,7 @@ from fp8kit.plans.hopper_tiles import (
     FOR_SHORT_GROUPS,
     FOR_WIDE_GROUPS,
     STEP,
+    TOO_LONG_FOR_TMA,
     WITH_COLUMN_SCALES,
     Candidate,
     estimate_us,
@@ -44,7 +45,7 @@ def why_not_hopper(problem: Problem) -> str | None:
         return "K is not contiguous, or K or a row's address is no multiple of 16"
     if problem.a.preshuffled or problem.b.preshuffled:
         return "the codes are preshuffled"
-    if max(problem.m, problem.n, problem.k) >= 2**31 - 2**16:
+    if max(problem.m, problem.n, problem.k) >= TOO_LONG_FOR_TMA:
         return "a dimension is too long for 32-bit tile coordinates"
     if any(depth % STEP for depth in problem.block_depths):
         return f"scales change along K at no multiple of {STEP}"

@@ -14,6 +14,7 @@ from fp8kit.plans.plan import Problem, ScaleStage, Tile
 
 STEP = 128  # of K, between two additions to the float32 total
 SLAB = 64  # rows of one matrix instruction
+TOO_LONG_FOR_TMA = 2**31 - 2**16  # its coordinates have 32 bits
 # From this M * N * K on, about 35 microseconds, a product waits for the kernel before it to end.
 # Starting early saves one microsecond, but after a quantiser it costs up to a quarter more time,
 # probably since programs that share operands are then no longer dealt to neighbouring SMs.

@@ -14,6 +14,7 @@ from fp8kit.checks import release_of
 from fp8kit.devices import Architecture
 from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.plans import tma_tiles
+from fp8kit.plans.hopper_tiles import TOO_LONG_FOR_TMA
 from fp8kit.plans.plan import Plan, Problem, ScaleStage, Tile
 from fp8kit.plans.portable_cost import estimate_us
 from fp8kit.plans.tiles import TILE_SETS
@@ -25,7 +26,6 @@ LARGE_M, TALL_TILE = 1024, 128
 # may happen to cancel in all of them, which leaves the error large beside the result.
 _FEWEST_OUTPUTS = 16
 _MOST_ROWS_WITHOUT_COPIES, _MOST_COPIED_BYTES = 64, 1 << 30
-_LONGEST_FOR_TMA = 2**31 - 2**16  # its coordinates have 32 bits
 _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 
@@ -60,7 +60,7 @@ def dense_designs(
     designs = portable_designs(problem, architecture, allow_fp8_units)
     first, lanes = designs[0], TILE_SETS[architecture.family].lanes
     is_16_bit = first.operand_dtype in (torch.float16, torch.bfloat16)
-    if architecture.family != "hopper" or not is_16_bit or max(problem[:3]) >= _LONGEST_FOR_TMA:
+    if architecture.family != "hopper" or not is_16_bit or max(problem[:3]) >= TOO_LONG_FOR_TMA:
         return designs
     why_not = why_not_fp8_units(problem, architecture, allow_fp8_units)
     by_tma = [

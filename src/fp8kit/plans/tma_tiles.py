@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fp8kit.blocks import ceil_div
 from fp8kit.devices import Architecture
+from fp8kit.plans.hopper_tiles import tile_count
 from fp8kit.plans.plan import Plan, Problem, ScaleStage, Tile
 
 
@@ -66,11 +67,9 @@ def launch_us(problem: Problem, architecture: Architecture, plan: Plan, splits: 
     assert plan.tile is not None
     (m, n, k), tile, (a_bytes, b_bytes) = problem[:3], plan.tile, plan.element_bytes(problem)
     costs = (DECODING if b_bytes == 1 else SIXTEEN_BIT)[plan.scale_stage][tile]
-    total = ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits
-    programs, steps = (
-        ceil_div(total, architecture.processors),
-        ceil_div(ceil_div(k, tile.k), splits),
-    )
+    total = tile_count(problem, tile) * splits
+    programs = ceil_div(total, architecture.processors)
+    steps = ceil_div(ceil_div(k, tile.k), splits)
     # Codes leave their buffer for registers, so they need one stage less.
     shared_bytes = tile.stages * plan.step_bytes(problem) - (b_bytes == 1) * tile.n * tile.k
     resident = max(1, architecture.shared_kib * 1024 // shared_bytes)
