@@ -8,7 +8,7 @@ import pytest
 
 import fp8kit
 from tests.support import run_python
-from tests.support.compile_matrix import each_target_and_share, on_target
+from tests.support.compile_matrix import each_target_and_share
 
 TARGETS = ("gfx942", "gfx950", "gfx1201", "gfx1100", "gfx90a")
 
@@ -47,7 +47,7 @@ def test_every_kernel_and_plan_gives_the_right_answer(target, share):
     assert "both ways" in covered
 
 
-@pytest.mark.parametrize("target", [on_target(each) for each in TARGETS])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.slow
 def test_a_scale_along_the_wrong_axis_fails(target, tmp_path):
     outcomes = run_with_mistake(

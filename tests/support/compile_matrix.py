@@ -30,11 +30,6 @@ _RARER_OPERANDS += "|^attention: (RoPE on 24|272 keys)|^conv2d: (1x1|three)"
 _RARER_ON_HOPPER = r"|^gemm: (?!row scales.*tile 16x|weight only \(|odd K).*portable backend"
 
 
-def on_target(target, *others):
-    marks = [] if target in MAIN_TARGETS else [pytest.mark.slow]
-    return pytest.param(target, *others, marks=marks)
-
-
 def each_target_and_share(targets):
     quick = [
         pytest.param(each, quick_cases, id=f"{each}-quick")
