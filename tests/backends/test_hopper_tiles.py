@@ -77,11 +77,13 @@ def test_fast_accumulation_of_mixed_formats(check):
 
 @pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("n", [1536, 1520, 1872])
-def test_the_wide_tile_on_ragged_groups(n, out_dtype):
+@pytest.mark.parametrize("kind", ["row", "block"])
+def test_the_wide_tile_on_ragged_groups(kind, n, out_dtype):
     sizes = [1500, 0, 1, 63, 129, 2053]
+    shapes = (sum(sizes) + 3, 400), (len(sizes), n, 400)
     a, b = (
-        random_operand(shape, "row", E4M3, "cuda")
-        for shape in [(sum(sizes) + 3, 400), (len(sizes), n, 400)]
+        random_operand(shape, block, E4M3, "cuda")
+        for shape, block in zip(shapes, KINDS[kind][1], strict=True)
     )
     offsets, bias = offsets_of(sizes, "cuda"), torch.randn(len(sizes), n, device="cuda")
     assert fp8kit.explain(a, b).tile[:2] == (128, 192)

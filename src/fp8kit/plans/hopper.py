@@ -13,7 +13,6 @@ from fp8kit.plans.hopper_tiles import (
     CANDIDATES,
     FOR_FEW_GROUPS,
     FOR_SHORT_GROUPS,
-    FOR_WIDE_GROUPS,
     STEP,
     TOO_LONG_FOR_TMA,
     WITH_COLUMN_SCALES,
@@ -84,8 +83,9 @@ def grouped_designs(problem: Problem, along_m: bool) -> list[Plan]:
     chosen = [FOR_FEW_GROUPS, *[FOR_SHORT_GROUPS] * along_m, by_size[128, 128]]
     if problem.n % 16 == 0:  # with unaligned rows of results, a larger tile would spill
         chosen.append(by_size[192, 128])
-        fits = -problem.n % FOR_WIDE_GROUPS.tile.n <= problem.n // 25  # it wastes few columns
-        chosen += [FOR_WIDE_GROUPS] * (along_m and fits and _scale_stage(problem) == "epilogue")
+        fits = -problem.n % 192 <= problem.n // 25  # it wastes few columns
+        if along_m and fits and (128, 192) in by_size:
+            chosen.append(by_size[128, 192])
     return [_plan(problem, candidate, 1) for candidate in chosen]
 
 

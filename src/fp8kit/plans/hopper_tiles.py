@@ -1,7 +1,7 @@
 """The tiles of the two Hopper kernels, and an estimate of the time that a product takes on each.
 
 The constants are a least-squares fit of `estimate_us` to timings on an H100 SXM, of the standard
-shapes and of as many random ones.
+shapes and of 500 random ones.
 """
 
 from __future__ import annotations
@@ -38,31 +38,36 @@ def _persistent(rows: int, cols: int, stages: int, step_us: float = math.nan) ->
 
 # Programs that start while a quantiser runs are dealt unevenly: some SMs get two, and others none.
 # So tiles of 32 rows and more take over half an SM's shared memory, unless they must run in pairs.
-# The widths 80 and 160 fill a last wave that 64 or 128 would leave half empty.
+# Widths that are no power of two fill a last wave that would otherwise be half empty.
 CANDIDATES: dict[ScaleStage, tuple[Candidate, ...]] = {
     "epilogue": (
-        _skinny(16, 8, 0.157),
-        _skinny(32, 8, 0.187, paired=True),
-        _skinny(32, 11, 0.187, paired=False),
-        _skinny(64, 6, 0.238, paired=True),
-        _skinny(64, 8, 0.238, paired=False),
-        _persistent(64, 64, 8, 0.169),
-        _persistent(128, 64, 8, 0.206),
-        _persistent(192, 64, 6, 0.305),
-        _persistent(128, 80, 7, 0.273),
-        _persistent(128, 128, 6, 0.315),
-        _persistent(128, 160, 5, 0.430),
-        _persistent(192, 128, 4, 0.471),
+        _skinny(16, 8, 0.147),
+        _skinny(32, 8, 0.280, paired=True),
+        _skinny(32, 11, 0.175, paired=False),
+        _skinny(64, 6, 0.234, paired=True),
+        _skinny(64, 8, 0.210, paired=False),
+        _persistent(64, 64, 8, 0.145),
+        _persistent(128, 64, 8, 0.183),
+        _persistent(128, 80, 7, 0.248),
+        _persistent(128, 96, 6, 0.273),
+        _persistent(192, 64, 6, 0.259),
+        _persistent(128, 128, 6, 0.307),
+        _persistent(128, 160, 5, 0.423),
+        _persistent(128, 192, 4, 0.474),
+        _persistent(192, 128, 4, 0.460),
     ),
     "step": (
-        _skinny(16, 8, 0.228),
-        _skinny(32, 8, 0.299, paired=True),
-        _skinny(32, 11, 0.299, paired=False),
-        _persistent(64, 64, 8, 0.183),
-        _persistent(128, 64, 8, 0.270),
-        _persistent(192, 64, 6, 0.394),
-        _persistent(128, 128, 5, 0.379),
-        _persistent(192, 128, 4, 0.540),
+        _skinny(16, 8, 0.185),
+        _skinny(32, 8, 0.442, paired=True),
+        _skinny(32, 11, 0.315, paired=False),
+        _persistent(64, 64, 8, 0.151),
+        _persistent(64, 128, 8, 0.227),
+        _persistent(128, 64, 8, 0.226),
+        _persistent(192, 64, 6, 0.298),
+        _persistent(128, 128, 5, 0.355),
+        _persistent(128, 160, 5, 0.437),
+        _persistent(128, 192, 4, 0.496),
+        _persistent(192, 128, 4, 0.479),
     ),
 }
 # Where each column has a scale of its own at each step. These costs are from one large shape.
@@ -73,15 +78,14 @@ WITH_COLUMN_SCALES = (
 )
 FOR_FEW_GROUPS = _persistent(64, 64, 12)  # with fewer stages it cannot keep the memory busy
 FOR_SHORT_GROUPS = _persistent(64, 128, 8)
-FOR_WIDE_GROUPS = _persistent(128, 192, 4)
 GATED = _persistent(128, 256, 4).tile
 
-_START_US = {"skinny": 1.50, "persistent": 2.21}
-_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.68e6, 13.5e6
-_OUTPUTS_PER_US = 15.6e3  # that one SM scales and stores
-_SKINNY_PAIR = 1.37  # the time of two skinny programs that share an SM, over that of one
-_SUM_START_US = 1.15
-_PART_BYTES_PER_US = {"skinny": 2.42e6, "persistent": 1.12e6}
+_START_US = {"skinny": 2.20, "persistent": 3.03}
+_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.59e6, 15.2e6
+_OUTPUTS_PER_US = 21.8e3  # that one SM scales and stores
+_SKINNY_PAIR = 1.27  # the time of two skinny programs that share an SM, over that of one
+_SUM_START_US = 0.61
+_PART_BYTES_PER_US = {"skinny": 1.89e6, "persistent": 1.14e6}
 
 
 def tile_count(problem: Problem, tile: Tile) -> int:

@@ -14,6 +14,7 @@ from fp8kit.backends.hopper.schedule import (
     SLAB,
     STEP,
     locate_work,
+    slab_row,
     tokens_in_rows,
     work_count,
 )
@@ -25,11 +26,12 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
     CONSUMERS: gl.constexpr = CONFIG.consumers
     stage, phase = 0, 1  # the ring starts drained
     for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-        row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
+        work = locate_work(index, sizes, groups, CONFIG)
+        _, end_row, cols, part, first_k, last_k = work
         # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
         if CONFIG.narrow:
             cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
-        spare_row = row if CONFIG.grouped != "" else 0  # the last tile's own slab may be short too
+        spare_row = work.row if CONFIG.grouped == "m" else 0
         b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
         for k in range(first_k, last_k, STEP):
             filled = ring.filled.index(stage)
@@ -38,8 +40,9 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
             for i in gl.static_range(len(b)):
                 tma_load(b[i], [b_start + cols[i], k], filled, ring.b[i].index(stage))
             for who in gl.static_range(CONSUMERS):
-                slab_row = gl.where(row + who * SLAB < end_row, row + who * SLAB, spare_row)
-                tma_load(a, [slab_row, k], filled, ring.a.index(stage * CONSUMERS + who))
+                row = slab_row(work, who, CONFIG)
+                row = gl.where(row < end_row, row, spare_row)
+                tma_load(a, [row, k], filled, ring.a.index(stage * CONSUMERS + who))
             stage, phase = advance(stage, phase, CONFIG)
 
 
@@ -49,18 +52,18 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
     STRIPS: gl.constexpr = len(ring.b)
     if CONFIG.scale_steps:
         LANES: gl.constexpr = gl.BlockedLayout([1], [32], [SCALE_WARPS], [0])
-        lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales.shape[1], LANES)
+        lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales[0].shape[1], LANES)
         stage, phase = 0, 1
         for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
-            row, end_row, cols, part, first_k, last_k = locate_work(index, sizes, groups, CONFIG)
-            # These hints, and rows that follow from the last, keep Triton 3.9 from spilling here.
+            work = locate_work(index, sizes, groups, CONFIG)
+            row, end_row, cols, part, first_k, last_k = work
+            # These hints keep Triton 3.9 from spilling here.
             gl.assume(row >= 0)
             gl.assume(cols[0] >= 0)
             gl.assume(first_k >= 0)
-            a_rows, b_rows, rows = (), (), row + lanes
-            for _ in gl.static_range(CONSUMERS):
-                a_rows += (scale_pointers(a_scales, rows, end_row),)
-                rows = gl.minimum(rows, end_row) + SLAB
+            a_rows, b_rows = (), ()
+            for who in gl.static_range(CONSUMERS):
+                a_rows += (scale_pointers(a_scales, slab_row(work, who, CONFIG) + lanes, end_row),)
             for i in gl.static_range(STRIPS):
                 pointers = scale_pointers(b_scales, cols[i] + b_lanes, sizes[1])
                 if groups is not None:  # only b has scales of each group's own that change along K
@@ -70,9 +73,9 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
                 a_offset, b_offset = scale_offset(a_scales, k), scale_offset(b_scales, k)
                 mbarrier.wait(ring.drained.index(stage), phase)
                 for who in gl.static_range(CONSUMERS):
-                    async_load(ring.a_scales.index(stage * CONSUMERS + who), a_rows[who] + a_offset)
+                    async_load(ring.a_scales[who].index(stage), a_rows[who] + a_offset)
                 for i in gl.static_range(STRIPS):
-                    async_load(ring.b_scales.index(stage * STRIPS + i), b_rows[i] + b_offset)
+                    async_load(ring.b_scales[i].index(stage), b_rows[i] + b_offset)
                 async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
                 stage, phase = advance(stage, phase, CONFIG)
 
@@ -111,11 +114,11 @@ def feed_gathered(a, b, a_scales, b_scales, ring, sizes, groups, CONFIG: gl.cons
                 for who in gl.static_range(CONSUMERS):
                     pointers = a_scales.ptr + scale_offset(a_scales, k)
                     pointers += offset(scaled[who], a_scales.row_stride)
-                    async_load(ring.a_scales.index(stage * CONSUMERS + who), pointers)
+                    async_load(ring.a_scales[who].index(stage), pointers)
                 for i in gl.static_range(len(b)):
-                    pointers = scale_pointers(b_scales, cols[i], sizes[1]) + gl.zeros_like(lanes)
+                    pointers = scale_pointers(b_scales, cols[i] + gl.arange(0, 1, LANES), sizes[1])
                     pointers += offset(part, groups.b_scales) + scale_offset(b_scales, k)
-                    async_load(ring.b_scales.index(stage * len(b) + i), pointers)
+                    async_load(ring.b_scales[i].index(stage), pointers)
             async_copy.mbarrier_arrive(filled, increment_count=False)
             stage, phase = advance(stage, phase, CONFIG)
 

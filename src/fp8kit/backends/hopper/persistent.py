@@ -38,7 +38,14 @@ from fp8kit.backends.hopper.pipeline import (
     skip_tile,
     wait_for_turn,
 )
-from fp8kit.backends.hopper.schedule import SLAB, locate_work, next_work, start_schedule, work_count
+from fp8kit.backends.hopper.schedule import (
+    SLAB,
+    locate_work,
+    next_work,
+    slab_row,
+    start_schedule,
+    work_count,
+)
 from fp8kit.backends.portable.gemms import gated
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.backends.portable.parts.epilogue import Ending, epilogue_arguments
@@ -83,6 +90,8 @@ def _consume(
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
+    # A dense product that stores its results directly has no registers for the branch.
+    SKIPS: gl.constexpr = WHO > 0 and (CONFIG.grouped != "" or len(staging) > 0)
     stage, phase = 0, 0
     lane, held = start_schedule()
     if WHO == CONFIG.consumers - 1:
@@ -92,8 +101,8 @@ def _consume(
             work, lane, held = next_work(index, lane, held, sizes, groups, CONFIG)
         else:
             work = locate_work(index, sizes, groups, CONFIG)
-        row, depth = work.row + WHO * SLAB, work.last_k - work.first_k
-        if CONFIG.grouped != "" and WHO > 0 and row >= work.end_row:
+        row, depth = slab_row(work, WHO, CONFIG), work.last_k - work.first_k
+        if SKIPS and row >= work.end_row:
             stage, phase = skip_tile(ring, stage, phase, depth, WHO, CONFIG)
         else:
             # Fetched before the products, to hide their latency.
@@ -300,7 +309,8 @@ def launch(
     options = options._replace(fast_accum=options.fast_accum and not scale_steps)
     config = Config(consumers, wide, narrow, tile.stages, scale_steps, column_scales, *options)
     entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
-    if tile.n > 160 and not options.gate:  # its sums leave too few, and it has no scales to feed
+    # Its sums leave too few, and it has no scales to feed.
+    if tile.n > 160 and not (options.gate or scale_steps):
         consumer_registers, feeder_registers = 240, 24
     by_tma, b_matrix = _suits_tma_store(out), _as_one_matrix(b.data)
     work = tile_rows * ceil_div(n, tile.n)

@@ -30,7 +30,7 @@ _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers f
 class Config:
     consumers: int
     wide: int
-    narrow: int  # 0 for a tile of one strip, as all are with `scale_steps` and no `gate`
+    narrow: int  # 0 for a tile of one strip, as all are with `column_scales`
     stages: int
     scale_steps: bool
     column_scales: bool  # at each step, and not one for the whole tile
@@ -58,8 +58,9 @@ class Config:
 class Ring(NamedTuple):
     a: Any
     b: Any  # for each strip
-    a_scales: Any
-    b_scales: Any  # one for each column, or the tile's own repeated for each row
+    # Buffers of their own, or Triton would put a barrier between the copies into them.
+    a_scales: Any  # for each consumer
+    b_scales: Any  # for each strip: its columns' scales, or the one that they share
     filled: Any
     drained: Any
 
@@ -67,8 +68,9 @@ class Ring(NamedTuple):
 @gluon.jit
 def allocate_ring(a, b, CONFIG: gl.constexpr):
     STAGES: gl.constexpr = CONFIG.stages
+    CONSUMERS: gl.constexpr = CONFIG.consumers
     DTYPE: gl.constexpr = a.ptr.dtype.element_ty if CONFIG.gathers else a.dtype
-    a_tiles = gl.allocate_shared_memory(DTYPE, [STAGES * CONFIG.consumers, SLAB, STEP], b[0].layout)
+    a_tiles = gl.allocate_shared_memory(DTYPE, [STAGES * CONSUMERS, SLAB, STEP], b[0].layout)
     b_tiles = ()
     for i in gl.static_range(len(b)):
         b_tiles += (
@@ -77,9 +79,11 @@ def allocate_ring(a, b, CONFIG: gl.constexpr):
     a_scales, b_scales = (), ()
     if CONFIG.scale_steps:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        B_SCALES: gl.constexpr = CONFIG.tile_n if CONFIG.column_scales else SLAB
-        a_scales = gl.allocate_shared_memory(gl.float32, [STAGES * CONFIG.consumers, SLAB], PLAIN)
-        b_scales = gl.allocate_shared_memory(gl.float32, [STAGES * len(b), B_SCALES], PLAIN)
+        B_SCALES: gl.constexpr = CONFIG.tile_n if CONFIG.column_scales else 1
+        for _ in gl.static_range(CONSUMERS):
+            a_scales += (gl.allocate_shared_memory(gl.float32, [STAGES, SLAB], PLAIN),)
+        for _ in gl.static_range(len(b)):
+            b_scales += (gl.allocate_shared_memory(gl.float32, [STAGES, B_SCALES], PLAIN),)
     COPYING: gl.constexpr = GATHER_WARPS if CONFIG.gathers else SCALE_WARPS * CONFIG.scale_steps
     filled, drained = allocate_barriers(1 + 32 * COPYING, CONFIG)
     return a_tiles, b_tiles, a_scales, b_scales, filled, drained
@@ -141,19 +145,26 @@ def _start_steps(totals, scratch, ring, stages, WHO: gl.constexpr, CONFIG: gl.co
 
 
 @gluon.jit
+def _row_scales(sums, ring, stage, STRIP: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """Each row's scale in this step, times the strip's if its columns share one."""
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    scales = ring.a_scales[WHO].index(stage).load(BY_ROW)
+    if not CONFIG.column_scales:
+        scales *= ring.b_scales[STRIP].index(stage).load(BY_ROW)
+    return scales
+
+
+@gluon.jit
 def _consume_steps(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG: gl.constexpr):
     """Start as many steps as `scratch` has room for, then add them to the totals as they end."""
     STRIPS: gl.constexpr = len(totals)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, totals[0].type.layout)
     BY_COL: gl.constexpr = gl.SliceLayout(0, totals[0].type.layout)
     stages, scales = (), ()
     for _ in gl.static_range(len(scratch) // STRIPS):
         mbarrier.wait(ring.filled.index(stage), phase)
         if CONFIG.scale_steps:
-            a_scale = ring.a_scales.index(stage * CONFIG.consumers + WHO).load(BY_ROW)
-            if not CONFIG.column_scales:
-                a_scale *= ring.b_scales.index(stage).load(BY_ROW)
-            scales += (a_scale,)
+            for i in gl.static_range(STRIPS):
+                scales += (_row_scales(totals[i], ring, stage, i, WHO, CONFIG),)
         stages += (stage,)
         stage, phase = advance(stage, phase, CONFIG)
     pending = _start_steps(totals, scratch, ring, stages, WHO, CONFIG)
@@ -164,14 +175,14 @@ def _consume_steps(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFI
         for i in gl.static_range(STRIPS):
             partial = warpgroup_mma_wait(len(pending) - 1 - len(ended), deps=(pending[len(ended)],))
             if CONFIG.column_scales:  # read only now, a few at a time, for want of registers
-                partial *= ring.b_scales.index(stages[step]).load(BY_COL)[None, :]
+                partial *= ring.b_scales[i].index(stages[step]).load(BY_COL)[None, :]
             if i == STRIPS - 1:
                 barrier()  # one thread arrives for the group, so all its warps must be done
                 mbarrier.arrive(ring.drained.index(stages[step]))
             if CONFIG.fast_accum:
                 sums += (partial,)
             elif CONFIG.scale_steps:
-                sums += (totals[i] + partial * scales[step][:, None],)
+                sums += (totals[i] + partial * scales[len(ended)][:, None],)
             else:
                 sums += (totals[i] + partial,)
             ended += (partial,)
@@ -190,7 +201,6 @@ def _add_now(total, product, scale):
 @gluon.jit
 def _consume_gated(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG: gl.constexpr):
     """One step, strip after strip: beside both totals there are registers for one product."""
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, scratch.type.layout)
     slab, sums = stage * CONFIG.consumers + WHO, ()
     mbarrier.wait(ring.filled.index(stage), phase)
     for i in gl.static_range(2):
@@ -199,8 +209,7 @@ def _consume_gated(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFI
         pending = warpgroup_mma(ring.a.index(slab), b, scratch, use_acc=False, is_async=True)
         pass_turn(WHO, CONFIG)
         if CONFIG.scale_steps:
-            scale = ring.a_scales.index(slab).load(BY_ROW)
-            scale *= ring.b_scales.index(2 * stage + i).load(BY_ROW)
+            scale = _row_scales(scratch, ring, stage, i, WHO, CONFIG)
         scratch = warpgroup_mma_wait(0, deps=(pending,))
         if i == 1:
             barrier()
@@ -237,7 +246,7 @@ def consume_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.conste
 
 @gluon.jit
 def skip_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr):
-    """For a consumer whose rows lie past the group's end: it only hands on stages and turns."""
+    """For a consumer whose rows lie past the end: it only hands on stages and turns."""
     for step in range(depth // STEP):
         mbarrier.wait(ring.filled.index(stage), phase)
         if step % CONFIG.in_flight == 0:

@@ -117,6 +117,16 @@ def _work_at(place, sizes, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def slab_row(work, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """A consumer's first row. TMA is slow to fill in rows past the end of a matrix, so its last
+    slab moves back over the one before, and stores some of the same results again."""
+    row = work.row + WHO * SLAB
+    if CONFIG.grouped != "m":
+        row = gl.where(row < work.end_row, gl.minimum(row, gl.maximum(work.end_row - SLAB, 0)), row)
+    return row
+
+
+@gluon.jit
 def tokens_in_rows(groups, rows, end_row):
     """For a product that gathers. Rows past the end repeat the last."""
     slots = gl.load(groups.slots_ptr + gl.minimum(rows, end_row - 1))
