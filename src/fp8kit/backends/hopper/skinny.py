@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.gemms.split_sums import part_of, range_of_part
-from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.dependent_launch import prefetch_lines, wait_for_inputs
 from fp8kit.backends.portable.parts.operands import (
     load_bias,
     matrix_argument,
@@ -31,6 +31,9 @@ from fp8kit.plans.plan import Plan
 from fp8kit.runtime import launcher
 
 STEP = tl.constexpr(hopper_tiles.STEP)
+# While the quantiser runs, so many programs ask L2 for so many steps of their weights, 4 MiB in
+# all. More would hold the quantiser up for longer than it saves.
+_PREFETCHING_PROGRAMS, _PREFETCHED_STEPS = tl.constexpr(128), tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
@@ -71,6 +74,10 @@ def _skinny_gemm(
     b_pointers = b_rows[:, None] + depth[None, :]
     a_pointers = a.ptr + offset(rows, a.row_stride)[None, :] + depth[:, None]
     a_scale_rows = scale_pointers(a_scales, rows, M)
+    rank = first_col // TILE_N * splits + split
+    if tl.program_id(0) % tile_rows == 0 and rank < _PREFETCHING_PROGRAMS:
+        ahead = tl.minimum(tl.arange(0, _PREFETCHED_STEPS) * STEP, K - 1 - first_k)
+        prefetch_lines(b_rows[:, None] + first_k + ahead[None, :])
     wait_for_inputs(True)
 
     if SCALE_STEPS:
