@@ -106,7 +106,7 @@ def _plan_hopper(heads: int, depth: int, queries: int | None) -> Plan:
     """For a prompt two consumers share each tile of keys, which halves the reads from L2."""
     together = min(next_power_of_two(queries or _CONSUMER_QUERIES), _CONSUMER_QUERIES)
     columns = min(_CONSUMER_HEADS, _padded_heads(heads) * together)
-    consumers, stages = (2, 6) if queries is None else (1, 4)
+    consumers, stages = (2, 6) if queries is None else (1, 4 if columns == _CONSUMER_HEADS else 3)
     tile = _tile(consumers * columns, SLAB, _padded_depth(depth), 4 * consumers, stages)
     return Plan("hopper", True, "sm90 multiplies these formats on its FP8 units", "streamed", tile)
 
