@@ -70,6 +70,16 @@ def test_ragged_edges(run_with, kind, plan, splits, preshuffled):
     assert_product(result, a, b, bias)
 
 
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_tile_that_is_taller_than_the_input_stays_in_its_part(run_with, out_dtype):
+    kind = KINDS["weight only"]
+    plan = next(each for each in designs(*kind) if each.tile[:2] == (128, 64))
+    a, b = operands(kind, 70, 80, 272)
+    for splits in (1, 2):
+        run_with(replace(plan, splits=splits))
+        assert_product(dense_gemm(a, b, None, out_dtype), a, b)
+
+
 @pytest.mark.parametrize("margin", [16, 1], ids=["aligned", "unaligned"])
 def test_the_persistent_tile_writes_only_its_result(run_with, margin):
     run_with(plan := designs(*KINDS["fnuz"])[-1])

@@ -2,7 +2,7 @@
 
 A program that decodes must wait for its products in each step. So most tiles leave room for a
 second program, which multiplies meanwhile. The constants are a least-squares fit to timings on an
-H100 SXM, of the standard shapes and of as many random ones.
+H100 SXM, of the standard shapes and of 200 random ones.
 """
 
 from __future__ import annotations
@@ -33,34 +33,38 @@ def _decoding(m: int, n: int, k: int, warps: int, stages: int) -> Tile:
 # The last of each is only for 16-bit activations: with FNUZ operands it spills.
 DECODING: dict[ScaleStage, dict[Tile, TileCost]] = {
     "epilogue": {
-        _decoding(16, 64, 256, 4, 4): TileCost(0.48, 0.537, 0.357),
-        _decoding(32, 64, 256, 4, 4): TileCost(0.58, 0.542, 0.390),
-        _decoding(64, 64, 128, 4, 3): TileCost(0.07, 0.503, 0.319),
-        _decoding(128, 64, 128, 4, 3): TileCost(0.62, 0.694, 0.462),
-        _decoding(128, 128, 64, 4, 4): TileCost(1.25, 0.662, 0.386),
-        _decoding(256, 64, 64, 4, 3): TileCost(0.46, 0.674, 0.432),
+        _decoding(16, 64, 256, 4, 4): TileCost(0.55, 0.569, 0.364),
+        _decoding(32, 64, 256, 4, 4): TileCost(0.71, 0.594, 0.389),
+        _decoding(64, 64, 128, 4, 3): TileCost(0.19, 0.549, 0.297),
+        _decoding(64, 64, 256, 4, 4): TileCost(1.16, 0.709, 0.709),
+        _decoding(64, 128, 128, 4, 3): TileCost(0.61, 0.776, 0.504),
+        _decoding(128, 64, 128, 4, 3): TileCost(0.63, 0.670, 0.377),
+        _decoding(128, 64, 256, 4, 3): TileCost(1.99, 0.972, 0.972),
+        _decoding(128, 128, 64, 4, 4): TileCost(1.24, 0.633, 0.387),
+        _decoding(256, 64, 64, 4, 3): TileCost(0.70, 0.632, 0.347),
     },
     "step": {
-        _decoding(16, 64, 128, 4, 6): TileCost(0.75, 0.376, 0.208),
-        _decoding(32, 64, 128, 4, 4): TileCost(0.45, 0.392, 0.236),
-        _decoding(64, 64, 128, 4, 3): TileCost(0.13, 0.536, 0.361),
-        _decoding(128, 64, 128, 4, 3): TileCost(0.46, 0.723, 0.503),
-        _decoding(128, 128, 128, 8, 4): TileCost(2.48, 1.044, 1.044),
+        _decoding(16, 64, 128, 4, 6): TileCost(0.47, 0.447, 0.232),
+        _decoding(32, 64, 128, 4, 4): TileCost(0.47, 0.414, 0.271),
+        _decoding(64, 64, 128, 4, 3): TileCost(0.15, 0.555, 0.327),
+        _decoding(128, 64, 128, 4, 3): TileCost(0.39, 0.715, 0.449),
+        _decoding(128, 128, 128, 8, 4): TileCost(1.89, 1.139, 1.139),
     },
 }
 # No codes are left: all were decoded into copies.
 SIXTEEN_BIT: dict[ScaleStage, dict[Tile, TileCost]] = {
     "epilogue": {
-        Tile(128, 128, 64, 8, 5, by_tma=True): TileCost(1.77, 0.333, 0.333),
-        Tile(128, 256, 64, 8, 4, persistent=True, by_tma=True): TileCost(1.29, 0.597, 0.597),
+        Tile(128, 128, 64, 8, 5, by_tma=True): TileCost(2.20, 0.302, 0.302),
+        Tile(128, 256, 64, 8, 4, persistent=True, by_tma=True): TileCost(1.67, 0.593, 0.593),
     },
-    "step": {Tile(128, 128, 64, 8, 5, by_tma=True): TileCost(2.47, 0.449, 0.449)},
+    "step": {Tile(128, 128, 64, 8, 5, by_tma=True): TileCost(1.51, 0.504, 0.504)},
 }
 
-_START_US = 2.41
-_UNHIDDEN_US = 2.24  # of a tile's ends, which a persistent program hides unless K is split
-_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.94e6, 12.3e6
-_INPUT_CODES_PER_US = 53.9e3  # that one SM decodes on their way to shared memory
+_START_US = 1.67
+_UNHIDDEN_US = 2.63  # of a tile's ends, which a persistent program hides unless K is split
+_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.53e6, 13.6e6
+_INPUT_CODES_PER_US = 40.9e3  # that one SM decodes on their way to shared memory
+_FILLED_PER_US = 9.59e3  # elements past the last row, which TMA is slow to fill with zeros
 
 
 def launch_us(problem: Problem, architecture: Architecture, plan: Plan, splits: int) -> float:
@@ -77,6 +81,7 @@ def launch_us(problem: Problem, architecture: Architecture, plan: Plan, splits: 
 
     step_us = rounds * costs.step(resident) + costs.step(rest)
     step_us += programs * (a_bytes == 1) * tile.m * tile.k / _INPUT_CODES_PER_US
+    step_us = max(step_us, programs * (tile.m - m) * tile.k / _FILLED_PER_US)
     fetching = total * steps * plan.step_bytes(problem) / _L2_BYTES_PER_US
     reading = (m * a_bytes + n * b_bytes) * k / _MEMORY_BYTES_PER_US
     # The three overlap, but not perfectly: a little more than the largest.

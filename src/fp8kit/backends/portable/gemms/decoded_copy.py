@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fp8kit.backends.arguments import Operand
-from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_without_successor
 from fp8kit.backends.portable.parts.operands import matrix_argument, offset, store_tile
 from fp8kit.backends.portable.parts.reading import load_tile, prepare_reading
 from fp8kit.blocks import ceil_div
@@ -19,7 +19,7 @@ _ROWS, _DEPTH = tl.constexpr(16), tl.constexpr(256)
 def _decode_operand(codes, out, row_count, K, padded_k, HOW: tl.constexpr, DEPENDENT: tl.constexpr):
     steps = (padded_k - 1) // _DEPTH + 1
     first_row, k = offset(tl.program_id(0) // steps, _ROWS), tl.program_id(0) % steps * _DEPTH
-    wait_for_inputs(DEPENDENT)
+    wait_without_successor(DEPENDENT)
     values = load_tile(
         codes, first_row, row_count, k, K, HOW, _ROWS, _DEPTH, True, out.ptr.dtype.element_ty
     )

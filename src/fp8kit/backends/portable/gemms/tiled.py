@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.portable.gemms.split_sums import part_of, steps_of_part
-from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.dependent_launch import wait_after, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.matrix_units import (
     LARGE_TILE,
@@ -51,12 +51,10 @@ from fp8kit.backends.portable.parts.tma_reading import (
 )
 from fp8kit.blocks import MX_BLOCK, ceil_div
 from fp8kit.devices import Architecture, architecture_of
-from fp8kit.plans.plan import Plan, ScaleStage, Tile
+from fp8kit.plans.plan import Plan, ScaleStage
 from fp8kit.runtime import launcher
 
-# A small tile loads its scales and bias first: it has registers to spare, and too little work to
-# hide those loads.
-_SMALL_TILE = tl.constexpr(64 * 64)
+_SMALL_TILE = 64 * 64
 _RUN = tl.constexpr(MX_BLOCK[1])
 
 
@@ -70,6 +68,7 @@ class _Config(NamedTuple):
     stages: int
     persistent: bool
     stores_by_tma: bool
+    loads_scales_first: bool  # and the bias
     mask_rows: bool
     halved: bool  # the sums are scaled and stored in two halves
     swapped: bool  # the kernel then holds the transpose of the result
@@ -80,6 +79,11 @@ class _Config(NamedTuple):
     waits: bool  # for each step's products, before the next step begins
     chiplets: int
     dependent: bool
+
+
+class _DescribedPart(NamedTuple):
+    parts: Any  # a descriptor of [splits, M, N]
+    split: Any
 
 
 @triton.jit
@@ -251,7 +255,10 @@ def _finish(
     COLS: tl.constexpr = sums.shape[0 if CONFIG.swapped else 1]
     sums = scaled_sums(sums, inputs, a_scales, b_scales, bias, routes, row, col, M, N, CONFIG)
     if CONFIG.stores_by_tma:
-        out.store([row.to(tl.int32), col.to(tl.int32)], round_to(sums, out.dtype))
+        values = round_to(sums.T if CONFIG.swapped else sums, out.parts.dtype)
+        out.parts.store(
+            [out.split, row.to(tl.int32), col.to(tl.int32)], values.reshape(1, ROWS, COLS)
+        )
     else:
         rows, cols = _along_m(tl.arange(0, ROWS), CONFIG), _along_n(tl.arange(0, COLS), CONFIG)
         corner = from_corner(out, row, col)
@@ -266,10 +273,14 @@ def _compute_tile(
     TILE_N: tl.constexpr = CONFIG.tile_n
     tile_row, tile_col = banded_tile(tile, (M - 1) // TILE_M + 1, (N - 1) // TILE_N + 1)
     row, col = offset(tile_row, TILE_M), offset(tile_col, TILE_N)
+    if CONFIG.by_tma and not CONFIG.a.preshuffled:
+        # TMA is slow to fill in rows past the end, so the last tile repeats some of the one before.
+        row = tl.minimum(row, tl.maximum(M - TILE_M, 0))
     first, last = steps_of_part(split, splits, K, CONFIG.tile_k)
-    wait_for_inputs(CONFIG.dependent and not CONFIG.persistent)
+    wait_after(row + col + last - first, CONFIG.dependent and not CONFIG.persistent)
     place = (row, col, first, last)
-    multiply_tile(a, b, a_scales, b_scales, bias, out, None, place, M, N, K, CONFIG)
+    part = _DescribedPart(out, split) if CONFIG.stores_by_tma else part_of(out, split, M)
+    multiply_tile(a, b, a_scales, b_scales, bias, part, None, place, M, N, K, CONFIG)
 
 
 @triton.jit
@@ -284,7 +295,7 @@ def multiply_tile(
     TILE_N: tl.constexpr = CONFIG.tile_n
     row, col, first, last = place
     inputs = None
-    if TILE_M * TILE_N <= _SMALL_TILE:
+    if CONFIG.loads_scales_first:
         inputs = _epilogue_inputs(
             a_scales, b_scales, bias, routes, row, col, M, N, TILE_M, TILE_N, CONFIG
         )
@@ -312,8 +323,7 @@ def _tiled_gemm(a, b, a_scales, b_scales, bias, out, M, N, K, tiles, splits, CON
             _compute_tile(a, b, a_scales, b_scales, bias, out, tile, 0, 1, M, N, K, CONFIG)
     else:
         tile, split = program % tiles, program // tiles
-        part = part_of(out, split, M)
-        _compute_tile(a, b, a_scales, b_scales, bias, part, tile, split, splits, M, N, K, CONFIG)
+        _compute_tile(a, b, a_scales, b_scales, bias, out, tile, split, splits, M, N, K, CONFIG)
 
 
 def tiled_gemm(
@@ -332,7 +342,9 @@ def tiled_gemm(
         scales_argument(a),
         scales_argument(b),
         vector_argument(bias),
-        _halves_of_tiles(out, tile) if config.stores_by_tma else matrix_argument(out),
+        _describe_parts(out, m, plan.splits, config)
+        if config.stores_by_tma
+        else matrix_argument(out),
         m,
         n,
         k,
@@ -343,8 +355,11 @@ def tiled_gemm(
     )
 
 
-def _halves_of_tiles(out: Tensor, tile: Tile) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(out, [tile.m, tile.n // 2])
+def _describe_parts(out: Tensor, m: int, splits: int, config: _Config) -> TensorDescriptor:
+    stride, cols = out.stride(0), config.tile_n // (2 if config.halved else 1)
+    return TensorDescriptor(
+        out, [splits, m, out.shape[1]], [m * stride, stride, 1], [1, config.tile_m, cols]
+    )
 
 
 def prepare_operands(
@@ -392,7 +407,10 @@ def _settings(
         tile.k,
         tile.stages,
         persistent=persistent,
-        stores_by_tma=persistent and aligned_out,
+        stores_by_tma=aligned_out and area > _SMALL_TILE,
+        # Where it has registers to spare, since little work hides those loads.
+        loads_scales_first=area <= _SMALL_TILE
+        or (tile.by_tma and tile.swapped and (a.format is None or area < LARGE_TILE)),
         # A persistent program has no registers for each tile's row addresses, and a loop that
         # decodes `a` into Hopper's instruction is a tenth faster with masks.
         mask_rows=persistent or (tile.interleaved and not tile.swapped),

@@ -24,6 +24,22 @@ def wait_for_inputs(ENABLED: tl.constexpr):
 
 
 @triton.jit
+def wait_after(index, ENABLED: tl.constexpr):
+    """As `wait_for_inputs`. Left alone, ptxas would wait first and then work out `index`."""
+    if ENABLED:  # noqa: SIM102 (this test is made at compile time)
+        if index != 0:
+            gdc_wait()
+    wait_for_inputs(ENABLED)
+
+
+@triton.jit
+def wait_without_successor(ENABLED: tl.constexpr):
+    """The kernel after starts only as this one ends, when its programs are dealt out evenly."""
+    if ENABLED:
+        gdc_wait()
+
+
+@triton.jit
 def prefetch(ptr, row_length, rows):
     """Each program asks L2 for 16 KiB of a dense matrix. It gives no value, so need not wait."""
     LINE: tl.constexpr = _LINE_BITS // ptr.dtype.element_ty.primitive_bitwidth
