@@ -64,6 +64,14 @@ def test_blocks_train_in_fp8_without_the_whole_model(run, monkeypatch):
         assert bool(ours["peak_bytes"]) == torch.cuda.is_available()
 
 
+@pytest.mark.slow
+def test_a_compiled_block_is_checked_too(run):
+    code, out, _ = run(*SMALL, "--case", "compiled-2x24", "--rounds", 1, "--json")
+    ours, bf16 = json.loads(out)["results"][0]["entrants"].values()
+    assert code == 0
+    assert 0 < bf16["error"] < 0.02 < ours["error"] < 0.13
+
+
 @pytest.mark.parametrize(("lora", "kind", "trained"), [(0, TrainingLinear, 9), (1, Linear, 14)])
 def test_all_seven_layers_of_a_block_are_converted_and_get_gradients(lora, kind, trained):
     from fp8kit.bench.suites.decoder_block import Blocks

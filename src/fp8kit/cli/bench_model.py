@@ -49,11 +49,11 @@ def bench_model(
     """Generation and training of a language model, beside bf16.
 
     Its weights are random. On a GPU, decode and prefill are compiled and replayed as a graph, and
-    eager is decode without either. On a CPU nothing is compiled. generate is the default call, for
+    eager is decode without either. On a CPU all three are eager. generate is the default call, for
     96 new tokens. prepared is the same after prepare_generation, beside bf16 with a static cache,
-    which compiles. train is both eager passes of one block after prepare_training, and lora is the
-    same with PEFT's adapters on a frozen block. The sizes with experts, qwen3-30b-a3b and
-    small-moe, run only generate and prepared.
+    which compiles. train is both eager passes of one block after prepare_training. compiled is the
+    same under torch.compile, and lora has PEFT's adapters on a frozen block. The sizes with
+    experts, qwen3-30b-a3b and small-moe, run only generate and prepared.
     """
     run = Run("model", as_json, compare, noise)
     on_gpu = run.device.type == "cuda"

@@ -25,6 +25,7 @@ class QuantizeTile(NamedTuple):
     group: int | None = None  # the length of the blocks along a row, if the tile holds several
     steps: int = 1  # tiles along the columns that one program takes
     stages: int = 1  # of the loop over them
+    unused_cols: int = 0  # at the tile's end, which no row reaches
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,6 +70,13 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent, few_warps: bool
     return tile._replace(warps=warps, holds_rows=True, group=group)
 
 
+def fitted_to_row(tile: QuantizeTile, cols: int) -> QuantizeTile:
+    """A thread takes four runs of 16 columns, and so can skip a last one that is past `cols`."""
+    if tile.rows > 1 or tile.cols < _USUAL_ELEMENTS or 4 * cols > 3 * tile.cols:
+        return tile
+    return tile._replace(warps=tile.cols // (4 * 16 * 32), unused_cols=tile.cols // 4)
+
+
 def with_fewer_waves(tile: QuantizeTile, architecture: Architecture) -> QuantizeTile:
     """With 64 lanes a thread would hold so little that finding the scale outweighs converting."""
     is_wide = architecture.fp8_units and TILE_SETS[architecture.family].lanes == 64
@@ -101,6 +109,10 @@ def plan_both_ways(
     if gathers and architecture.measured and not in_blocks:  # it then finds its tokens once
         return tile._replace(steps=4, stages=2 if measures else 1)
     return tile
+
+
+def plan_gating(architecture: Architecture) -> QuantizeTile:
+    return QuantizeTile(32, 128, 256 // TILE_SETS[architecture.family].lanes, False)
 
 
 def plan_transpose(architecture: Architecture) -> QuantizeTile:

@@ -4,7 +4,7 @@ Its products and the quantiser use dependent launch. Programs that start early g
 room, so tiles are sized to keep them from sharing an SM while another idles. `fp8kit bench gemm`
 does not show that, so after changing a tile time `fp8kit bench linear` too.
 
-M is a run-time argument, and each N and K keeps to the ten kernels that it would miss most. A
+M is a run-time argument, and each N and K keeps to the nine kernels that it would miss most. A
 narrow layer with a long K can lose by that at some M; `fp8kit tune` weighs them all.
 """
 
@@ -26,6 +26,7 @@ from fp8kit.backends.portable import (
     embed_positions,
     finish,
     max_pool,
+    measure_gating,
     pad_groups,
     paged_attention,
     quantize,
@@ -56,6 +57,7 @@ __all__ = [
     "grouped_gemm",
     "joined_gemm",
     "max_pool",
+    "measure_gating",
     "mqa_logits",
     "pad_groups",
     "paged_attention",

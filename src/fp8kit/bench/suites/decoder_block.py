@@ -1,4 +1,4 @@
-"""Both eager passes of one Llama decoder block, trained whole or through LoRA."""
+"""Both passes of one Llama decoder block, trained whole or through LoRA."""
 
 from __future__ import annotations
 

@@ -6,8 +6,8 @@ attention copies each of Llama's keys and values four times over, for both model
 is a third of FP8's step at batch 32, and it grows with the context.
 
 The other cases are wall times, taken in turn with bf16. Each generated token must lie near the bf16
-model's top logit. `train` and `lora` are checked against float32, and `lora` has PEFT's rank 16 on
-all seven layers of a frozen block and of a bf16 one.
+model's top logit. `train`, `compiled` and `lora` are checked against float32, and `lora` has PEFT's
+rank 16 on all seven layers of a frozen block and of a bf16 one.
 """
 
 from __future__ import annotations
@@ -80,10 +80,10 @@ SMALL_CASES = ("train-128", "decode-1", "prefill-128", "eager-1", "generate-1", 
 EXPERT_CASES = ("generate-1", "generate-32", "prepared-1")
 CASE_FORMS = (
     "decode-BATCH, eager-BATCH, generate-BATCH, prepared-BATCH, prefill-TOKENS, "
-    "train-[BATCHx]TOKENS or lora-[BATCHx]TOKENS"
+    "train-[BATCHx]TOKENS, compiled-[BATCHx]TOKENS or lora-[BATCHx]TOKENS"
 )
 PEER = "bf16"
-EAGER_ROUNDS = {"eager": 9, "generate": 5, "prepared": 5, "train": 15, "lora": 15}
+EAGER_ROUNDS = {"eager": 9, "generate": 5, "prepared": 5, "train": 15, "compiled": 15, "lora": 15}
 
 # For FP8 and for bf16. Logits are held against the bf16 model's own forward pass.
 _LOGIT_BOUNDS, _TOKEN_BOUNDS, _BLOCK_BOUNDS = (0.15, 0.05), (0.25, 0.1), (0.16, 0.05)
@@ -104,7 +104,7 @@ class Case(NamedTuple):
 
     @property
     def is_block(self) -> bool:
-        return self.kind in ("train", "lora")
+        return self.kind in ("train", "compiled", "lora")
 
     def shape(self, sizes: Mapping[str, int]) -> Shape:
         """Layers, hidden size, batch, new tokens and context."""
@@ -117,7 +117,8 @@ def _parse_case(text: str, context: int) -> Case:
         if match[1] in _GENERATING:
             return Case(name, int(match[2]), _GENERATED_TOKENS, context + _GENERATED_TOKENS)
         return Case(name, int(match[2]), 1, context)
-    if match := re.fullmatch(r"(?:prefill-|(?:train|lora)-(?:([1-9]\d*)x)?)([1-9]\d*)", name):
+    of_block = r"(?:train|compiled|lora)-(?:([1-9]\d*)x)?"
+    if match := re.fullmatch(rf"(?:prefill-|{of_block})([1-9]\d*)", name):
         return Case(name, int(match[1] or 1), int(match[2]), int(match[2]))
     raise ValueError(f"a case must be {CASE_FORMS}, such as decode-32; got {text!r}.")
 
@@ -231,6 +232,10 @@ class Rivals:
 
         blocks = Blocks(self.sizes, (case.batch, case.new_tokens), case.kind == "lora", self.device)
         steps = {our_name(self.recipe): blocks.step(self.recipe), PEER: blocks.step(None)}
+        if case.kind == "compiled":
+            torch.compiler.reset()  # Dynamo keeps only eight versions of a function
+            for step in steps.values():
+                step.block.compile(fullgraph=True, dynamic=False)
         calls = {name: [step.run] * _EAGER_STEPS for name, step in steps.items()}
         found = _checked(case, race_eager(calls, self.device, rounds), blocks.error, _BLOCK_BOUNDS)
         if self.device.type != "cuda":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -42,8 +43,8 @@ def _inputs(rows: int, cols: int, device: torch.device) -> tuple[Tensor, Tensor,
     return x, other, torch.randn(cols, generator=generator).bfloat16().to(device)
 
 
-def _norm_error(device: torch.device) -> float:
-    x, _, weight = _inputs(3, 7168, device)
+def _norm_error(cols: int, device: torch.device) -> float:
+    x, _, weight = _inputs(3, cols, device)
     return dynamic_error(rms_norm_quantize(x, weight, block=(1, 128)), oracle.rms_norm(x, weight))
 
 
@@ -94,7 +95,8 @@ def _upper_bound_error(device: torch.device) -> float:
 
 
 FUSED_CASES: dict[str, Callable[[torch.device], float]] = {
-    "fused rms_norm, block (1, 128)": _norm_error,
+    "fused rms_norm, block (1, 128)": functools.partial(_norm_error, 7168),
+    "fused rms_norm, three quarters of a tile": functools.partial(_norm_error, 6144),
     "fused add_rms_norm, float32 weight": _add_norm_error,
     "fused gated_rms_norm, gate first, block (16, 128)": _gated_norm_error,
     "fused silu_mul, a given scale": _silu_mul_error,

@@ -44,7 +44,7 @@ from fp8kit.blocks import block_extents, ceil_div
 from fp8kit.devices import architecture_of
 from fp8kit.encoding import plain_scale
 from fp8kit.formats import FORMATS, Format
-from fp8kit.plans.quantize import plan_norm, plan_quantize, with_fewer_waves
+from fp8kit.plans.quantize import fitted_to_row, plan_norm, plan_quantize, with_fewer_waves
 from fp8kit.runtime import launcher, planned
 from fp8kit.scales import Scaling
 
@@ -143,6 +143,7 @@ def _quantize(
     COLS_SHARE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
+    USED_COLS: tl.constexpr,
     GROUP: tl.constexpr,
     CONVERTER: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -156,6 +157,8 @@ def _quantize(
     col, col_inside, col_block, col_block_exists = _locate(
         col_tile, cols, block_cols, col_tiles_per_block, TILE_COLS, COLS_SHARE
     )
+    if USED_COLS < TILE_COLS:  # which lets the compiler drop all work on the others
+        col_inside &= tl.arange(0, TILE_COLS) < USED_COLS
     if GROUP is not None:
         col_block = tl.arange(0, TILE_COLS // GROUP)
         col_block_exists = col_block * GROUP < cols
@@ -234,9 +237,11 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
     fmt, (_, block_rows, block_cols) = FORMATS[scaling.dtype], block_extents(scaling.block, x.shape)
     sizes = x.shape[2], block_rows, block_cols
     # An activation keeps a row waiting longer. Encoding with integers has no registers to spare.
-    few_warps = prologue.gate is not None and architecture.exact_convert and not fmt.fnuz
+    has_registers = architecture.exact_convert and not fmt.fnuz
     if has_norm:
-        tile = planned(plan_norm, *sizes, few_warps)
+        tile = planned(plan_norm, *sizes, has_registers and prologue.gate is not None)
+        if has_registers and tile.holds_rows:
+            tile = planned(fitted_to_row, tile, x.shape[2])
     else:
         tile = planned(plan_quantize, *sizes, architecture.dependent_launch)
         tile = tile if prologue.gate is not None else with_fewer_waves(tile, architecture)
@@ -278,6 +283,7 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
             COLS_SHARE=block_cols != 1,
             TILE_ROWS=tile.rows,
             TILE_COLS=tile.cols,
+            USED_COLS=tile.cols - tile.unused_cols,
             GROUP=tile.group,
             CONVERTER=converter_of(x.device),
             DEPENDENT=architecture.dependent_launch,

@@ -1,0 +1,108 @@
+"""Compiled training of a gated MLP, whose activation finds the maxima for its quantisers."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fp8kit
+from fp8kit.backends.experts import Maxima
+from fp8kit.check.oracles import oracle
+from fp8kit.ops.quantize.both_ways import quantize_both_ways
+from fp8kit.ops.quantize.gating import measured_gating
+from fp8kit.scales import Scaling
+from tests.support import INF, NAN
+
+FUNCTIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
+def gated_mlp(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
+    return linear(function(linear(x, gate)) * linear(x, up), down)
+
+
+def up_first(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
+    return linear(linear(x, up) * function(linear(x, gate)), down)
+
+
+def shared_product(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
+    product = function(linear(x, gate)) * linear(x, up)
+    return linear(product, down) + product[..., :64]
+
+
+def broadcast_up(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
+    return linear(function(linear(x, gate)) * linear(x[0], up), down)
+
+
+def other_factor(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
+    """Its two gradients look like a gated activation's, but are those of different products."""
+    gates, ups = linear(x, gate), linear(x, up)
+    return linear(function(gates) * ups.detach().flip(-1), down) + linear(
+        function(gates).detach() * ups, 2 * down
+    )
+
+
+def both_passes(mlp, tensors, **options):
+    *leaves, grad = (each.detach().requires_grad_() for each in tensors)
+    result = mlp(*leaves, **options)
+    return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+
+def check(compiled, mlp, device, rows=150, **options):
+    """Gives the number of measuring calls. FP8 leaves errors of about 0.07 against float64."""
+    shapes = (2, rows, 64), (208, 64), (208, 64), (64, 208), (2, rows, 64)
+    tensors = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+    tensors[1:4] = (each * torch.rand_like(each[:, :1]) / 4 for each in tensors[1:4])
+    both_passes(compiled, tensors, **options)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = both_passes(compiled, tensors, **options)
+    exact = both_passes(mlp, [each.double() for each in tensors], linear=F.linear, **options)
+    eager = both_passes(mlp, tensors, **options)
+    for own, uncompiled, expected in zip(found, eager, exact, strict=True):
+        error = oracle.relative_error(own, expected)
+        assert error < min(0.1, 1.1 * oracle.relative_error(uncompiled, expected))
+    return [event.name for event in profile.events()].count("fp8kit::measured_gating")
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_both_passes_measure_while_they_activate(default_device, name):
+    compiled = torch.compile(gated_mlp, fullgraph=True)
+    assert check(compiled, gated_mlp, default_device, function=FUNCTIONS[name]) == 2
+
+
+@pytest.mark.slow
+def test_in_either_order_and_for_any_number_of_tokens():
+    compiled = torch.compile(up_first, fullgraph=True, dynamic=True)
+    assert [check(compiled, up_first, "cpu", rows) for rows in (150, 333)] == [2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mlp", "calls"), [(shared_product, 1), (broadcast_up, 0), (other_factor, 3)]
+)
+def test_what_only_looks_alike_keeps_its_values(mlp, calls):
+    assert check(torch.compile(mlp, fullgraph=True), mlp, "cpu") == calls
+
+
+@pytest.mark.ragged
+def test_the_maxima_give_the_bytes_of_a_quantiser_that_measures(device):
+    """The inputs are strided, and a NaN or infinity among them sets no scale."""
+    inputs = torch.randn(131, 3, 200, device=device).half().unbind(1)
+    inputs[0][0, 0], inputs[1][5, 7], inputs[2][130, 199] = NAN, INF, 60000
+    factors = [torch.rand(1, 200, device=device) for _ in range(2)]
+    results, scaling = measured_gating(inputs, "silu", factors), Scaling(fp8kit.fp8_dtype(device))
+    for values, *maxima, own in ((*results[:3], factors[0]), (*results[3:], factors[1])):
+        quantize = functools.partial(quantize_both_ways, values, None, scaling, factors=own)
+        for found, expected in zip(quantize(maxima=Maxima(*maxima)), quantize(), strict=True):
+            assert torch.equal(found.scale, expected.scale)
+            assert torch.equal(found.data.view(torch.uint8), expected.data.view(torch.uint8))
+        assert (~values.isfinite()).sum() <= 3
