@@ -31,9 +31,9 @@ def device(request, monkeypatch):
     """Triton's interpreter gets Hopper's plan. Each test must reach the GEMV."""
     tiles = []
 
-    def plan(problem, scaling, is_static, context, is_regrouped):
+    def plan(problem, scaling, is_static, context):
         context = PlanContext(replace(context.architecture, measured=True))
-        tiles.append(plan_dense_gemv(problem, scaling, is_static, context, is_regrouped))
+        tiles.append(plan_dense_gemv(problem, scaling, is_static, context))
         return tiles[-1]
 
     monkeypatch.setattr(quantizing, "plan_dense_gemv", plan)

@@ -219,6 +219,20 @@ def test_transposed_operands(device, block, dtype):
     assert_product(product(a, b), a, b)
 
 
+@pytest.mark.gpu
+@pytest.mark.ragged
+@row_and_block_scales
+@pytest.mark.parametrize(("k", "copied"), [(523, "ab"), (528, "a")])
+def test_large_unaligned_operands_run_on_aligned_copies(blocks, k, copied):
+    own = fp8kit.fp8_dtype("cuda")
+    b, bias = random_operand((1040, k), blocks[1], own, "cuda"), torch.randn(1040, device="cuda")
+    for rows in (515, 515, 700):  # the last two are replays
+        a = random_operand((rows, k), blocks[0], own, "cuda")
+        a = QTensor(inside_nans(a.data, 1, 3), a.scale, a.block)
+        assert fp8kit.explain(a, b).copied == copied
+        assert_product(fp8kit.gemm(a, b, bias=bias), a, b, bias)
+
+
 def test_a_row_repeated_with_stride_zero(device):
     row, b = operands(1, 16, 64, device)
     a = QTensor(row.data.expand(300, 64), row.scale, "row")

@@ -75,6 +75,17 @@ def test_a_grouped_tile_follows_the_mean_size_of_a_group():
     assert max(on_amd[4:]) <= 64
 
 
+@pytest.mark.parametrize(("target", "backend"), [("sm90", "hopper"), ("gfx950", "portable")])
+def test_unaligned_operands_are_copied_only_if_they_are_read_many_times(target, backend):
+    large = plan(4096, 4096, 100, target)
+    assert (large.backend, large.fp8_units, large.copied) == (backend, True, "ab")
+    assert "aligned rows" in large.reason
+    assert not plan(64, 16384, 4100, target).copied
+    assert not plan(256, 256, 100, target).copied
+    transposed = operand(4096, 8, "tensor").mT
+    assert explain(transposed, operand(16384, 4096), target=target).copied == "a"
+
+
 def test_hopper_takes_scales_for_each_column_and_step():
     chosen = plan(4096, 4096, 4096, "sm90", ((1, 128), (1, 128)))
     assert (chosen.backend, chosen.kernel) == ("hopper", "persistent")
@@ -255,8 +266,9 @@ def test_every_plan_is_sound(target):
             a = torch.empty(m, k, dtype=torch.bfloat16, device="meta")
         chosen = explain(a, b, target=target)
         assert 1 <= chosen.splits <= -(-k // chosen.tile.k)
-        assert not chosen.copied or m > 64
-        assert 2 * k * (m * ("a" in chosen.copied) + n * ("b" in chosen.copied)) <= 2**30
+        assert not chosen.copied or (n if chosen.fp8_units and chosen.copied == "a" else m) > 64
+        copied = k * (m * ("a" in chosen.copied) + n * ("b" in chosen.copied))
+        assert copied * (1 if chosen.fp8_units else 2) <= 2**30
         assert 4 * (chosen.splits - 1) * (m - chosen.unsplit_rows) * n <= 256 << 20
         assert 0 <= chosen.unsplit_rows < m
         if isinstance(a, QTensor) and isinstance(a.block, tuple):
@@ -264,8 +276,8 @@ def test_every_plan_is_sound(target):
             assert k <= a.block[1] or a.block[1] % chosen.tile.k == 0
 
 
-@pytest.mark.parametrize(("n", "k", "gets_one"), [(1280, 8192, False), (1024, 4096, True)])
-def test_a_gemv_never_costs_a_layer_one_of_its_products(n, k, gets_one):
+@pytest.mark.parametrize(("n", "k"), [(1280, 8192), (1024, 4096)])
+def test_a_layer_keeps_to_nine_products_and_a_gemv(n, k):
     side, context = (
         OperandLayout(torch.float8_e4m3fn, 1, None, True),
         PlanContext(known_gpu("sm90")),
@@ -273,7 +285,7 @@ def test_a_gemv_never_costs_a_layer_one_of_its_products(n, k, gets_one):
     plans = [plan_gemm(Problem(m, n, k, side, side), context) for m in range(16, 16385, 16)]
     kernels = {(plan.kernel, plan.tile, plan.splits > 1) for plan in plans}
     tile = plan_dense_gemv(Problem(1, n, k, side, side), Scaling(side.dtype), False, context)
-    assert (tile is not None, len(kernels)) == (gets_one, 10 - gets_one)
+    assert (tile is not None, len(kernels)) == (True, 9)
 
 
 @pytest.mark.parametrize("m", [16, 48, 300, 4096])

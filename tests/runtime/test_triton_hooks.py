@@ -39,7 +39,7 @@ def test_compile_hooks_see_every_kernel():
     assert set(before) >= {
         *("_cast", "_quantize", "_both_ways", "_transpose", "_tiled_gemm", "_skinny_gemm"),
         *("_persistent_gemm", "_streamed_logits", "_store_keys", "_convolve", "_max_pool"),
-        *("_finish", "_attend", "_sum_parts", "_decode_operand", "_inverse_rms", "_list_tiles"),
+        *("_finish", "_attend", "_sum_parts", "_copy_operand", "_inverse_rms", "_list_tiles"),
     }
 
 

@@ -12,6 +12,8 @@ from fp8kit.devices import Architecture
 from fp8kit.plans.hopper import hopper_designs, hopper_plans, plan_hopper, why_not_hopper
 from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.portable import (
+    MOST_COPIED_BYTES,
+    MOST_ROWS_WITHOUT_COPIES,
     dense_designs,
     plan_portable,
     portable_plans,
@@ -21,6 +23,9 @@ from fp8kit.plans.portable import (
 from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tuning import NO_TUNING, Subject, Tuning
 from fp8kit.plans.vendor import VendorTrial, plan_vendor, vendor_fault, why_not_vendor_operands
+
+_LEAST_WORK_FOR_COPIES = 2**28  # M * N * K; below it, their launches take longer than they save
+_SHALLOWEST_STEP = 32
 
 
 class PlanContext(NamedTuple):
@@ -74,24 +79,35 @@ def prefers_vendor(architecture: Architecture, preference: Preference) -> bool:
 
 def candidate_plans(problem: Problem, context: PlanContext) -> Iterator[Plan]:
     """Every plan that may run this product. Tuning chooses among these alone."""
-    architecture, preference, trial, _ = context
+    _, preference, trial, _ = context
     if preference.backend != "vendor":
-        if suits_hopper(problem, context):
-            yield from hopper_plans(problem, architecture)
-        yield from portable_plans(problem, architecture, preference.fp8_units)
+        yield from _own_candidates(problem, context)
+        if copied := _worth_aligning(problem, context):
+            plans = _own_candidates(_aligned(problem), context)
+            yield from (_on_copies(plan, copied) for plan in plans)
     allowed = preference.backend in (None, "vendor")
     if allowed and trial is not None and _why_not_vendor(problem, context) is None:
         yield plan_vendor(trial)
 
 
+def _own_candidates(problem: Problem, context: PlanContext) -> Iterator[Plan]:
+    if suits_hopper(problem, context):
+        yield from hopper_plans(problem, context.architecture)
+    yield from portable_plans(problem, context.architecture, context.preference.fp8_units)
+
+
 def shipped_plans(problem: Problem, context: PlanContext) -> list[Plan]:
     """A plan for each of fp8kit's kernels and tiles that operands of this kind can get."""
     plans = dense_designs(problem, context.architecture, context.preference.fp8_units)
+    if copied := _unaligned_operands(problem, context):
+        plans.append(_on_copies(shipped_plans(_aligned(problem), context)[0], copied))
     return hopper_designs(problem) + plans if suits_hopper(problem, context) else plans
 
 
 def _own_plan(problem: Problem, context: PlanContext) -> Plan:
     """For M rounded up by less than a tile, so that the slow cost models see few values."""
+    if copied := _worth_aligning(problem, context):
+        return _on_copies(_own_plan(_aligned(problem), context), copied)
     step = 1 if problem.m <= 64 else 16 if problem.m <= 512 else 64
     plan = _cheapest(Problem(ceil_div(problem.m, step) * step, *problem[1:]), context)
     return plan if plan.unsplit_rows < problem.m else _cheapest(problem, context)
@@ -107,6 +123,37 @@ def _cheapest(problem: Problem, context: PlanContext) -> Plan:
         reason = f"no Hopper kernel fits ({why_not_hopper(problem)}); {plan.reason}"
         return replace(plan, reason=reason)
     return plan
+
+
+def _unaligned_operands(problem: Problem, context: PlanContext) -> str:
+    """Those that the FP8 units would get a byte at a time. Decoding plans make their own copies."""
+    unaligned = "a" * (not problem.a.aligned) + "b" * (not problem.b.aligned)
+    why_not = why_not_fp8_units(problem, context.architecture, context.preference.fp8_units)
+    has_whole_steps = not any(depth % _SHALLOWEST_STEP for depth in problem.block_depths)
+    return unaligned if why_not is None and has_whole_steps else ""
+
+
+def _worth_aligning(problem: Problem, context: PlanContext) -> str:
+    if problem.m * problem.n * problem.k < _LEAST_WORK_FOR_COPIES:
+        return ""
+    copied = _unaligned_operands(problem, context)
+    rows, uses = {"a": problem.m, "b": problem.n}, {"a": problem.n, "b": problem.m}
+    is_reread = all(uses[name] > MOST_ROWS_WITHOUT_COPIES for name in copied)
+    fits = sum(rows[name] for name in copied) * problem.k <= MOST_COPIED_BYTES
+    return copied if is_reread and fits else ""
+
+
+def _aligned(problem: Problem) -> Problem:
+    a, b = (
+        side if side.aligned else side._replace(aligned=True, preshuffled=False)
+        for side in (problem.a, problem.b)
+    )
+    return problem._replace(k=ceil_div(problem.k, 16) * 16, a=a, b=b)
+
+
+def _on_copies(plan: Plan, copied: str) -> Plan:
+    note = f"{' and '.join(copied)} must first be copied into aligned rows"
+    return replace(plan, copied=copied, reason=f"{plan.reason}; {note}")
 
 
 def suits_hopper(problem: Problem, context: PlanContext) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from fp8kit.blocks import Block, next_power_of_two
 from fp8kit.devices import Architecture
 from fp8kit.plans.gemm import PlanContext
-from fp8kit.plans.hopper import has_room_for_gemv
 from fp8kit.plans.plan import Problem
 from fp8kit.plans.tiles import TILE_SETS
 from fp8kit.scales import Scaling
@@ -58,7 +57,6 @@ def plan_dense_gemv(
     scaling: Scaling | None,
     is_static: bool,
     context: PlanContext,
-    is_regrouped: bool = False,
 ) -> GemvTile | None:
     """Only where it has been timed against the quantiser and the product that it replaces."""
     architecture, preference = context[:2]
@@ -66,9 +64,6 @@ def plan_dense_gemv(
     if not architecture.measured or preference.backend not in (None, "hopper"):
         return None
     if block == "column" or (is_static and isinstance(block, tuple)):
-        return None
-    # A regrouped layer may compile one kernel more, to keep up with a layer that has block scales.
-    if scaling is not None and not (is_regrouped or has_room_for_gemv(problem, architecture)):
         return None
     is_crowded = problem.n > _ROWS * _PROGRAMS_AT_ONCE * architecture.processors
     in_blocks = isinstance(block, tuple)

@@ -24,7 +24,7 @@ from fp8kit.plans.plan import Plan, Problem, ScaleStage
 
 MOST_SKINNY_ROWS = 320
 _MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
-_MOST_VARIANTS = 10  # for one layer, a GEMV included; it also compiles a quantiser and a sum
+_MOST_VARIANTS = 9  # for one layer, which also compiles a GEMV, a quantiser and a sum
 # At which a layer's variants are weighed. At the last none is split, so one for any M remains.
 _USUAL_ROWS = (16, 32, *sorted({64 * round(2 ** (i / 4)) for i in range(33)}), 65536)
 
@@ -59,11 +59,6 @@ def plan_hopper(problem: Problem, architecture: Architecture) -> Plan:
         key=lambda option: estimate_us(problem, processors, *option),
     )
     return _plan(problem, candidate, splits)
-
-
-def has_room_for_gemv(problem: Problem, architecture: Architecture) -> bool:
-    """Whether the layer can spare one of the kernels that it may compile."""
-    return len(_shortlist(problem._replace(m=0), architecture.processors)) < _MOST_VARIANTS
 
 
 def hopper_plans(problem: Problem, architecture: Architecture) -> list[Plan]:
@@ -138,14 +133,12 @@ def _shortlist(layer: Problem, processors: int) -> frozenset[_Variant]:
     rankings = [_ranking(layer._replace(m=m), processors) for m in _USUAL_ROWS]
     # Of those that would not be missed, split and then small ones go first.
     variants = [_Variant(split, each) for split in (True, False) for each in _candidates(layer)]
-    while len(variants) >= _MOST_VARIANTS:
+    while len(variants) > _MOST_VARIANTS:
         losses = dict.fromkeys(variants, 0.0)
         for ranking in rankings:
             (best, time), *others = ranking.items()
             losses[best] += others[0][1] / time - 1 if others else math.inf
         spared = min(variants, key=losses.__getitem__)
-        if len(variants) == _MOST_VARIANTS and losses[spared]:
-            break
         variants.remove(spared)
         for ranking in rankings:
             ranking.pop(spared, None)

@@ -69,7 +69,7 @@ class Plan:
     splits: int = 1  # parts of K that are summed separately
     scale_stage: ScaleStage = "epilogue"
     operand_dtype: torch.dtype | None = None  # what operands are decoded to, if they are
-    copied: str = ""  # which of "a" and "b" are decoded once, into memory
+    copied: str = ""  # which of "a" and "b" are first aligned, or decoded, in a copy
     unsplit_rows: int = 0  # leading rows whose tiles fill whole waves, and so need no split
     gathers: bool = False  # an experts' product reads its rows from the tokens, and needs no copy
     occupancy: int = 0  # the warps on a processor that paged attention splits its keys to reach
@@ -79,7 +79,8 @@ class Plan:
 
     def element_bytes(self, problem: Problem) -> tuple[int, int]:
         """Of `a` and of `b`, as the product's kernel reads them."""
-        return 2 if "a" in self.copied else problem.a.dtype.itemsize, 2 if "b" in self.copied else 1
+        decoded = "" if self.fp8_units else self.copied
+        return 2 if "a" in decoded else problem.a.dtype.itemsize, 2 if "b" in decoded else 1
 
     def step_bytes(self, problem: Problem) -> int:
         """What one program loads in a step."""

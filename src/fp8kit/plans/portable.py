@@ -25,7 +25,7 @@ LARGE_M, TALL_TILE = 1024, 128
 # A short accumulator errs in proportion to the terms. In a result of very few elements the terms
 # may happen to cancel in all of them, which leaves the error large beside the result.
 _FEWEST_OUTPUTS = 16
-_MOST_ROWS_WITHOUT_COPIES, _MOST_COPIED_BYTES = 64, 1 << 30
+MOST_ROWS_WITHOUT_COPIES, MOST_COPIED_BYTES = 64, 1 << 30
 _MOST_SPLITS, _LEAST_K_IN_A_SPLIT = 16, 512
 
 
@@ -87,9 +87,9 @@ def _tma_choices(problem: Problem, scale_stage: ScaleStage) -> Iterator[tuple[Ti
     if a.aligned and b.aligned and kinds == {"e4m3"}:
         for tile in list(tma_tiles.DECODING[scale_stage])[: -1 if has_codes else None]:
             # Triton cannot lay out a preshuffled `a` for both TMA and the product.
-            if not (has_codes and (a.preshuffled or tile.m > _MOST_ROWS_WITHOUT_COPIES)):
+            if not (has_codes and (a.preshuffled or tile.m > MOST_ROWS_WITHOUT_COPIES)):
                 yield tile, ""
-            if has_codes and tile.m >= _MOST_ROWS_WITHOUT_COPIES:
+            if has_codes and tile.m >= MOST_ROWS_WITHOUT_COPIES:
                 yield tile, "a"
     for tile in tma_tiles.SIXTEEN_BIT[scale_stage]:
         yield tile, "ab" if has_codes else "b"
@@ -251,7 +251,7 @@ def _decodes_by_tma(plan: Plan) -> bool:
 
 def _may_copy(problem: Problem, copied: str) -> bool:
     rows = problem.m * ("a" in copied) + problem.n * ("b" in copied)
-    return problem.m > _MOST_ROWS_WITHOUT_COPIES and 2 * rows * problem.k <= _MOST_COPIED_BYTES
+    return problem.m > MOST_ROWS_WITHOUT_COPIES and 2 * rows * problem.k <= MOST_COPIED_BYTES
 
 
 def _with_splits(plan: Plan, problem: Problem, processors: int) -> Iterator[Plan]:

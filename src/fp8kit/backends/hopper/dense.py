@@ -8,6 +8,7 @@ from torch import Tensor
 from fp8kit.backends.arguments import Operand
 from fp8kit.backends.hopper.persistent import persistent_gemm
 from fp8kit.backends.hopper.skinny import skinny_gemm
+from fp8kit.backends.portable.gemms.copies import with_copies
 from fp8kit.backends.portable.gemms.split_sums import launch_in_parts
 from fp8kit.plans.plan import Plan
 
@@ -17,6 +18,7 @@ _KERNELS = {"skinny": skinny_gemm, "persistent": persistent_gemm}
 def gemm(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Plan, fast_accum: bool
 ) -> None:
+    a, b = with_copies(a, b, plan)
     launch_in_parts(_KERNELS[plan.kernel], a, b, bias, out, plan, fast_accum)
 
 

@@ -60,7 +60,8 @@ def gemm_with_epilogue(
     left, right = as_operand(a), as_operand(b)
     problem = problem_of(left, right, bias, float_dtype)
     plan = plan_on(a.device, problem)
-    can_encode = plan.kernel == "persistent" and plan.splits == 1 and problem.n % 16 == 0
+    is_one_launch = plan.kernel == "persistent" and plan.splits == 1 and not plan.copied
+    can_encode = is_one_launch and problem.n % 16 == 0
     if out.values is None and epilogue.residual is None and can_encode and out.either.numel():
         matrix = out.either.view(problem.m, problem.n)
         load_hopper(a.device).encoding_gemm(left, right, bias, epilogue, matrix, plan)

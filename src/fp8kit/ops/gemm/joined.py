@@ -26,7 +26,8 @@ def joined_gemm(a: QTensor, weights: Sequence[QTensor], out_dtype: torch.dtype) 
     left, rights, matrix = as_operand(a), [as_operand(each) for each in weights], as_matrix(out)
     problem = problem_of(left, rights[0], None, out_dtype)._replace(n=width)
     plan, end = plan_on(out.device, problem), 0
-    if plan.kernel == "skinny" and out.numel() and all(_is_like(b, rights[0]) for b in rights):
+    is_skinny = plan.kernel == "skinny" and not plan.copied
+    if is_skinny and out.numel() and all(_is_like(b, rights[0]) for b in rights):
         load_hopper(out.device).joined_gemm(left, rights, matrix, plan)
     else:
         for b in rights:

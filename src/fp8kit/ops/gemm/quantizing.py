@@ -39,7 +39,7 @@ def quantizing_gemm(
     problem = problem_of(b, b, None, out_dtype)
     in_gemv = scaling._replace(block=_SHORT_BLOCK) if scaling and is_regrouped else scaling
     is_static = static_scale is not None
-    tile = planned(plan_dense_gemv, problem, in_gemv, is_static, context, is_regrouped)
+    tile = planned(plan_dense_gemv, problem, in_gemv, is_static, context)
     if tile is None:
         a = x if scaling is None else quantize_as(x, scaling, static_scale)
         launch_gemm(None, as_operand(a), b, bias, out)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fp8kit.backends.arguments import Operand
-from fp8kit.backends.portable.gemms.decoded_copy import decoded_copy
+from fp8kit.backends.portable.gemms.copies import with_copies
 from fp8kit.backends.portable.gemms.split_sums import launch_in_parts
 from fp8kit.backends.portable.gemms.tiled import tiled_gemm
 from fp8kit.plans.plan import Plan
@@ -18,11 +18,7 @@ def gemm(
     if a.data.shape[1] == 0:  # the kernel takes at least one step
         out.fill_(0) if bias is None else out.copy_(bias)
         return
-    if plan.operand_dtype is not None:
-        if "a" in plan.copied:
-            a = decoded_copy(a, plan.operand_dtype, plan.tile.interleaved)
-        if "b" in plan.copied:
-            b = decoded_copy(b, plan.operand_dtype, plan.tile.interleaved)
+    a, b = with_copies(a, b, plan)
     if whole := plan.unsplit_rows:
         top = a._replace(data=a.data[:whole])
         tiled_gemm(top, b, bias, out[:whole], replace(plan, splits=1), fast_accum)
