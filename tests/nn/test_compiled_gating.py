@@ -1,18 +1,21 @@
 """Compiled training of a gated MLP, whose activation finds the maxima for its quantisers."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fp8kit
+from fp8kit.backends import backend_for
 from fp8kit.backends.experts import Maxima
 from fp8kit.check.oracles import oracle
 from fp8kit.ops.quantize.both_ways import quantize_both_ways
 from fp8kit.ops.quantize.gating import measured_gating
 from fp8kit.scales import Scaling
 from tests.support import INF, NAN
+from tests.support.replay_cases import without_replays
 
 FUNCTIONS = {
     "silu": F.silu,
@@ -58,36 +61,40 @@ def both_passes(mlp, tensors, **options):
 
 
 def check(compiled, mlp, device, rows=150, **options):
-    """Gives the number of measuring calls. FP8 leaves errors of about 0.07 against float64."""
+    """Gives the number of inputs of each measuring call."""
     shapes = (2, rows, 64), (208, 64), (208, 64), (64, 208), (2, rows, 64)
     tensors = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
     tensors[1:4] = (each * torch.rand_like(each[:, :1]) / 4 for each in tensors[1:4])
     both_passes(compiled, tensors, **options)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    backend = backend_for(tensors[0].device)
+    with (
+        mock.patch.object(backend, "measure_gating", wraps=backend.measure_gating) as measure,
+        without_replays(),
+    ):
         found = both_passes(compiled, tensors, **options)
     exact = both_passes(mlp, [each.double() for each in tensors], linear=F.linear, **options)
     eager = both_passes(mlp, tensors, **options)
     for own, uncompiled, expected in zip(found, eager, exact, strict=True):
         error = oracle.relative_error(own, expected)
         assert error < min(0.1, 1.1 * oracle.relative_error(uncompiled, expected))
-    return [event.name for event in profile.events()].count("fp8kit::measured_gating")
+    return [len(call.args[0]) for call in measure.call_args_list]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_both_passes_measure_while_they_activate(default_device, name):
     compiled = torch.compile(gated_mlp, fullgraph=True)
-    assert check(compiled, gated_mlp, default_device, function=FUNCTIONS[name]) == 2
+    assert check(compiled, gated_mlp, default_device, function=FUNCTIONS[name]) == [2, 3]
 
 
 @pytest.mark.slow
 def test_in_either_order_and_for_any_number_of_tokens():
     compiled = torch.compile(up_first, fullgraph=True, dynamic=True)
-    assert [check(compiled, up_first, "cpu", rows) for rows in (150, 333)] == [2, 2]
+    assert [check(compiled, up_first, "cpu", rows) for rows in (150, 333)] == [[2, 3]] * 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mlp", "calls"), [(shared_product, 1), (broadcast_up, 0), (other_factor, 3)]
+    ("mlp", "calls"), [(shared_product, [3]), (broadcast_up, []), (other_factor, [2, 2, 2])]
 )
 def test_what_only_looks_alike_keeps_its_values(mlp, calls):
     assert check(torch.compile(mlp, fullgraph=True), mlp, "cpu") == calls

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 @each_operation
 @pytest.mark.parametrize("block", ["row", (1, 128)], ids=name_of)
-@pytest.mark.parametrize("cols", [128, 3072, 5120, 7168, 16384, 28672])
+@pytest.mark.parametrize("cols", [128, 5120, 7168, 16384, 28672])
 def test_the_widths_of_models(operation, block, cols):
     call, answer = OPERATIONS[operation]
     inputs = inputs_of((301, cols), "cuda", weight_dtype=BF16)

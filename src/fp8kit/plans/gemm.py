@@ -24,7 +24,8 @@ from fp8kit.plans.selection import Preference, select_backend
 from fp8kit.plans.tuning import NO_TUNING, Subject, Tuning
 from fp8kit.plans.vendor import VendorTrial, plan_vendor, vendor_fault, why_not_vendor_operands
 
-_LEAST_WORK_FOR_COPIES = 2**28  # M * N * K; below it, their launches take longer than they save
+# With less M * N * K and a shorter K, the launches of copies take longer than they save.
+_LEAST_WORK_FOR_COPIES, _LEAST_K_FOR_COPIES = 2**28, 384
 _SHALLOWEST_STEP = 32
 
 
@@ -134,12 +135,13 @@ def _unaligned_operands(problem: Problem, context: PlanContext) -> str:
 
 
 def _worth_aligning(problem: Problem, context: PlanContext) -> str:
-    if problem.m * problem.n * problem.k < _LEAST_WORK_FOR_COPIES:
+    m, n, k = problem[:3]
+    if m * n * k < _LEAST_WORK_FOR_COPIES and k < _LEAST_K_FOR_COPIES:
         return ""
     copied = _unaligned_operands(problem, context)
-    rows, uses = {"a": problem.m, "b": problem.n}, {"a": problem.n, "b": problem.m}
+    rows, uses = {"a": m, "b": n}, {"a": n, "b": m}
     is_reread = all(uses[name] > MOST_ROWS_WITHOUT_COPIES for name in copied)
-    fits = sum(rows[name] for name in copied) * problem.k <= MOST_COPIED_BYTES
+    fits = sum(rows[name] for name in copied) * k <= MOST_COPIED_BYTES
     return copied if is_reread and fits else ""
 
 

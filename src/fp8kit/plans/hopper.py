@@ -26,7 +26,7 @@ MOST_SKINNY_ROWS = 320
 _MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
 _MOST_VARIANTS = 9  # for one layer, which also compiles a GEMV, a quantiser and a sum
 # At which a layer's variants are weighed. At the last none is split, so one for any M remains.
-_USUAL_ROWS = (16, 32, *sorted({64 * round(2 ** (i / 4)) for i in range(33)}), 65536)
+_USUAL_ROWS = (16, 24, *sorted({64 * round(2 ** (i / 4)) for i in range(33)}), 65536)
 
 
 class _Variant(NamedTuple):

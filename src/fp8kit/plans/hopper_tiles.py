@@ -84,6 +84,7 @@ _START_US = {"skinny": 2.20, "persistent": 3.03}
 _MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.59e6, 15.2e6
 _OUTPUTS_PER_US = 21.8e3  # that one SM scales and stores
 _SKINNY_PAIR = 1.27  # the time of two skinny programs that share an SM, over that of one
+_MISSING_ROW_US = 0.003  # in each step, for TMA to fill it with zeros
 _SUM_START_US = 0.61
 _PART_BYTES_PER_US = {"skinny": 1.89e6, "persistent": 1.14e6}
 
@@ -97,6 +98,8 @@ def estimate_us(problem: Problem, processors: int, candidate: Candidate, splits:
     tiles = tile_count(problem, tile)
     waves = ceil_div(tiles * splits, processors)
     turns = ceil_div(waves, 2) * _SKINNY_PAIR if kernel == "skinny" and waves > 1 else waves
+    if kernel == "persistent":
+        step_us += max(0, SLAB - m) * _MISSING_ROW_US
     multiplying = turns * ceil_div(ceil_div(k, STEP), splits) * step_us
     fetching = tiles * (tile.m + tile.n) * k / _L2_BYTES_PER_US
     reading = (m + n) * k / _MEMORY_BYTES_PER_US

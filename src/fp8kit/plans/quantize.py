@@ -72,7 +72,7 @@ def plan_norm(cols: int, block_rows: Extent, block_cols: Extent, few_warps: bool
 
 def fitted_to_row(tile: QuantizeTile, cols: int) -> QuantizeTile:
     """A thread takes four runs of 16 columns, and so can skip a last one that is past `cols`."""
-    if tile.rows > 1 or tile.cols < _USUAL_ELEMENTS or 4 * cols > 3 * tile.cols:
+    if tile.rows > 1 or tile.cols <= _USUAL_ELEMENTS or 4 * cols > 3 * tile.cols:
         return tile
     return tile._replace(warps=tile.cols // (4 * 16 * 32), unused_cols=tile.cols // 4)
 
@@ -112,7 +112,7 @@ def plan_both_ways(
 
 
 def plan_gating(architecture: Architecture) -> QuantizeTile:
-    return QuantizeTile(32, 128, 256 // TILE_SETS[architecture.family].lanes, False)
+    return QuantizeTile(32, 128, 128 // TILE_SETS[architecture.family].lanes, False)
 
 
 def plan_transpose(architecture: Architecture) -> QuantizeTile:

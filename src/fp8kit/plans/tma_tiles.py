@@ -77,6 +77,8 @@ def launch_us(problem: Problem, architecture: Architecture, plan: Plan, splits: 
     # Codes leave their buffer for registers, so they need one stage less.
     shared_bytes = tile.stages * plan.step_bytes(problem) - (b_bytes == 1) * tile.n * tile.k
     resident = max(1, architecture.shared_kib * 1024 // shared_bytes)
+    if splits == 1 and 1 < programs < resident:  # an early start deals them out unevenly
+        programs = resident
     rounds, rest = divmod(programs, resident)
 
     step_us = rounds * costs.step(resident) + costs.step(rest)

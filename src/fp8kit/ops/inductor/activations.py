@@ -19,8 +19,10 @@ _FUNCTIONS = {
     f"mul(mul(x0, 0.5), add({_ERF.format('x0')}, 1))": "gelu",
     f"mul(mul(x0, 0.5), add({_TANH.format('x0')}, 1))": "gelu_tanh",
 }
+_SILU_GRADIENT = "mul(mul(x0, {0}), add(mul(x1, sub(1, {0})), 1))"
 _GRADIENTS = {
-    "mul(mul(x0, sigmoid(x1)), add(mul(x1, sub(1, sigmoid(x1))), 1))": "silu",
+    _SILU_GRADIENT.format("sigmoid(x1)"): "silu",
+    _SILU_GRADIENT.format("mul(reciprocal(add(exp(neg(x1)), 1)), 1)"): "silu",  # PyTorch 2.11's
     f"mul(x0, add(mul(add({_ERF.format('x1')}, 1), 0.5), "
     "mul(x1, mul(exp(mul(mul(x1, x1), -0.5)), 0.398942))))": "gelu",
     "mul(x0, add(mul(add({0}, 1), 0.5), mul(mul(mul(x1, 0.5), sub(1, mul({0}, {0}))), "

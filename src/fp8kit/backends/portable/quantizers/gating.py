@@ -14,7 +14,6 @@ from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.operands import (
     Matrix,
     from_corner,
-    load_slice,
     matrix_argument,
     offset,
     room,
@@ -42,20 +41,24 @@ def _load(matrix, row, col, M, C, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 
 @triton.jit
-def _store_and_measure(values, out, factors_ptr, row, col, M, C):
-    ROWS: tl.constexpr = values.shape[0]
-    COLS: tl.constexpr = values.shape[1]
-    values_ptr, row_amax_ptr, col_amax_ptr = out
-    stored = round_to(values, values_ptr.dtype.element_ty)
-    pointers, inside = _tile_of(Matrix(values_ptr, C, 1), row, col, M, C, ROWS, COLS)
-    tl.store(pointers, stored, inside)
-    values, rows, cols = to_float32(stored), tl.arange(0, ROWS), tl.arange(0, COLS)
-    amax = finite_amax(values, True, False).reshape(COLS)
-    raise_amax(col_amax_ptr + col + cols, amax, cols < room(col, C, COLS))
+def _load_factors(factors_ptr, col, C, COLS: tl.constexpr):
+    factors = 1.0
     if factors_ptr is not None:
-        values *= load_slice(factors_ptr, 1, col, C, COLS)[None, :]
-    amax = finite_amax(values, False, True).reshape(ROWS)
-    raise_amax(row_amax_ptr + row + rows, amax, rows < room(row, M, ROWS))
+        cols = tl.arange(0, COLS)[None, :]
+        factors = tl.load(factors_ptr + col + cols, cols < room(col, C, COLS), other=0.0)
+    return factors
+
+
+@triton.jit
+def _measure(stored, out, factors, row, col, M, C):
+    ROWS: tl.constexpr = stored.shape[0]
+    COLS: tl.constexpr = stored.shape[1]
+    _, row_amax_ptr, col_amax_ptr = out
+    values, rows, cols = to_float32(stored), tl.arange(0, ROWS), tl.arange(0, COLS)
+    row_amax = finite_amax(values * factors, False, True).reshape(ROWS)
+    col_amax = finite_amax(values, True, False).reshape(COLS)
+    raise_amax(row_amax_ptr + row + rows, row_amax, rows < room(row, M, ROWS))
+    raise_amax(col_amax_ptr + col + cols, col_amax, cols < room(col, C, COLS))
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -75,16 +78,21 @@ def _measure_gating(
     row = offset(tl.program_id(0) // col_tiles, ROWS)
     col = offset(tl.program_id(0) % col_tiles, COLS)
     wait_for_inputs(DEPENDENT)
+    first_factors = _load_factors(first_factors_ptr, col, C, COLS)
+    last_factors = _load_factors(last_factors_ptr, col, C, COLS)
     gate = _load(inputs[0], row, col, M, C, ROWS, COLS)
     up = _load(inputs[1], row, col, M, C, ROWS, COLS)
     if len(inputs) == 2:
-        values = expert_activation(gate, up, tl.float32, ACTIVATION)
-        _store_and_measure(values, outs[0], first_factors_ptr, row, col, M, C)
+        results = (expert_activation(gate, up, tl.float32, ACTIVATION),)
     else:
-        grad = _load(inputs[2], row, col, M, C, ROWS, COLS)
-        by_gate, by_up = expert_slopes(gate, up, grad, ACTIVATION)
-        _store_and_measure(by_gate, outs[0], first_factors_ptr, row, col, M, C)
-        _store_and_measure(by_up, outs[1], last_factors_ptr, row, col, M, C)
+        results = expert_slopes(gate, up, _load(inputs[2], row, col, M, C, ROWS, COLS), ACTIVATION)
+    stored = ()
+    for i in tl.static_range(len(outs)):
+        stored += (round_to(results[i], outs[i][0].dtype.element_ty),)
+        pointers, inside = _tile_of(Matrix(outs[i][0], C, 1), row, col, M, C, ROWS, COLS)
+        tl.store(pointers, stored[i], inside)
+    for i in tl.static_range(len(outs)):
+        _measure(stored[i], outs[i], last_factors if i else first_factors, row, col, M, C)
 
 
 def measure_gating(

@@ -240,11 +240,11 @@ def quantize(x: Tensor, out: Quantized, scaling: Scaling, given: Given, prologue
     has_registers = architecture.exact_convert and not fmt.fnuz
     if has_norm:
         tile = planned(plan_norm, *sizes, has_registers and prologue.gate is not None)
-        if has_registers and tile.holds_rows:
-            tile = planned(fitted_to_row, tile, x.shape[2])
     else:
         tile = planned(plan_quantize, *sizes, architecture.dependent_launch)
         tile = tile if prologue.gate is not None else with_fewer_waves(tile, architecture)
+    if has_registers and (tile.holds_rows or (not has_norm and prologue.gate is None)):
+        tile = planned(fitted_to_row, tile, x.shape[2])
     inverse_rms = find_inverse_rms(x, prologue) if has_norm and not tile.holds_rows else None
     rows = _divide_axis(x.shape[1], block_rows, tile.rows)
     cols = _divide_axis(x.shape[2], None if tile.group else block_cols, tile.cols)
