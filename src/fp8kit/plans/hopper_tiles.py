@@ -1,7 +1,7 @@
 """The tiles of the two Hopper kernels, and an estimate of the time that a product takes on each.
 
 The constants are a least-squares fit of `estimate_us` to timings on an H100 SXM, of the standard
-shapes and of 500 random ones.
+shapes and of 670 random ones.
 """
 
 from __future__ import annotations
@@ -41,33 +41,33 @@ def _persistent(rows: int, cols: int, stages: int, step_us: float = math.nan) ->
 # Widths that are no power of two fill a last wave that would otherwise be half empty.
 CANDIDATES: dict[ScaleStage, tuple[Candidate, ...]] = {
     "epilogue": (
-        _skinny(16, 8, 0.147),
-        _skinny(32, 8, 0.280, paired=True),
-        _skinny(32, 11, 0.175, paired=False),
-        _skinny(64, 6, 0.234, paired=True),
-        _skinny(64, 8, 0.210, paired=False),
-        _persistent(64, 64, 8, 0.145),
-        _persistent(128, 64, 8, 0.183),
-        _persistent(128, 80, 7, 0.248),
-        _persistent(128, 96, 6, 0.273),
+        _skinny(16, 8, 0.140),
+        _skinny(32, 8, 0.156, paired=True),
+        _skinny(32, 11, 0.156, paired=False),
+        _skinny(64, 6, 0.231, paired=True),
+        _skinny(64, 8, 0.209, paired=False),
+        _persistent(64, 64, 8, 0.142),
+        _persistent(128, 64, 8, 0.180),
+        _persistent(128, 80, 7, 0.249),
+        _persistent(128, 96, 6, 0.274),
         _persistent(192, 64, 6, 0.259),
         _persistent(128, 128, 6, 0.307),
-        _persistent(128, 160, 5, 0.423),
-        _persistent(128, 192, 4, 0.474),
-        _persistent(192, 128, 4, 0.460),
+        _persistent(128, 160, 5, 0.424),
+        _persistent(128, 192, 4, 0.476),
+        _persistent(192, 128, 4, 0.463),
     ),
     "step": (
-        _skinny(16, 8, 0.185),
-        _skinny(32, 8, 0.442, paired=True),
-        _skinny(32, 11, 0.315, paired=False),
-        _persistent(64, 64, 8, 0.151),
+        _skinny(16, 8, 0.177),
+        _skinny(32, 8, 0.377, paired=True),
+        _skinny(32, 11, 0.287, paired=False),
+        _persistent(64, 64, 8, 0.152),
         _persistent(64, 128, 8, 0.227),
-        _persistent(128, 64, 8, 0.226),
-        _persistent(192, 64, 6, 0.298),
+        _persistent(128, 64, 8, 0.229),
+        _persistent(192, 64, 6, 0.303),
         _persistent(128, 128, 5, 0.355),
         _persistent(128, 160, 5, 0.437),
         _persistent(128, 192, 4, 0.496),
-        _persistent(192, 128, 4, 0.479),
+        _persistent(192, 128, 4, 0.480),
     ),
 }
 # Where each column has a scale of its own at each step. These costs are from one large shape.
@@ -80,13 +80,12 @@ FOR_FEW_GROUPS = _persistent(64, 64, 12)  # with fewer stages it cannot keep the
 FOR_SHORT_GROUPS = _persistent(64, 128, 8)
 GATED = _persistent(128, 256, 4).tile
 
-_START_US = {"skinny": 2.20, "persistent": 3.03}
-_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.59e6, 15.2e6
-_OUTPUTS_PER_US = 21.8e3  # that one SM scales and stores
+_START_US = {"skinny": 2.14, "persistent": 3.05}
+_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.77e6, 14.7e6
+_OUTPUTS_PER_US = 22.7e3  # that one SM scales and stores
 _SKINNY_PAIR = 1.27  # the time of two skinny programs that share an SM, over that of one
-_MISSING_ROW_US = 0.003  # in each step, for TMA to fill it with zeros
-_SUM_START_US = 0.61
-_PART_BYTES_PER_US = {"skinny": 1.89e6, "persistent": 1.14e6}
+_SUM_START_US = 0.71
+_PART_BYTES_PER_US = {"skinny": 2.03e6, "persistent": 1.15e6}
 
 
 def tile_count(problem: Problem, tile: Tile) -> int:
@@ -98,8 +97,6 @@ def estimate_us(problem: Problem, processors: int, candidate: Candidate, splits:
     tiles = tile_count(problem, tile)
     waves = ceil_div(tiles * splits, processors)
     turns = ceil_div(waves, 2) * _SKINNY_PAIR if kernel == "skinny" and waves > 1 else waves
-    if kernel == "persistent":
-        step_us += max(0, SLAB - m) * _MISSING_ROW_US
     multiplying = turns * ceil_div(ceil_div(k, STEP), splits) * step_us
     fetching = tiles * (tile.m + tile.n) * k / _L2_BYTES_PER_US
     reading = (m + n) * k / _MEMORY_BYTES_PER_US
