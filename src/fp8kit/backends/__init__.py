@@ -19,7 +19,6 @@ from fp8kit.backends.arguments import (
     Factors,
     Given,
     Groups,
-    Measured,
     Operand,
     Prologue,
     Quantized,
@@ -82,11 +81,6 @@ class Backend(Protocol):
 
     def quantize_both_ways(self, x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
         """Rows in no group are not read, and their results are not written."""
-
-    def measure_gating(
-        self, inputs: Sequence[Tensor], activation: Activation, outs: Sequence[Measured]
-    ) -> None:
-        """Write the activation of a gate and up, or with its gradient as a third, their two."""
 
     def transpose_codes(self, source: Operand, out: Tensor, factors: Factors | None) -> None:
         """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].

@@ -139,15 +139,6 @@ class BothWays(NamedTuple):
     maxima: Maxima | None = None  # for the block "row", if they are known
 
 
-class Measured(NamedTuple):
-    """A contiguous matrix, and where its `Maxima` go. Those of its rows are under `factors`."""
-
-    values: Tensor
-    rows: Tensor
-    columns: Tensor
-    factors: Tensor | None
-
-
 def as_integers(tensor: Tensor) -> Tensor:
     """For a copy that must keep every bit."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])

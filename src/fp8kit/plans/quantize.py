@@ -111,10 +111,6 @@ def plan_both_ways(
     return tile
 
 
-def plan_gating(architecture: Architecture) -> QuantizeTile:
-    return QuantizeTile(32, 128, 128 // TILE_SETS[architecture.family].lanes, False)
-
-
 def plan_transpose(architecture: Architecture) -> QuantizeTile:
     return QuantizeTile(128, 64, _transposing_warps(architecture), False)
 

@@ -21,7 +21,6 @@ from fp8kit.backends.portable.parts.epilogue import finish
 from fp8kit.backends.portable.quantizers.activated import quantize_activated
 from fp8kit.backends.portable.quantizers.both_ways import quantize_both_ways
 from fp8kit.backends.portable.quantizers.dequantizer import dequantize
-from fp8kit.backends.portable.quantizers.gating import measure_gating
 from fp8kit.backends.portable.quantizers.quantizer import cast, quantize
 from fp8kit.backends.portable.quantizers.transposer import transpose_codes
 
@@ -44,7 +43,6 @@ __all__ = [
     "gemv",
     "grouped_gemm",
     "max_pool",
-    "measure_gating",
     "mqa_logits",
     "pad_groups",
     "paged_attention",

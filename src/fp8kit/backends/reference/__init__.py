@@ -21,11 +21,7 @@ from fp8kit.backends.reference.moe import (
     sort_slots,
 )
 from fp8kit.backends.reference.quantizer import cast, dequantize, quantize, quantize_activated
-from fp8kit.backends.reference.transposing import (
-    measure_gating,
-    quantize_both_ways,
-    transpose_codes,
-)
+from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
 
 __all__ = [
     "activate",
@@ -42,7 +38,6 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "max_pool",
-    "measure_gating",
     "mqa_logits",
     "pad_groups",
     "paged_attention",

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8kit.blocks import Block
-from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong, worst_of
+from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong
 from fp8kit.check.cases.grouped import groups_of
 from fp8kit.check.oracles import oracle
 from fp8kit.ops.gemm.groups import sum_groups
 from fp8kit.ops.quantize.both_ways import quantize_both_ways
-from fp8kit.ops.quantize.gating import measured_gating
 from fp8kit.ops.quantize.transpose import dequantized, transpose, transposer
 from fp8kit.plans.grouped import BLOCK
 from fp8kit.scales import Scaling
@@ -31,10 +29,6 @@ def transposing_cases(own: torch.dtype) -> Iterator[Case]:
         run = functools.partial(_both_ways_error, own, block, True)
         yield Case("quantize", f"both ways, in groups, block {block}", run)
     yield Case("quantize", "both ways", functools.partial(_both_ways_error, own, "row", False))
-    yield Case("quantize", "measured SwiGLU", functools.partial(_gating_error, "silu", False), 1e-5)
-    for name in ("silu", "gelu", "gelu_tanh"):
-        run = functools.partial(_gating_error, name, True)
-        yield Case("quantize", f"measured gradients of gated {name}", run, 1e-5)
     for block in ("row", (128, 128)):
         run = functools.partial(_dequantize_error, own, block)
         yield Case("transpose", f"dequantised, block {block}", run)
@@ -81,25 +75,6 @@ def _both_ways_error(
                 share_wrong(padded[:, :size] * scales, _expected(x[span].T, dtype, block))
             )
     return max(errors)
-
-
-def _gating_error(activation: str, is_backward: bool, device: torch.device) -> float:
-    """The maxima must be exactly those of what was stored."""
-    inputs = random_values((3, _SIZES[0], _COLS), torch.bfloat16, device).unbind()
-    with torch.enable_grad():
-        gate, up, grad = (each.double().requires_grad_() for each in inputs)
-        product = oracle.activation(gate, activation) * up
-        exact = torch.autograd.grad(product, (gate, up), grad) if is_backward else [product]
-    factors = [None, random_values((1, _COLS), torch.float32, device)][: len(exact)]
-    results: Any = measured_gating(inputs[: len(exact) + 1], activation, factors)
-    errors = []
-    for i, expected in enumerate(each.detach() for each in exact):
-        values, rows, columns = results[3 * i : 3 * i + 3]
-        weighed = values.float() if factors[i] is None else values * factors[i]
-        errors.append(oracle.worst_excess(values, expected, expected.abs().amax()))
-        errors.append(share_wrong(rows, weighed.abs().amax(1)))
-        errors.append(share_wrong(columns, values.float().abs().amax(0)))
-    return worst_of(errors)
 
 
 def _transpose_error(

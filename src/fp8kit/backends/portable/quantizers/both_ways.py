@@ -6,6 +6,9 @@ FP8 units need the summed axis contiguous, so a weight's gradient needs X and dY
 row scales that moves 6 bytes for each bf16 element; a weight takes 3 for each of its two forms.
 Each group's columns are padded with zeros to whole blocks of 128, at least one, so the weight's
 gradient is a product over a range of steps, and an empty group needs no special case.
+
+A gated activation could find the maxima as it is computed. In a compiled Llama block on an H100
+that saved 1% of the time, but added 16% to the peak memory, since Inductor computes it in place.
 """
 
 from typing import NamedTuple
