@@ -204,3 +204,12 @@ def test_the_default_format_is_the_devices_own(device):
     assert result.dtype == fp8kit.fp8_dtype(device)
     assert not result.data.requires_grad
     assert not result.scale.requires_grad
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("cols", [5121, 6144, 6160, 24576])
+def test_rows_on_either_side_of_three_quarters_of_a_tile(cols):
+    x = torch.randn(3, cols, device="cuda", dtype=torch.bfloat16)
+    x[1, -1] = 100
+    assert_quantizes(x, E4M3, "row")
