@@ -8,8 +8,10 @@ import torch
 import fp8kit
 import fp8kit.ops.gemm.dense
 from fp8kit import QTensor
+from fp8kit.backends.portable.gemms.tiled import tiled_gemm
 from fp8kit.devices import known_gpu
 from fp8kit.ops.gemm.dense import dense_gemm
+from fp8kit.ops.gemm.operands import as_operand
 from fp8kit.plans.plan import OperandLayout, Problem
 from fp8kit.plans.portable import dense_designs
 from tests.conftest import HAS_GPU, KERNEL_DEVICE, SLOW_ON_INTERPRETER
@@ -70,14 +72,17 @@ def test_ragged_edges(run_with, kind, plan, splits, preshuffled):
     assert_product(result, a, b, bias)
 
 
-@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_tile_that_is_taller_than_the_input_stays_in_its_part(run_with, out_dtype):
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_tile_that_is_taller_than_the_input_writes_only_its_part(splits):
+    """The rows below the last part show an overrun, which in another part would be overwritten."""
     kind = KINDS["weight only"]
     plan = next(each for each in designs(*kind) if each.tile[:2] == (128, 64))
     a, b = operands(kind, 70, 80, 272)
-    for splits in (1, 2):
-        run_with(replace(plan, splits=splits))
-        assert_product(dense_gemm(a, b, None, out_dtype), a, b)
+    frame = torch.full((splits * 70 + 64, 80), NAN, device=KERNEL_DEVICE)
+    parts = frame[: splits * 70]
+    tiled_gemm(as_operand(a), as_operand(b), None, parts, replace(plan, splits=splits), False)
+    assert_product(parts.view(splits, 70, 80).sum(0), a, b)
+    assert frame[splits * 70 :].isnan().all()
 
 
 @pytest.mark.parametrize("margin", [16, 1], ids=["aligned", "unaligned"])

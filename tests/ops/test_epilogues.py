@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fp8kit
 from fp8kit.backends.epilogues import Encoding, Epilogue, Scaled, Window
 from fp8kit.check.cases.epilogue import (
     ATTENTION_BOUND,
@@ -87,6 +88,16 @@ def test_after_a_dense_product(fast_device, poisoned_allocations, m, n, activati
     sizes = oracle.product(oracle.values(a).abs(), oracle.values(b).abs(), bias.abs())
     assert (out.values is not None) == wants_values
     assert results_error(out, oracle.product(a, b, bias), sizes, epilogue) <= PRODUCT_TOLERANCE
+
+
+@pytest.mark.hopper
+def test_after_a_product_whose_operands_must_be_aligned_first(poisoned_allocations):
+    a, b = (random_operand((rows, 523), "row", E4M3, "cuda") for rows in (1000, 272))
+    plan, epilogue = fp8kit.explain(a, b, out_dtype=torch.float32), Epilogue(encoding=ENCODING)
+    assert (plan.kernel, plan.copied) == ("persistent", "ab")
+    out = gemm_with_epilogue(a, b, None, epilogue, torch.float32, False)
+    sizes = oracle.product(oracle.values(a).abs(), oracle.values(b).abs())
+    assert results_error(out, oracle.product(a, b), sizes, epilogue) <= PRODUCT_TOLERANCE
 
 
 @pytest.mark.ragged

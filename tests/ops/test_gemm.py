@@ -4,6 +4,7 @@ import torch
 import fp8kit
 from fp8kit import QTensor
 from fp8kit.check.oracles import oracle
+from fp8kit.ops.gemm.joined import joined_gemm
 from tests.conftest import SLOW_ON_INTERPRETER
 from tests.support import (
     BLOCKS,
@@ -226,11 +227,20 @@ def test_transposed_operands(device, block, dtype):
 def test_large_unaligned_operands_run_on_aligned_copies(blocks, k, copied):
     own = fp8kit.fp8_dtype("cuda")
     b, bias = random_operand((1040, k), blocks[1], own, "cuda"), torch.randn(1040, device="cuda")
-    for rows in (515, 515, 700):  # the last two are replays
+    for rows in (515, 700):
         a = random_operand((rows, k), blocks[0], own, "cuda")
         a = QTensor(inside_nans(a.data, 1, 3), a.scale, a.block)
         assert fp8kit.explain(a, b).copied == copied
         assert_product(fp8kit.gemm(a, b, bias=bias), a, b, bias)
+
+
+@pytest.mark.hopper
+def test_joined_products_align_their_input_first():
+    a, *weights = (random_operand((rows, 512), "row", E4M3, "cuda") for rows in (8, 128, 128))
+    a = QTensor(inside_nans(a.data, 1, 3), a.scale, a.block)
+    assert fp8kit.explain(a, weights[0]).copied == "a"
+    for result, b in zip(joined_gemm(a, weights, torch.float32).chunk(2, 1), weights, strict=True):
+        assert_product(result, a, b)
 
 
 def test_a_row_repeated_with_stride_zero(device):

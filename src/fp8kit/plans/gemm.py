@@ -141,7 +141,7 @@ def _worth_aligning(problem: Problem, context: PlanContext) -> str:
     copied = _unaligned_operands(problem, context)
     rows, uses = {"a": m, "b": n}, {"a": n, "b": m}
     is_reread = all(uses[name] > MOST_ROWS_WITHOUT_COPIES for name in copied)
-    fits = sum(rows[name] for name in copied) * k <= MOST_COPIED_BYTES
+    fits = sum(rows[name] for name in copied) * _aligned(problem).k <= MOST_COPIED_BYTES
     return copied if is_reread and fits else ""
 
 
