@@ -85,6 +85,13 @@ def test_a_tile_that_is_taller_than_the_input_writes_only_its_part(splits):
     assert frame[splits * 70 :].isnan().all()
 
 
+def test_more_parts_than_steps_are_refused_before_any_launch(run_with):
+    kind = KINDS["weight only"]
+    run_with(replace(next(each for each in designs(*kind) if each.tile.k == 256), splits=3))
+    with pytest.raises(ValueError, match="more parts than K has steps"):
+        dense_gemm(*operands(kind, 3, 80, 400), None, torch.bfloat16)
+
+
 @pytest.mark.parametrize("margin", [16, 1], ids=["aligned", "unaligned"])
 def test_the_persistent_tile_writes_only_its_result(run_with, margin):
     run_with(plan := designs(*KINDS["fnuz"])[-1])

@@ -7,8 +7,10 @@ import torch
 
 import fp8kit
 from fp8kit.bench.harness.shapes import STANDARD_PRODUCTS
+from fp8kit.check.cases.kernels import kernel_cases
 from fp8kit.check.device_check import cases_for, run_case
 from fp8kit.check.oracles import oracle
+from fp8kit.devices import known_gpu
 from tests.support import each_format, every_value, expected_codes, random_operand
 
 GPU = torch.device("cuda", 0)
@@ -23,6 +25,15 @@ def test_every_case_passes_on_this_card(shard, forced_plans):
     outcomes = [run_case(case, GPU) for case in cases[shard::SHARDS]]
     assert outcomes
     assert [each for each in outcomes if each.fault] == []
+
+
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+def test_every_part_of_a_split_case_has_a_step(target):
+    split = [
+        case for case in kernel_cases(known_gpu(target)) if case.problem and case.plan.splits > 1
+    ]
+    assert split
+    assert all((case.plan.splits - 1) * case.plan.tile.k < case.problem.k for case in split)
 
 
 @pytest.mark.gpu

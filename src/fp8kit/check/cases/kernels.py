@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8kit.backends.arguments import problem_of
-from fp8kit.blocks import MX_BLOCK, Block
+from fp8kit.blocks import MX_BLOCK, Block, ceil_div
 from fp8kit.check.cases.attention import attention_cases
 from fp8kit.check.cases.case import (
     PRODUCT_BOUND,
@@ -84,7 +84,7 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
         backends = itertools.groupby(plans, operator.attrgetter("backend"))
         for plan in [each for _, own in backends for each in list(own)[kind.tiles]]:
             with_unsplit_rows = kind.name == "block scales" and plan is plans[-1]
-            for variant in _variants(plan, kind.tiles != _EVERY, with_unsplit_rows):
+            for variant in _variants(plan, kind, with_unsplit_rows):
                 name = kind.name + ", preshuffled" * variant.preshuffled
                 name += ", float32 out, no bias" * (variant.out_dtype == torch.float32)
                 run = functools.partial(_plan_error, kind, variant)
@@ -100,11 +100,11 @@ def kernel_cases(architecture: Architecture) -> Iterator[Case]:
     yield from epilogue_cases(architecture)
 
 
-def _variants(plan: Plan, plain_only: bool, with_unsplit_rows: bool) -> Iterator[_Variant]:
+def _variants(plan: Plan, kind: _Kind, with_unsplit_rows: bool) -> Iterator[_Variant]:
     assert plan.tile is not None
-    split = replace(plan, splits=_SPLITS)
+    split = replace(plan, splits=min(_SPLITS, ceil_div(kind.k, plan.tile.k)))
     yield _Variant(plan)
-    if plain_only:
+    if kind.tiles != _EVERY:
         return
     yield _Variant(split, preshuffled=plan.backend == "portable")
     if plan.tile.m * plan.tile.n >= _CRAMPED_TILE:

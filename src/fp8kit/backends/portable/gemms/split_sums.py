@@ -43,6 +43,9 @@ def launch_in_parts(
     if plan.splits == 1:
         launch(a, b, bias, out, plan, fast_accum)
     else:
+        assert plan.tile is not None
+        if plan.splits > ceil_div(a.data.shape[1], plan.tile.k):  # an empty part would never end
+            raise ValueError(f"the plan has more parts than K has steps: {plan.summary}.")
         parts = out.new_empty((plan.splits * out.shape[0], out.shape[1]), dtype=torch.float32)
         launch(a, b, None, parts, plan, fast_accum)
         _add_up(parts, bias, out)
