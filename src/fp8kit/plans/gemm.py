@@ -21,12 +21,12 @@ from fp8kit.plans.portable import (
     why_not_fp8_units,
 )
 from fp8kit.plans.selection import Preference, select_backend
+from fp8kit.plans.tiles import TILE_SETS
 from fp8kit.plans.tuning import NO_TUNING, Subject, Tuning
 from fp8kit.plans.vendor import VendorTrial, plan_vendor, vendor_fault, why_not_vendor_operands
 
 # With less M * N * K and a shorter K, the launches of copies take longer than they save.
 _LEAST_WORK_FOR_COPIES, _LEAST_K_FOR_COPIES = 2**28, 384
-_SHALLOWEST_STEP = 32
 
 
 class PlanContext(NamedTuple):
@@ -129,16 +129,17 @@ def _cheapest(problem: Problem, context: PlanContext) -> Plan:
 def _unaligned_operands(problem: Problem, context: PlanContext) -> str:
     """Those that the FP8 units would get a byte at a time. Decoding plans make their own copies."""
     unaligned = "a" * (not problem.a.aligned) + "b" * (not problem.b.aligned)
-    why_not = why_not_fp8_units(problem, context.architecture, context.preference.fp8_units)
-    has_whole_steps = not any(depth % _SHALLOWEST_STEP for depth in problem.block_depths)
-    return unaligned if why_not is None and has_whole_steps else ""
+    architecture, preference = context[:2]
+    if not unaligned or why_not_fp8_units(problem, architecture, preference.fp8_units):
+        return ""
+    step = TILE_SETS[architecture.family].shallow.k
+    return "" if any(depth % step for depth in problem.block_depths) else unaligned
 
 
 def _worth_aligning(problem: Problem, context: PlanContext) -> str:
-    m, n, k = problem[:3]
-    if m * n * k < _LEAST_WORK_FOR_COPIES and k < _LEAST_K_FOR_COPIES:
+    (m, n, k), copied = problem[:3], _unaligned_operands(problem, context)
+    if not copied or (m * n * k < _LEAST_WORK_FOR_COPIES and k < _LEAST_K_FOR_COPIES):
         return ""
-    copied = _unaligned_operands(problem, context)
     rows, uses = {"a": m, "b": n}, {"a": n, "b": m}
     is_reread = all(uses[name] > MOST_ROWS_WITHOUT_COPIES for name in copied)
     fits = sum(rows[name] for name in copied) * _aligned(problem).k <= MOST_COPIED_BYTES
