@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from fp8kit.cards import architecture_of_card
+from fp8kit.checks import release_of
 from fp8kit.formats import Format, find_format, format_of
 
 Target = torch.device | str | int | None
@@ -207,3 +209,11 @@ def _probe(device: torch.device) -> Architecture:
 
 
 _probe_once = functools.cache(_probe)
+
+
+@functools.cache
+def triton_release() -> tuple[int, ...]:
+    """Empty without Triton."""
+    if importlib.util.find_spec("triton") is None:
+        return ()
+    return release_of(importlib.import_module("triton").__version__)

@@ -7,7 +7,7 @@ import fp8kit
 from fp8kit.backends.keys import Keys, keys_in_cache
 from fp8kit.devices import architecture_of
 from fp8kit.ops.indexer import logits
-from fp8kit.plans.logits import parts_in_waves
+from fp8kit.plans.logits import parts_in_waves, programs_to_deal
 from fp8kit.plans.plan import Tile
 from tests.support import E4M3, E4M3FNUZ, E5M2
 from tests.support.logits_inputs import (
@@ -75,6 +75,34 @@ def test_what_tma_cannot_fetch_gets_the_portable_kernel(monkeypatch):
 def test_programs_fill_whole_waves(blocks, keys, warps, parts):
     tile = Tile(128 if warps == 4 else 512, 64, 128, warps, 4)
     assert parts_in_waves(blocks, keys, tile, architecture_of("sm90")) == parts
+
+
+@pytest.mark.parametrize(
+    ("sequences", "keys", "programs"),
+    [(64, 32768, 396), (128, 1024, 396), (129, 32768, 0), (1, 2**20, 0), (4, 2048, 0)],
+)
+def test_one_wave_is_dealt_by_length_where_shares_outnumber_it(sequences, keys, programs):
+    tile = Tile(128, 64, 128, 4, 3)
+    assert programs_to_deal(sequences, keys, tile, architecture_of("sm90")) == programs
+
+
+@pytest.mark.hopper
+@pytest.mark.ragged
+@pytest.mark.usefixtures("poisoned_allocations")
+@pytest.mark.parametrize(
+    ("lengths", "n", "width"),
+    [
+        ([3, 60001], 2, 60001),
+        ([1024] * 128, 1, 1024),
+        ([0] * 39 + [1], 4, 2601),
+        ([-5, 2900, 0, *range(1, 2601, 41)], 3, 2601),
+    ],
+    ids=["one long", "all full", "nearly empty", "uneven"],
+)
+def test_programs_that_are_dealt_by_length_write_every_cell(lengths, n, width):
+    paged = PagedCall(lengths, 64, n, 64, 128, E4M3, "cuda", width)
+    paged.lengths = paged.lengths.long().repeat_interleave(2)[::2]
+    assert_logits(fp8kit.paged_mqa_logits(*paged.arguments()), paged.expected())
 
 
 @pytest.mark.hopper

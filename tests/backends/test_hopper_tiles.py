@@ -55,7 +55,14 @@ def check(request, monkeypatch):
 
 
 def test_ragged_edges_with_aligned_output_rows(check):
-    for shape in [(1, 72, 400), (67, 200, 144), (333, 136, 1424), (2053, 2056, 400)]:
+    """The last K takes runs of every length, in each of a program's tiles."""
+    for shape in [
+        (1, 72, 400),
+        (67, 200, 144),
+        (333, 136, 1424),
+        (2053, 2056, 400),
+        (2053, 2056, 2384),
+    ]:
         check(shape)
 
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -240,6 +242,19 @@ def test_joined_products_align_their_input_first():
     a = QTensor(inside_nans(a.data, 1, 3), a.scale, a.block)
     assert fp8kit.explain(a, weights[0]).copied == "a"
     for result, b in zip(joined_gemm(a, weights, torch.float32).chunk(2, 1), weights, strict=True):
+        assert_product(result, a, b)
+
+
+@pytest.mark.hopper
+def test_few_rows_are_joined_even_where_one_weight_would_get_another_kernel():
+    a, *weights = (random_operand((rows, 4096), "row", E4M3, "cuda") for rows in (64, 3072, 1024))
+    assert (
+        fp8kit.explain(a, random_operand((4096, 4096), "row", E4M3, "cuda")).kernel == "persistent"
+    )
+    with mock.patch("fp8kit.ops.gemm.joined.launch_gemm") as apart:
+        results = joined_gemm(a, weights, torch.float32).split([3072, 1024], 1)
+    apart.assert_not_called()
+    for result, b in zip(results, weights, strict=True):
         assert_product(result, a, b)
 
 

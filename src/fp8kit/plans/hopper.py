@@ -13,6 +13,7 @@ from fp8kit.plans.hopper_tiles import (
     CANDIDATES,
     FOR_FEW_GROUPS,
     FOR_SHORT_GROUPS,
+    SLAB,
     STEP,
     TOO_LONG_FOR_TMA,
     WITH_COLUMN_SCALES,
@@ -61,9 +62,20 @@ def plan_hopper(problem: Problem, architecture: Architecture) -> Plan:
     return _plan(problem, candidate, splits)
 
 
+@functools.lru_cache(maxsize=1024)
+def plan_joined(problem: Problem, architecture: Architecture) -> Plan | None:
+    """For weights side by side, which only the skinny kernel takes. Up to one slab of rows, no
+    other kernel gains as much as a further launch costs."""
+    processors = architecture.processors
+    options = [each for each in _options(problem, processors) if each[0].kernel == "skinny"]
+    if problem.m > SLAB or not options:
+        return None
+    return _plan(problem, *min(options, key=lambda each: estimate_us(problem, processors, *each)))
+
+
 def hopper_plans(problem: Problem, architecture: Architecture) -> list[Plan]:
     """Every plan worth weighing for a product of this size."""
-    options = dict.fromkeys(_options(problem, architecture.processors))
+    options = dict.fromkeys(_options(problem, architecture.processors, for_tuning=True))
     return [_plan(problem, *option) for option in options]
 
 
@@ -106,7 +118,9 @@ def _plan(problem: Problem, candidate: Candidate, splits: int) -> Plan:
     )
 
 
-def _options(problem: Problem, processors: int) -> Iterator[tuple[Candidate, int]]:
+def _options(
+    problem: Problem, processors: int, for_tuning: bool = False
+) -> Iterator[tuple[Candidate, int]]:
     skinny_rows = 16 if problem.m <= 16 else 32 if problem.m <= 32 else 64
     most_splits = min(_MOST_SPLITS, ceil_div(problem.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
     for candidate in _candidates(problem):
@@ -116,6 +130,8 @@ def _options(problem: Problem, processors: int) -> Iterator[tuple[Candidate, int
             if candidate.tile.m != skinny_rows or problem.m > MOST_SKINNY_ROWS:
                 continue
             program_counts.append(2 * processors)
+            if not for_tuning:  # two thirds are seldom faster, though the estimate may say so
+                del program_counts[1]
         tiles = max(1, tile_count(problem, candidate.tile))
         for programs in program_counts:
             splits = max(1, min(programs // tiles, most_splits))

@@ -1,7 +1,7 @@
 """The tiles of the two Hopper kernels, and an estimate of the time that a product takes on each.
 
 The constants are a least-squares fit of `estimate_us` to timings on an H100 SXM, of the standard
-shapes and of 670 random ones.
+shapes and of 900 random ones.
 """
 
 from __future__ import annotations
@@ -41,33 +41,37 @@ def _persistent(rows: int, cols: int, stages: int, step_us: float = math.nan) ->
 # Widths that are no power of two fill a last wave that would otherwise be half empty.
 CANDIDATES: dict[ScaleStage, tuple[Candidate, ...]] = {
     "epilogue": (
-        _skinny(16, 8, 0.140),
-        _skinny(32, 8, 0.156, paired=True),
-        _skinny(32, 11, 0.156, paired=False),
-        _skinny(64, 6, 0.231, paired=True),
-        _skinny(64, 8, 0.209, paired=False),
-        _persistent(64, 64, 8, 0.142),
-        _persistent(128, 64, 8, 0.180),
-        _persistent(128, 80, 7, 0.249),
-        _persistent(128, 96, 6, 0.274),
-        _persistent(192, 64, 6, 0.259),
-        _persistent(128, 128, 6, 0.307),
-        _persistent(128, 160, 5, 0.424),
-        _persistent(128, 192, 4, 0.476),
-        _persistent(192, 128, 4, 0.463),
+        _skinny(16, 8, 0.144),
+        _skinny(32, 8, 0.204, paired=True),
+        _skinny(32, 11, 0.166, paired=False),
+        _skinny(64, 6, 0.257, paired=True),
+        _skinny(64, 8, 0.216, paired=False),
+        _persistent(64, 64, 12, 0.131),
+        _persistent(64, 80, 11, 0.163),
+        _persistent(64, 96, 10, 0.171),
+        _persistent(64, 128, 8, 0.183),
+        _persistent(128, 64, 8, 0.197),
+        _persistent(128, 80, 7, 0.282),
+        _persistent(128, 96, 6, 0.313),
+        _persistent(192, 64, 6, 0.290),
+        _persistent(128, 128, 6, 0.325),
+        _persistent(128, 160, 5, 0.440),
+        _persistent(128, 192, 4, 0.492),
+        _persistent(192, 128, 4, 0.477),
     ),
     "step": (
-        _skinny(16, 8, 0.177),
-        _skinny(32, 8, 0.377, paired=True),
-        _skinny(32, 11, 0.287, paired=False),
-        _persistent(64, 64, 8, 0.152),
-        _persistent(64, 128, 8, 0.227),
-        _persistent(128, 64, 8, 0.229),
-        _persistent(192, 64, 6, 0.303),
-        _persistent(128, 128, 5, 0.355),
-        _persistent(128, 160, 5, 0.437),
-        _persistent(128, 192, 4, 0.496),
-        _persistent(192, 128, 4, 0.480),
+        _skinny(16, 8, 0.179),
+        _skinny(32, 8, 0.433, paired=True),
+        _skinny(32, 11, 0.279, paired=False),
+        _persistent(64, 64, 12, 0.155),
+        _persistent(64, 96, 10, 0.223),
+        _persistent(64, 128, 8, 0.188),
+        _persistent(128, 64, 8, 0.244),
+        _persistent(192, 64, 6, 0.330),
+        _persistent(128, 128, 5, 0.369),
+        _persistent(128, 160, 5, 0.450),
+        _persistent(128, 192, 4, 0.508),
+        _persistent(192, 128, 4, 0.500),
     ),
 }
 # Where each column has a scale of its own at each step. These costs are from one large shape.
@@ -80,12 +84,12 @@ FOR_FEW_GROUPS = _persistent(64, 64, 12)  # with fewer stages it cannot keep the
 FOR_SHORT_GROUPS = _persistent(64, 128, 8)
 GATED = _persistent(128, 256, 4).tile
 
-_START_US = {"skinny": 2.14, "persistent": 3.05}
-_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.77e6, 14.7e6
-_OUTPUTS_PER_US = 22.7e3  # that one SM scales and stores
+_START_US = {"skinny": 1.76, "persistent": 2.60}
+_MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.65e6, 17.7e6
+_OUTPUTS_PER_US = 20.0e3  # that one SM scales and stores
 _SKINNY_PAIR = 1.27  # the time of two skinny programs that share an SM, over that of one
-_SUM_START_US = 0.71
-_PART_BYTES_PER_US = {"skinny": 2.03e6, "persistent": 1.15e6}
+_SUM_START_US = 0.50
+_PART_BYTES_PER_US = {"skinny": 1.46e6, "persistent": 1.08e6}
 
 
 def tile_count(problem: Problem, tile: Tile) -> int:

@@ -18,6 +18,7 @@ from fp8kit.plans.hopper_tiles import SLAB, STEP
 from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
 from fp8kit.plans.portable import decoded_dtype, units_reason, why_not_fp8_units
 from fp8kit.plans.selection import Preference, select_backend
+from fp8kit.plans.tiles import needs_more_registers
 
 _FEWEST_HEADS, _LEAST_DEPTH = 16, 32  # of any card's matrix instruction
 _MOST_QUERIES, _MOST_KEPT_STEPS = 4, 2
@@ -30,6 +31,7 @@ _CONSUMER_HEADS, _CONSUMER_QUERIES, _MOST_HOPPER_HEADS = 256, 8, 128
 _MOST_STREAMED_SPAN = {1: 4096, 2: 16384}  # by consumers; a prompt's windows differ less
 _START_COST = 320  # keys that a program could score in the time that it takes to start
 _WAVES_TRIED = 4
+MOST_WEIGHED = 128  # sequences, whose lengths each program reads
 
 
 class Scoring(NamedTuple):
@@ -135,6 +137,8 @@ def _plan(
         stages = tile.stages if architecture.is_amd else 2 * tile.stages - 1
         tile = tile._replace(m=min(tile.m, _PAGED_HEADS), n=min(tile.n, _PAGED_KEYS), stages=stages)
     tile = tile._replace(k=min(tile.k, _padded_depth(depth)))
+    if architecture.family == "ampere" and needs_more_registers():
+        tile = tile._replace(registers=255)  # with no limit named, ptxas spills at 128
     reason = units_reason(architecture, why_not, dtype, "in registers")
     return Plan("portable", dtype is None, reason, "logits", tile, operand_dtype=dtype)
 
@@ -176,6 +180,13 @@ def parts_in_waves(blocks: int, keys: int, tile: Tile, architecture: Architectur
         (fewest, *filling),
         key=lambda parts: ceil_div(blocks * parts, wave) * (keys / parts + _START_COST),
     )
+
+
+def programs_to_deal(sequences: int, keys: int, tile: Tile, architecture: Architecture) -> int:
+    """One wave, which the Hopper kernel deals out by the sequences' lengths. 0 if it should not."""
+    wave = resident_programs(tile) * architecture.processors
+    has_room = sequences * ceil_div(keys, _LEAST_SPAN) <= wave  # for every share that is worth one
+    return 0 if has_room or not 1 < sequences <= min(MOST_WEIGHED, wave // 2) else wave
 
 
 def _padded_heads(heads: int) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fp8kit.devices import triton_release
 from fp8kit.plans.plan import Tile
 
 
@@ -40,6 +41,11 @@ class TileSet(NamedTuple):
     def direct(self) -> Tile:
         """For a convolution whose groups are too narrow for the matrix units."""
         return Tile(32, 64, 1, warps=128 // self.lanes, stages=1)
+
+
+def needs_more_registers() -> bool:
+    """From Triton 3.8 on a few tiles would spill, and get more warps or fewer stages."""
+    return triton_release() >= (3, 8)
 
 
 def _swapped(m: int, n: int, k: int, warps: int, stages: int) -> Tile:
@@ -80,7 +86,7 @@ _BLACKWELL = TileSet(
     sixteen_bit=(Tile(128, 128, 64, 8, 5),),
     convolving=(Tile(128, 64, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
     # Below 128 rows Triton multiplies in bfloat16.
-    scaled=(Tile(128, 128, 128, 4, 4),),
+    scaled=(Tile(128, 128, 128, 8, 4),),
 )
 _AMPERE = TileSet(
     lanes=32,

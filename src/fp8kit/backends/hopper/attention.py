@@ -18,10 +18,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fp8kit.backends.attention import Prompt, Softmax
-from fp8kit.backends.hopper import pipeline
+from fp8kit.backends.hopper import ring
 from fp8kit.backends.hopper.descriptors import descriptor
 from fp8kit.backends.hopper.gluon_names import barrier, tma_load
-from fp8kit.backends.hopper.pipeline import allocate_barriers, pass_turn, sums_layout, wait_for_turn
+from fp8kit.backends.hopper.pipeline import pass_turn, sums_layout, wait_for_turn
 from fp8kit.backends.hopper.schedule import SLAB
 from fp8kit.backends.portable.attention.heads import places_of
 from fp8kit.backends.portable.attention.preparing import prepare
@@ -64,6 +64,10 @@ class _Config:
     depth: int
     width: int
     true_width: int
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.consumers > 1
 
 
 class _Sizes(NamedTuple):
@@ -137,7 +141,7 @@ def _feed(q, k, v, shared, starts, ends, sizes, CONFIG: gl.constexpr):
                 tma_load(q, place, filled, slab, is_first)
             tma_load(k, [(blocks + step) * KEY_BLOCK, 0], filled, shared.k.index(stage))
             tma_load(v, [(blocks + step) * CONFIG.width, 0], filled, shared.v.index(stage))
-            stage, phase = pipeline.advance(stage, phase, CONFIG)
+            stage, phase = ring.advance(stage, phase, CONFIG)
 
 
 @gluon.jit
@@ -235,7 +239,7 @@ def _stream_keys(
         weights = _weights(scores, running, scales, queries)
         scales = _block_scales(scales_ptr, step)
         last_stage, last_shrinks = stage, shrinks
-        stage, phase = pipeline.advance(stage, phase, CONFIG)
+        stage, phase = ring.advance(stage, phase, CONFIG)
         mbarrier.wait(shared.filled.index(stage), phase)
         wait_for_turn(WHO, CONFIG)
         scoring = _start_scores(q, shared, stage)
@@ -246,7 +250,7 @@ def _stream_keys(
         sums = _add_values(pending, sums, last_shrinks, shared, last_stage)
     pending = _start_values(_weights(scores, running, scales, queries), shared, stage)
     sums = _add_values(pending, sums, shrinks, shared, stage)
-    stage, phase = pipeline.advance(stage, phase, CONFIG)
+    stage, phase = ring.advance(stage, phase, CONFIG)
     return sums, running, stage, phase
 
 
@@ -336,7 +340,7 @@ def _persistent_attention(
     ones = gl.allocate_shared_memory(
         v.dtype, [_ONES, KEY_BLOCK], v.layout, ones.to(v.dtype, bitcast=True)
     )
-    filled, drained = allocate_barriers(1, CONFIG)
+    filled, drained = ring.allocate_barriers(1, CONFIG)
     shared = _Shared(
         gl.allocate_shared_memory(q.dtype, [STAGES * CONSUMERS, SLAB, CONFIG.depth], q.layout),
         gl.allocate_shared_memory(k.dtype, [STAGES, KEY_BLOCK, CONFIG.depth], k.layout),

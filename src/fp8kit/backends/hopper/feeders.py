@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from fp8kit.backends.hopper.gluon_names import async_load, tma_load
-from fp8kit.backends.hopper.pipeline import GATHER_WARPS, SCALE_WARPS, advance
+from fp8kit.backends.hopper.ring import GATHER_WARPS, SCALE_WARPS, advance
 from fp8kit.backends.hopper.schedule import (
     SLAB,
     STEP,

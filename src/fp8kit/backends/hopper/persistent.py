@@ -1,7 +1,7 @@
 """The product for larger M and for groups: one program on each SM walks over tiles.
 
 Its warps are specialised, and this file deals out their roles. `schedule` has the order of tiles,
-`feeders` and `pipeline` the main loop, and `epilogue` what follows it.
+`feeders`, `ring` and `pipeline` the main loop, and `epilogue` what follows it.
 """
 
 from typing import Any, NamedTuple
@@ -28,16 +28,12 @@ from fp8kit.backends.hopper.feeders import (
     feed_scales,
 )
 from fp8kit.backends.hopper.pipeline import (
-    GATHER_WARPS,
-    SCALE_WARPS,
-    Config,
-    Ring,
-    allocate_ring,
     consume_tile,
     pass_turn,
     skip_tile,
     wait_for_turn,
 )
+from fp8kit.backends.hopper.ring import GATHER_WARPS, SCALE_WARPS, Config, Ring, allocate_ring
 from fp8kit.backends.hopper.schedule import (
     SLAB,
     locate_work,
@@ -47,7 +43,7 @@ from fp8kit.backends.hopper.schedule import (
     work_count,
 )
 from fp8kit.backends.portable.gemms import gated
-from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
+from fp8kit.backends.portable.parts.dependent_launch import start_successor, wait_without_successor
 from fp8kit.backends.portable.parts.epilogue import Ending, epilogue_arguments
 from fp8kit.backends.portable.parts.operands import (
     matrix_argument,
@@ -96,7 +92,8 @@ def _consume(
     lane, held = start_schedule()
     if WHO == CONFIG.consumers - 1:
         pass_turn(WHO, CONFIG)
-    for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+    count = work_count(sizes, groups, CONFIG)
+    for index in range(gl.program_id(0), count, gl.num_programs(0)):
         if CONFIG.looks_ahead:
             work, lane, held = next_work(index, lane, held, sizes, groups, CONFIG)
         else:
@@ -115,6 +112,9 @@ def _consume(
                     ),
                 )  # fmt: skip
             sums, stage, phase = consume_tile(ring, stage, phase, depth, WHO, CONFIG)
+            # Any sooner, and the next kernel's programs crowd onto the few SMs that are idle.
+            if index + gl.num_programs(0) >= count:
+                start_successor(True)
             results = ()
             for i in gl.static_range(len(sums)):
                 results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
@@ -165,7 +165,7 @@ def _persistent_gemm(
                 ),
             )
     sizes = (M, N, K, parts)
-    wait_for_inputs(True)
+    wait_without_successor(True)
 
     # Written in place, because assigning or joining tuples turns constants into run-time values.
     CONSUMERS: gl.constexpr = CONFIG.consumers

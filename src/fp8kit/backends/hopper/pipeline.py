@@ -1,118 +1,33 @@
-"""The main loop of the persistent product: a ring of shared-memory stages and its consumers.
+"""The main loop of the persistent product.
 
 Each consumer, a group of four warps, owns 64 rows of the tile. It multiplies 128 of K into a
-scratch accumulator and adds that to a float32 total, while another consumer multiplies.
-Block scales are applied in that addition.
-"""
+scratch accumulator and adds that to a float32 total. Meanwhile another consumer multiplies, or in a
+small tile its own next product runs. Block scales are applied in that addition.
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+Both operands are read from shared memory. Holding `a` in registers would spare a tile of two strips
+its second read, but is up to 10% slower.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from fp8kit.backends.hopper.gluon_names import barrier
+from fp8kit.backends.hopper.ring import advance, release_stage
 from fp8kit.backends.hopper.schedule import SLAB, STEP
-from fp8kit.backends.portable.gemms import gated
-from fp8kit.backends.portable.parts.epilogue import Ending
 
-SCALE_WARPS, GATHER_WARPS = gl.constexpr(2), gl.constexpr(4)
 _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers from 0
-
-
-@dataclass(frozen=True)
-class Config:
-    consumers: int
-    wide: int
-    narrow: int  # 0 for a tile of one strip, as all are with `column_scales`
-    stages: int
-    scale_steps: bool
-    column_scales: bool  # at each step, and not one for the whole tile
-    fast_accum: bool
-    grouped: str  # the axis along which the groups lie, or ""
-    ending: Ending | None = None  # of a product that writes codes
-    gathers: bool = False  # `a` has a row for each token, and not for each of the groups' rows
-    gate: gated.Ending | None = None  # the two strips are gates and their ups
-
-    @property
-    def tile_n(self) -> int:
-        return self.wide + self.narrow
-
-    @property
-    def looks_ahead(self) -> bool:
-        """Whether a consumer has the registers to locate its next pieces of work at once."""
-        return not (self.column_scales and self.consumers == 3)
-
-    @property
-    def in_flight(self) -> int:
-        """Large tiles keep the tensor cores busy. Small ones have the registers for two steps."""
-        return 1 if self.consumers == 3 or self.tile_n > 128 or self.fast_accum else 2
-
-
-class Ring(NamedTuple):
-    a: Any
-    b: Any  # for each strip
-    # Buffers of their own, or Triton would put a barrier between the copies into them.
-    a_scales: Any  # for each consumer
-    b_scales: Any  # for each strip: its columns' scales, or the one that they share
-    filled: Any
-    drained: Any
-
-
-@gluon.jit
-def allocate_ring(a, b, CONFIG: gl.constexpr):
-    STAGES: gl.constexpr = CONFIG.stages
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    DTYPE: gl.constexpr = a.ptr.dtype.element_ty if CONFIG.gathers else a.dtype
-    a_tiles = gl.allocate_shared_memory(DTYPE, [STAGES * CONSUMERS, SLAB, STEP], b[0].layout)
-    b_tiles = ()
-    for i in gl.static_range(len(b)):
-        b_tiles += (
-            gl.allocate_shared_memory(b[i].dtype, [STAGES, b[i].block_shape[0], STEP], b[i].layout),
-        )
-    a_scales, b_scales = (), ()
-    if CONFIG.scale_steps:
-        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        B_SCALES: gl.constexpr = CONFIG.tile_n if CONFIG.column_scales else 1
-        for _ in gl.static_range(CONSUMERS):
-            a_scales += (gl.allocate_shared_memory(gl.float32, [STAGES, SLAB], PLAIN),)
-        for _ in gl.static_range(len(b)):
-            b_scales += (gl.allocate_shared_memory(gl.float32, [STAGES, B_SCALES], PLAIN),)
-    COPYING: gl.constexpr = GATHER_WARPS if CONFIG.gathers else SCALE_WARPS * CONFIG.scale_steps
-    filled, drained = allocate_barriers(1 + 32 * COPYING, CONFIG)
-    return a_tiles, b_tiles, a_scales, b_scales, filled, drained
-
-
-@gluon.jit
-def allocate_barriers(FEEDERS: gl.constexpr, CONFIG: gl.constexpr):
-    """For each stage, one that says it is filled, and one that every consumer is done with it."""
-    STAGES: gl.constexpr = CONFIG.stages
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), FEEDERS)
-        mbarrier.init(drained.index(stage), CONFIG.consumers)
-    fence_async_shared()
-    return filled, drained
-
-
-@gluon.jit
-def advance(stage, phase, CONFIG: gl.constexpr):
-    wraps = stage == CONFIG.stages - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+_RUNS = gl.constexpr((8, 2, 1))  # steps; a longer run has fewer pauses, and takes longer to compile
 
 
 @gluon.jit
 def _turn_barrier(ACTION: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr):
     """Consumers start their products in turn. Left alone they fall into step, share the tensor
     cores, and then leave them idle together. Gluon has no named barriers, hence the PTX."""
-    if CONFIG.consumers > 1:
+    if CONFIG.takes_turns:
         BARRIER: gl.constexpr = _FIRST_TURN_BARRIER + WHO % CONFIG.consumers
         gl.inline_asm_elementwise(
             f"bar.{ACTION} {BARRIER}, 256; // $0 is unused", "=r", [], gl.int32, False, 1
@@ -177,8 +92,7 @@ def _consume_steps(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFI
             if CONFIG.column_scales:  # read only now, a few at a time, for want of registers
                 partial *= ring.b_scales[i].index(stages[step]).load(BY_COL)[None, :]
             if i == STRIPS - 1:
-                barrier()  # one thread arrives for the group, so all its warps must be done
-                mbarrier.arrive(ring.drained.index(stages[step]))
+                release_stage(ring, stages[step])
             if CONFIG.fast_accum:
                 sums += (partial,)
             elif CONFIG.scale_steps:
@@ -212,11 +126,56 @@ def _consume_gated(totals, scratch, ring, stage, phase, WHO: gl.constexpr, CONFI
             scale = _row_scales(scratch, ring, stage, i, WHO, CONFIG)
         scratch = warpgroup_mma_wait(0, deps=(pending,))
         if i == 1:
-            barrier()
-            mbarrier.arrive(ring.drained.index(stage))
+            release_stage(ring, stage)
         sums += (_add_now(totals[i], scratch, scale[:, None] if CONFIG.scale_steps else 1.0),)
     stage, phase = advance(stage, phase, CONFIG)
     return sums, scratch, stage, phase
+
+
+@gluon.jit
+def _start_step(scratch, ring, stage, phase, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    mbarrier.wait(ring.filled.index(stage), phase)
+    return _start_steps(scratch, scratch, ring, (stage,), WHO, CONFIG)
+
+
+@gluon.jit
+def _end_step(
+    totals, pending, ring, stage, LATER: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr
+):
+    """The new totals, and the free scratch. So many LATER products stay under way."""
+    BY_COL: gl.constexpr = gl.SliceLayout(0, totals[0].type.layout)
+    scales, ended, sums = (), (), ()
+    if CONFIG.scale_steps:
+        for i in gl.static_range(len(totals)):
+            scales += (_row_scales(totals[i], ring, stage, i, WHO, CONFIG)[:, None],)
+    for i in gl.static_range(len(totals)):
+        partial = warpgroup_mma_wait(LATER, deps=(pending[i],))
+        if CONFIG.column_scales:
+            partial *= ring.b_scales[i].index(stage).load(BY_COL)[None, :]
+        ended += (partial,)
+    release_stage(ring, stage)
+    for i in gl.static_range(len(totals)):
+        sums += (_add_now(totals[i], ended[i], scales[i] if CONFIG.scale_steps else 1.0),)
+    return sums, ended
+
+
+@gluon.jit
+def _consume_run(
+    totals, scratch, ring, stage, phase, RUN: gl.constexpr, WHO: gl.constexpr, CONFIG: gl.constexpr
+):
+    """Each step but the last is added while the next one runs. The last cannot be, since ptxas
+    waits after every matrix instruction if a product is under way from one pass of a loop to the
+    next."""
+    STRIPS: gl.constexpr = len(totals)
+    pending, free = _start_step(scratch[:STRIPS], ring, stage, phase, WHO, CONFIG), scratch[STRIPS:]
+    for _ in gl.static_range(RUN - 1):
+        next_stage, phase = advance(stage, phase, CONFIG)
+        started = _start_step(free, ring, next_stage, phase, WHO, CONFIG)
+        totals, free = _end_step(totals, pending, ring, stage, STRIPS, WHO, CONFIG)
+        pending, stage = started, next_stage
+    totals, ended = _end_step(totals, pending, ring, stage, 0, WHO, CONFIG)
+    stage, phase = advance(stage, phase, CONFIG)
+    return totals, free + ended if RUN % 2 == 0 else ended + free, stage, phase
 
 
 @gluon.constexpr_function
@@ -234,13 +193,22 @@ def consume_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.conste
     # Carried through the loop, so that ptxas keeps each in the same registers and does not spill.
     scratch = totals * IN_FLIGHT if CONFIG.gate is None else totals[0]
     STEPS: gl.constexpr = _consume_steps if CONFIG.gate is None else _consume_gated
-    for _ in range(depth // (STEP * IN_FLIGHT)):
-        totals, scratch, stage, phase = STEPS(totals, scratch, ring, stage, phase, WHO, CONFIG)
-    if IN_FLIGHT == 2:  # noqa: SIM102 (the first test is made at compile time)
-        if depth // STEP % 2 == 1:
-            totals, _last, stage, phase = _consume_steps(
-                totals, scratch[: len(totals)], ring, stage, phase, WHO, CONFIG
-            )
+    if CONFIG.overlaps:
+        left = depth // STEP
+        for i in gl.static_range(len(_RUNS)):
+            for _ in range(left // _RUNS[i]):
+                totals, scratch, stage, phase = _consume_run(
+                    totals, scratch, ring, stage, phase, _RUNS[i], WHO, CONFIG
+                )
+            left %= _RUNS[i]
+    else:
+        for _ in range(depth // (STEP * IN_FLIGHT)):
+            totals, scratch, stage, phase = STEPS(totals, scratch, ring, stage, phase, WHO, CONFIG)
+        if IN_FLIGHT == 2:  # noqa: SIM102 (the first test is made at compile time)
+            if depth // STEP % 2 == 1:
+                totals, _last, stage, phase = _consume_steps(
+                    totals, scratch[: len(totals)], ring, stage, phase, WHO, CONFIG
+                )
     return totals, stage, phase
 
 
@@ -253,7 +221,6 @@ def skip_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr
             for _ in gl.static_range(1 if CONFIG.gate is None else 2):
                 wait_for_turn(WHO, CONFIG)
                 pass_turn(WHO, CONFIG)
-        barrier()
-        mbarrier.arrive(ring.drained.index(stage))
+        release_stage(ring, stage)
         stage, phase = advance(stage, phase, CONFIG)
     return stage, phase

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fp8kit.backends.hopper.gluon_names import async_load, barrier
-from fp8kit.backends.hopper.pipeline import advance
+from fp8kit.backends.hopper.ring import advance, release_stage
 from fp8kit.backends.hopper.schedule import SLAB
 from fp8kit.backends.portable.indexer.key_reading import RowReading, row_pointers, table_entries
 from fp8kit.backends.portable.indexer.key_windows import OUTSIDE, load_windows
@@ -188,8 +188,7 @@ def score_keys(
             # Here, because ptxas moves no wait for a product across it.
             mbarrier.wait(ring.filled.index(next_stage), next_phase, tile + 1 < last_tile)
         dots = warpgroup_mma_wait(0, deps=(pending[CHUNKS - 1],))
-        barrier()  # one thread arrives for the group, so all its warps must be done with the stage
-        mbarrier.arrive(ring.drained.index(stage))
+        release_stage(ring, stage)
         sums = _sum_heads(weigh_heads(dots, key_scales, head_weights[CHUNKS - 1]), CONFIG)
         if CHUNKS == 2:
             sums += early

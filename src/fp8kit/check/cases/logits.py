@@ -22,7 +22,7 @@ LOGITS_BOUND = 1e-3
 
 _WIDTH = 300  # two programs share it, and the second ends inside a tile
 _STARTS, _ENDS = (-3, 70, 200, 131, 299), (_WIDTH + 9, 261, 200, 140, _WIDTH)
-_LENGTHS = (_WIDTH - 7, 1)
+_MANY_LENGTHS = (2000, 0, 700, 1, *range(5, 600, 10))  # enough to be dealt programs by length
 
 
 class _Kind(NamedTuple):
@@ -33,11 +33,13 @@ class _Kind(NamedTuple):
     depth: int = 128
     page_size: int | None = None
     preshuffled: bool = False
+    lengths: tuple[int, ...] = (_WIDTH - 7, 1)
 
     @property
     def name(self) -> str:
         layout = "contiguous" if self.page_size is None else f"pages of {self.page_size}"
         layout += ", preshuffled" * self.preshuffled
+        layout += ", many sequences" * (self.lengths == _MANY_LENGTHS)
         return f"{layout}, {self.heads} heads of {self.depth}, {dtype_name(self.dtype)}"
 
 
@@ -47,6 +49,7 @@ def logits_cases(architecture: Architecture) -> Iterator[Case]:
         _Kind(own),
         _Kind(own, heads=32),
         _Kind(own, page_size=64),
+        *[_Kind(own, page_size=64, lengths=_MANY_LENGTHS)] * (architecture.family == "hopper"),
         _Kind(foreign, heads=32, depth=256, page_size=16, preshuffled=True),
         _Kind(own, heads=130, depth=160),
         _Kind(e5m2, heads=5, depth=64, page_size=1),
@@ -85,17 +88,18 @@ def _contiguous_error(kind: _Kind, device: torch.device) -> float:
 
 
 def _paged_error(kind: _Kind, device: torch.device) -> float:
-    """Two sequences of two queries. One page number is negative, and one is past the cache."""
+    """Two queries for each sequence. One page number is negative, and one is past the cache."""
     assert kind.page_size is not None
-    q, values, weights = _queries(kind, 4, device)
-    pages = _WIDTH // kind.page_size + 1
+    count, width = len(kind.lengths), kind.lengths[0] + 7
+    q, values, weights = _queries(kind, 2 * count, device)
+    pages = width // kind.page_size + 1
     k = random_operand(kind.page_size, kind.depth, kind.dtype, "row", device, 1, pages)
     cache = logits_oracle.cache_of(k.data, k.scale[..., 0], kind.preshuffled)
-    table = torch.arange(pages - 1, -1, -1, dtype=torch.int32, device=device).repeat(2, 1)
+    table = torch.arange(pages - 1, -1, -1, dtype=torch.int32, device=device).repeat(count, 1)
     table[0, 1], table[0, 3] = -1, pages
-    rest = weights, _indices(_LENGTHS, device), table, _WIDTH
-    expected = logits_oracle.paged_logits(values.unflatten(0, (2, 2)), oracle.values(k), *rest)
-    found = paged_mqa_logits(q.unflatten(0, (2, 2)), cache, *rest, preshuffled=kind.preshuffled)
+    rest = weights, _indices(kind.lengths, device), table, width
+    expected = logits_oracle.paged_logits(values.unflatten(0, (-1, 2)), oracle.values(k), *rest)
+    found = paged_mqa_logits(q.unflatten(0, (-1, 2)), cache, *rest, preshuffled=kind.preshuffled)
     return logits_oracle.error(found, expected)
 
 

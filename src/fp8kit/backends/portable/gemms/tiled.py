@@ -273,7 +273,7 @@ def _compute_tile(
     TILE_N: tl.constexpr = CONFIG.tile_n
     tile_row, tile_col = banded_tile(tile, (M - 1) // TILE_M + 1, (N - 1) // TILE_N + 1)
     row, col = offset(tile_row, TILE_M), offset(tile_col, TILE_N)
-    if CONFIG.by_tma and not CONFIG.a.preshuffled:
+    if CONFIG.by_tma:
         # TMA is slow to fill in rows past the end, so the last tile repeats some of the one before.
         row = tl.minimum(row, tl.maximum(M - TILE_M, 0))
     first, last = steps_of_part(split, splits, K, CONFIG.tile_k)

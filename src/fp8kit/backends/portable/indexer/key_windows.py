@@ -3,7 +3,8 @@
 Lengths stay on the device, so each block of queries gets several programs, by the width of the
 result. They share the keys that its windows cover evenly, and then write -inf to the rest. So a
 long sequence cannot hold up a batch, and nothing but the result is allocated. Fewer, longer shares
-gain up to 3% on sequences of one length, and lose about 30% on uneven ones.
+gain up to 3% on sequences of one length, and lose about 30% on uneven ones. For up to 128
+paged sequences, the Hopper kernel deals its programs out by their lengths instead.
 """
 
 from typing import Any, NamedTuple

@@ -40,6 +40,13 @@ def wait_without_successor(ENABLED: tl.constexpr):
 
 
 @triton.jit
+def start_successor(ENABLED: tl.constexpr):
+    """After `wait_without_successor`. It starts once every program has said this, or has ended."""
+    if ENABLED:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(ptr, row_length, rows):
     """Each program asks L2 for 16 KiB of a dense matrix. It gives no value, so need not wait."""
     LINE: tl.constexpr = _LINE_BITS // ptr.dtype.element_ty.primitive_bitwidth

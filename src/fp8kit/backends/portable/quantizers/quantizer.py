@@ -14,7 +14,11 @@ from torch import Tensor
 from fp8kit.backends.arguments import Given, Prologue, Quantized
 from fp8kit.backends.portable.parts.codec import encode
 from fp8kit.backends.portable.parts.converters import converter_of
-from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
+from fp8kit.backends.portable.parts.dependent_launch import (
+    launch_options,
+    start_successor,
+    wait_without_successor,
+)
 from fp8kit.backends.portable.parts.floats import (
     divide,
     divide_roughly,
@@ -49,6 +53,7 @@ from fp8kit.runtime import launcher, planned
 from fp8kit.scales import Scaling
 
 _CAST_TILE = 2048
+_FEW_ROWS, _SHORT_SIDE = tl.constexpr(128), tl.constexpr(2048)
 
 
 @triton.jit
@@ -100,6 +105,13 @@ def _locate(tile, size, extent, tiles_per_block, TILE: tl.constexpr, SHARED: tl.
     else:
         blocks, exists = start + lanes, inside
     return start + lanes, inside, blocks, exists
+
+
+@triton.jit
+def _feeds_brief_product(rows, cols):
+    """Such a product gains half a microsecond by starting at once. Any other does better on idle
+    SMs, where programs that share operands become neighbours: in an H100 that saves up to 25%."""
+    return (rows <= _FEW_ROWS) | ((rows < _SHORT_SIDE) & (cols <= _SHORT_SIDE))
 
 
 @triton.jit
@@ -165,7 +177,9 @@ def _quantize(
     inside = row_inside[:, None] & col_inside[None, :]
     block_exists = row_block_exists[:, None] & col_block_exists[None, :]
 
-    wait_for_inputs(DEPENDENT)
+    wait_without_successor(DEPENDENT)
+    if STAGE == "measure" or _feeds_brief_product(rows, cols):
+        start_successor(DEPENDENT)
     if PROLOGUE is None:
         x = tl.load(pointers(source, batch, row, col), mask=inside, other=0.0)
         if x.dtype != tl.float64:
@@ -185,6 +199,7 @@ def _quantize(
         if STAGE == "whole":
             amax = finite_amax(x, ROWS_SHARE, COLS_SHARE)
             scale = dynamic_scale(amax, bounds, amax_limit_ptr, scale_floor, POW2)
+            start_successor(DEPENDENT)  # this program ends before that one is under way
         else:
             scale = tl.load(pointers(known, batch, row_block, col_block), block_exists, other=1.0)
             if STAGE == "measured":
