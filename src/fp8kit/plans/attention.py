@@ -14,7 +14,7 @@ from fp8kit.plans.gemm import PlanContext, plan_reference
 from fp8kit.plans.plan import OperandLayout, Plan, Problem, Tile
 from fp8kit.plans.portable import units_reason, why_not_fp8_units
 from fp8kit.plans.selection import Preference, select_backend
-from fp8kit.plans.tiles import TILE_SETS
+from fp8kit.plans.tiles import TILE_SETS, needs_more_registers
 from fp8kit.plans.tuning import Subject
 
 MOST_HEAD_SIZE = 256
@@ -30,7 +30,7 @@ _OTHER_PROMPT_TILES = {
     "blackwell": ((128, 128, 8),),
     "cdna2": ((128, 32, 4),),
     "cdna3": ((128, 32, 4), (128, 64, 8)),
-    "cdna4": ((128, 32, 4), (128, 64, 8)),
+    "cdna4": ((128, 32, 8), (128, 64, 8)),
     "rdna3": ((128, 16, 8),),
     "rdna4": ((128, 16, 8), (128, 32, 8)),
 }
@@ -86,18 +86,18 @@ def _reshaped(tile: Tile, shapes: Iterable[tuple[int, int, int]]) -> list[Tile]:
 
 
 def _prompt_tile(architecture: Architecture, depth: int, width: int, fp8_units: bool) -> Tile:
-    family = architecture.family
+    family, is_cramped = architecture.family, depth > 128 and needs_more_registers()
     if not architecture.gpu:
         return Tile(128, 128, width, 4, 1)
     if family == "blackwell":
         return Tile(128, 64, min(width, 128), 8, 2)
     if family in ("rdna3", "unknown"):  # which hold each operand twice over in their registers
-        return Tile(64 if depth <= 128 else 32, 16, min(width, 128), 4, 1)
+        return Tile(64 if depth <= 128 else 32, 16, min(width, 128), 8 if is_cramped else 4, 1)
     if family == "hopper" and fp8_units and depth > 128:
         return Tile(64, 64, min(width, 128), 4, 3)
     keys = 64 if fp8_units and depth <= 128 else 32
     keys //= 2 if family == "rdna4" else 1
-    return Tile(64, keys, min(width, 128), 4, 2)
+    return Tile(64, keys, min(width, 128), 4, 1 if family == "cdna4" and is_cramped else 2)
 
 
 def preparing_warps(architecture: Architecture, row_bytes: int, operand: str) -> int:
@@ -139,7 +139,9 @@ def _paged_tile(architecture: Architecture, rows: int, size: int, is_light: bool
     if not architecture.gpu:
         return Tile(16, 128, size, 4, 1)
     if architecture.family in ("rdna3", "unknown") and size > 128:
-        return Tile(4, 16, size, 8, 1)  # on the vector units: the matrix instruction would spill
+        return Tile(4, 16, size, 16, 1)  # on the vector units: the matrix instruction would spill
+    if architecture.family in ("rdna3", "unknown") and needs_more_registers():
+        return Tile(16, 16, size, 4, 1)
     if architecture.family in ("rdna3", "rdna4", "unknown"):
         return Tile(16, 16, size, 4 if size <= 128 else 8, 1, swapped=True)
     if architecture.is_amd:
@@ -147,6 +149,7 @@ def _paged_tile(architecture: Architecture, rows: int, size: int, is_light: bool
     height = 8 if rows <= 8 or size > 128 else 16 if rows <= 16 else 32
     keys = 64 if is_light and size <= 128 and height < 32 else 32
     are_four = (height, keys) == (8, 64) and architecture.exact_convert  # programs on a processor
+    are_four &= not (architecture.family == "blackwell" and needs_more_registers())
     return Tile(height, keys, size, 4, 3, registers=128 if are_four else 255)
 
 

@@ -16,7 +16,7 @@ from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.hopper_tiles import GATED, SLAB
 from fp8kit.plans.plan import Plan, Problem
 from fp8kit.plans.quantize import QuantizeTile
-from fp8kit.plans.tiles import TILE_SETS
+from fp8kit.plans.tiles import TILE_SETS, needs_more_registers
 from fp8kit.plans.tuning import Subject
 
 SORTED = Plan("portable", False, "each expert is read once for all its rows", "sort")
@@ -127,6 +127,8 @@ def gated_design(
         return None
     if not shares_a_scale and (problem.block_depths or height != 1):
         return None
+    if context.architecture.family == "cdna4" and needs_more_registers():
+        tile = tile._replace(stages=1)
     return replace(plain, kernel="gated", tile=tile)
 
 
@@ -146,8 +148,9 @@ def plan_activation(cols: int, block: Block | None) -> QuantizeTile | None:
 
 def plan_measuring_gradients(architecture: Architecture, activation: Activation) -> QuantizeTile:
     """One warp, so that the maxima of its rows and its columns need no barrier."""
+    heavy = ("gelu", "gelu_tanh") if needs_more_registers() else ("gelu",)
     is_light = (
-        architecture.measured and activation.function != "gelu" and not activation.interleaved
+        architecture.measured and activation.function not in heavy and not activation.interleaved
     )
     has_registers = is_light or TILE_SETS[architecture.family].lanes == 64
     return QuantizeTile(16, 64 if has_registers else 32, 1, False, stages=1 + architecture.measured)

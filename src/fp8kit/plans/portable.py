@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from fp8kit.blocks import ceil_div
-from fp8kit.checks import release_of
-from fp8kit.devices import Architecture
+from fp8kit.devices import Architecture, triton_release
 from fp8kit.formats import FORMATS, dtype_name, find_format
 from fp8kit.plans import tma_tiles
 from fp8kit.plans.hopper_tiles import TOO_LONG_FOR_TMA
 from fp8kit.plans.plan import Plan, Problem, ScaleStage, Tile
 from fp8kit.plans.portable_cost import estimate_us
-from fp8kit.plans.tiles import TILE_SETS
+from fp8kit.plans.tiles import TILE_SETS, needs_more_registers
 from fp8kit.plans.tuning import choice_of
 
 LARGE_M, TALL_TILE = 1024, 128
@@ -108,6 +105,8 @@ def portable_designs(
         tile = tiles.float32
         if architecture.family in ("ampere", "ada"):
             tile = tile._replace(registers=255)  # with no limit named, ptxas may spill at 128
+        elif architecture.family in ("rdna3", "rdna4") and needs_more_registers():
+            tile = tile._replace(stages=1)
         return [Plan("portable", False, reason, "tiled", tile, 1, "element", torch.float32)]
 
     scale_stage: ScaleStage = "step" if depths else "epilogue"
@@ -124,6 +123,8 @@ def portable_designs(
 
     def plan(tile: Tile, copied: str = "") -> Plan:
         reason = _reason(problem, architecture, why_not, dtype, copied)
+        if copied and depths and architecture.family == "cdna2" and needs_more_registers():
+            tile = tile._replace(warps=8)
         return Plan("portable", dtype is None, reason, "tiled", tile, 1, scale_stage, dtype, copied)
 
     def plans(choices: tuple[Tile, ...], copied: str = "") -> list[Plan]:
@@ -156,16 +157,9 @@ def why_not_fp8_units(
     """Why fp8kit's kernels cannot give these operands to the FP8 units, or None if they can."""
     why_not = why_not_fp8_operands(problem, architecture, allow_fp8_units)
     since = architecture.fp8_since_triton
-    if why_not is None and since is not None and _triton_release() < since:
+    if why_not is None and since is not None and triton_release() < since:
         return f"Triton before {since[0]}.{since[1]} does not use {architecture.name}'s FP8 units"
     return why_not
-
-
-@functools.cache
-def _triton_release() -> tuple[int, ...]:
-    if importlib.util.find_spec("triton") is None:
-        return ()
-    return release_of(importlib.import_module("triton").__version__)
 
 
 def why_not_fp8_operands(

@@ -12,11 +12,17 @@ from fp8kit.backends.portable.parts.floats import SMALLEST_NORMAL, convert_exact
 
 HALF_TOP = tl.constexpr(2.0**14)  # where a row's largest query or weight goes
 
+_FEWEST_MATRIX_ROWS = tl.constexpr(8)
+
 
 @triton.jit
 def _dot(a, b, sums, SWAPPED: tl.constexpr):
     """AMD's compiler deals warps along the rows, so there the cache must fill those."""
-    return tl.dot(b.T, a.T, sums.T).T if SWAPPED else tl.dot(a, b, sums)
+    if a.shape[0] < _FEWEST_MATRIX_ROWS:  # Triton 3.8 would pad them for the matrix instruction
+        sums += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    else:
+        sums = tl.dot(b.T, a.T, sums.T).T if SWAPPED else tl.dot(a, b, sums)
+    return sums
 
 
 @triton.jit

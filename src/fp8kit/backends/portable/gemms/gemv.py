@@ -21,7 +21,7 @@ from fp8kit.backends.portable.parts.dependent_launch import (
     wait_for_inputs,
 )
 from fp8kit.backends.portable.parts.expert_rows import Writing, encode_rows, writing_of
-from fp8kit.backends.portable.parts.floats import round_to, to_float32
+from fp8kit.backends.portable.parts.floats import INTERPRETED, round_to, to_float32
 from fp8kit.backends.portable.parts.matrix_units import register_limit
 from fp8kit.backends.portable.parts.operands import (
     group_stride,
@@ -39,7 +39,7 @@ from fp8kit.backends.portable.quantizers.scale_rule import (
     scale_for,
 )
 from fp8kit.blocks import ceil_div
-from fp8kit.devices import architecture_of
+from fp8kit.devices import architecture_of, triton_release
 from fp8kit.formats import FORMATS, Format
 from fp8kit.plans import gemv as plans
 from fp8kit.plans.gemv import GemvTile
@@ -48,6 +48,8 @@ from fp8kit.runtime import launcher
 RUN = tl.constexpr(plans.RUN)
 _WORDS = tl.constexpr(plans.RUN // 4)
 _LINE = tl.constexpr(128)  # bytes of the cache
+# Of two axes that are not contiguous, Triton deals one out to the threads, and has changed which.
+_DEALS_LATER_AXIS = tl.constexpr(triton_release() >= (3, 7))
 _REGISTERS = 168
 _MEASURED_AT_ONCE = 4  # steps
 
@@ -91,11 +93,22 @@ def _shared_max(amax, THREADS: tl.constexpr):
 
 
 @triton.jit
+def _load_fours(pointers, inside):
+    """[threads, count, 4], from [threads, count] pointers."""
+    fours = tl.arange(0, 4)[None, None, :]
+    if _DEALS_LATER_AXIS:
+        values = tl.load(pointers.trans()[:, :, None] + fours, inside[None, :, None], other=0)
+        values = values.permute(1, 0, 2)
+    else:
+        values = tl.load(pointers[:, :, None] + fours, inside[:, None, None], other=0)
+    return values
+
+
+@triton.jit
 def _load_runs(pointers, inside):
     """[threads, RUN]. In quarters, or Triton would deal a run out to several threads."""
-    quarters = (tl.arange(0, 4) * _WORDS)[None, :, None] + tl.arange(0, _WORDS)[None, None, :]
-    values = tl.load(pointers[:, None, None] + quarters, inside[:, None, None], other=0.0)
-    return to_float32(values).reshape(pointers.numel, RUN)
+    quarters = pointers[:, None] + (tl.arange(0, RUN // 4) * 4)[None, :]
+    return to_float32(_load_fours(quarters, inside)).reshape(pointers.numel, RUN)
 
 
 @triton.jit
@@ -123,7 +136,7 @@ def _word_offsets(b, rows, k, CONFIG: tl.constexpr):
 @triton.jit
 def _load_words(b, start, rows, k, inside, CONFIG: tl.constexpr):
     pointers = start[:, None] + _word_offsets(b, rows[None, :], k[:, None], CONFIG)
-    return tl.load(pointers[:, :, None] + tl.arange(0, _WORDS), inside[:, None, None], other=0)
+    return _load_fours(pointers, inside)
 
 
 @triton.jit
@@ -143,6 +156,26 @@ def _load_scales(pointers, ROWS: tl.constexpr):
         wide_scales(tl.load(pointers))[:, None, :], THREADS, ROWS // COUNT, COUNT
     )
     return scales.reshape(THREADS, ROWS)
+
+
+@triton.jit
+def _halves(x):
+    return x.reshape(x.shape[0], x.shape[1], 2, x.shape[2] // 2).permute(0, 1, 3, 2).split()
+
+
+@triton.jit
+def _dots(weights, values, sums):
+    """Along the last axis, as one chain of FMAs. In Triton 3.8 `tl.sum` is a tree, which takes half
+    as many instructions again, and more registers."""
+    if INTERPRETED:  # which is slow to make calls
+        sums = tl.sum(weights * values, 2)
+    elif weights.shape[2] == 1:
+        weights, values = weights.reshape(weights.shape[:2]), values.reshape(values.shape[:2])
+        sums = weights * values if sums is None else weights * values + sums
+    else:
+        own_weights, own_values = _halves(weights), _halves(values)
+        sums = _dots(own_weights[1], own_values[1], _dots(own_weights[0], own_values[0], sums))
+    return sums
 
 
 @triton.jit
@@ -194,7 +227,7 @@ def row_products(x, b, b_scales, bounds, groups, active, tile, N, K, CONFIG: tl.
             values = decode_natively(codes, X_FORMAT, HOW.converter).to(tl.float32)
         flat = current.reshape(THREADS, ROWS * _WORDS)
         weights = decode_words_natively(flat, B_FORMAT, HOW.converter).to(tl.float32)
-        sums = tl.sum(weights.reshape(THREADS, ROWS, RUN) * values[:, None, :], 2)
+        sums = _dots(weights.reshape(THREADS, ROWS, RUN), values[:, None, :], None)
         if CONFIG.scale_steps:
             total += sums * (x_scale * b_scale)
         else:
