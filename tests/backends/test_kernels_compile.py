@@ -54,7 +54,7 @@ def test_check_passes_every_kernel(target, share):
     names |= {"_convolve", "_max_pool", "_finish", "_attend"}
     names |= {"_sort_slots", "_dispatch", "_combine", "_combine_gradients"}
     names |= {"_activate", "_activation_gradients", "_count_slots", "_fill_zeros"}
-    names |= {"_activating_gemv", "_combining_gemv", "_quantize_activated"}
+    names |= {"_activating_gemv", "_combining_gemv", "_quantize_activated", "_quantize_gated"}
     names |= {"_prepare_queries", "_prepare_keys", "_prepare_values", "_store_kv", "_join_splits"}
     names |= {"_paged_attention", "_attention", "_embed_positions"}
     if target == "sm90":

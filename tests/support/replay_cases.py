@@ -18,6 +18,7 @@ from fp8kit.ops.conv.pooling import max_pool
 from fp8kit.ops.gemm.epilogue import finish, gemm_with_epilogue
 from fp8kit.ops.gemm.joined import joined_gemm
 from fp8kit.ops.quantize.activated import activating_quantizer
+from fp8kit.ops.quantize.both_ways import gated_both_ways
 from fp8kit.runtime import operators
 from fp8kit.runtime.recording import leaves
 from fp8kit.scales import Scaling
@@ -138,6 +139,9 @@ def replay_cases(m, n, k, device):
         "add_rms_norm": lambda: fp8kit.add_rms_norm_quantize(x, other, weight, block=(1, 128)),
         "gated_rms_norm": lambda: fp8kit.gated_rms_norm_quantize(x, other, weight, block=(4, 32)),
         "activated": lambda: activating_quantizer([x, other], ("identity", "gelu"), Scaling(own)),
+        "gated": lambda: gated_both_ways(
+            [x, other, x], "silu", [None] * 2, Scaling(own), True, True
+        ),
         "silu_mul": lambda: fp8kit.silu_mul_quantize(x),
         "gemm": lambda: fp8kit.gemm(a, b, bias=bias),
         "gemm, blocks": lambda: fp8kit.gemm(*blocks, out_dtype=torch.float32),

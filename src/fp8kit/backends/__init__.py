@@ -82,6 +82,14 @@ class Backend(Protocol):
     def quantize_both_ways(self, x: Tensor, groups: Groups | None, wanted: BothWays) -> None:
         """Rows in no group are not read, and their results are not written."""
 
+    def quantize_gated(
+        self, inputs: Sequence[Tensor], activation: Activation, wanted: Sequence[BothWays]
+    ) -> None:
+        """Of a gate and up, `activation(gate) * up`. With its gradient as a third, their two.
+
+        The values are rounded to the inputs' type. The block is "row" or "tensor".
+        """
+
     def transpose_codes(self, source: Operand, out: Tensor, factors: Factors | None) -> None:
         """Write the codes of `source`, [batch, rows, cols], to `out`, [batch, cols, rows].
 

@@ -111,6 +111,11 @@ def plan_both_ways(
     return tile
 
 
+def plan_gating(architecture: Architecture, measures: bool) -> QuantizeTile:
+    """Small, for up to three inputs and two results. Fewer warps find maxima with less work."""
+    return QuantizeTile(32, 64, _transposing_warps(architecture) // (2 if measures else 1), False)
+
+
 def plan_transpose(architecture: Architecture) -> QuantizeTile:
     return QuantizeTile(128, 64, _transposing_warps(architecture), False)
 

@@ -21,6 +21,7 @@ from fp8kit.backends.portable.parts.epilogue import finish
 from fp8kit.backends.portable.quantizers.activated import quantize_activated
 from fp8kit.backends.portable.quantizers.both_ways import quantize_both_ways
 from fp8kit.backends.portable.quantizers.dequantizer import dequantize
+from fp8kit.backends.portable.quantizers.gating import quantize_gated
 from fp8kit.backends.portable.quantizers.quantizer import cast, quantize
 from fp8kit.backends.portable.quantizers.transposer import transpose_codes
 
@@ -50,6 +51,7 @@ __all__ = [
     "quantize",
     "quantize_activated",
     "quantize_both_ways",
+    "quantize_gated",
     "sort_slots",
     "store_keys",
     "store_kv",

@@ -21,7 +21,11 @@ from fp8kit.backends.reference.moe import (
     sort_slots,
 )
 from fp8kit.backends.reference.quantizer import cast, dequantize, quantize, quantize_activated
-from fp8kit.backends.reference.transposing import quantize_both_ways, transpose_codes
+from fp8kit.backends.reference.transposing import (
+    quantize_both_ways,
+    quantize_gated,
+    transpose_codes,
+)
 
 __all__ = [
     "activate",
@@ -45,6 +49,7 @@ __all__ = [
     "quantize",
     "quantize_activated",
     "quantize_both_ways",
+    "quantize_gated",
     "sort_slots",
     "store_keys",
     "store_kv",

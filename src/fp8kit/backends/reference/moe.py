@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8kit.activations import Activation
 from fp8kit.backends.arguments import NO_PROLOGUE, Given, Quantized
 from fp8kit.backends.experts import ActivationGradients, ExpertRows, Order, Routing
-from fp8kit.backends.reference.prologue import ACTIVATIONS
+from fp8kit.backends.reference.prologue import ACTIVATIONS, slope_of
 from fp8kit.backends.reference.quantizer import copy_codes, quantize
 
 
@@ -75,7 +75,7 @@ def activation_gradients(
     gate, up = _halves(product.float(), activation)
     limit, weighed = activation.limit or math.inf, grad.float() * own
     clamped = gate.clamp(max=limit)
-    by_gate = weighed * _slope(clamped * activation.alpha, activation.function)
+    by_gate = weighed * slope_of(clamped * activation.alpha, activation.function)
     if activation.gated:
         by_gate = by_gate * (up.clamp(-limit, limit) + activation.shift)
         by_up = (weighed * _function(clamped, activation)).masked_fill(up.abs() > limit, 0)
@@ -141,12 +141,3 @@ def _function(x: Tensor, activation: Activation) -> Tensor:
     if activation.alpha != 1:
         return x * (x * activation.alpha).sigmoid()
     return ACTIVATIONS[activation.function](x)
-
-
-def _slope(x: Tensor, function: str) -> Tensor:
-    if function in ("relu", "relu2"):
-        return x.relu().sign().where(x == x, x) if function == "relu" else 2 * x.relu()
-    if function == "silu":
-        return torch.ops.aten.silu_backward(torch.ones_like(x), x)  # type: ignore[no-any-return]
-    form = "none" if function == "gelu" else "tanh"
-    return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=form)  # type: ignore[no-any-return]

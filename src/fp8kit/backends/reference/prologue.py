@@ -22,6 +22,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def slope_of(x: Tensor, function: str) -> Tensor:
+    if function in ("relu", "relu2"):
+        return x.relu().sign().where(x == x, x) if function == "relu" else 2 * x.relu()
+    if function == "silu":
+        return torch.ops.aten.silu_backward(torch.ones_like(x), x)  # type: ignore[no-any-return]
+    form = "none" if function == "gelu" else "tanh"
+    return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=form)  # type: ignore[no-any-return]
+
+
 def apply_prologue(source: Tensor, prologue: Prologue, out: Quantized) -> Tensor:
     x, gates = source.to(torch.promote_types(source.dtype, torch.float32)), None
     if prologue.residual is not None:

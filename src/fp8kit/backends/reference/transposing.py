@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fp8kit import encoding
+from fp8kit.activations import Activation
 from fp8kit.backends.arguments import BothWays, Factors, Groups, Operand, Quantized
 from fp8kit.backends.reference.grouped import group_bounds, owners, padded_bounds, padded_rows_of
 from fp8kit.backends.reference.moe import tokens_of_rows
+from fp8kit.backends.reference.prologue import ACTIVATIONS, slope_of
 from fp8kit.backends.reference.quantizer import copy_codes
 from fp8kit.blocks import block_max, spread
 from fp8kit.formats import FORMATS
@@ -61,6 +65,18 @@ def _group_max(amax: Tensor, owner: Tensor, groups: int) -> Tensor:
     """With one row more, for what is in no group."""
     largest = amax.new_zeros(groups + 1, amax.shape[1])
     return largest.scatter_reduce_(0, owner[:, None].expand_as(amax), amax, "amax")
+
+
+def quantize_gated(
+    inputs: Sequence[Tensor], activation: Activation, wanted: Sequence[BothWays]
+) -> None:
+    gate, up, *grad = (each.float() for each in inputs)
+    activated = ACTIVATIONS[activation.function](gate)
+    results = [activated * up]
+    if grad:
+        results = [grad[0] * slope_of(gate, activation.function) * up, grad[0] * activated]
+    for result, each in zip(results, wanted, strict=True):
+        quantize_both_ways(result.to(inputs[0].dtype), None, each)
 
 
 def transpose_codes(source: Operand, out: Tensor, factors: Factors | None) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8kit.blocks import Block
-from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong
+from fp8kit.check.cases.case import Case, random_operand, random_values, share_wrong, worst_of
 from fp8kit.check.cases.grouped import groups_of
 from fp8kit.check.oracles import oracle
 from fp8kit.ops.gemm.groups import sum_groups
-from fp8kit.ops.quantize.both_ways import quantize_both_ways
+from fp8kit.ops.quantize.both_ways import gated_both_ways, quantize_both_ways
 from fp8kit.ops.quantize.transpose import dequantized, transpose, transposer
 from fp8kit.plans.grouped import BLOCK
 from fp8kit.scales import Scaling
@@ -22,6 +23,13 @@ from fp8kit.tensor import QTensor
 _COLS = 144
 _SIZES, _FIRST_BLOCKS = (131, 0, 5), (0, 2, 3)
 _BLOCKS: tuple[Block, ...] = ("row", "tensor", (1, BLOCK))
+_GATINGS: tuple[tuple[str, Block, bool], ...] = (
+    ("silu", "row", False),
+    ("silu", "row", True),
+    ("gelu", "row", True),
+    ("gelu_tanh", "tensor", True),
+)
+_NEAR_TIES = 0.02  # the share of values that lie on or near a tie, which a last bit then decides
 
 
 def transposing_cases(own: torch.dtype) -> Iterator[Case]:
@@ -29,6 +37,10 @@ def transposing_cases(own: torch.dtype) -> Iterator[Case]:
         run = functools.partial(_both_ways_error, own, block, True)
         yield Case("quantize", f"both ways, in groups, block {block}", run)
     yield Case("quantize", "both ways", functools.partial(_both_ways_error, own, "row", False))
+    for name, block, is_backward in _GATINGS:
+        run = functools.partial(_gating_error, Scaling(own, block), name, is_backward)
+        label = f"both ways, {'gradients of ' * is_backward}gated {name}, block {block}"
+        yield Case("quantize", label, run, _NEAR_TIES)
     for block in ("row", (128, 128)):
         run = functools.partial(_dequantize_error, own, block)
         yield Case("transpose", f"dequantised, block {block}", run)
@@ -75,6 +87,29 @@ def _both_ways_error(
                 share_wrong(padded[:, :size] * scales, _expected(x[span].T, dtype, block))
             )
     return max(errors)
+
+
+def _gating_error(
+    scaling: Scaling, activation: str, is_backward: bool, device: torch.device
+) -> float:
+    inputs = random_values((3, _SIZES[0], _COLS), torch.bfloat16, device).unbind()
+    with torch.enable_grad():
+        gate, up, grad = (each.double().requires_grad_() for each in inputs)
+        product = oracle.activation(gate, activation) * up
+        exact = torch.autograd.grad(product, (gate, up), grad) if is_backward else [product]
+    factors = random_values((2, 1, _COLS), torch.float32, device).unbind()
+    given = factors if is_backward and scaling.block == "row" else [None] * len(exact)
+    parts: Any = gated_both_ways(inputs[: len(exact) + 1], activation, given, scaling, True, True)
+    errors = []
+    for i, (values, own) in enumerate(zip(exact, given, strict=True)):
+        rows, row_scales, columns, column_scales = parts[4 * i :][:4]
+        x, padded = values.detach().bfloat16(), oracle.values(columns)
+        found = oracle.values(rows) * row_scales, padded[:, : len(x)] * column_scales.T
+        for actual, source in zip(found, (x if own is None else x * own, x.T), strict=True):
+            expected = _expected(source, scaling.dtype, scaling.block).to(actual.device)
+            errors.append(float((~actual.isclose(expected, 1e-5, 0)).double().mean()))
+        errors.append(float((padded[:, len(x) :] != 0).any()))
+    return worst_of(errors)
 
 
 def _transpose_error(

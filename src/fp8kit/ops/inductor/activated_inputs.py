@@ -24,7 +24,9 @@ from fp8kit.ops.inductor.fx_nodes import (
     add_operator,
     arguments_of,
     inputs_of,
+    is_like,
     region_of,
+    unshared,
 )
 from fp8kit.plans.quantize import plan_activated
 from fp8kit.scales import Scaling
@@ -52,11 +54,11 @@ def fuse_activation(match: Any, *_: Any, **__: Any) -> None:
 
 def _gated(call: Node, source: Any, scaling: Scaling, given: Given) -> Node | None:
     """For `activation(gate) * up`."""
-    product = _unshared(source)
+    product = unshared(source)
     factors = inputs_of(product, _aten.mul.Tensor)
     for activated, up in (factors, factors[::-1]) if factors else ():
         name, gate = activation_of(activated, call) or ("", None)
-        if all(_is_like(each, product) for each in (gate, up)):
+        if all(is_like(each, product) for each in (gate, up)):
             gate, up = (_shaped_as(source, _uncopied(each), call) for each in (gate, up))
             prologue = Prologue(gate=gate, activation=name)
             return add_operator(call, QUANTIZER, up, scaling, given, prologue)
@@ -65,7 +67,7 @@ def _gated(call: Node, source: Any, scaling: Scaling, given: Given) -> Node | No
 
 def _joined(call: Node, source: Any, scaling: Scaling, given: Given) -> Node | None:
     """For `activation(x)`, alone or side by side with other parts."""
-    whole, example = _unshared(source), source.meta["val"]
+    whole, example = unshared(source), source.meta["val"]
     if whole is None or scaling.block != "row" or given != NOTHING_GIVEN:
         return None
     parts, axis = _parts_and_axis(source) or ([whole], -1)
@@ -96,26 +98,9 @@ def _own_activation(part: Any, call: Node) -> tuple[str, Any]:
     return found or ("identity", part)
 
 
-def _unshared(node: Any) -> Any:
-    """What it is a view of. None if anything else reads that, which would be computed twice."""
-    while node.target in RESHAPES and len(node.users) == 1:
-        node = node.args[0]
-    return node if len(node.users) == 1 else None
-
-
 def _shaped_as(source: Any, node: Any, call: Node) -> Any:
     is_view = source.target in RESHAPES
     return add_call(call, _aten.reshape.default, node, source.args[1]) if is_view else node
-
-
-def _is_like(node: Any, model: Node) -> bool:
-    """With no broadcasting, and no change of type."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-
-    found, needed = node.meta.get("val") if isinstance(node, Node) else None, model.meta["val"]
-    if not isinstance(found, torch.Tensor) or found.dtype != needed.dtype:
-        return False
-    return bool(statically_known_true(sym_eq(tuple(found.shape), tuple(needed.shape))))
 
 
 def _uncopied(node: Any) -> Any:

@@ -8,12 +8,17 @@ import torch
 from torch.fx import Node, map_arg
 
 import fp8kit.ops.gemm.joined
-import fp8kit.ops.quantize.activated  # noqa: F401 (each defines its custom op)
+import fp8kit.ops.quantize.activated
+import fp8kit.ops.quantize.both_ways
+import fp8kit.ops.quantize.transpose  # noqa: F401 (each defines its custom op)
 from fp8kit.runtime.custom_ops import pack, unpack
 
-QUANTIZER, DENSE_GEMM, JOINED_GEMM = (
-    getattr(torch.ops.fp8kit, name).default for name in ("quantizer", "dense_gemm", "joined_gemm")
-)
+DENSE_GEMM = torch.ops.fp8kit.dense_gemm.default
+JOINED_GEMM = torch.ops.fp8kit.joined_gemm.default
+QUANTIZER = torch.ops.fp8kit.quantizer.default
+BOTH_WAYS = torch.ops.fp8kit.both_ways.default
+TRANSPOSER = torch.ops.fp8kit.transposer.default
+GATED_BOTH_WAYS = torch.ops.fp8kit.gated_both_ways.default
 ACTIVATING_QUANTIZER = torch.ops.fp8kit.activating_quantizer.default
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
@@ -22,7 +27,9 @@ def add_call(beside: Node, op: Any, *arguments: Any, **options: Any) -> Node:
     """A new node at the insertion point of the graph that has `beside`, with its fake result."""
     node: Node = beside.graph.call_function(op, arguments, options)
     example: Any = beside.meta["val"]
-    with (example[0] if isinstance(example, (tuple, list)) else example).fake_mode:
+    if isinstance(example, (tuple, list)):
+        example = next(each for each in example if each is not None)
+    with example.fake_mode:
         node.meta["val"] = op(*map_arg(arguments, lambda each: each.meta["val"]), **options)
     return node
 
@@ -44,3 +51,25 @@ def inputs_of(node: Any, op: Any) -> tuple[Any, ...]:
 def region_of(node: Node) -> object:
     """No tensor is written between two nodes of the same region."""
     return node.meta.get("mutation_region_id")
+
+
+def unshared(node: Any) -> Any:
+    """What it is a view of. None if anything else reads that, which would be computed twice."""
+    while node.target in RESHAPES and len(node.users) == 1:
+        node = node.args[0]
+    return node if len(node.users) == 1 else None
+
+
+def is_like(node: Any, model: Node) -> bool:
+    """With no broadcasting, and no change of type."""
+    found, needed = node.meta.get("val") if isinstance(node, Node) else None, model.meta["val"]
+    if not isinstance(found, torch.Tensor) or found.dtype != needed.dtype:
+        return False
+    return are_equal(found.shape, needed.shape)
+
+
+def are_equal(shape: torch.Size, other: torch.Size) -> bool:
+    """For every size that the graph may be given."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return bool(statically_known_true(sym_eq(tuple(shape), tuple(other))))

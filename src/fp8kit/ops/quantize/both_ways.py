@@ -6,23 +6,28 @@ units, the tokens contiguous.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fp8kit.activations import Activation
 from fp8kit.backends import backend_for
 from fp8kit.backends.arguments import BothWays, Groups, Operand, Quantized
 from fp8kit.backends.experts import Maxima, Routing
 from fp8kit.blocks import Block, at_least_one, ceil_div
 from fp8kit.ops.gemm.dense import dense_gemm
 from fp8kit.ops.gemm.grouped import k_grouped_gemm
+from fp8kit.ops.gemm.operands import as_matrix
 from fp8kit.ops.quantize.plain import quantize_as
 from fp8kit.plans.grouped import BLOCK, padded_rows
 from fp8kit.runtime import operator
 from fp8kit.scales import Scaling
 from fp8kit.tensor import QTensor
+
+_Part = Tensor | None
+_Outputs = tuple[Quantized | None, Quantized | None]  # by row, and by column
 
 
 class Columns(NamedTuple):
@@ -106,9 +111,43 @@ def _both_ways(
     columns: bool,
     routing: Routing | None,
     maxima: Maxima | None,
-) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]]:
-    height, width = x.shape[0] if routing is None else routing.slot_count, x.shape[1]
-    groups = None if offsets is None else offsets.shape[0]
+) -> Iterator[tuple[_Part, _Part, _Part, _Part]]:
+    height = x.shape[0] if routing is None else routing.slot_count
+    outs = _empty_outputs(x, height, offsets, scaling, rows, columns)
+    yield _parts(outs)
+    backend = backend_for(x.device)
+    if height and x.shape[1]:
+        wanted = BothWays(*outs, factors if rows else None, scaling, routing, maxima)
+        backend.quantize_both_ways(x, None if offsets is None else Groups(offsets, height), wanted)
+    else:
+        _fill_for_no_values(outs)
+
+
+@operator
+def gated_both_ways(
+    inputs: Sequence[Tensor],
+    activation: str,
+    factors: Sequence[Tensor | None],
+    scaling: Scaling,
+    rows: bool,
+    columns: bool,
+) -> Iterator[tuple[_Part, _Part, _Part, _Part, _Part, _Part, _Part, _Part]]:
+    """What `_both_ways` gives for each value of `Backend.quantize_gated`, under its `factors`."""
+    gate, *_ = matrices = [as_matrix(each) for each in inputs]
+    outs = [_empty_outputs(gate, gate.shape[0], None, scaling, rows, columns) for _ in factors]
+    yield (*_parts(outs[0]), *_parts(outs[1] if len(outs) > 1 else (None, None)))
+    if gate.numel():
+        wanted = [BothWays(*out, own, scaling) for out, own in zip(outs, factors, strict=True)]
+        backend_for(gate.device).quantize_gated(matrices, Activation(activation), wanted)
+    else:
+        for each in outs:
+            _fill_for_no_values(each)
+
+
+def _empty_outputs(
+    x: Tensor, height: int, offsets: Tensor | None, scaling: Scaling, rows: bool, columns: bool
+) -> _Outputs:
+    width, groups = x.shape[1], None if offsets is None else offsets.shape[0]
     length, by_row, by_column = padded_rows(height, groups), None, None
     if rows:
         codes = x.new_empty((height, width), dtype=scaling.dtype)
@@ -121,12 +160,15 @@ def _both_ways(
         count = _column_scale_count(length, groups, scaling.block)
         scale = x.new_empty((count, width), dtype=torch.float32)
         by_column = Quantized(x.new_empty((width, length), dtype=scaling.dtype), scale)
-    yield (*(by_row or (None, None))[:2], *(by_column or (None, None))[:2])
-    backend = backend_for(x.device)
-    if height and width:
-        wanted = BothWays(by_row, by_column, factors if rows else None, scaling, routing, maxima)
-        backend.quantize_both_ways(x, None if offsets is None else Groups(offsets, height), wanted)
-    else:
-        for each in filter(None, (by_row, by_column)):
-            each.data.view(torch.uint8).fill_(0)
-            each.scale.fill_(1)
+    return by_row, by_column
+
+
+def _parts(outs: _Outputs) -> tuple[_Part, _Part, _Part, _Part]:
+    by_row, by_column = outs
+    return *(by_row or (None, None))[:2], *(by_column or (None, None))[:2]
+
+
+def _fill_for_no_values(outs: _Outputs) -> None:
+    for each in filter(None, outs):
+        each.data.view(torch.uint8).fill_(0)
+        each.scale.fill_(1)

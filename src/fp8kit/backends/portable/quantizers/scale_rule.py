@@ -55,9 +55,10 @@ def raise_amax(pointers, amax, mask):
 
 
 @triton.jit
-def scale_for(amax, bounds):
+def scale_for(amax, bounds, APPROXIMATE: tl.constexpr = False):
     amax = tl.minimum(tl.maximum(amax, bounds.amax_floor), bounds.amax_limit)
-    return tl.where(amax == 0, 1.0, tl.maximum(tl.div_rn(amax, bounds.top), SMALLEST_NORMAL))
+    scale = amax * (1.0 / bounds.top) if APPROXIMATE else tl.div_rn(amax, bounds.top)
+    return tl.where(amax == 0, 1.0, tl.maximum(scale, SMALLEST_NORMAL))
 
 
 @triton.jit
