@@ -122,12 +122,13 @@ def _options(
     problem: Problem, processors: int, for_tuning: bool = False
 ) -> Iterator[tuple[Candidate, int]]:
     skinny_rows = 16 if problem.m <= 16 else 32 if problem.m <= 32 else 64
+    most_skinny_rows = MOST_SKINNY_ROWS if for_tuning else 2 * SLAB
     most_splits = min(_MOST_SPLITS, ceil_div(problem.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
     for candidate in _candidates(problem):
         # K is split only to fill SMs that would be idle. Each takes two skinny programs.
         program_counts = [0, 2 * processors // 3, processors]
         if candidate.kernel == "skinny":
-            if candidate.tile.m != skinny_rows or problem.m > MOST_SKINNY_ROWS:
+            if candidate.tile.m != skinny_rows or problem.m > most_skinny_rows:
                 continue
             program_counts.append(2 * processors)
             if not for_tuning:  # two thirds are seldom faster, though the estimate may say so

@@ -39,6 +39,7 @@ def _persistent(rows: int, cols: int, stages: int, step_us: float = math.nan) ->
 # Programs that start while a quantiser runs are dealt unevenly: some SMs get two, and others none.
 # So tiles of 32 rows and more take over half an SM's shared memory, unless they must run in pairs.
 # Widths that are no power of two fill a last wave that would otherwise be half empty.
+# With a single row of tiles, as block scales often have, more than 8 stages are up to 10% slower.
 CANDIDATES: dict[ScaleStage, tuple[Candidate, ...]] = {
     "epilogue": (
         _skinny(16, 8, 0.144),
@@ -63,8 +64,8 @@ CANDIDATES: dict[ScaleStage, tuple[Candidate, ...]] = {
         _skinny(16, 8, 0.179),
         _skinny(32, 8, 0.433, paired=True),
         _skinny(32, 11, 0.279, paired=False),
-        _persistent(64, 64, 12, 0.155),
-        _persistent(64, 96, 10, 0.223),
+        _persistent(64, 64, 8, 0.155),
+        _persistent(64, 96, 7, 0.223),
         _persistent(64, 128, 8, 0.188),
         _persistent(128, 64, 8, 0.244),
         _persistent(192, 64, 6, 0.330),

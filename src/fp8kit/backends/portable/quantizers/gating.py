@@ -14,7 +14,6 @@ from torch import Tensor
 from fp8kit.activations import Activation
 from fp8kit.backends.arguments import BothWays
 from fp8kit.backends.portable.parts.activations import expert_activation, expert_slopes
-from fp8kit.backends.portable.parts.codec import NVIDIA
 from fp8kit.backends.portable.parts.dependent_launch import launch_options, wait_for_inputs
 from fp8kit.backends.portable.parts.floats import round_to, to_float32
 from fp8kit.backends.portable.parts.operands import (
@@ -57,6 +56,7 @@ def _quantize_gated(
     CONFIG: tl.constexpr,
 ):
     TILE_COLS: tl.constexpr = CONFIG.tile_cols
+    DTYPE: tl.constexpr = gate.ptr.dtype.element_ty
     col_tiles, program = (C - 1) // TILE_COLS + 1, tl.program_id(0)
     if not CONFIG.measures:  # what was measured last is still in the cache
         program = tl.num_programs(0) - 1 - program
@@ -71,25 +71,13 @@ def _quantize_gated(
     up_known = load_inputs(up_by_row, up_by_column, up_factors_ptr, place, CONFIG)
     gates, ups = _load(gate, row, col, inside), _load(up, row, col, inside)
     if grad is None:
-        x = expert_activation(gates, ups, tl.float32, ACTIVATION)
+        x = expert_activation(gates, ups, DTYPE, ACTIVATION)
     else:
         x, by_up = expert_slopes(gates, ups, _load(grad, row, col, inside), ACTIVATION)
-        by_up = _rounded_like(by_up, gate, CONFIG)
+        # As if they had been stored. Triton then transposes 16 bits, which is faster than 8.
+        x, by_up = to_float32(round_to(x, DTYPE)), to_float32(round_to(by_up, DTYPE))
         quantize_tile(by_up, up_known, up_by_row, up_by_column, bounds, place, CONFIG)
-    quantize_tile(_rounded_like(x, gate, CONFIG), known, by_row, by_column, bounds, place, CONFIG)
-
-
-@triton.jit
-def _rounded_like(x, matrix, CONFIG: tl.constexpr):
-    """As if it had been stored. Triton then transposes 16 bits, which is faster than 8 or 32."""
-    DTYPE: tl.constexpr = matrix.ptr.dtype.element_ty
-    if CONFIG.converter == NVIDIA and tl.bfloat16 == DTYPE:  # Triton converts them one by one
-        x = tl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2
-        )
-    else:
-        x = round_to(x, DTYPE)
-    return to_float32(x)
+    quantize_tile(x, known, by_row, by_column, bounds, place, CONFIG)
 
 
 @triton.jit
