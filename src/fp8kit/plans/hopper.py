@@ -23,7 +23,7 @@ from fp8kit.plans.hopper_tiles import (
 )
 from fp8kit.plans.plan import Plan, Problem, ScaleStage
 
-MOST_SKINNY_ROWS = 320
+MOST_SKINNY_ROWS, _MOST_TUNED_SKINNY_ROWS = 128, 320
 _MOST_SPLITS, _FEWEST_STEPS_IN_A_SPLIT = 8, 8
 _MOST_VARIANTS = 9  # for one layer, which also compiles a GEMV, a quantiser and a sum
 # At which a layer's variants are weighed. At the last none is split, so one for any M remains.
@@ -122,7 +122,7 @@ def _options(
     problem: Problem, processors: int, for_tuning: bool = False
 ) -> Iterator[tuple[Candidate, int]]:
     skinny_rows = 16 if problem.m <= 16 else 32 if problem.m <= 32 else 64
-    most_skinny_rows = MOST_SKINNY_ROWS if for_tuning else 2 * SLAB
+    most_skinny_rows = _MOST_TUNED_SKINNY_ROWS if for_tuning else MOST_SKINNY_ROWS
     most_splits = min(_MOST_SPLITS, ceil_div(problem.k, STEP) // _FEWEST_STEPS_IN_A_SPLIT)
     for candidate in _candidates(problem):
         # K is split only to fill SMs that would be idle. Each takes two skinny programs.

@@ -93,22 +93,31 @@ def _shared_max(amax, THREADS: tl.constexpr):
 
 
 @triton.jit
-def _load_fours(pointers, inside):
-    """[threads, count, 4], from [threads, count] pointers."""
-    fours = tl.arange(0, 4)[None, None, :]
+def _crossed(by_thread, by_place):
+    """With two axes each, of which the threads' is the one that Triton deals out."""
     if _DEALS_LATER_AXIS:
-        values = tl.load(pointers.trans()[:, :, None] + fours, inside[None, :, None], other=0)
-        values = values.permute(1, 0, 2)
+        crossed = (by_thread[None, :], by_place[:, None])
     else:
-        values = tl.load(pointers[:, :, None] + fours, inside[:, None, None], other=0)
+        crossed = (by_thread[:, None], by_place[None, :])
+    return crossed
+
+
+@triton.jit
+def _load_fours(pointers, inside):
+    """[threads, places, 4], from pointers and a mask that are `_crossed`."""
+    values = tl.load(pointers[:, :, None] + tl.arange(0, 4), inside[:, :, None], other=0)
+    if _DEALS_LATER_AXIS:
+        values = values.permute(1, 0, 2)
     return values
 
 
 @triton.jit
 def _load_runs(pointers, inside):
     """[threads, RUN]. In quarters, or Triton would deal a run out to several threads."""
-    quarters = pointers[:, None] + (tl.arange(0, RUN // 4) * 4)[None, :]
-    return to_float32(_load_fours(quarters, inside)).reshape(pointers.numel, RUN)
+    quarters = tl.arange(0, RUN // 4) * 4
+    starts, offsets = _crossed(pointers, quarters)
+    values = _load_fours(starts + offsets, _crossed(inside, quarters)[0])
+    return to_float32(values).reshape(pointers.numel, RUN)
 
 
 @triton.jit
@@ -135,8 +144,9 @@ def _word_offsets(b, rows, k, CONFIG: tl.constexpr):
 
 @triton.jit
 def _load_words(b, start, rows, k, inside, CONFIG: tl.constexpr):
-    pointers = start[:, None] + _word_offsets(b, rows[None, :], k[:, None], CONFIG)
-    return _load_fours(pointers, inside)
+    own_k, own_rows = _crossed(k, rows)
+    pointers = _crossed(start, rows)[0] + _word_offsets(b, own_rows, own_k, CONFIG)
+    return _load_fours(pointers, _crossed(inside, rows)[0])
 
 
 @triton.jit
