@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 
 import fp8kit
 from fp8kit.backends import backend_for
@@ -52,6 +53,15 @@ def other_factor(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
     )
 
 
+def checkpointed(*tensors, **options):
+    return torch.utils.checkpoint.checkpoint(gated_mlp, *tensors, use_reentrant=False, **options)
+
+
+def with_biases(x, gate, up, down, function=F.silu, linear=fp8kit.linear):
+    """Their gradients also read those of the gate and of up."""
+    return linear(function(linear(x, gate, gate[:, 0])) * linear(x, up, up[:, 0]), down)
+
+
 def both_passes(mlp, tensors, **options):
     *leaves, grad = (each.detach().requires_grad_() for each in tensors)
     result = mlp(*leaves, **options)
@@ -92,6 +102,12 @@ def test_other_recipes(default_device, recipe, calls):
 
 
 @pytest.mark.slow
+def test_under_activation_checkpointing():
+    calls = check(torch.compile(checkpointed, fullgraph=True), checkpointed, "cpu")
+    assert sorted(calls) == [2, 2, 3]
+
+
+@pytest.mark.slow
 def test_in_either_order_and_for_any_number_of_tokens():
     compiled = torch.compile(up_first, fullgraph=True, dynamic=True)
     assert [check(compiled, up_first, "cpu", rows) for rows in (150, 333)] == [[2, 3]] * 2
@@ -99,7 +115,8 @@ def test_in_either_order_and_for_any_number_of_tokens():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mlp", "calls"), [(shared_product, [3]), (broadcast_up, []), (other_factor, [2, 2, 2])]
+    ("mlp", "calls"),
+    [(shared_product, [3]), (broadcast_up, []), (other_factor, [2, 2, 2]), (with_biases, [2])],
 )
 def test_what_only_looks_alike_keeps_its_values(mlp, calls):
     assert check(torch.compile(mlp, fullgraph=True), mlp, "cpu") == calls

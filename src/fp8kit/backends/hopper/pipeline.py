@@ -175,6 +175,7 @@ def _consume_run(
         pending, stage = started, next_stage
     totals, ended = _end_step(totals, pending, ring, stage, 0, WHO, CONFIG)
     stage, phase = advance(stage, phase, CONFIG)
+    # Each in the place that it came from, so that it keeps its registers.
     return totals, free + ended if RUN % 2 == 0 else ended + free, stage, phase
 
 
