@@ -88,6 +88,8 @@ def _consume(
 ):
     # A dense product that stores its results directly has no registers for the branch.
     SKIPS: gl.constexpr = WHO > 0 and (CONFIG.grouped != "" or len(staging) > 0)
+    # Likewise, the later two of its three consumers have none to look for their last tile.
+    RELEASES: gl.constexpr = WHO == 0 or SKIPS or CONFIG.consumers < 3
     stage, phase = 0, 0
     lane, held = start_schedule()
     if WHO == CONFIG.consumers - 1:
@@ -113,8 +115,9 @@ def _consume(
                 )  # fmt: skip
             sums, stage, phase = consume_tile(ring, stage, phase, depth, WHO, CONFIG)
             # Any sooner, and the next kernel's programs crowd onto the few SMs that are idle.
-            if index + gl.num_programs(0) >= count:
-                start_successor(True)
+            if RELEASES:  # noqa: SIM102 (this test is made at compile time)
+                if index + gl.num_programs(0) >= count:
+                    start_successor(True)
             results = ()
             for i in gl.static_range(len(sums)):
                 results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
