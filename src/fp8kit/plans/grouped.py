@@ -98,8 +98,8 @@ def grouped_plans(grouped: GroupedProblem, context: PlanContext) -> list[Plan]:
 def _choose_on_hopper(
     grouped: GroupedProblem, architecture: Architecture, plans: list[Plan]
 ) -> Plan:
-    """Rows past a group's end cost almost nothing there, but a second tile reads the weights again.
-    So a tile holds a group with room to spare, or is as large as fills the SMs."""
+    """A short group waits for its weights, which a second tile would read again. So a tile holds a
+    group with room to spare, or is as large as fills the SMs."""
     problem, groups = grouped.problem, max(1, grouped.groups)
     if grouped.axis == "m":
         groups = max(1, min(groups, problem.m))

@@ -27,12 +27,7 @@ from fp8kit.backends.hopper.feeders import (
     feed_operands,
     feed_scales,
 )
-from fp8kit.backends.hopper.pipeline import (
-    consume_tile,
-    pass_turn,
-    skip_tile,
-    wait_for_turn,
-)
+from fp8kit.backends.hopper.pipeline import consume_tile, pass_turn, wait_for_turn
 from fp8kit.backends.hopper.ring import GATHER_WARPS, SCALE_WARPS, Config, Ring, allocate_ring
 from fp8kit.backends.hopper.schedule import (
     SLAB,
@@ -86,10 +81,6 @@ def _consume(
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
-    # A dense product that stores its results directly has no registers for the branch.
-    SKIPS: gl.constexpr = WHO > 0 and (CONFIG.grouped != "" or len(staging) > 0)
-    # Likewise, the later two of its three consumers have none to look for their last tile.
-    RELEASES: gl.constexpr = WHO == 0 or SKIPS or CONFIG.consumers < 3
     stage, phase = 0, 0
     lane, held = start_schedule()
     if WHO == CONFIG.consumers - 1:
@@ -100,34 +91,33 @@ def _consume(
             work, lane, held = next_work(index, lane, held, sizes, groups, CONFIG)
         else:
             work = locate_work(index, sizes, groups, CONFIG)
+        # A consumer whose rows lie past the end multiplies too. Otherwise its tile would run ahead
+        # of those that read the same weights, which would then come from memory twice.
         row, depth = slab_row(work, WHO, CONFIG), work.last_k - work.first_k
-        if SKIPS and row >= work.end_row:
-            stage, phase = skip_tile(ring, stage, phase, depth, WHO, CONFIG)
+        # Fetched before the products, to hide their latency.
+        inputs = ()
+        for i in gl.static_range(len(ring.b)):
+            inputs += (
+                load_inputs(
+                    a_scales, b_scales, bias, row, work.cols[i], work, sizes[1], groups,
+                    ring.b[i].shape[1], CONFIG,
+                ),
+            )  # fmt: skip
+        sums, stage, phase = consume_tile(ring, stage, phase, depth, WHO, CONFIG)
+        # Any sooner, and the next kernel's programs crowd onto the few SMs that are idle.
+        if WHO == 0:  # noqa: SIM102 (this test is made at compile time)
+            if index + gl.num_programs(0) >= count:
+                start_successor(True)
+        results = ()
+        for i in gl.static_range(len(sums)):
+            results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
+        if CONFIG.gate is not None:
+            results = (activate_strips(results, numbers, row, work, CONFIG),)
+        if len(staging):
+            store_by_tma(out, staging, results, row, work, sizes, groups, WHO, CONFIG)
         else:
-            # Fetched before the products, to hide their latency.
-            inputs = ()
-            for i in gl.static_range(len(ring.b)):
-                inputs += (
-                    load_inputs(
-                        a_scales, b_scales, bias, row, work.cols[i], work, sizes[1], groups,
-                        ring.b[i].shape[1], CONFIG,
-                    ),
-                )  # fmt: skip
-            sums, stage, phase = consume_tile(ring, stage, phase, depth, WHO, CONFIG)
-            # Any sooner, and the next kernel's programs crowd onto the few SMs that are idle.
-            if RELEASES:  # noqa: SIM102 (this test is made at compile time)
-                if index + gl.num_programs(0) >= count:
-                    start_successor(True)
-            results = ()
             for i in gl.static_range(len(sums)):
-                results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
-            if CONFIG.gate is not None:
-                results = (activate_strips(results, numbers, row, work, CONFIG),)
-            if len(staging):
-                store_by_tma(out, staging, results, row, work, sizes, groups, WHO, CONFIG)
-            else:
-                for i in gl.static_range(len(sums)):
-                    store_directly(out[0], results[i], row, work.cols[i], work, sizes, CONFIG)
+                store_directly(out[0], results[i], row, work.cols[i], work, sizes, CONFIG)
     if WHO == 0:
         wait_for_turn(WHO, CONFIG)  # takes the last turn, so that no barrier is left half met
     if len(staging):

@@ -211,17 +211,3 @@ def consume_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.conste
                     totals, scratch[: len(totals)], ring, stage, phase, WHO, CONFIG
                 )
     return totals, stage, phase
-
-
-@gluon.jit
-def skip_tile(ring, stage, phase, depth, WHO: gl.constexpr, CONFIG: gl.constexpr):
-    """For a consumer whose rows lie past the end: it only hands on stages and turns."""
-    for step in range(depth // STEP):
-        mbarrier.wait(ring.filled.index(stage), phase)
-        if step % CONFIG.in_flight == 0:
-            for _ in gl.static_range(1 if CONFIG.gate is None else 2):
-                wait_for_turn(WHO, CONFIG)
-                pass_turn(WHO, CONFIG)
-        release_stage(ring, stage)
-        stage, phase = advance(stage, phase, CONFIG)
-    return stage, phase
