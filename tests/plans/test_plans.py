@@ -121,6 +121,11 @@ def test_large_products_get_wide_tiles(blocks):
         assert plan(m, 1280, 8192, "sm90", blocks).tile.n >= 128
 
 
+@pytest.mark.parametrize("shape", [(420, 7168, 20480), (425, 6912, 22784), (822, 2560, 13824)])
+def test_long_sums_do_not_take_several_waves_of_the_shortest_tiles(shape):
+    assert plan(*shape, "sm90").tile.m > 64
+
+
 @pytest.mark.parametrize("blocks", [("row", "row"), ((1, 128), (128, 128))])
 def test_no_layer_needs_more_than_ten_hopper_products(blocks):
     generator = random.Random(0)

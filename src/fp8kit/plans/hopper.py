@@ -154,7 +154,8 @@ def _shortlist(layer: Problem, processors: int) -> frozenset[_Variant]:
         losses = dict.fromkeys(variants, 0.0)
         for ranking in rankings:
             (best, time), *others = ranking.items()
-            losses[best] += others[0][1] / time - 1 if others else math.inf
+            # Squared, since one large loss is felt more than several small ones.
+            losses[best] += (others[0][1] / time - 1) ** 2 if others else math.inf
         spared = min(variants, key=losses.__getitem__)
         variants.remove(spared)
         for ranking in rankings:

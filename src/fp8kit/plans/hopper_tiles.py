@@ -89,6 +89,9 @@ _START_US = {"skinny": 1.76, "persistent": 2.60}
 _MEMORY_BYTES_PER_US, _L2_BYTES_PER_US = 2.65e6, 17.7e6
 _OUTPUTS_PER_US = 20.0e3  # that one SM scales and stores
 _SKINNY_PAIR = 1.27  # the time of two skinny programs that share an SM, over that of one
+# Tiles of one slab need more from L2 than it can give, unless neighbours ask for the same bytes at
+# the same time. Over several waves they drift apart, and lose this share for each element of K.
+_DRIFT = 1e-5
 _SUM_START_US = 0.50
 _PART_BYTES_PER_US = {"skinny": 1.46e6, "persistent": 1.08e6}
 
@@ -103,6 +106,8 @@ def estimate_us(problem: Problem, processors: int, candidate: Candidate, splits:
     waves = ceil_div(tiles * splits, processors)
     turns = ceil_div(waves, 2) * _SKINNY_PAIR if kernel == "skinny" and waves > 1 else waves
     multiplying = turns * ceil_div(ceil_div(k, STEP), splits) * step_us
+    if kernel == "persistent" and tile.m == SLAB < m and waves > 1:
+        multiplying *= 1 + k * _DRIFT
     fetching = tiles * (tile.m + tile.n) * k / _L2_BYTES_PER_US
     reading = (m + n) * k / _MEMORY_BYTES_PER_US
     # The three overlap, but not perfectly: a little more than the largest.
