@@ -13,8 +13,8 @@ from fp8kit.backends.hopper.ring import GATHER_WARPS, SCALE_WARPS, advance
 from fp8kit.backends.hopper.schedule import (
     SLAB,
     STEP,
+    fed_row,
     locate_work,
-    slab_row,
     tokens_in_rows,
     work_count,
 )
@@ -27,11 +27,10 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
     stage, phase = 0, 1  # the ring starts drained
     for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
         work = locate_work(index, sizes, groups, CONFIG)
-        _, end_row, cols, part, first_k, last_k = work
+        _, _, cols, part, first_k, last_k = work
         # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
         if CONFIG.narrow:
             cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
-        spare_row = work.row if CONFIG.grouped == "m" else 0
         b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
         for k in range(first_k, last_k, STEP):
             filled = ring.filled.index(stage)
@@ -40,8 +39,7 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
             for i in gl.static_range(len(b)):
                 tma_load(b[i], [b_start + cols[i], k], filled, ring.b[i].index(stage))
             for who in gl.static_range(CONSUMERS):
-                row = slab_row(work, who, CONFIG)
-                row = gl.where(row < end_row, row, spare_row)
+                row = fed_row(work, who, CONFIG)
                 tma_load(a, [row, k], filled, ring.a.index(stage * CONSUMERS + who))
             stage, phase = advance(stage, phase, CONFIG)
 
@@ -63,7 +61,7 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
             gl.assume(first_k >= 0)
             a_rows, b_rows = (), ()
             for who in gl.static_range(CONSUMERS):
-                a_rows += (scale_pointers(a_scales, slab_row(work, who, CONFIG) + lanes, end_row),)
+                a_rows += (scale_pointers(a_scales, fed_row(work, who, CONFIG) + lanes, end_row),)
             for i in gl.static_range(STRIPS):
                 pointers = scale_pointers(b_scales, cols[i] + b_lanes, sizes[1])
                 if groups is not None:  # only b has scales of each group's own that change along K

@@ -127,6 +127,14 @@ def slab_row(work, WHO: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def fed_row(work, WHO: gl.constexpr, CONFIG: gl.constexpr):
+    """Where a consumer's operands and scales are read. Past the end that would be slow, and any
+    rows do, since nobody stores the result."""
+    row = slab_row(work, WHO, CONFIG)
+    return gl.where(row < work.end_row, row, work.row if CONFIG.grouped == "m" else 0)
+
+
+@gluon.jit
 def tokens_in_rows(groups, rows, end_row):
     """For a product that gathers. Rows past the end repeat the last."""
     slots = gl.load(groups.slots_ptr + gl.minimum(rows, end_row - 1))
