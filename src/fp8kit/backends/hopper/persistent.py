@@ -104,10 +104,6 @@ def _consume(
                 ),
             )  # fmt: skip
         sums, stage, phase = consume_tile(ring, stage, phase, depth, WHO, CONFIG)
-        # Any sooner, and the next kernel's programs crowd onto the few SMs that are idle.
-        if WHO == 0:  # noqa: SIM102 (this test is made at compile time)
-            if index + gl.num_programs(0) >= count:
-                start_successor(True)
         results = ()
         for i in gl.static_range(len(sums)):
             results += (finish_sums(sums[i], inputs[i], numbers, CONFIG),)
@@ -118,6 +114,8 @@ def _consume(
         else:
             for i in gl.static_range(len(sums)):
                 store_directly(out[0], results[i], row, work.cols[i], work, sizes, CONFIG)
+    # Any sooner, and the next kernel's programs crowd onto the few SMs that are idle.
+    start_successor(True)
     if WHO == 0:
         wait_for_turn(WHO, CONFIG)  # takes the last turn, so that no barrier is left half met
     if len(staging):
