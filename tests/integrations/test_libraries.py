@@ -20,7 +20,7 @@ from tests.support.diffusers_models import denoiser
 from tests.support.moe import build
 
 SOURCE = Path(fp8kit.__file__).parent
-ARCHITECTURE = Path(__file__).parents[2] / "docs" / "architecture.md"
+PRIVATE_NAMES = Path(__file__).parents[1] / "private_names.md"
 STACK_AND_BYTECODE = re.compile(
     r"_getframe\w*|_current_frames|currentframe|get(outer|inner)frames|getclosurevars|getsource\w*"
     r"|(extract|walk)_stack|(f|tb|gi)_(back|code|globals|locals|frame)|co_[a-z]+"
@@ -60,7 +60,7 @@ def test_nothing_inspects_the_call_stack_or_bytecode():
     assert [path for path in paths if looks_at_stack_or_bytecode(path.read_text())] == []
 
 
-def test_the_manual_lists_every_private_name_and_patch():
+def test_every_private_name_and_patch_is_listed():
     folders = ("integrations", "models", "nn", "ops", "runtime")
     codes = [path.read_text() for each in folders for path in (SOURCE / each).rglob("*.py")]
     text = "\n".join(codes)
@@ -71,8 +71,8 @@ def test_the_manual_lists_every_private_name_and_patch():
     used = {name for code in codes for name in names_in(code) if re.fullmatch(r"_\w*[a-z]", name)}
     patched = re.findall(r'\bwrap\((?!FrozenModule)[^"\n]+"(\w+)"', text)
 
-    section = ARCHITECTURE.read_text().partition("### Private names")[2].partition("\n#")[0]
-    listed = {name for each in re.findall(r"`([^`]+)`", section) for name in each.split(".")}
+    quoted = re.findall(r"`([^`]+)`", PRIVATE_NAMES.read_text())
+    listed = {name for each in quoted for name in each.split(".")}
     assert patched
     assert (used - set(ours) | set(patched)) - listed == set()
 

@@ -1,4 +1,7 @@
-"""ONNX's own node cases, through the backend interface."""
+"""ONNX's own node cases, through the backend interface.
+
+It needs a recent suite: 32 of onnx 1.19's cases fail.
+"""
 
 import functools
 import re
@@ -22,8 +25,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "onnx-operators.md"
 SUPPORTED = {*OPERATORS, *CONTROL_FLOW, "Constant"}
 FP8_TYPES = range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)
 
-# Names without "test_". The page gives the reasons.
-REFUSED_ON_LOADING = [
+# Names without "test_".
+REFUSED_ON_LOADING = [  # types below 8 bits, strings, optionals, sequences, and the old Scan
     "cast*INT[24]*",
     "cast*FLOAT[46]E*",
     "*quantizelinear_*int[24]",
@@ -34,13 +37,15 @@ REFUSED_ON_LOADING = [
     "scan_sum",
     "scan9_*",
 ]
-REFUSED_ON_RUNNING = [
+REFUSED_ON_RUNNING = [  # they expect NumPy's random numbers
     "training_dropout",
     "training_dropout_default*",
     "training_dropout_mask",
 ]
 DIFFERENT = [
+    # It counts places beyond the padding; onnxruntime and fp8kit do not.
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # The expanded formula rounds to 0 what LogSoftmax itself keeps.
     "logsoftmax_small_log_probability_*_expanded*",
 ]
 DIFFERENT_BEFORE_1_24 = [  # which changed the values that several cases expect
@@ -52,8 +57,8 @@ IS_OLD_SUITE = Version(onnx.__version__) < Version("1.24")
 # The suite's tolerance is within rounding here, so which pass depends on the processor.
 # Each must be within this absolute error as well.
 ROUNDING = {
-    "attention_*fp16*": 1e-3,
-    "dft_inverse*": 1e-6,
+    "attention_*fp16*": 1e-3,  # the suite rounds to float16 after each stage
+    "dft_inverse*": 1e-6,  # float32 rounding near zero, in the suite or in PyTorch
     "geglu_*expanded": 1e-6,
 }
 
@@ -168,9 +173,3 @@ def test_the_page_lists_exactly_the_operators_that_wait():
     listed = re.search(r"These wait for the device[^:]*:\s([^.]+)\.", PAGE.read_text())[1]
     waiting = [name for name, entry in OPERATORS.items() if entry.waits]
     assert re.findall(r"[A-Z]\w+", listed) == sorted(waiting)
-
-
-def test_the_page_names_exactly_the_exceptions():
-    cells = re.findall(r"^\| (`.+?) \|", section("Conformance"), re.MULTILINE)
-    named = re.findall(r"`(.+?)`", " ".join(cells))
-    assert named == [*REFUSED_ON_LOADING, *REFUSED_ON_RUNNING, *DIFFERENT, *ROUNDING]

@@ -1,4 +1,18 @@
-"""Real vLLM on the CPU. Its state is global, so every test does its work in other processes."""
+"""Real vLLM on the CPU. Its state is global, so every test does its work in other processes.
+
+Usage statistics are off, and processes talk over files and loopback. PyPI's build has no CPU
+kernels, so PyTorch stands in for attention, the indexer's scores and the engine's bookkeeping.
+
+- Layers meet a float64 oracle with 16-bit weights and every convention but `mxfp4` and torchao's,
+  with FNUZ, regrouped and reloaded weights, and with every activation.
+- Each compiles to one graph. Compiled in bfloat16 as vLLM does it, they are within 0.8% of a
+  token's result, and experts within 2.5% on average.
+- Small DeepSeek-V3.2, GLM-5, gpt-oss, Llama 4, Falcon, Bloom and Qwen3-MoE models are compared
+  with transformers, as are models in MXFP4, MXFP8 and torchao's form.
+
+On a GPU, `make test` runs the parts that need no vLLM, and `test_devices.py` needs none of vLLM's
+compiled parts.
+"""
 
 import gc
 import importlib

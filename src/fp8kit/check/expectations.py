@@ -1,4 +1,21 @@
-"""What a compiled kernel must look like. These rules catch cliffs; they cannot rank kernels."""
+"""What a compiled kernel must look like. These rules catch cliffs; they cannot rank kernels.
+
+A kernel fails if it
+
+1. does not use its family's matrix instruction;
+2. spills registers, needs more shared memory than the card has, or on sm90 overwrites registers
+   that a product in flight may still be reading, as ptxas can before CUDA 13.3;
+3. loads aligned operands fewer than 16 bytes at a time;
+4. on gfx942, gfx950 and gfx12, has more than 8 instructions for each matrix instruction in a
+   row-scaled loop for M of 1024 or more, or more than 16 vector instructions for each element in
+   the rowwise quantiser.
+
+The float32 path for very narrow blocks and convolutions in narrow groups are held to the second
+rule only, the logits and attention to the first two, and other convolutions to the first three.
+
+The results are contiguous. With a transposed or unaligned `out=`, the largest NVIDIA tiles spill a
+little while they store. So do a few unusual shapes of the logits and of attention.
+"""
 
 from __future__ import annotations
 
