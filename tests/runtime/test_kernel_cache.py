@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import pytest
+
+from fp8kit.runtime.launches import constant
 
 PROGRAM = """
 import importlib, json, pkgutil, sys
@@ -43,3 +46,20 @@ def test_keys_do_not_depend_on_the_order_of_launches():
     assert len(keys) > 100
     assert keys == other_keys
     assert ambiguous == []  # Triton orders constants of one name by their modules' addresses
+
+
+def test_a_kernel_is_compiled_again_if_a_property_of_its_constant_has_changed():
+    def constant_of_a_release(steps_ahead):
+        @dataclass(frozen=True)
+        class Config:
+            stages: int
+
+            @property
+            def in_flight(self):
+                return self.stages - steps_ahead
+
+        return constant(Config(4))
+
+    old, same, new = map(constant_of_a_release, (1, 1, 2))
+    assert (old.in_flight, new.in_flight) == (3, 2)
+    assert str(old) == str(same) != str(new)  # which Triton makes part of its key

@@ -206,6 +206,9 @@ def constant(value: object) -> object:
 def _described(record: object) -> object:
     if not (is_dataclass(record) or isinstance(record, tuple)):  # such as NumPy's False
         return record
-    described = _Record(repr(record))
+    # Triton's disk cache sees this text and the kernel's source, but not the code of a property.
+    members = vars(type(record)).values()
+    derived = [repr(each.__get__(record)) for each in members if isinstance(each, property)]
+    described = _Record(" ".join([repr(record), *derived]))
     described._record = record
     return described
