@@ -44,7 +44,7 @@ class TileSet(NamedTuple):
 
 
 def needs_more_registers() -> bool:
-    """From Triton 3.8 on a few tiles would spill, and get more warps or fewer stages."""
+    """From Triton 3.8 on a few tiles would spill, so their warps, stages or registers differ."""
     return triton_release() >= (3, 8)
 
 

@@ -40,7 +40,7 @@ from fp8kit.backends.portable.attention.softmax import (
 )
 from fp8kit.backends.portable.parts.dependent_launch import wait_for_inputs
 from fp8kit.blocks import ceil_div
-from fp8kit.devices import architecture_of
+from fp8kit.devices import architecture_of, triton_release
 from fp8kit.formats import E4M3FN
 from fp8kit.plans.plan import Plan
 from fp8kit.runtime import launcher
@@ -48,6 +48,9 @@ from fp8kit.runtime import launcher
 _CACHED_BYTES = 16 * 2**20  # of keys and values that stay in L2 while their queries take turns
 _BIAS = gl.constexpr(E4M3FN.bias)
 _ONES = gl.constexpr(8)  # the narrowest product
+# Triton 3.9's ptxas gives each product in flight its own copy of the weights. Two would spill,
+# which costs 5% more than a wait between them. With earlier releases the wait would cost 1%.
+_COPIES_WEIGHTS = gl.constexpr(triton_release() >= (3, 9))
 # A multiple of the least float16 has its count in its low byte, and NaN has E4M3's NaN there.
 # `ex2` and a conversion to FP8 would both wait for one slow unit, which costs a fifth of the time.
 _LEAST_HALF = gl.constexpr(2.0**-24)
@@ -172,11 +175,6 @@ def _start_product(weights, operand):
 
 
 @gluon.jit
-def _start_values(weights, shared, stage):
-    return _start_product(weights, shared.ones), _start_product(weights, shared.v.index(stage))
-
-
-@gluon.jit
 def _add_values(pending, sums, shrinks, shared, stage):
     """The products and the sums are pairs: of the weights, and of the weighted values."""
     totals, product = warpgroup_mma_wait(0, deps=pending)
@@ -243,12 +241,17 @@ def _stream_keys(
         mbarrier.wait(shared.filled.index(stage), phase)
         wait_for_turn(WHO, CONFIG)
         scoring = _start_scores(q, shared, stage)
-        pending = _start_values(weights, shared, last_stage)
+        totals = _start_product(weights, shared.ones)
+        if _COPIES_WEIGHTS:
+            scores, totals = warpgroup_mma_wait(0, deps=(scoring, totals))
+        pending = totals, _start_product(weights, shared.v.index(last_stage))
         pass_turn(WHO, CONFIG)
-        scores = warpgroup_mma_wait(2, deps=(scoring,))
+        if not _COPIES_WEIGHTS:
+            scores = warpgroup_mma_wait(2, deps=(scoring,))
         scores, running, shrinks = _measure(scores, running, step, scales, queries)
         sums = _add_values(pending, sums, last_shrinks, shared, last_stage)
-    pending = _start_values(_weights(scores, running, scales, queries), shared, stage)
+    weights = _weights(scores, running, scales, queries)
+    pending = _start_product(weights, shared.ones), _start_product(weights, shared.v.index(stage))
     sums = _add_values(pending, sums, shrinks, shared, stage)
     stage, phase = ring.advance(stage, phase, CONFIG)
     return sums, running, stage, phase

@@ -4,6 +4,7 @@ One feeds operands by TMA, and with block scales two more copy each step's scale
 TMA cannot gather, so for a product that does, four warps take the place of those three.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
@@ -28,8 +29,7 @@ def feed_operands(a, b, ring, sizes, groups, CONFIG: gl.constexpr):
     for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
         work = locate_work(index, sizes, groups, CONFIG)
         _, _, cols, part, first_k, last_k = work
-        # TMA is slow to fill in rows past the end. Any rows do: nobody stores the result.
-        if CONFIG.narrow:
+        if CONFIG.narrow:  # as in `fed_row`
             cols = (cols[0], gl.where(cols[1] < sizes[1], cols[1], cols[0]))
         b_start = part * groups.b_rows if CONFIG.grouped == "m" else 0
         for k in range(first_k, last_k, STEP):
@@ -52,13 +52,11 @@ def feed_scales(a_scales, b_scales, ring, sizes, groups, CONFIG: gl.constexpr):
         LANES: gl.constexpr = gl.BlockedLayout([1], [32], [SCALE_WARPS], [0])
         lanes, b_lanes = gl.arange(0, SLAB, LANES), gl.arange(0, ring.b_scales[0].shape[1], LANES)
         stage, phase = 0, 1
-        for index in range(gl.program_id(0), work_count(sizes, groups, CONFIG), gl.num_programs(0)):
+        count = work_count(sizes, groups, CONFIG)
+        # There are no registers for what Triton 3.9 would hoist out of this loop.
+        for index in tl.range(gl.program_id(0), count, gl.num_programs(0), disable_licm=True):
             work = locate_work(index, sizes, groups, CONFIG)
-            row, end_row, cols, part, first_k, last_k = work
-            # These hints keep Triton 3.9 from spilling here.
-            gl.assume(row >= 0)
-            gl.assume(cols[0] >= 0)
-            gl.assume(first_k >= 0)
+            _, end_row, cols, part, first_k, last_k = work
             a_rows, b_rows = (), ()
             for who in gl.static_range(CONSUMERS):
                 a_rows += (scale_pointers(a_scales, fed_row(work, who, CONFIG) + lanes, end_row),)
@@ -103,9 +101,10 @@ def feed_gathered(a, b, a_scales, b_scales, ring, sizes, groups, CONFIG: gl.cons
                 tma_load(b[i], [part * groups.b_rows + cols[i], k], filled, ring.b[i].index(stage))
             rows_left = gl.where(depth < sizes[2] - k, end_row - row, 0)
             for who in gl.static_range(CONSUMERS):
+                chunks = _chunks_before(tokens[who], a.row_stride // 16, k // 16)
                 async_load(
                     ring.a.index(stage * CONSUMERS + who),
-                    a.ptr + k + depth + _offsets_now(tokens[who], a.row_stride // 16)[:, None] * 16,
+                    a.ptr + depth + chunks[:, None] * 16,
                     who * SLAB + slab[:, None] < rows_left,
                 )
             if CONFIG.scale_steps:
@@ -122,8 +121,10 @@ def feed_gathered(a, b, a_scales, b_scales, ring, sizes, groups, CONFIG: gl.cons
 
 
 @gluon.jit
-def _offsets_now(rows, stride):
-    """Worked out at each step, since a feeder has no registers to keep them in."""
+def _chunks_before(rows, row_chunks, chunk):
+    """In chunks of 16 bytes. This is worked out at each step, since a feeder has no registers to
+    keep it in. If LLVM saw the sum, it would keep a part of it in the consumers' registers too."""
+    arguments = [rows, row_chunks, chunk.to(gl.int64)]
     return gl.inline_asm_elementwise(
-        "mul.wide.u32 $0, $1, $2;", "=l,r,r", [rows, stride], gl.int64, False, 1
+        "mad.wide.u32 $0, $1, $2, $3;", "=l,r,r,l", arguments, gl.int64, False, 1
     )

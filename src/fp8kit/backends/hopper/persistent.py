@@ -50,11 +50,8 @@ from fp8kit.devices import architecture_of
 from fp8kit.plans import hopper_tiles
 from fp8kit.plans.hopper import scales_each_column
 from fp8kit.plans.plan import Plan
+from fp8kit.plans.tiles import needs_more_registers
 from fp8kit.runtime import launcher
-
-# An SM has 512 registers for each thread of a warp group. For each number of consumers: what all
-# groups start with, then what a consumer and a feeder hold after they trade.
-_REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
 
 
 class Options(NamedTuple):
@@ -299,10 +296,7 @@ def launch(
     narrow = tile.n - wide
     options = options._replace(fast_accum=options.fast_accum and not scale_steps)
     config = Config(consumers, wide, narrow, tile.stages, scale_steps, column_scales, *options)
-    entry_registers, consumer_registers, feeder_registers = _REGISTERS[consumers]
-    # Its sums leave too few, and it has no scales to feed.
-    if tile.n > 160 and not (options.gate or scale_steps):
-        consumer_registers, feeder_registers = 240, 24
+    entry_registers, consumer_registers, feeder_registers = _registers(config)
     by_tma, b_matrix = _suits_tma_store(out), _as_one_matrix(b.data)
     work = tile_rows * ceil_div(n, tile.n)
     launcher(_persistent_gemm, min(work, architecture_of(out.device).processors))(
@@ -334,6 +328,20 @@ def launch(
         starts_late=groups is None and m * n * k >= hopper_tiles.LONG_PRODUCT,
         enable_fp_fusion=True,
     )
+
+
+def _registers(config: Config) -> tuple[int, int, int]:
+    """What all warps start with, then what a consumer and a feeder hold after they trade. An SM
+    has 512 for each thread of a warp group."""
+    if config.consumers == 1:
+        return (144, 248, 40) if needs_more_registers() else (128, 216, 40)
+    if config.consumers == 3:
+        return 128, 160, 32
+    if config.tile_n > 160 and not (config.gate or config.scale_steps):
+        return 168, 240, 24  # its sums leave too few, and it has no scales to feed
+    if config.gathers and config.scale_steps and not config.gate and needs_more_registers():
+        return 168, 224, 56
+    return 168, 232, 40
 
 
 def _as_one_matrix(codes: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from fp8kit.backends.hopper.gluon_names import barrier
 from fp8kit.backends.hopper.schedule import SLAB, STEP
 from fp8kit.backends.portable.gemms import gated
 from fp8kit.backends.portable.parts.epilogue import Ending
+from fp8kit.plans.tiles import needs_more_registers
 
 SCALE_WARPS, GATHER_WARPS = gl.constexpr(2), gl.constexpr(4)
 
@@ -39,6 +40,8 @@ class Config:
     @property
     def looks_ahead(self) -> bool:
         """Whether a consumer has the registers to locate its next pieces of work at once."""
+        if self.gate and self.gathers and self.scale_steps and needs_more_registers():
+            return False
         return not (self.column_scales and self.consumers == 3)
 
     @property

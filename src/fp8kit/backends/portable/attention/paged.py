@@ -116,7 +116,9 @@ def _paged_attention(
     batches = tl.num_programs(0) // (tiles * heads * splits)
     batch, split = program // (tiles * heads) % batches, program // (tiles * heads * batches)
     rows = row + tl.arange(0, ROWS)
-    token, own_head, exist = rows // group, head * group + rows % group, rows < tokens * group
+    # Quotients and row numbers would hold registers to the end, which one token cannot spare.
+    token, member = (0 * rows, rows) if CONFIG.one_token else (rows // group, rows % group)
+    own_head, exist = head * group + member, tl.arange(0, ROWS) < tokens * group - row
     wait_for_inputs(CONFIG.dependent)
     x = to_float32(load_rows(q, batch, own_head, token, exist, CONFIG.depth, DEPTH))
     start, length, first, share, used = _shares(
@@ -134,7 +136,7 @@ def _paged_attention(
         offsets = factor * tl.sum(x * to_float32(of_rows), 1)
     top, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        sink = to_float32(tl.load(sinks.ptr + offset(own_head, sinks.stride))) * LOG2_E
+        sink = to_float32(tl.load(sinks.ptr + offset(own_head, sinks.stride), exist, 0.0)) * LOG2_E
         sink = tl.where(split == 0, sink - offsets if cap is None else sink, -math.inf)
         top = tl.minimum(tl.maximum(sink, NO_SCORE), -NO_SCORE)
         total = tl.exp2(sink - top)
