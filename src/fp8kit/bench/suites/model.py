@@ -83,12 +83,14 @@ CASE_FORMS = (
     "train-[BATCHx]TOKENS, compiled-[BATCHx]TOKENS or lora-[BATCHx]TOKENS"
 )
 PEER = "bf16"
-EAGER_ROUNDS = {"eager": 9, "generate": 5, "prepared": 5, "train": 15, "compiled": 15, "lora": 15}
+EAGER_ROUNDS = {"eager": 9, "generate": 5, "prepared": 5, "train": 15, "compiled": 3, "lora": 15}
 
 # For FP8 and for bf16. Logits are held against the bf16 model's own forward pass.
 _LOGIT_BOUNDS, _TOKEN_BOUNDS, _BLOCK_BOUNDS = (0.15, 0.05), (0.25, 0.1), (0.16, 0.05)
 _ROUTED_TOKEN_BOUNDS = 0.3, 0.2  # rounding also changes which experts a token goes to
 _EAGER_STEPS = 4
+# A compiled block takes the card to its power limit, and the clock needs seconds to settle there.
+_SUSTAINED_STEPS = 160
 _GENERATED_TOKENS, _GENERATING = 96, ("generate", "prepared")
 
 
@@ -236,7 +238,9 @@ class Rivals:
             torch.compiler.reset()  # Dynamo keeps only eight versions of a function
             for step in steps.values():
                 step.block.compile(fullgraph=True, dynamic=False)
-        calls = {name: [step.run] * _EAGER_STEPS for name, step in steps.items()}
+        is_sustained = case.kind == "compiled" and self.device.type == "cuda"
+        count = _SUSTAINED_STEPS if is_sustained else _EAGER_STEPS
+        calls = {name: [step.run] * count for name, step in steps.items()}
         found = _checked(case, race_eager(calls, self.device, rounds), blocks.error, _BLOCK_BOUNDS)
         if self.device.type != "cuda":
             return found
